@@ -1,0 +1,332 @@
+"""Turns what users pass into the dense arrays that drivers read, and into cache keys."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
+
+import math
+import operator
+import sys
+
+import numpy as np
+
+from .dtypes import BF16, real_dtype
+
+cnp.import_array()
+
+
+cdef extern from "numpy/arrayobject.h":
+    object new_from_descr "PyArray_NewFromDescr" (
+        cnp.PyTypeObject*, cnp.dtype, int, const cnp.npy_intp*, const cnp.npy_intp*, void*, int, void*
+    )
+    cnp.PyTypeObject PyArray_Type
+
+
+cdef enum:
+    ALIGNMENT = 64
+    # From dlpack.h: a type's code for unsigned and bfloat, and where that code lies in each kind of capsule.
+    DL_UINT = 1
+    DL_BFLOAT = 4
+    DL_CODE_AT = 20
+    DL_VERSIONED_CODE_AT = 52
+
+
+@cython.final
+cdef class TensorDesc:
+    """The shape and type of an array, for descriptors.
+
+    `order` lists the axes from the outermost in memory to the innermost; the default is C order.
+    """
+
+    def __cinit__(self, shape, dtype, order=None):
+        try:
+            self.shape = tuple([operator.index(extent) for extent in shape])
+        except TypeError:
+            raise TypeError(f"shape must be a sequence of integers, got {shape!r}") from None
+        if any([not 0 <= extent < 2**31 for extent in self.shape]):
+            raise ValueError(f"each axis must be from 0 to 2**31 - 1 long, got shape {self.shape}")
+        self.dtype = self.accepts = real_dtype(dtype, "an array")
+        axes = range(len(self.shape))
+        self.order = tuple(axes) if order is None else tuple([operator.index(axis) for axis in order])
+        if sorted(self.order) != list(axes):
+            raise ValueError(f"order must list each of the {len(self.shape)} axes once, got {order!r}")
+        if math.prod([extent or 1 for extent in self.shape]) >= 2**58:
+            raise MemoryError(f"an array of shape {self.shape} is too large for memory")
+        self.extents = self.shape
+        self.byte_strides.resize(len(self.shape))
+        stride = self.dtype.itemsize
+        for axis in reversed(self.order):
+            self.byte_strides[axis] = stride
+            stride *= self.shape[axis] or 1
+        self.size = math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+
+    @staticmethod
+    def of(value, name="an array"):
+        """Describes an array-like or `Weights`, with the memory order that its strides show."""
+        if isinstance(value, TensorDesc):
+            return value
+        array = value.array if isinstance(value, Weights) else as_array(value, name)
+        shape, strides = array.shape, array.strides
+        if any([extent >= 2**31 for extent in shape]):
+            raise ValueError(f"{name} has shape {shape}, but each axis must be shorter than 2**31")
+        # Of two axes with one stride, the longer is outside. Repeated axes keep their place.
+        ranked = sorted([(-abs(stride), shape[axis] == 1, axis) for axis, stride in enumerate(strides) if stride])
+        order = [rank[2] for rank in ranked]
+        for axis, stride in enumerate(strides):
+            if not stride:
+                order.insert(axis, axis)
+        return TensorDesc(shape, real_dtype(array.dtype, name), order)
+
+    def stored_as(self, dtype=None, order=None):
+        """The form to which arrays of this description are converted before a driver reads them."""
+        cdef TensorDesc stored = TensorDesc(self.shape, dtype or self.dtype, self.order if order is None else order)
+        stored.accepts = self.accepts
+        return stored
+
+    @property
+    def ndim(self):
+        return len(self.shape)
+
+    @property
+    def strides(self):
+        """In elements."""
+        return tuple([stride // self.dtype.itemsize for stride in self.byte_strides])
+
+    cdef bint describes(self, cnp.ndarray array) noexcept:
+        """Whether a driver can use an array of the right shape as it is."""
+        cdef size_t axis
+        if array.descr is not self.dtype and not cnp.PyArray_EquivTypes(array.descr, self.dtype):
+            return False
+        for axis in range(self.extents.size()):
+            if self.extents[axis] > 1 and cnp.PyArray_STRIDE(array, axis) != self.byte_strides[axis]:
+                return False
+        return cnp.PyArray_ISALIGNED(array)
+
+    cdef bint fits(self, cnp.ndarray array) noexcept:
+        cdef size_t axis
+        cdef bint same = <size_t>cnp.PyArray_NDIM(array) == self.extents.size()
+        for axis in range(self.extents.size()):
+            same = same and cnp.PyArray_DIM(array, axis) == self.extents[axis]
+        return same
+
+    cdef int check(self, cnp.ndarray array, str name) except -1:
+        if not self.fits(array):
+            raise ValueError(f"{name} must have shape {self.shape}, got {(<object>array).shape}")
+        if cnp.PyArray_TYPE(array) != self.accepts.type_num and real_dtype(array.dtype, name) != self.accepts:
+            raise TypeError(f"{name} must have type {self.accepts}, got {array.dtype}")
+        return 0
+
+    cpdef cnp.ndarray conform(self, object value, str name):
+        """`value` in this form, copied only if it must be. Raises if its shape or type is another."""
+        cdef cnp.ndarray array = as_array(value, name), copy
+        self.check(array, name)
+        if self.describes(array):
+            return array
+        copy = self.empty()
+        with np.errstate(all="ignore"):
+            np.copyto(copy, array, casting="unsafe")
+        return copy
+
+    cpdef cnp.ndarray empty(self):
+        """A new array in this form, aligned to a cache line."""
+        cdef cnp.npy_intp size = self.nbytes + ALIGNMENT
+        cdef cnp.ndarray raw = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0), array
+        cdef char* data = data_of(raw) + (-<uintptr_t>data_of(raw) & (ALIGNMENT - 1))
+        Py_INCREF(self.dtype)  # NumPy steals it
+        array = new_from_descr(
+            &PyArray_Type, self.dtype, self.extents.size(), self.extents.data(), self.byte_strides.data(), data,
+            cnp.NPY_ARRAY_WRITEABLE, NULL,
+        )
+        cnp.set_array_base(array, raw)
+        return array
+
+    def __reduce__(self):
+        return TensorDesc, (self.shape, self.dtype, self.order)
+
+    def __eq__(self, other):
+        return isinstance(other, TensorDesc) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self):
+        return hash(self.__reduce__())
+
+    def __repr__(self):
+        order = "" if self.order == tuple(range(len(self.shape))) else f", order={self.order}"
+        return f"TensorDesc({self.shape}, '{self.dtype}'{order})"
+
+
+@cython.final
+cdef class Weights:
+    """An immutable copy of `w`, converted to `dtype`, that keeps its packed forms between calls."""
+
+    def __cinit__(self, w, dtype=None):
+        source = w.array if isinstance(w, Weights) else as_array(w, "w")
+        given = TensorDesc.of(source, "w")
+        stored = given.stored_as(None if dtype is None else real_dtype(dtype, "dtype"), range(given.ndim))
+        copy = stored.empty()
+        with np.errstate(all="ignore"):
+            np.copyto(copy, source, casting="unsafe")
+        if stored.dtype.kind in "iub" and not np.array_equal(copy, source):
+            raise ValueError(f"w holds values that {stored.dtype} cannot; round and clip them first")
+        copy.flags.writeable = copy.base.flags.writeable = False
+        self.array, self.packed = copy, {}
+
+    @property
+    def shape(self):
+        return (<object>self.array).shape
+
+    @property
+    def dtype(self):
+        return self.array.dtype
+
+    @property
+    def ndim(self):
+        return self.array.ndim
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.array, dtype, copy=True) if copy else np.asarray(self.array, dtype)
+
+    def __reduce__(self):
+        return Weights, (self.array,)
+
+    def __repr__(self):
+        return f"Weights(shape={self.shape}, dtype={self.dtype})"
+
+
+class DisguisedExporter:
+    """Passes a DLPack tensor on to NumPy, with bfloat16, which NumPy refuses, labelled as uint16."""
+
+    def __init__(self, source):
+        self.source, self.disguised = source, False
+
+    def __dlpack__(self, **options):
+        cdef uint8_t* code
+        capsule = self.source.__dlpack__(**options)
+        if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+            code = <uint8_t*>PyCapsule_GetPointer(capsule, "dltensor_versioned") + DL_VERSIONED_CODE_AT
+        else:
+            code = <uint8_t*>PyCapsule_GetPointer(capsule, "dltensor") + DL_CODE_AT
+        if code[0] == DL_BFLOAT:
+            code[0], self.disguised = DL_UINT, True
+        return capsule
+
+    def __dlpack_device__(self):
+        return self.source.__dlpack_device__()
+
+
+cpdef cnp.ndarray as_array(object value, str name):
+    """A NumPy view of anything array-like."""
+    if type(value) is cnp.ndarray:
+        return <cnp.ndarray>value
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass {name}.filled(value) instead")
+    try:
+        if isinstance(value, cnp.ndarray) or not hasattr(value, "__dlpack__"):
+            array = np.asarray(value)
+        else:
+            exporter = DisguisedExporter(value)
+            array = np.from_dlpack(exporter)
+            array = array.view(BF16) if exporter.disguised else array
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} cannot be read as an array in main memory: {error}") from error
+    if array.dtype == object:
+        raise TypeError(f"{name} must be an array of real numbers, got {type(value).__name__}")
+    return array
+
+
+cdef cnp.ndarray as_writable(object out, str name):
+    cdef cnp.ndarray array = as_array(out, name)
+    if array is not out and cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_OWNDATA):
+        raise TypeError(f"{name} must be a writable array, got {type(out).__name__}")
+    if not cnp.PyArray_ISWRITEABLE(array):
+        raise ValueError(f"{name} must be writable, got a read-only array")
+    return array
+
+
+cdef object as_operand(object value, str name):
+    """An ndarray, or the `Weights` or None that `value` is."""
+    return value if value is None or type(value) is Weights else as_array(value, name)
+
+
+cdef void span(cnp.ndarray array, char** low, char** high) noexcept:
+    cdef int axis
+    cdef int64_t reach
+    low[0] = data_of(array)
+    high[0] = low[0] + cnp.PyArray_ITEMSIZE(array)
+    for axis in range(cnp.PyArray_NDIM(array)):
+        reach = (cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis)
+        (low if reach < 0 else high)[0] += reach
+
+
+cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
+    """Whether the two may share memory."""
+    cdef char* a_span[2]
+    cdef char* b_span[2]
+    span(a, a_span, a_span + 1)
+    span(b, b_span, b_span + 1)
+    return a_span[0] < b_span[1] and b_span[0] < a_span[1]
+
+
+# A key is a string of bytes from which the arguments of a descriptor could be read back: equal keys, equal problems.
+
+cdef int key_int(string& key, int64_t value) except -1:
+    cdef uint64_t rest = value
+    while rest >= 128:
+        key.push_back(<char>(rest | 128))
+        rest >>= 7
+    key.push_back(<char>rest)
+    return 0
+
+
+cdef int key_option(string& key, object value) except -1:
+    """Adds a keyword argument: None, a number, a string, a type or a sequence of those."""
+    cdef int overflow = 0
+    cdef double real
+    if value is None or value is True or value is False:
+        key.push_back(c"N" if value is None else c"T" if value is True else c"F")
+    elif type(value) is int or isinstance(value, cnp.integer):
+        key.push_back(c"i")
+        key_int(key, PyLong_AsLongLongAndOverflow(value, &overflow))
+        key.push_back(overflow)
+    elif type(value) is str:
+        key.push_back(c"s")
+        key_int(key, len(<str>value))
+        for character in <str>value:
+            key_int(key, <Py_UCS4>character)
+    elif isinstance(value, float):
+        real = value
+        key.push_back(c"f")
+        key.append(<char*>&real, sizeof(real))
+    elif isinstance(value, (tuple, list)):
+        key.push_back(c"(")
+        for item in value:
+            key_option(key, item)
+        key.push_back(c")")
+    elif isinstance(value, (type, cnp.dtype)):
+        key.push_back(c"t")
+        key_int(key, (<cnp.dtype>cnp.dtype(value)).type_num)
+    else:
+        key.push_back(c"?")
+        key_option(key, [type(value).__qualname__, value.tolist() if hasattr(value, "tolist") else repr(value)])
+    return 0
+
+
+cdef int key_array(string& key, object array) except -1:
+    """Adds what `as_operand` gave."""
+    cdef int axis
+    if array is None:
+        key.push_back(c"N")
+        return 0
+    if type(array) is Weights:
+        key.push_back(c"W")
+        array = (<Weights>array).array
+    key.push_back(c"A")
+    key_int(key, cnp.PyArray_TYPE(<cnp.ndarray>array))
+    key.push_back(cnp.PyArray_NDIM(<cnp.ndarray>array))
+    for axis in range(cnp.PyArray_NDIM(<cnp.ndarray>array)):
+        key_int(key, cnp.PyArray_DIM(<cnp.ndarray>array, axis))
+        key_int(key, cnp.PyArray_STRIDE(<cnp.ndarray>array, axis))
+    return 0

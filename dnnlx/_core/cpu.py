@@ -1,0 +1,64 @@
+"""The instruction set in use, and what plans need to know of the CPU."""
+
+import os
+from typing import NamedTuple
+
+from . import dnnlx_jit
+from .dtypes import F64, DType
+
+# In the order of Isa in kernel.hpp.
+ISAS = ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx")
+
+
+class Machine(NamedTuple):
+    isa: str
+    l1_bytes: int
+    l2_bytes: int
+
+    def has(self, isa: str) -> bool:
+        return ISAS.index(self.isa) >= ISAS.index(isa)
+
+    @property
+    def vnni(self) -> bool:
+        return self.isa == "avx2_vnni" or self.has("avx512_vnni")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512") else 32
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has("avx512") else 16
+
+    def lanes(self, sums: DType) -> int:
+        return self.vector_bytes // (8 if sums == F64 else 4)
+
+    def nanoseconds(self, cycles: float) -> float:
+        """A rough time, good enough to decide how many threads a job deserves."""
+        return cycles / (0.5 if self.isa == "portable" else 3.5)
+
+
+def usable_isas(cap: str = ISAS[-1]) -> list[str]:
+    """The instruction sets up to `cap` that this process can run, best last."""
+    return [isa for number, isa in enumerate(ISAS[: ISAS.index(cap) + 1]) if dnnlx_jit.usable(number)]
+
+
+def machine() -> Machine:
+    return _machine
+
+
+def use_isa(isa: str) -> None:
+    """Plans and kernels made from now on target `isa`, whether or not the CPU has it. For tests."""
+    global _machine
+    _machine = Machine(isa, dnnlx_jit.data_cache_bytes(1), dnnlx_jit.data_cache_bytes(2))
+
+
+def _cap() -> str:
+    cap = os.environ.get("DNNLX_MAX_ISA", "").strip().lower() or ISAS[-1]
+    if cap not in ISAS:
+        raise ValueError(f"DNNLX_MAX_ISA must be one of {', '.join(ISAS)}; got {cap!r}")
+    return cap
+
+
+_machine: Machine
+use_isa(usable_isas(_cap())[-1])

@@ -1,0 +1,190 @@
+"""Kernel specs, which mirror the structs under include/dnnlx, and the factory that shares kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from . import cpu
+from .dnnlx_jit import Kernel
+from .dtypes import BF16, F32, F64, NATIVE, S8, S16, S32, U8, DType, is_integer
+from .program import Program, lower, read
+
+
+class Spread(IntEnum):
+    SCALAR = 0
+    PER_COLUMN = 1
+    PER_ROW = 2
+    PER_CALL = 3
+    FULL = 4
+
+
+class Dot(IntEnum):
+    F32 = 0
+    F64 = 1
+    BF16 = 2
+    U8S8 = 3
+    S16 = 4
+
+    @property
+    def a_dtype(self) -> DType:
+        return (F32, F64, BF16, U8, S16)[self]
+
+    @property
+    def b_dtype(self) -> DType:
+        return (F32, F64, BF16, S8, S16)[self]
+
+    @property
+    def sum_dtype(self) -> DType:
+        return (F32, F64, F32, S32, S32)[self]
+
+    @property
+    def group(self) -> int:
+        """How many steps of k one lane holds."""
+        return self.sum_dtype.itemsize // self.a_dtype.itemsize
+
+
+class Operand(NamedTuple):
+    type: DType
+    spread: Spread
+
+
+class EpilogueSpec(NamedTuple):
+    program: Program
+    operands: tuple[Operand, ...]
+    sum_type: DType
+    dst_type: DType
+    row_stride: int
+    stream: bool = False
+
+
+class BrgemmSpec(NamedTuple):
+    dot: Dot
+    m: int
+    n: int
+    k: int
+    tile_rows: int
+    tile_columns: int
+    a_row_stride: int
+    a_k_stride: int
+    b_k_stride: int
+    b_tile_stride: int
+    epilogue: EpilogueSpec
+    b_padded: bool = False
+    offsets: bool = False
+    a_batch_stride: int = 0
+    b_batch_stride: int = 0
+    partial_stride: int = 0
+    prefetch_lines: int = 0
+    prefetch_dst: bool = False
+
+
+class BrdgmmSpec(NamedTuple):
+    a_type: DType
+    b_type: DType
+    m: int
+    n: int
+    a_row_stride: int
+    epilogue: EpilogueSpec
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0
+    a_rows: int = 0
+    b_tap_stride: int = 0
+    b_period: int = 0
+    group: int = 1
+    zero_points: bool = False
+    partial_stride: int = 0
+    prefetch_distance: int = 0
+
+
+class ReorderSpec(NamedTuple):
+    src_type: DType
+    row_stride: int
+    column_stride: int
+    epilogue: EpilogueSpec
+
+
+class TransformAxis(NamedTuple):
+    inputs: int
+    outputs: int
+    program: Program
+
+
+class TransformSpec(NamedTuple):
+    src_type: DType
+    axes: tuple[TransformAxis, ...]
+    src_point_stride: int
+    dst_point_stride: int
+    epilogue: EpilogueSpec
+    ragged: bool = False
+    measure: bool = False
+
+
+def tile_rows(machine: cpu.Machine, dot: Dot, vectors: int) -> int:
+    """The most rows that a brgemm tile of this width should have: its sums, a row of B and an A fill the registers."""
+    temporaries = 2 if dot == Dot.S16 and not machine.vnni else 1
+    return min((machine.registers - vectors - temporaries) // vectors, 14)
+
+
+@cache
+def _identity(integer: bool) -> Program:
+    sums = read(0, integer)
+    return lower([sums], sums)
+
+
+def plain_store(sums: DType, dst: DType, row_stride: int) -> EpilogueSpec:
+    """The epilogue that only converts."""
+    return EpilogueSpec(_identity(sums == S32), (), sums, dst, row_stride)
+
+
+def carrier(src: DType, dst: DType) -> DType:
+    """The lanes through which a copy from `src` to `dst` loses nothing that `dst` could hold."""
+    return F64 if F64 in (src, dst) else S32 if is_integer(src) and is_integer(dst) else F32
+
+
+def _fields(value: Any) -> Any:
+    if isinstance(value, tuple):
+        if hasattr(value, "_fields"):
+            return {
+                name: v if isinstance(v, (int, float)) else _fields(v)
+                for name, v in zip(value._fields, value, strict=True)
+            }
+        return list(map(_fields, value))
+    return NATIVE.index(value) if isinstance(value, np.dtype) else value
+
+
+_living: WeakValueDictionary[tuple[Any, ...], Kernel] = WeakValueDictionary()
+_recorded: ContextVar[set[Kernel] | None] = ContextVar("recorded", default=None)
+
+
+def make(spec: tuple[Any, ...]) -> Kernel:
+    """The kernel for a spec, shared with every living primitive that needs the same."""
+    isa = cpu.ISAS.index(cpu.machine().isa)
+    key = (isa, type(spec), spec)
+    if (kernel := _living.get(key)) is None:
+        kernel = _living[key] = Kernel(isa, type(spec).__name__, _fields(spec))
+    if (kernels := _recorded.get()) is not None:
+        kernels.add(kernel)
+    return kernel
+
+
+@contextmanager
+def recording(kernels: set[Kernel]) -> Iterator[None]:
+    """Adds to `kernels` all that `make` returns within the block."""
+    token = _recorded.set(kernels)
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
+
+
+def isa() -> str:
+    """The instruction set of the kernels: "portable" if the CPU lacks AVX2 or the system refuses generated code."""
+    return cpu.machine().isa if make(ReorderSpec(F32, 1, 1, plain_store(F32, F32, 1))).code_bytes else "portable"

@@ -1,0 +1,145 @@
+# The C++ declarations under include/dnnlx, where their meanings are documented.
+
+from libc.stdint cimport int32_t, int64_t, uint32_t
+from libcpp cimport bool as flag
+from libcpp.vector cimport vector
+
+
+cdef extern from "dnnlx/kernel.hpp" namespace "dnnlx" nogil:
+    enum Type:
+        pass
+
+    enum Isa:
+        pass
+
+    cppclass NativeKernel "dnnlx::Kernel":
+        void (*function)(const void* args, const void* context) noexcept nogil
+        const void* context
+        size_t code_bytes
+        void call(const void* args)
+
+
+cdef extern from "dnnlx/program.hpp" namespace "dnnlx" nogil:
+    enum Op:
+        pass
+
+    enum Spread:
+        pass
+
+    struct Instruction:
+        Op op
+        flag integer
+        int to, a, b, c, d
+        double value
+
+    struct Program:
+        vector[Instruction] code
+        int slots
+
+    struct Operand:
+        Type type
+        Spread spread
+
+    struct EpilogueDesc:
+        Program program
+        vector[Operand] operands
+        Type sum_type, dst_type
+        int64_t row_stride
+        flag stream
+
+    struct Output:
+        void* dst
+        const void* const* operands
+        int64_t offset, row, column
+
+
+cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
+    enum Dot:
+        pass
+
+    struct BrgemmSpec:
+        Dot dot
+        int64_t m, n, k
+        int tile_rows, tile_columns
+        int64_t a_row_stride, a_k_stride, b_k_stride, b_tile_stride
+        flag b_padded, offsets
+        int64_t a_batch_stride, b_batch_stride, partial_stride
+        int prefetch_lines
+        flag prefetch_dst
+        EpilogueDesc epilogue
+
+    struct BrgemmArgs:
+        const char* a
+        const char* b
+        const int64_t* offsets
+        int64_t batch, m, k
+        const void* resume
+        void* suspend
+        const char* prefetch
+        Output output
+
+
+cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
+    struct BrdgmmSpec:
+        Type a_type, b_type
+        int64_t m, n
+        int taps
+        int64_t stride, dilation, padding, a_rows, a_row_stride, b_tap_stride, b_period
+        int group
+        flag zero_points
+        int64_t partial_stride, prefetch_distance
+        EpilogueDesc epilogue
+
+    struct BrdgmmArgs:
+        const char* a
+        const char* b
+        const int64_t* offsets
+        int64_t batch, m
+        const void* resume
+        void* suspend
+        const int32_t* zero_points
+        Output output
+
+
+cdef extern from "dnnlx/reorder.hpp" namespace "dnnlx" nogil:
+    struct ReorderSpec:
+        Type src_type
+        int64_t row_stride, column_stride
+        EpilogueDesc epilogue
+
+    struct ReorderArgs:
+        const char* src
+        int64_t m, n
+        Output output
+
+
+cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
+    struct TransformAxis:
+        int inputs, outputs
+        Program program
+
+    struct TransformSpec:
+        Type src_type
+        vector[TransformAxis] axes
+        int64_t src_point_stride, dst_point_stride
+        flag ragged, measure
+        EpilogueDesc epilogue
+
+    struct TransformArgs:
+        const char* src
+        const int64_t* src_offsets
+        const int64_t* dst_offsets
+        int64_t n
+        uint32_t* magnitude
+        Output output
+
+
+cdef extern from "dnnlx/threads.hpp" namespace "dnnlx" nogil:
+    ctypedef void (*Task)(void* context, int64_t index, char* scratch) noexcept nogil
+
+    cppclass NativeBuffer "dnnlx::Buffer":
+        flag reserve(size_t bytes)
+        void clear()
+        void swap(NativeBuffer& other)
+        char* data()
+        size_t size()

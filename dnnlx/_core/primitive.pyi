@@ -1,0 +1,34 @@
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .arrays import TensorDesc
+from .dtypes import DType
+from .epilogue import Epilogue
+from .values import PostOp, Quant
+
+observers: list[Callable[..., Any]]
+
+class Descriptor:
+    arguments: dict[str, Any]
+    epilogue: Epilogue
+    post_ops: tuple[PostOp, ...]
+    quant: Quant | None
+    dst_shape: tuple[int, ...]
+    dst_dtype: DType
+
+class Primitive:
+    desc: Descriptor
+    impl: str
+    scratch_bytes: int
+    result: TensorDesc
+    def __init__(self, desc: Descriptor) -> None: ...
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    entries: int
+    bytes: int
+    max_bytes: int
+
+def cache_info() -> CacheInfo: ...
+def cache_clear() -> None: ...

@@ -1,0 +1,308 @@
+"""What all descriptors and primitives do alike, and the cache that functions keep them in."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int32_t, int64_t
+from libcpp.string cimport string
+
+from collections import namedtuple
+from functools import partial
+
+import numpy as np
+
+from .arrays cimport TensorDesc, Weights, as_array, as_writable, data_of, overlap
+from .values cimport PostOp, Quant, as_post_ops, key_values
+
+from . import cpu, dnnlx_jit, kernels
+from . import epilogue as constants
+from .dtypes import F32, F64
+from .epilogue import Reach
+
+cnp.import_array()
+
+cdef int DRIVER_OPERANDS = constants.DRIVER_OPERANDS, BIAS = constants.BIAS, QUANT = constants.QUANT
+
+# Each is called as observer(primitive, inputs, bias, post_ops, quant, out, proceed) and returns proceed()'s result.
+cdef list observing = []
+observers = observing
+
+
+def rebuild(cls, arguments):
+    return cls(**arguments)
+
+
+cdef class Descriptor:
+    """A checked, immutable, hashable problem."""
+
+    def _begin(self, post_ops=(), quant=None):
+        """Checks and keeps the values that a primitive uses when its call gives none."""
+        if self.post_ops is not None:
+            raise TypeError("a descriptor cannot be changed")
+        key_values(self.values_key, as_post_ops(post_ops), quant)
+        self.post_ops, self.quant = as_post_ops(post_ops), quant
+
+    def _end(self, epilogue, **arguments):
+        """`arguments` would make this descriptor again: tensors as TensorDesc, options in one spelling."""
+        self.epilogue, self.arguments = epilogue, arguments
+
+    @property
+    def dst_shape(self):
+        return self.epilogue.dst.shape
+
+    @property
+    def dst_dtype(self):
+        return self.epilogue.dst.dtype
+
+    def _all_arguments(self):
+        values = {"post_ops": self.post_ops, "quant": self.quant}
+        return self.arguments | {name: value for name, value in values.items() if value}
+
+    def __reduce__(self):
+        return rebuild, (type(self), self._all_arguments())
+
+    def __eq__(self, other):
+        return type(other) is type(self) and self._all_arguments() == other._all_arguments()
+
+    def __hash__(self):
+        return hash(tuple(self._all_arguments().items()))
+
+    def __repr__(self):
+        given = [f"{name}={value!r}" for name, value in self._all_arguments().items() if value is not None]
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+@cython.final
+cdef class OperandBinder:
+    """Finds one operand of the epilogue in a call's arguments, and gives its address."""
+
+    cdef int step, index
+    cdef bint is_number, is_previous, is_double, is_float, broadcasts
+    cdef str name
+    cdef TensorDesc form
+
+    def __init__(self, slot, TensorDesc dst, TensorDesc bias):
+        self.name, self.step, self.index = slot.name, slot.step, slot.position
+        self.is_number, self.is_previous = slot.shape is None, slot.reach == Reach.PREVIOUS
+        self.is_double, self.is_float = slot.dtype == F64, slot.dtype == F32
+        if self.step == BIAS:
+            self.form = bias.stored_as(slot.dtype)
+        elif slot.reach == Reach.FULL:
+            self.form, self.broadcasts = TensorDesc(dst.shape, slot.dtype, dst.order), slot.shape != dst.shape
+        elif not self.is_number:
+            self.form = TensorDesc(slot.shape, slot.dtype)
+
+    cdef const void* address(self, object value, Scalar* scalar, list keep) except NULL:
+        cdef cnp.ndarray array
+        if self.is_number:
+            if self.is_double:
+                scalar.f64 = value
+            elif self.is_float:
+                scalar.f32 = value
+            else:
+                scalar.s32 = <int32_t><double>value
+            return scalar
+        array = as_array(value, self.name)
+        if self.step == BIAS:
+            array = self.form.conform(array, self.name)
+        elif self.broadcasts or not self.form.fits(array) or not self.form.describes(array):
+            copy = self.form.empty()
+            with np.errstate(all="ignore"):
+                np.copyto(copy, array, casting="unsafe")
+            array = copy
+        keep.append(array)
+        return data_of(array)
+
+
+cdef class Primitive:
+    """A plan and its kernels. Any number of threads may call one at once.
+
+    A family's class defines `_prepare(desc)`, which calls `_expect`, and `compute`.
+    """
+
+    descriptor = Descriptor
+
+    def __init__(self, desc):
+        if not isinstance(desc, self.descriptor):
+            raise TypeError(f"{type(self).__name__} is built from a {self.descriptor.__name__}, got {desc!r}")
+        if self.desc is not None:
+            raise TypeError("a primitive cannot be changed")
+        self.desc, self.kernels, self.isa = desc, set(), cpu.machine().isa
+        with kernels.recording(self.kernels):
+            self._prepare(desc)
+        if self.kernels and not any([kernel.code_bytes for kernel in self.kernels]):
+            self.isa = "portable"
+
+    def _expect(self, dict inputs, epilogue, TensorDesc dst):
+        """`inputs` maps names to the forms that `compute` reads; `dst` is the form that it writes."""
+        self.names, self.inputs = tuple(inputs), tuple(inputs.values())
+        self.result, self.needs_out, self.has_bias = epilogue.dst, epilogue.needs_out, epilogue.bias is not None
+        same = dst.byte_strides == self.result.byte_strides and dst.dtype == self.result.dtype
+        self.dst = self.result if same else dst
+        self.operands = tuple([OperandBinder(slot, dst, epilogue.bias) for slot in epilogue.slots])
+
+    @property
+    def impl(self):
+        """The algorithm and instruction set, such as "winograd_f4:avx2"."""
+        return f"{self.algorithm}:{self.isa}"
+
+    cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
+        """Fills `dst`, which is not empty. `arrays` starts with the inputs in their forms, or as `Weights`."""
+        raise NotImplementedError
+
+    cdef int bind(self, Binding* binding, list keep, object bias, tuple post_ops, Quant quant) except -1:
+        cdef OperandBinder operand
+        cdef int number = DRIVER_OPERANDS
+        if (bias is not None) != self.has_bias:
+            raise ValueError(f"bias must be {'given' if self.has_bias else 'None'}, as it was in the descriptor")
+        for operand in self.operands:
+            if operand.is_previous:
+                binding.operands[number] = binding.dst
+            else:
+                if operand.step == BIAS:
+                    value = bias
+                elif operand.step == QUANT:
+                    value = (quant.values if operand.is_double else quant.singles)[operand.index]
+                else:
+                    value = (<PostOp>post_ops[operand.step]).values[operand.index]
+                binding.operands[number] = operand.address(value, &binding.scalars[number], keep)
+            number += 1
+        return 0
+
+    cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
+        """One call, unobserved, with values whose forms are known to be the descriptor's."""
+        cdef Binding binding
+        cdef cnp.ndarray target = None, dst
+        cdef list arrays = []
+        cdef Py_ssize_t i
+        for i in range(len(inputs)):
+            if type(inputs[i]) is Weights:
+                (<TensorDesc>self.inputs[i]).check((<Weights>inputs[i]).array, self.names[i])
+                arrays.append(inputs[i])
+            else:
+                arrays.append((<TensorDesc>self.inputs[i]).conform(inputs[i], self.names[i]))
+        if out is not None:
+            target = as_writable(out, "out")
+            self.result.check(target, "out")
+        elif self.needs_out:
+            raise ValueError("out must be given: post.sum and row_mask keep what it holds")
+        dst = target if target is not None and self.dst.describes(target) else self.stand_in(target)
+        binding.dst = data_of(dst)
+        self.bind(&binding, arrays, bias, post_ops, quant)
+        if dst is target and is_read(target, arrays, len(inputs)):
+            dst = self.stand_in(target)
+            binding.dst = data_of(dst)
+            self.bind(&binding, arrays, bias, post_ops, quant)
+        if self.dst.size:
+            self.compute(arrays, quant, dst, &binding)
+        if target is None and self.dst is self.result:
+            return dst
+        if dst is not target:
+            target = self.result.empty() if target is None else target
+            np.copyto(target, dst, casting="unsafe")
+        return target if out is None else out
+
+    cdef cnp.ndarray stand_in(self, cnp.ndarray target):
+        cdef cnp.ndarray dst = self.dst.empty()
+        if self.needs_out:
+            np.copyto(dst, target, casting="unsafe")
+        return dst
+
+    cdef object run(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
+        """`execute`, under the eyes of DNNLX_VERBOSE and verify()."""
+        if not observing:
+            return Primitive.execute(self, inputs, bias, post_ops, quant, out)
+        proceed = partial(self.execute, inputs, bias, post_ops, quant, out)
+        for observer in observing:
+            proceed = partial(observer, self, inputs, bias, post_ops, quant, out, proceed)
+        return proceed()
+
+    cdef object call(self, tuple inputs, object bias, object post_ops, object quant, object out):
+        """A user's call of the primitive. `post_ops` and `quant` replace the descriptor's values, not their forms."""
+        cdef string key
+        if self.operands is None:
+            raise TypeError(f"this {type(self).__name__} was never built from a descriptor")
+        if post_ops is None and quant is None:
+            return self.run(inputs, bias, self.desc.post_ops, self.desc.quant, out)
+        post_ops = self.desc.post_ops if post_ops is None else as_post_ops(post_ops)
+        quant = self.desc.quant if quant is None else quant
+        key_values(key, post_ops, quant)
+        if key != self.desc.values_key:
+            raise ValueError(
+                f"post_ops and quant must have the kinds, shapes and types of the descriptor's, "
+                f"{list(self.desc.post_ops)} and {self.desc.quant}; got {list(post_ops)} and {quant}"
+            )
+        return self.run(inputs, bias, post_ops, quant, out)
+
+    def __reduce__(self):
+        return type(self), (self.desc,)
+
+    def __repr__(self):
+        return f"{type(self).__name__}({self.desc!r})"
+
+
+cdef bint is_read(cnp.ndarray out, list arrays, Py_ssize_t inputs) noexcept:
+    """Whether writing `out` could spoil an array. An operand that is `out` itself is read just before each store."""
+    cdef Py_ssize_t i
+    cdef cnp.ndarray array
+    for i in range(len(arrays)):
+        if type(arrays[i]) is not Weights:
+            array = <cnp.ndarray>arrays[i]
+            if overlap(out, array) and not (
+                i >= inputs and data_of(array) == data_of(out) and cnp.PyArray_SIZE(array) == cnp.PyArray_SIZE(out)
+                and cnp.PyArray_ITEMSIZE(array) == cnp.PyArray_ITEMSIZE(out)
+            ):
+                return True
+    return False
+
+
+# The cache. The GIL is its only lock, and eviction only drops a reference.
+
+CacheInfo = namedtuple("CacheInfo", "hits misses entries bytes max_bytes")
+
+cdef int64_t MAX_BYTES = 32 << 20
+cdef int64_t ENTRY_BYTES = 32 << 10  # covers an entry's Python objects, and keeps the count of entries moderate
+cdef dict entries = {}
+cdef int64_t hits = 0, misses = 0, held = 0
+
+
+cdef Primitive cached(string& key):
+    global hits
+    cdef Primitive primitive = <Primitive>entries.get(key.data()[:key.size()])
+    if primitive is not None:
+        primitive.recently_used = True
+        hits += 1
+    return primitive
+
+
+cdef Primitive remember(string& key, Primitive primitive):
+    """Keeps a primitive that a function made. The oldest entry goes first, unless it was used since its last turn."""
+    global held, misses
+    cdef Primitive oldest
+    misses += 1
+    primitive.desc.post_ops, primitive.desc.quant = (), None  # they would keep the caller's arrays alive
+    code_bytes = sum([kernel.code_bytes + 4096 for kernel in primitive.kernels])
+    primitive.cached_bytes = ENTRY_BYTES + primitive.table_bytes + code_bytes
+    if entries.setdefault(bytes(key), primitive) is primitive:
+        held += primitive.cached_bytes
+    while held > MAX_BYTES:
+        oldest_key = next(iter(entries))
+        oldest = entries.pop(oldest_key)
+        if oldest.recently_used:
+            oldest.recently_used = False
+            entries[oldest_key] = oldest
+        else:
+            held -= oldest.cached_bytes
+    return primitive
+
+
+def cache_info():
+    """The hits, misses, entries and bytes of the cache in which functions keep their primitives."""
+    return CacheInfo(hits, misses, len(entries), held, MAX_BYTES)
+
+
+def cache_clear():
+    """Empties the cache, and frees the calling thread's spare memory."""
+    global hits, misses, held
+    hits = misses = held = 0
+    entries.clear()
+    dnnlx_jit.free_spare_memory()

@@ -1,0 +1,179 @@
+"""Lane-wise programs: the one form in which epilogues and transforms reach every back end.
+
+A `Value` is a node of an expression graph, built with Python's operators and the functions here. `lower` turns the
+graph into straight-line code over a few slots. A back end implements only these primitives:
+
+    input, constant, output    `value` is the input's number, the constant, or the output's number
+    add, sub, mul, min, max    on floats, or on int32 (wrapping); min and max give b if either is NaN
+    div, fma, abs, sqrt        fma is a * b + c, rounded once
+    round                      to the nearest integer, ties to even
+    pow2                       2 ** a, for an integer a within the exponents of normal numbers
+    exponent                   floor(log2(a)), for a positive normal a
+    if_less, if_equal          c if a < b (or a == b) else d; NaN compares false
+    to_float                   from int32
+    shift_left, shift_right    of int32, by `value` bits; shift_right keeps the sign
+"""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple, Union
+
+# In the order of Op in program.hpp.
+OPS = (
+    *("input", "constant", "output", "add", "sub", "mul", "div", "fma", "min", "max", "abs", "sqrt", "round", "pow2"),
+    *("exponent", "if_less", "if_equal", "to_float", "shift_left", "shift_right"),
+)
+MOST_SLOTS = 32
+
+Term = Union["Value", float]
+_serials = count()
+
+
+class Value:
+    """The result of one primitive. Arithmetic stays in int32 while all its terms are int32 or Python ints."""
+
+    __slots__ = ("args", "integer", "op", "serial", "value")
+
+    def __init__(self, op: str, args: tuple["Value", ...] = (), value: float = 0, integer: bool = False) -> None:
+        self.op, self.args, self.value, self.integer, self.serial = op, args, value, integer, next(_serials)
+
+    def __add__(self, other: Term) -> "Value":
+        return _arithmetic("add", self, other)
+
+    def __sub__(self, other: Term) -> "Value":
+        return _arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Term) -> "Value":
+        return _arithmetic("sub", other, self)
+
+    def __mul__(self, other: Term) -> "Value":
+        return _arithmetic("mul", self, other)
+
+    def __truediv__(self, other: Term) -> "Value":
+        return _on_floats("div", self, other)
+
+    def __rtruediv__(self, other: Term) -> "Value":
+        return _on_floats("div", other, self)
+
+    def __neg__(self) -> "Value":
+        return self * -1
+
+    def __abs__(self) -> "Value":
+        return _on_floats("abs", self)
+
+    def __lshift__(self, bits: int) -> "Value":
+        return Value("shift_left", (self,), bits, True)
+
+    def __rshift__(self, bits: int) -> "Value":
+        return Value("shift_right", (self,), bits, True)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def read(number: int, integer: bool = False) -> Value:
+    return Value("input", (), number, integer)
+
+
+def to_float(term: Term) -> Value:
+    if not isinstance(term, Value):
+        return Value("constant", (), term)
+    return Value("to_float", (term,)) if term.integer else term
+
+
+def _on_floats(op: str, *terms: Term) -> Value:
+    return Value(op, tuple(map(to_float, terms)))
+
+
+def _arithmetic(op: str, *terms: Term) -> Value:
+    if not all(t.integer if isinstance(t, Value) else isinstance(t, int) for t in terms):
+        return _on_floats(op, *terms)
+    return Value(op, tuple(t if isinstance(t, Value) else Value("constant", (), t, True) for t in terms), 0, True)
+
+
+def fma(a: Term, b: Term, c: Term) -> Value:
+    return _on_floats("fma", a, b, c)
+
+
+def minimum(a: Term, b: Term) -> Value:
+    return _arithmetic("min", a, b)
+
+
+def maximum(a: Term, b: Term) -> Value:
+    return _arithmetic("max", a, b)
+
+
+def sqrt(a: Term) -> Value:
+    return _on_floats("sqrt", a)
+
+
+def rint(a: Term) -> Value:
+    return _on_floats("round", a)
+
+
+def pow2(a: Term) -> Value:
+    return _on_floats("pow2", a)
+
+
+def exponent(a: Term) -> Value:
+    return _on_floats("exponent", a)
+
+
+def if_less(a: Term, b: Term, then: Term, otherwise: Term) -> Value:
+    return _on_floats("if_less", a, b, then, otherwise)
+
+
+def if_equal(a: Term, b: Term, then: Term, otherwise: Term) -> Value:
+    return _on_floats("if_equal", a, b, then, otherwise)
+
+
+def schedule(outputs: Sequence[Value], first: Value | None = None) -> list[Value]:
+    """The values that `outputs` need, in the order of their making, each followed by its "output" if it has one.
+
+    Inputs and constants come just before their first use, except `first`, which opens the list.
+    """
+    needed, stack = set(), list(outputs)
+    while stack:
+        if (value := stack.pop()) not in needed:
+            needed.add(value)
+            stack += value.args
+    order: dict[Value, None] = {first: None} if first else {}
+    for value in sorted((v for v in needed if v.args or v in outputs), key=lambda v: v.serial):
+        stores = (Value("output", (value,), n, value.integer) for n, result in enumerate(outputs) if result is value)
+        order.update(dict.fromkeys((*value.args, value, *stores)))
+    return list(order)
+
+
+class Instruction(NamedTuple):
+    op: int
+    integer: bool
+    value: float
+    to: int
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    d: int = 0
+
+
+class Program(NamedTuple):
+    code: tuple[Instruction, ...]
+    slots: int
+
+
+def lower(outputs: Sequence[Value], first: Value | None = None) -> Program:
+    """Assigns slots, reusing each as soon as its value is dead. `first` gets slot 0."""
+    order = schedule(outputs, first)
+    last_use = {arg: value for value in order for arg in value.args}
+    slot: dict[Value, int] = {}
+    free: list[int] = []
+    code, slots = [], 0
+    for value in order:
+        free += dict.fromkeys(slot[arg] for arg in value.args if last_use[arg] is value)
+        if value.op != "output":
+            slot[value] = free.pop() if free else slots
+            slots = max(slots, slot[value] + 1)
+        sources = (slot[arg] for arg in value.args)
+        code.append(Instruction(OPS.index(value.op), value.integer, value.value, slot.get(value, 0), *sources))
+    if slots > MOST_SLOTS:
+        raise ValueError(f"a program needs {slots} slots, and kernels have {MOST_SLOTS}")
+    return Program(tuple(code), slots)

@@ -1,0 +1,23 @@
+"""DNNLX_VERBOSE=1: a line on standard error for each call."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .primitive import Primitive, observers
+
+
+def report(primitive: Primitive, *call: Any) -> Any:
+    proceed: Callable[[], Any] = call[-1]
+    start = time.perf_counter()
+    result = proceed()
+    elapsed = time.perf_counter() - start
+    print(f"dnnlx: {primitive!r} {primitive.impl} {elapsed * 1e6:.1f} us", file=sys.stderr)
+    return result
+
+
+def enable_from_environment() -> None:
+    if os.environ.get("DNNLX_VERBOSE", "0") not in ("", "0"):
+        observers.append(report)

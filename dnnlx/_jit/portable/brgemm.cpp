@@ -1,0 +1,84 @@
+#include "dnnlx/brgemm.hpp"
+
+#include <cstring>
+
+#include "lanes.hpp"
+
+namespace dnnlx {
+namespace portable {
+namespace {
+
+struct Bfloat16Bits {
+    uint16_t bits;
+
+    operator float() const {
+        const uint32_t wide = uint32_t{bits} << 16;
+        float value;
+        std::memcpy(&value, &wide, 4);
+        return value;
+    }
+};
+
+// sums[m][at + n] += A[m][k] * B[k][n] for a block whose size the compiler knows, so that it stays in registers.
+template <class A, class B, class Sum, int ROWS, int COLUMNS>
+void multiply(const BrgemmSpec& s, const BrgemmArgs& args, const char* a_rows, const char* b_columns, Lanes* sums,
+              int at) {
+    constexpr int GROUP = sizeof(Sum) / sizeof(A);
+    const int64_t depth = s.k ? s.k : args.k;
+    Sum acc[ROWS][COLUMNS] = {};
+    for (int64_t i = 0; i < args.batch; ++i) {
+        const char* a = a_rows + (s.offsets ? args.offsets[2 * i] : i * s.a_batch_stride);
+        const char* b = b_columns + (s.offsets ? args.offsets[2 * i + 1] : i * s.b_batch_stride);
+        for (int64_t k = 0; k < depth; ++k, a += s.a_k_stride, b += s.b_k_stride) {
+#pragma GCC unroll 4
+            for (int m = 0; m < ROWS; ++m) {
+                const A* left = reinterpret_cast<const A*>(a + m * s.a_row_stride);
+                const B* right = reinterpret_cast<const B*>(b);
+#pragma omp simd
+                for (int n = 0; n < COLUMNS; ++n)
+                    for (int j = 0; j < GROUP; ++j) acc[m][n] += static_cast<Sum>(left[j] * right[n * GROUP + j]);
+            }
+        }
+    }
+    for (int m = 0; m < ROWS; ++m) std::copy_n(acc[m], COLUMNS, sums[m].as<Sum>() + at);
+}
+
+template <class A, class B, class Sum, int ROWS>
+void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
+    constexpr int WIDE = 8;
+    const char* a = args.a + row * s.a_row_stride;
+    for (int64_t column = 0; column < s.n;) {
+        const int64_t tile = column / s.tile_columns;
+        const int n = run_length(column, std::min(s.n, (tile + 1) * s.tile_columns));
+        const char* b = args.b + tile * s.b_tile_stride + column % s.tile_columns * sizeof(Sum);
+        Lanes sums[ROWS];
+        int at = 0;
+        for (; at + WIDE <= n; at += WIDE) multiply<A, B, Sum, ROWS, WIDE>(s, args, a, b + at * sizeof(Sum), sums, at);
+        for (; at < n; ++at) multiply<A, B, Sum, ROWS, 1>(s, args, a, b + at * sizeof(Sum), sums, at);
+        for (int m = 0; m < ROWS; ++m) end_run<Sum>(s, args, row + m, column, sums[m], n);
+        column += n;
+    }
+}
+
+template <class A, class B, class Sum>
+void brgemm(const BrgemmArgs& args, const BrgemmSpec& s) {
+    constexpr int TALL = 4;
+    const int64_t rows = s.m ? s.m : args.m;
+    int64_t row = 0;
+    for (; row + TALL <= rows; row += TALL) multiply_rows<A, B, Sum, TALL>(s, args, row);
+    for (; row < rows; ++row) multiply_rows<A, B, Sum, 1>(s, args, row);
+}
+
+// By Dot.
+constexpr void (*BRGEMM[])(const BrgemmArgs&, const BrgemmSpec&) = {
+    brgemm<float, float, float>, brgemm<double, double, double>, brgemm<Bfloat16Bits, Bfloat16Bits, float>,
+    brgemm<uint8_t, int8_t, uint32_t>, brgemm<int16_t, int16_t, uint32_t>};
+
+}  // namespace
+}  // namespace portable
+
+Kernel make_kernel(Isa isa, const BrgemmSpec& spec) {
+    return generated_or_portable(isa, spec, portable::BRGEMM[spec.dot]);
+}
+
+}  // namespace dnnlx

@@ -1,0 +1,186 @@
+#include "lanes.hpp"
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+namespace dnnlx::portable {
+namespace {
+
+constexpr int MAX_SLOTS = 32;  // program.py allows no more
+
+template <class To, class From>
+To bit_cast(From from) {
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+struct Bfloat16 {
+    uint16_t bits;
+
+    explicit Bfloat16(float value) {
+        const auto u = bit_cast<uint32_t>(value);
+        bits = static_cast<uint16_t>((value != value ? u | 0x00400000 : u + 0x7fff + (u >> 16 & 1)) >> 16);
+    }
+    operator float() const { return bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+struct Float16 {
+    uint16_t bits;
+
+    explicit Float16(float value) {
+        const uint32_t u = bit_cast<uint32_t>(value), size = u & 0x7fffffff;
+        const uint32_t normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+        const uint32_t denormal = bit_cast<uint32_t>(std::fabs(value) + 0.5f) - bit_cast<uint32_t>(0.5f);
+        const uint32_t finite = size < (113u << 23) ? denormal : std::min(normal, 0x7c00u);
+        bits = static_cast<uint16_t>((u >> 16 & 0x8000) | (size > 0x7f800000 ? 0x7e00 : finite));
+    }
+    operator float() const {
+        const uint32_t size = bits & 0x7fff, rebias = size >= 0x7c00 ? 224u << 23 : 112u << 23;
+        const float value = size < 0x400 ? static_cast<float>(size) * 0x1p-24f : bit_cast<float>((size << 13) + rebias);
+        return bits & 0x8000 ? -value : value;
+    }
+};
+
+template <class Body>
+void with_type(Type type, Body body) {
+    switch (type) {
+        case F32: return body(float());
+        case F64: return body(double());
+        case BF16: return body(Bfloat16(0));
+        case F16: return body(Float16(0));
+        case S32: return body(int32_t());
+        case S16: return body(int16_t());
+        case U16: return body(uint16_t());
+        case S8: return body(int8_t());
+        case U8: return body(uint8_t());
+    }
+}
+
+template <class Body>
+void with_lanes(Type lane_type, Body body) {
+    lane_type == F32 ? body(float()) : lane_type == F64 ? body(double()) : body(int32_t());
+}
+
+template <class To, class From>
+To convert(From value) {
+    if constexpr (!std::is_integral_v<To>) {
+        return To(static_cast<std::conditional_t<std::is_class_v<To>, float, To>>(value));
+    } else if constexpr (std::is_integral_v<From>) {
+        return static_cast<To>(
+            std::clamp<int32_t>(value, std::numeric_limits<To>::min(), std::numeric_limits<To>::max()));
+    } else {
+        const double real = value == value ? static_cast<double>(value) : 0.0;
+        const double clamped = std::clamp<double>(real, std::numeric_limits<To>::min(), std::numeric_limits<To>::max());
+        return static_cast<To>(clamped + 0x1.8p52 - 0x1.8p52);
+    }
+}
+
+template <class Real>
+void execute(const Instruction& i, Lanes* slots, int n) {
+    using Bits = std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>;
+    constexpr int MANTISSA = std::numeric_limits<Real>::digits - 1, BIAS = std::numeric_limits<Real>::max_exponent - 1;
+    const Real *a = slots[i.a].as<Real>(), *b = slots[i.b].as<Real>();
+    const Real *c = slots[i.c].as<Real>(), *d = slots[i.d].as<Real>();
+    const auto each = [&](auto formula) {
+        for (int j = 0; j < n; ++j) slots[i.to].as<Real>()[j] = formula(j);
+    };
+    switch (i.op) {
+        case OP_CONSTANT: return each([&](int) { return static_cast<Real>(i.value); });
+        case OP_ADD: return each([&](int j) { return a[j] + b[j]; });
+        case OP_SUB: return each([&](int j) { return a[j] - b[j]; });
+        case OP_MUL: return each([&](int j) { return a[j] * b[j]; });
+        case OP_DIV: return each([&](int j) { return a[j] / b[j]; });
+        case OP_FMA: return each([&](int j) { return std::fma(a[j], b[j], c[j]); });
+        case OP_MIN: return each([&](int j) { return a[j] < b[j] ? a[j] : b[j]; });
+        case OP_MAX: return each([&](int j) { return a[j] > b[j] ? a[j] : b[j]; });
+        case OP_ABS: return each([&](int j) { return std::fabs(a[j]); });
+        case OP_SQRT: return each([&](int j) { return std::sqrt(a[j]); });
+        case OP_ROUND: return each([&](int j) { return std::nearbyint(a[j]); });
+        case OP_POW2:
+            return each([&](int j) {
+                return bit_cast<Real>(bit_cast<Bits>(a[j] + static_cast<Real>((Bits{1} << MANTISSA) + BIAS))
+                                      << MANTISSA);
+            });
+        case OP_EXPONENT:
+            return each([&](int j) { return static_cast<Real>(bit_cast<Bits>(a[j]) >> MANTISSA) - BIAS; });
+        case OP_IF_LESS: return each([&](int j) { return a[j] < b[j] ? c[j] : d[j]; });
+        case OP_IF_EQUAL: return each([&](int j) { return a[j] == b[j] ? c[j] : d[j]; });
+        case OP_TO_FLOAT: return each([&](int j) { return static_cast<Real>(slots[i.a].s32[j]); });
+        default: return;
+    }
+}
+
+void execute_integer(const Instruction& i, Lanes* slots, int n) {
+    const uint32_t *a = slots[i.a].as<uint32_t>(), *b = slots[i.b].as<uint32_t>();
+    const auto value = static_cast<uint32_t>(static_cast<int64_t>(i.value));
+    const auto each = [&](auto formula) {
+        for (int j = 0; j < n; ++j) slots[i.to].as<uint32_t>()[j] = formula(j);
+    };
+    switch (i.op) {
+        case OP_CONSTANT: return each([&](int) { return value; });
+        case OP_ADD: return each([&](int j) { return a[j] + b[j]; });
+        case OP_SUB: return each([&](int j) { return a[j] - b[j]; });
+        case OP_MUL: return each([&](int j) { return a[j] * b[j]; });
+        case OP_MIN: return each([&](int j) { return std::min(slots[i.a].s32[j], slots[i.b].s32[j]); });
+        case OP_MAX: return each([&](int j) { return std::max(slots[i.a].s32[j], slots[i.b].s32[j]); });
+        case OP_SHIFT_LEFT: return each([&](int j) { return a[j] << value; });
+        case OP_SHIFT_RIGHT: return each([&](int j) { return static_cast<int32_t>(a[j]) >> value; });
+        default: return;
+    }
+}
+
+}  // namespace
+
+void load(Lanes& to, Type lane_type, const void* from, Type type, int n, int64_t step) {
+    with_lanes(lane_type, [&](auto lane) {
+        with_type(type, [&](auto element) {
+            using Lane = decltype(lane);
+            const auto* source = static_cast<const decltype(element)*>(from);
+            for (int i = 0; i < n; ++i) to.as<Lane>()[i] = static_cast<Lane>(source[i * step]);
+        });
+    });
+}
+
+void store(void* to, Type type, const Lanes& from, Type lane_type, int n) {
+    with_lanes(lane_type, [&](auto lane) {
+        with_type(type, [&](auto element) {
+            using Element = decltype(element);
+            const auto* source = reinterpret_cast<const decltype(lane)*>(&from);
+            for (int i = 0; i < n; ++i) static_cast<Element*>(to)[i] = convert<Element>(source[i]);
+        });
+    });
+}
+
+void evaluate(const Program& program, Type real, int n, const Transfer& input, const Transfer& output) {
+    Lanes slots[MAX_SLOTS];
+    for (const Instruction& i : program.code) {
+        if (i.op == OP_INPUT) {
+            input(static_cast<int>(i.value), slots[i.to], i.integer ? S32 : real);
+        } else if (i.op == OP_OUTPUT) {
+            output(static_cast<int>(i.value), slots[i.a], i.integer ? S32 : real);
+        } else {
+            (i.integer ? execute_integer : real == F64 ? execute<double> : execute<float>)(i, slots, n);
+        }
+    }
+}
+
+void finish(const EpilogueDesc& epilogue, const Output& output, int64_t row, int64_t column, const Lanes& sums, int n) {
+    const int64_t index = output.offset + row * epilogue.row_stride + column;
+    const auto put = [&](int, const Lanes& result, Type lane_type) {
+        store(static_cast<char*>(output.dst) + index * size_of(epilogue.dst_type), epilogue.dst_type, result, lane_type,
+              n);
+    };
+    if (epilogue.program.code.size() == 2) return put(0, sums, epilogue.sum_type);
+    const auto get = [&](int number, Lanes& lanes, Type lane_type) {
+        if (!number) return load(lanes, lane_type, &sums, epilogue.sum_type, n);
+        const auto [type, spread] = epilogue.operands[number - 1];
+        const int64_t first[] = {0, output.column + column, output.row + row, output.row, index};  // by Spread
+        const char* from = static_cast<const char*>(output.operands[number - 1]) + first[spread] * size_of(type);
+        load(lanes, lane_type, from, type, n, spread == PER_COLUMN || spread == FULL);
+    };
+    evaluate(epilogue.program, epilogue.sum_type == F64 ? F64 : F32, n, std::cref(get), std::cref(put));
+}
+
+}  // namespace dnnlx::portable

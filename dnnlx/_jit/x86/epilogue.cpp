@@ -1,0 +1,178 @@
+#include "epilogue.hpp"
+
+#include <algorithm>
+
+namespace dnnlx {
+namespace {
+
+constexpr size_t LONGEST_UNROLLED = 24;  // instructions; a longer program runs in a loop over the tile's rows
+
+// Registers that Vec::store takes beside the value.
+int store_temporaries(Type type) { return type == BF16 || type == S32 ? 4 : type == S8 || type == S16 ? 2 : 1; }
+
+}  // namespace
+
+void emit_program(Generator& g, Vec& vec, const Program& program, const std::vector<Reg>& slots, const Transfer& input,
+                  const Transfer& output) {
+    for (const Instruction& i : program.code) {
+        const Reg &to = slots[i.to], &a = slots[i.a], &b = slots[i.b], &c = slots[i.c], &d = slots[i.d];
+        switch (i.op) {
+            case OP_INPUT: input(static_cast<int>(i.value), to, i.integer); break;
+            case OP_CONSTANT: vec.set(to, i.value, i.integer); break;
+            case OP_OUTPUT: output(static_cast<int>(i.value), a, i.integer); break;
+            case OP_ADD: vec.add(to, a, b, i.integer); break;
+            case OP_SUB: vec.sub(to, a, b, i.integer); break;
+            case OP_MUL: vec.mul(to, a, b, i.integer); break;
+            case OP_DIV: vec.div(to, a, b); break;
+            case OP_FMA: vec.fma(to, a, b, c); break;
+            case OP_MIN: vec.min(to, a, b, i.integer); break;
+            case OP_MAX: vec.max(to, a, b, i.integer); break;
+            case OP_ABS: vec.abs(to, a); break;
+            case OP_SQRT: vec.sqrt(to, a); break;
+            case OP_ROUND: vec.round(to, a); break;
+            case OP_POW2: vec.pow2(to, a); break;
+            case OP_EXPONENT: vec.exponent(to, a); break;
+            case OP_IF_LESS: vec.select(to, a, Vec::LESS, b, c, d); break;
+            case OP_IF_EQUAL: vec.select(to, a, Vec::EQUAL, b, c, d); break;
+            case OP_TO_FLOAT: g.vcvtdq2ps(to, a); break;
+            case OP_SHIFT_LEFT: g.vpslld(to, a, static_cast<uint8_t>(i.value)); break;
+            case OP_SHIFT_RIGHT: g.vpsrad(to, a, static_cast<uint8_t>(i.value)); break;
+        }
+    }
+}
+
+Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t output, const Xbyak::Operand& row,
+                   const Xbyak::Operand& column)
+    : offset(g.gpr()), g(g), vec(vec), desc(desc), dst(g.fetch(g.arg(output + offsetof(Output, dst)))) {
+    const auto has = [&](Spread spread) {
+        return std::any_of(desc.operands.begin(), desc.operands.end(), [&](auto& o) { return o.spread == spread; });
+    };
+    g.mov(offset, desc.row_stride);
+    g.imul(offset, row);
+    g.add(offset, column);
+    g.add(offset, g.arg(output + offsetof(Output, offset)));
+    if (!desc.operands.empty()) operands = g.fetch(g.arg(output + offsetof(Output, operands)));
+    if (has(PER_ROW) && has(PER_CALL)) throw Unsupported();
+    if (has(PER_ROW) || has(PER_CALL)) row_index = g.fetch(g.arg(output + offsetof(Output, row)));
+    if (has(PER_ROW)) g.add(row_index, row);
+    if (has(PER_COLUMN)) {
+        column_index = g.fetch(g.arg(output + offsetof(Output, column)));
+        g.add(column_index, column);
+    }
+}
+
+RegExp Epilogue::address(const Gpr& base, const Gpr& index, int64_t more, Type type) const {
+    return base + index * size_of(type) + more * size_of(type);
+}
+
+void Epilogue::load_operand(int number, const Reg& to, bool integer, int64_t m, int64_t n, bool tail) {
+    const auto [type, spread] = desc.operands[number];
+    const Gpr base = g.spare;
+    g.mov(base, g.ptr[operands + 8 * number]);
+    switch (spread) {
+        case SCALAR: return vec.broadcast(to, base, type, integer);
+        case PER_COLUMN: return vec.load(to, address(base, column_index, n, type), type, integer, tail);
+        case PER_ROW: return vec.broadcast(to, address(base, row_index, m, type), type, integer);
+        case PER_CALL: return vec.broadcast(to, address(base, row_index, 0, type), type, integer);
+        case FULL: return vec.load(to, address(base, offset, m * desc.row_stride + n, type), type, integer, tail);
+    }
+}
+
+void Epilogue::store(const Reg& sum, int64_t m, int64_t n, bool tail) {
+    const Generator::Scope scope(g);
+    auto slots = vec.take(desc.program.slots - 1);
+    slots.insert(slots.begin(), sum);
+    const auto input = [&](int number, const Reg& to, bool integer) {
+        if (number) load_operand(number - 1, to, integer, m, n, tail);
+    };
+    const auto output = [&](int, const Reg& value, bool integer) {
+        for (const Reg& r : slots)
+            if (r != value) g.release(r);
+        const RegExp to = address(dst, offset, m * desc.row_stride + n, desc.dst_type);
+        vec.store(to, value, desc.dst_type, integer, tail, desc.stream);
+    };
+    emit_program(g, vec, desc.program, slots, input, output);
+}
+
+void Epilogue::store(const Tile& sums) {
+    const Generator::Scope scope(g);
+    const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
+    if (desc.program.code.size() <= LONGEST_UNROLLED && needed <= g.free_regs()) {
+        for (int m = 0; m < sums.rows; ++m)
+            for (int v = 0; v < sums.vectors; ++v) store(sums(m, v), m, v * vec.lanes, sums.is_tail(v));
+        return;
+    }
+    const RegExp spilled = g.local(g.vector_bytes * sums.regs.size());
+    for (size_t i = 0; i < sums.regs.size(); ++i) {
+        vec.store_bits(spilled + i * g.vector_bytes, sums.regs[i]);
+        g.release(sums.regs[i]);
+    }
+    const Reg sum = g.reg();
+    const Gpr next = g.gpr();
+    g.lea(next, g.ptr[spilled]);
+    const Label top = g.L();
+    for (int v = 0; v < sums.vectors; ++v) {
+        vec.load_bits(sum, next + v * g.vector_bytes);
+        store(sum, 0, v * vec.lanes, sums.is_tail(v));
+    }
+    g.advance(offset, desc.row_stride);
+    if (std::any_of(desc.operands.begin(), desc.operands.end(), [](auto& o) { return o.spread == PER_ROW; }))
+        g.inc(row_index);
+    g.add(next, sums.vectors * g.vector_bytes);
+    g.lea(g.spare, g.ptr[spilled + g.vector_bytes * sums.regs.size()]);
+    g.cmp(next, g.spare);
+    g.jb(top);
+}
+
+void Epilogue::prefetch(int rows, int columns) {
+    const auto fetch_tile = [&](const Gpr& base, Type type) {
+        for (int m = 0; m < rows; ++m)
+            for (int n = 0; n < columns; n += 64 / size_of(type))
+                g.prefetcht0(g.ptr[address(base, offset, m * desc.row_stride + n, type)]);
+    };
+    if (!desc.stream) fetch_tile(dst, desc.dst_type);
+    for (size_t i = 0; i < desc.operands.size(); ++i) {
+        if (desc.operands[i].spread != FULL) continue;
+        g.mov(g.spare, g.ptr[operands + 8 * i]);
+        fetch_tile(g.spare, desc.operands[i].type);
+    }
+}
+
+void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, const Xbyak::Operand& row,
+              const Xbyak::Operand& column) {
+    const Generator::Scope scope(g);
+    const Type type = ending.epilogue.sum_type;
+    // Emits `body` for each vector if the pointer in the arguments is not null, and otherwise jumps to `absent`.
+    const auto with_partial = [&](size_t pointer, Label& absent, auto body) {
+        const Generator::Scope inner(g);
+        const Gpr partial = g.fetch(g.arg(pointer));
+        g.test(partial, partial);
+        g.jz(absent);
+        g.mov(g.spare, ending.partial_stride);
+        g.imul(g.spare, row);
+        g.add(partial, g.spare);
+        g.mov(g.spare, column);
+        g.lea(partial, g.ptr[partial + g.spare * size_of(type)]);
+        for (int m = 0; m < sums.rows; ++m)
+            for (int v = 0; v < sums.vectors; ++v)
+                body(sums(m, v), partial + m * ending.partial_stride + v * g.vector_bytes, sums.is_tail(v));
+    };
+    Label resumed, last, done;
+    if (ending.partial_stride) {
+        with_partial(ending.resume, resumed, [&](const Reg& sum, const RegExp& at, bool tail) {
+            const Generator::Scope inner(g);
+            const Reg earlier = g.reg();
+            vec.load_bits(earlier, at, tail);
+            vec.add(sum, sum, earlier, type == S32);
+        });
+        g.L(resumed);
+        with_partial(ending.suspend, last,
+                     [&](const Reg& sum, const RegExp& at, bool tail) { vec.store_bits(at, sum, tail); });
+        g.jmp(done);
+        g.L(last);
+    }
+    Epilogue(g, vec, ending.epilogue, ending.output, row, column).store(sums);
+    g.L(done);
+}
+
+}  // namespace dnnlx

@@ -1,0 +1,47 @@
+// Emits programs, and the epilogue that turns sums into stored results.
+#pragma once
+
+#include "vec.hpp"
+
+namespace dnnlx {
+
+// Emits `program` on the registers `slots`. `input` fills a register; `output` must keep one that is read later.
+using Transfer = std::function<void(int number, const Reg& r, bool integer)>;
+void emit_program(Generator& g, Vec& vec, const Program& program, const std::vector<Reg>& slots, const Transfer& input,
+                  const Transfer& output);
+
+// Holds registers until the enclosing scope ends.
+class Epilogue {
+  public:
+    // `output` is the offset of an Output in the arguments; `row` and `column` give the position within the call.
+    Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t output, const Xbyak::Operand& row,
+             const Xbyak::Operand& column);
+
+    // Finishes one vector, m rows and n columns past the position. Overwrites `sum`.
+    void store(const Reg& sum, int64_t m, int64_t n, bool tail);
+    void store(const Tile& sums);
+    void prefetch(int rows, int columns);
+
+    // The index of the position in the result; a kernel may move it.
+    const Gpr offset;
+
+  private:
+    RegExp address(const Gpr& base, const Gpr& index, int64_t more, Type type) const;
+    void load_operand(int number, const Reg& to, bool integer, int64_t m, int64_t n, bool tail);
+
+    Generator& g;
+    Vec& vec;
+    const EpilogueDesc& desc;
+    Gpr dst, operands, row_index, column_index;
+};
+
+// Ends a brgemm or brdgmm tile: adds the partial sums at `resume`, then stores at `suspend` or through the epilogue.
+struct Ending {
+    const EpilogueDesc& epilogue;
+    int64_t partial_stride;
+    size_t resume, suspend, output;  // offsets in the arguments
+};
+void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, const Xbyak::Operand& row,
+              const Xbyak::Operand& column);
+
+}  // namespace dnnlx

@@ -1,0 +1,98 @@
+#include "dnnlx/transform.hpp"
+
+#include "epilogue.hpp"
+
+namespace dnnlx {
+namespace {
+
+class TransformGenerator : public Generator {
+  public:
+    TransformGenerator(Isa isa, const TransformSpec& spec)
+        : Generator(isa), s(spec), vec(*this, s.epilogue.sum_type == F64) {
+        if (s.measure) vec.zero(magnitude = reg());
+        mov(row, 0);
+        vec.for_columns(column, arg(offsetof(TransformArgs, n)), s.ragged, [&](bool tail) { transform(tail); });
+        if (!s.measure) return;
+        vec.reduce_max_unsigned(magnitude);
+        mov(spare, arg(offsetof(TransformArgs, magnitude)));
+        vmovss(ptr[spare], Xbyak::Xmm(magnitude.getIdx()));
+    }
+
+  private:
+    // The last axis goes first. Between axes, the tile rests on the stack.
+    void transform(bool tail) {
+        const Gpr src = fetch(arg(offsetof(TransformArgs, src)));
+        const Gpr table = fetch(arg(offsetof(TransformArgs, src_offsets)));
+        lea(src, ptr[src + column * size_of(s.src_type)]);
+        Transfer load = [&](int point, const Reg& to, bool integer) {
+            load_point(src, table, point, to, integer, tail);
+        };
+        int before = 1, after = 1;  // points on the axes before and after the current one
+        for (const auto& axis : s.axes) before *= axis.inputs;
+        for (size_t a = s.axes.size() - 1; a > 0; --a) {
+            const TransformAxis& axis = s.axes[a];
+            before /= axis.inputs;
+            const RegExp rest = local(before * axis.outputs * after * vector_bytes);
+            apply(axis, before, after, load,
+                  [&](int point, const Reg& from, bool) { vec.store_bits(rest + point * vector_bytes, from); });
+            load = [this, rest](int point, const Reg& to, bool) { vec.load_bits(to, rest + point * vector_bytes); };
+            after *= axis.outputs;
+        }
+        Epilogue epilogue(*this, vec, s.epilogue, offsetof(TransformArgs, output), row, column);
+        const Gpr origin = fetch(epilogue.offset), places = fetch(arg(offsetof(TransformArgs, dst_offsets)));
+        apply(s.axes[0], 1, after, load, [&](int point, const Reg& from, bool) {
+            const Scope scope(*this);
+            Label dropped;
+            if (!s.dst_point_stride) {
+                mov(epilogue.offset, ptr[places + 8 * point]);
+                test(epilogue.offset, epilogue.offset);
+                js(dropped);
+                add(epilogue.offset, origin);
+            } else {
+                lea(epilogue.offset, ptr[origin + point * s.dst_point_stride]);
+            }
+            const bool overwrites = s.epilogue.program.code.size() > 2 || s.epilogue.dst_type != F32;
+            const Reg sum = overwrites ? reg() : from;
+            vec.move(sum, from);
+            epilogue.store(sum, 0, 0, tail);
+            L(dropped);
+        });
+    }
+
+    void load_point(const Gpr& src, const Gpr& table, int point, const Reg& to, bool integer, bool tail) {
+        const Scope scope(*this);
+        if (!s.src_point_stride) mov(spare, ptr[table + 8 * point]);
+        vec.load(to, s.src_point_stride ? src + point * s.src_point_stride : src + spare, s.src_type, integer, tail);
+        if (!s.measure) return;
+        const Reg size = reg();
+        vec.abs(size, to);
+        vpmaxud(magnitude, magnitude, size);
+    }
+
+    // Runs the axis's program on every line of a [before][axis][after] tile.
+    void apply(const TransformAxis& axis, int before, int after, const Transfer& load, const Transfer& store) {
+        const Scope scope(*this);
+        const auto slots = vec.take(axis.program.slots);
+        for (int b = 0; b < before; ++b)
+            for (int a = 0; a < after; ++a)
+                emit_program(
+                    *this, vec, axis.program, slots,
+                    [&](int i, const Reg& r, bool integer) { load((b * axis.inputs + i) * after + a, r, integer); },
+                    [&](int o, const Reg& r, bool integer) { store((b * axis.outputs + o) * after + a, r, integer); });
+    }
+
+    const TransformSpec& s;
+    Vec vec;
+    const Gpr column = gpr();
+    const Address row = variable();
+    Reg magnitude;
+};
+
+}  // namespace
+
+template <>
+Kernel generate(Isa isa, const TransformSpec& spec) {
+    return run_generator<TransformGenerator>(isa, spec);
+}
+
+}  // namespace dnnlx

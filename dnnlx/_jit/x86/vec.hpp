@@ -1,0 +1,98 @@
+// The vector layer: hides the width of registers, masks and element types from the generators.
+#pragma once
+
+#include "dnnlx/brgemm.hpp"
+#include "generator.hpp"
+
+namespace dnnlx {
+
+// A block of accumulators. If `tail`, the last vector of each row is partial.
+struct Tile {
+    int rows, vectors;
+    bool tail;
+    std::vector<Reg> regs;
+
+    const Reg& operator()(int m, int v) const { return regs[m * vectors + v]; }
+    bool is_tail(int v) const { return tail && v == vectors - 1; }
+};
+
+// Lanes hold float64 if `wide`, else float32 or int32. An operation with `tail` touches only the lanes of the last
+// set_tail(), and loads zeros into the rest.
+class Vec {
+  public:
+    using Source = Xbyak::Operand;  // a register or a whole vector in memory
+
+    const bool wide;
+    const int lanes;
+
+    Vec(Generator& g, bool wide);
+
+    std::vector<Reg> take(int count);
+    // Takes a tile of zeros, and sets the tail if the columns end within a vector.
+    Tile take_tile(int rows, int columns);
+
+    void set_tail(int count);
+    void set_tail(const Gpr& count);  // any value: it is clamped to [0, lanes]
+    // Emits `body(tail)` for each vector of n columns, with `column` counting from 0.
+    void for_columns(const Gpr& column, const Source& n, bool ragged, const std::function<void(bool)>& body);
+
+    // Moves whole lanes, whatever they hold.
+    void load_bits(const Reg& to, const RegExp& from, bool tail = false);
+    void store_bits(const RegExp& to, const Reg& from, bool tail = false);
+    void broadcast_bits(const Reg& to, const RegExp& from);
+    // Converts elements of `type` to floats, or to int32 if `integer`.
+    void load(const Reg& to, const RegExp& from, Type type, bool integer, bool tail = false);
+    void broadcast(const Reg& to, const RegExp& from, Type type, bool integer);
+    // Rounds half to even, saturates, and turns NaN into an integer 0. May overwrite `from`.
+    void store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail = false, bool stream = false);
+
+    Address real(double value);
+    Address int32(int64_t value) { return g.constant({static_cast<uint32_t>(value)}); }
+    void set(const Reg& to, double value, bool integer = false);
+    void zero(const Reg& to) { g.vxorps(to, to, to); }
+    void move(const Reg& to, const Source& from);
+
+    void add(const Reg& to, const Reg& a, const Source& b, bool integer = false);
+    void sub(const Reg& to, const Reg& a, const Source& b, bool integer = false);
+    void mul(const Reg& to, const Reg& a, const Source& b, bool integer = false);
+    void div(const Reg& to, const Reg& a, const Source& b);
+    void min(const Reg& to, const Reg& a, const Source& b, bool integer = false);  // b if either is NaN
+    void max(const Reg& to, const Reg& a, const Source& b, bool integer = false);  // b if either is NaN
+    void fma(const Reg& to, const Reg& a, const Reg& b, const Reg& c);             // a * b + c
+    void abs(const Reg& to, const Reg& a);
+    void sqrt(const Reg& to, const Reg& a);
+    void round(const Reg& to, const Reg& a);
+    void pow2(const Reg& to, const Reg& a);
+    void exponent(const Reg& to, const Reg& a);
+
+    enum Comparison { EQUAL = 0x00, UNORDERED = 0x03, LESS = 0x11, LESS_EQUAL = 0x12 };
+    void select(const Reg& to, const Reg& a, Comparison is, const Source& b, const Reg& then, const Reg& otherwise);
+
+    // acc += a . b in each lane. With AVX-512, `b` may be a broadcast from memory except for DOT_U8S8.
+    void dot(Dot kind, const Reg& acc, const Reg& a, const Source& b);
+
+    // to[i] = from[indices[i]] where the index is not negative; other lanes keep their value. 32-bit lanes only.
+    void permute(const Reg& to, const Reg& from, const std::vector<int>& indices);
+    // Transposes `lanes` registers of 32-bit lanes, using and renaming one more.
+    void transpose(std::vector<Reg>& rows, Reg& extra);
+    // Lane 0 becomes the largest unsigned 32-bit lane.
+    void reduce_max_unsigned(const Reg& r);
+
+  private:
+    Reg masked(const Reg& r, bool tail) const { return tail ? r | g.k1 | g.T_z : r; }
+    Xbyak::Xmm part(const Reg& r, int bytes) const;
+    void widen(const Reg& to, const Source& from, Type type, bool tail);
+    void to_lanes(const Reg& r, Type type, bool integer);
+    void to_int32(const Reg& r, Type type, bool integer);
+    void store_bfloat16(const RegExp& to, const Reg& from, bool tail);
+    void store_low_bits(const RegExp& to, const Reg& from, int size, bool tail);
+    void store_part(const RegExp& to, const Reg& from, int size, bool tail);
+    void for_tail_lanes(const std::function<void(int)>& body);
+
+    Generator& g;
+    const bool evex;
+    RegExp tail_mask_, tail_count_;  // AVX2 has no mask registers
+    int static_tail_ = -1;
+};
+
+}  // namespace dnnlx

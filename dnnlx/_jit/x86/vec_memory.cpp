@@ -1,0 +1,165 @@
+// The vector layer's loads and stores, with their conversions.
+#include "vec.hpp"
+
+namespace dnnlx {
+
+void Vec::load_bits(const Reg& to, const RegExp& from, bool tail) {
+    if (!tail || evex)
+        return wide ? g.vmovupd(masked(to, tail), g.ptr[from]) : g.vmovups(masked(to, tail), g.ptr[from]);
+    load_bits(to, tail_mask_);
+    g.vmaskmovps(to, to, g.ptr[from]);
+}
+
+void Vec::store_bits(const RegExp& to, const Reg& from, bool tail) {
+    if (!tail) return g.vmovups(g.ptr[to], from);
+    if (evex) return wide ? g.vmovupd(g.ptr[to] | g.k1, from) : g.vmovups(g.ptr[to] | g.k1, from);
+    const Generator::Scope scope(g);
+    const Reg mask = g.reg();
+    load_bits(mask, tail_mask_);
+    g.vmaskmovps(g.ptr[to], mask, from);
+}
+
+void Vec::broadcast_bits(const Reg& to, const RegExp& from) {
+    wide ? g.vbroadcastsd(to, g.ptr[from]) : g.vbroadcastss(to, g.ptr[from]);
+}
+
+// AVX2 cannot mask elements narrower than 32 bits, so they move one by one.
+void Vec::for_tail_lanes(const std::function<void(int)>& body) {
+    Label done;
+    for (int i = 0; i < (static_tail_ < 0 ? lanes : static_tail_); ++i) {
+        if (static_tail_ < 0) {
+            g.cmp(g.qword[tail_count_], i);
+            g.jle(done);
+        }
+        body(i);
+    }
+    g.L(done);
+}
+
+void Vec::widen(const Reg& to, const Source& from, Type type, bool tail) {
+    switch (type) {
+        case F16: return g.vcvtph2ps(masked(to, tail), from);
+        case S16: return g.vpmovsxwd(masked(to, tail), from);
+        case S8: return g.vpmovsxbd(masked(to, tail), from);
+        case U8: return g.vpmovzxbd(masked(to, tail), from);
+        default: return g.vpmovzxwd(masked(to, tail), from);
+    }
+}
+
+void Vec::to_lanes(const Reg& r, Type type, bool integer) {
+    if (wide != (type == F64) || (integer && !is_integer(type))) throw Unsupported();
+    if (type == BF16) g.vpslld(r, r, 16);
+    if (is_integer(type) && !integer) g.vcvtdq2ps(r, r);
+}
+
+void Vec::load(const Reg& to, const RegExp& from, Type type, bool integer, bool tail) {
+    const int size = size_of(type);
+    if (size >= 4) {
+        load_bits(to, from, tail);
+    } else if (evex || !tail) {
+        widen(to, g.ptr[from], type, tail);
+    } else {
+        const auto x = part(to, 16);
+        zero(to);
+        for_tail_lanes(
+            [&](int i) { size == 1 ? g.vpinsrb(x, x, g.ptr[from + i], i) : g.vpinsrw(x, x, g.ptr[from + 2 * i], i); });
+        widen(to, x, type, false);
+    }
+    to_lanes(to, type, integer);
+}
+
+void Vec::broadcast(const Reg& to, const RegExp& from, Type type, bool integer) {
+    const int size = size_of(type);
+    if (size >= 4) {
+        broadcast_bits(to, from);
+    } else {
+        const auto narrow = part(to, size * lanes);
+        size == 1 ? g.vpbroadcastb(narrow, g.ptr[from]) : g.vpbroadcastw(narrow, g.ptr[from]);
+        widen(to, narrow, type, false);
+    }
+    to_lanes(to, type, integer);
+}
+
+// Leaves int32 values within the range of `type`.
+void Vec::to_int32(const Reg& r, Type type, bool integer) {
+    const Generator::Scope scope(g);
+    const bool is_signed = type != U8 && type != U16;
+    const int64_t span = int64_t{1} << 8 * size_of(type), low = is_signed ? -span / 2 : 0, high = low + span - 1;
+    if (!integer && is_signed) {
+        const Reg zeros = g.reg();
+        zero(zeros);
+        select(r, r, UNORDERED, r, zeros, r);
+    }
+    if (type != S32) {
+        max(r, r, integer ? int32(low) : real(low), integer);
+        min(r, r, integer ? int32(high) : real(high), integer);
+        if (!integer) g.vcvtps2dq(r, r);
+    } else if (!integer) {  // the conversion gives the lowest int32 for an overflow either way
+        const Reg converted = g.reg(), highest = g.reg();
+        g.vcvtps2dq(converted, r);
+        move(highest, int32(high));
+        select(r, r, LESS, real(0x1p31), converted, highest);
+    }
+}
+
+// Stores the first `lanes` elements of `size` bytes.
+void Vec::store_part(const RegExp& to, const Reg& from, int size, bool tail) {
+    const auto x = part(from, size * lanes);
+    if (evex) return g.vmovdqu16(tail ? g.ptr[to] | g.k1 : g.ptr[to], x);
+    if (!tail) return size == 1 ? g.vmovq(g.qword[to], x) : g.vmovdqu(g.ptr[to], x);
+    for_tail_lanes([&](int i) { size == 1 ? g.vpextrb(g.ptr[to + i], x, i) : g.vpextrw(g.ptr[to + 2 * i], x, i); });
+}
+
+void Vec::store_low_bits(const RegExp& to, const Reg& from, int size, bool tail) {
+    if (evex) {
+        const Address address = tail ? g.ptr[to] | g.k1 : g.ptr[to];
+        return size == 1 ? g.vpmovdb(address, from) : g.vpmovdw(address, from);
+    }
+    g.vpshufb(from, from, size == 1 ? int32(0x0c080400) : g.constant({0x05040100, 0x0d0c0908}));
+    if (size == 1) permute(from, from, {0, 4, 0, 4, 0, 4, 0, 4});
+    if (size == 2) g.vpermq(from, from, 0x08);
+    store_part(to, from, size, tail);
+}
+
+void Vec::store_bfloat16(const RegExp& to, const Reg& from, bool tail) {
+    const Generator::Scope scope(g);
+    Label emulate, done;
+    if (g.isa >= AVX512_BF16) {  // the instruction flushes denormals, so a vector that holds one goes the long way
+        constexpr int DENORMAL = 0x20;
+        g.vfpclassps(g.k2, from, DENORMAL);
+        g.kortestw(g.k2, g.k2);
+        g.jnz(emulate);
+        g.vcvtneps2bf16(part(from, 32), from);
+        store_part(to, from, 2, tail);
+        g.jmp(done);
+    }
+    g.L(emulate);
+    const Reg rounded = g.reg();
+    g.vpsrld(rounded, from, 16);
+    g.vandps(rounded, rounded, int32(1));
+    add(rounded, rounded, int32(0x7fff), true);
+    add(rounded, rounded, from, true);
+    const Reg quiet = g.reg();
+    g.vorps(quiet, from, int32(0x00400000));
+    select(from, from, UNORDERED, from, quiet, rounded);
+    g.vpsrld(from, from, 16);
+    store_low_bits(to, from, 2, tail);
+    g.L(done);
+}
+
+void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail, bool stream) {
+    if (wide != (type == F64)) throw Unsupported();
+    if (is_integer(type)) to_int32(from, type, integer);
+    if (!is_integer(type) && integer) g.vcvtdq2ps(from, from);
+    if (type == BF16) return store_bfloat16(to, from, tail);
+    if (type == F16) {
+        g.vcvtps2ph(part(from, 2 * lanes), from, 0);
+        return store_part(to, from, 2, tail);
+    }
+    if (size_of(type) < 4) return store_low_bits(to, from, size_of(type), tail);
+    if (!stream || tail) return store_bits(to, from, tail);
+    g.vmovntps(g.ptr[to], from);
+    g.streamed = true;
+}
+
+}  // namespace dnnlx

@@ -1,0 +1,39 @@
+// C[m][n] = epilogue(sum_i sum_k A_i[m][k] * B_i[k][n]).
+#pragma once
+
+#include "program.hpp"
+
+namespace dnnlx {
+
+// What one lane of a dot instruction multiplies. A group of k (1, 1, 2, 4 or 2 elements) fills the lane.
+enum Dot { DOT_F32, DOT_F64, DOT_BF16, DOT_U8S8, DOT_S16 };
+
+// Strides are in bytes, and k counts groups.
+struct BrgemmSpec {
+    Dot dot;
+    int64_t m, n, k;  // m or k may be 0: each call then tells
+    int tile_rows, tile_columns;
+    int64_t a_row_stride, a_k_stride;
+    int64_t b_k_stride, b_tile_stride;  // within a tile, B's columns are adjacent
+    bool b_padded;                      // whole vectors of B may be read beyond column n
+    bool offsets;                       // the batch is a table, not strided
+    int64_t a_batch_stride, b_batch_stride;
+    int64_t partial_stride;  // between rows of partial sums; 0 if there are none
+    int prefetch_lines;      // cache lines fetched from BrgemmArgs::prefetch for every 4 steps of k
+    bool prefetch_dst;
+    EpilogueDesc epilogue;
+};
+
+struct BrgemmArgs {
+    const char *a, *b;
+    const int64_t* offsets;  // pairs, added to a and b
+    int64_t batch, m, k;
+    const void* resume;  // if not null, partial sums that are added to this call's
+    void* suspend;       // if not null, the sums go there and no epilogue runs
+    const char* prefetch;
+    Output output;
+};
+
+Kernel make_kernel(Isa isa, const BrgemmSpec& spec);
+
+}  // namespace dnnlx

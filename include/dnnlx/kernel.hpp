@@ -1,0 +1,35 @@
+// The JIT boundary: a descriptor goes in, a callable kernel comes out.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace dnnlx {
+
+enum Type { F32, F64, BF16, F16, S32, S16, U16, S8, U8 };
+
+constexpr int size_of(Type t) { return t == F64 ? 8 : t == F32 || t == S32 ? 4 : t == S8 || t == U8 ? 1 : 2; }
+constexpr bool is_integer(Type t) { return t >= S32; }
+
+// Each set includes those before it, except that AVX-512 does not imply AVX-VNNI.
+enum Isa { PORTABLE, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, AVX512_BF16, AVX512_FP16, AMX };
+
+// Whether the CPU has the set and the system lets this process use it.
+bool is_usable(Isa isa);
+
+// Bytes of data cache of one core at level 1 or 2; a modest guess where the CPU does not tell.
+int64_t cache_bytes(int level);
+
+struct Kernel {
+    using Function = void (*)(const void* args, const void* context);
+
+    Function function = nullptr;
+    const void* context = nullptr;  // a portable kernel's descriptor, or the address of generated code
+    size_t code_bytes = 0;          // 0 for a portable kernel
+    std::shared_ptr<const void> owner;
+
+    void call(const void* args) const { function(args, context); }
+};
+
+}  // namespace dnnlx

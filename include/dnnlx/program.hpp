@@ -1,0 +1,77 @@
+// Lane-wise programs, as dnnlx/_core/program.py builds them, and the epilogue that ends every kernel.
+#pragma once
+
+#include <vector>
+
+#include "kernel.hpp"
+
+namespace dnnlx {
+
+// program.py gives the meaning of each.
+enum Op {
+    OP_INPUT,
+    OP_CONSTANT,
+    OP_OUTPUT,
+    OP_ADD,
+    OP_SUB,
+    OP_MUL,
+    OP_DIV,
+    OP_FMA,
+    OP_MIN,
+    OP_MAX,
+    OP_ABS,
+    OP_SQRT,
+    OP_ROUND,
+    OP_POW2,
+    OP_EXPONENT,
+    OP_IF_LESS,
+    OP_IF_EQUAL,
+    OP_TO_FLOAT,
+    OP_SHIFT_LEFT,
+    OP_SHIFT_RIGHT,
+};
+
+struct Instruction {
+    Op op;
+    bool integer;  // the result is int32 (for an output: the value is)
+    int to, a, b, c, d;
+    double value;  // a constant, a shift, or the number of an input or output
+};
+
+struct Program {
+    std::vector<Instruction> code;
+    int slots;
+};
+
+// Which element of an operand goes with row m and column n of a kernel call.
+enum Spread {
+    SCALAR,      // [0]
+    PER_COLUMN,  // [Output::column + n]
+    PER_ROW,     // [Output::row + m]
+    PER_CALL,    // [Output::row]
+    FULL,        // the same index as the result
+};
+
+struct Operand {
+    Type type;
+    Spread spread;
+};
+
+// Input 0 of the program is the sum, in slot 0; input i + 1 is operand i. Its one output is rounded and saturated.
+struct EpilogueDesc {
+    Program program;
+    std::vector<Operand> operands;
+    Type sum_type;  // F32, F64 or S32
+    Type dst_type;
+    int64_t row_stride;  // of the result, in elements; its columns are adjacent
+    bool stream;         // whole vectors are aligned and bypass the cache
+};
+
+// Row m and column n of a call go to dst[offset + m * row_stride + n].
+struct Output {
+    void* dst;
+    const void* const* operands;
+    int64_t offset, row, column;
+};
+
+}  // namespace dnnlx
