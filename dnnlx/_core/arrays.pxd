@@ -10,9 +10,13 @@ cdef class TensorDesc:
     cdef readonly tuple shape, order
     cdef readonly cnp.dtype dtype, accepts
     cdef readonly int64_t size, nbytes
+    cdef readonly int64_t lead_bytes  # of the nbytes spanned, those that negative strides put before the first element
+    cdef readonly bint dense, repeats  # repeats: two elements may have one address
     cdef vector[cnp.npy_intp] extents, byte_strides
 
     cdef bint describes(self, cnp.ndarray array) noexcept
+    cdef int spread_out(self, list byte_strides) except -1
+    cdef bint same_strides(self, cnp.ndarray array) noexcept
     cdef bint fits(self, cnp.ndarray array) noexcept
     cdef int check(self, cnp.ndarray array, str name) except -1
     cpdef cnp.ndarray conform(self, object value, str name)

@@ -13,7 +13,17 @@ class TensorDesc:
     ndim: int
     size: int
     nbytes: int
-    def __init__(self, shape: Iterable[int], dtype: DTypeLike, order: Iterable[int] | None = None) -> None: ...
+    dense: bool
+    repeats: bool
+    def __init__(
+        self,
+        shape: Iterable[int],
+        dtype: DTypeLike,
+        order: Iterable[int] | None = None,
+        strides: Iterable[int] | None = None,
+    ) -> None: ...
+    @staticmethod
+    def in_place(value: Any, name: str = ...) -> TensorDesc: ...
     @staticmethod
     def of(value: Any, name: str = ...) -> TensorDesc: ...
     def stored_as(self, dtype: DType | None = None, order: Iterable[int] | None = None) -> TensorDesc: ...

@@ -38,10 +38,11 @@ cdef enum:
 cdef class TensorDesc:
     """The shape and type of an array, for descriptors.
 
-    `order` lists the axes from the outermost in memory to the innermost; the default is C order.
+    `order` lists the axes from the outermost in memory to the innermost; the default is C order. `strides`, in
+    elements, describes an array that is not dense, such as a matrix with a leading dimension.
     """
 
-    def __cinit__(self, shape, dtype, order=None):
+    def __cinit__(self, shape, dtype, order=None, strides=None):
         try:
             self.shape = tuple([operator.index(extent) for extent in shape])
         except TypeError:
@@ -63,6 +64,25 @@ cdef class TensorDesc:
             stride *= self.shape[axis] or 1
         self.size = math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
+        self.dense = True
+        if strides is not None:
+            self.spread_out([operator.index(stride) * self.dtype.itemsize for stride in strides])
+
+    cdef int spread_out(self, list byte_strides) except -1:
+        if len(byte_strides) != len(self.shape):
+            raise ValueError(f"strides must have one entry for each axis of {self.shape}, got {len(byte_strides)}")
+        axes = [axis for axis, extent in enumerate(self.shape) if extent > 1 and self.size]
+        span, lead = self.dtype.itemsize, 0
+        for step, axis in sorted([(abs(byte_strides[axis]), axis) for axis in axes]):
+            self.repeats = self.repeats or step < span
+            span += (self.shape[axis] - 1) * step
+            if span >= 2**62:
+                raise MemoryError(f"an array of shape {self.shape} with these strides is too large for memory")
+            lead += (self.shape[axis] - 1) * step * (byte_strides[axis] < 0)
+            self.dense = self.dense and self.byte_strides[axis] == byte_strides[axis]
+            self.byte_strides[axis] = byte_strides[axis]
+        self.nbytes, self.lead_bytes = span if self.size else 0, lead
+        return 0
 
     @staticmethod
     def of(value, name="an array"):
@@ -81,6 +101,17 @@ cdef class TensorDesc:
                 order.insert(axis, axis)
         return TensorDesc(shape, real_dtype(array.dtype, name), order)
 
+    @staticmethod
+    def in_place(value, name="an array"):
+        """As `of`, but with the array's own strides, for drivers that follow them."""
+        if isinstance(value, (TensorDesc, Weights)):
+            return TensorDesc.of(value)
+        array = as_array(value, name)
+        dense = TensorDesc.of(array, name)
+        if any([stride % array.itemsize for stride in array.strides]):
+            return dense
+        return TensorDesc(dense.shape, dense.dtype, dense.order, [stride // array.itemsize for stride in array.strides])
+
     def stored_as(self, dtype=None, order=None):
         """The form to which arrays of this description are converted before a driver reads them."""
         cdef TensorDesc stored = TensorDesc(self.shape, dtype or self.dtype, self.order if order is None else order)
@@ -98,13 +129,16 @@ cdef class TensorDesc:
 
     cdef bint describes(self, cnp.ndarray array) noexcept:
         """Whether a driver can use an array of the right shape as it is."""
-        cdef size_t axis
         if array.descr is not self.dtype and not cnp.PyArray_EquivTypes(array.descr, self.dtype):
             return False
+        return self.same_strides(array) and cnp.PyArray_ISALIGNED(array)
+
+    cdef bint same_strides(self, cnp.ndarray array) noexcept:
+        cdef size_t axis
         for axis in range(self.extents.size()):
             if self.extents[axis] > 1 and cnp.PyArray_STRIDE(array, axis) != self.byte_strides[axis]:
                 return False
-        return cnp.PyArray_ISALIGNED(array)
+        return True
 
     cdef bint fits(self, cnp.ndarray array) noexcept:
         cdef size_t axis
@@ -126,6 +160,11 @@ cdef class TensorDesc:
         self.check(array, name)
         if self.describes(array):
             return array
+        if self.repeats and not self.same_strides(array):
+            raise ValueError(
+                f"{name} must repeat its elements as the descriptor's does, with strides {self.strides} in elements; "
+                "build the descriptor from an array like this one"
+            )
         copy = self.empty()
         with np.errstate(all="ignore"):
             np.copyto(copy, array, casting="unsafe")
@@ -135,7 +174,7 @@ cdef class TensorDesc:
         """A new array in this form, aligned to a cache line."""
         cdef cnp.npy_intp size = self.nbytes + ALIGNMENT
         cdef cnp.ndarray raw = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0), array
-        cdef char* data = data_of(raw) + (-<uintptr_t>data_of(raw) & (ALIGNMENT - 1))
+        cdef char* data = data_of(raw) + (-<uintptr_t>data_of(raw) & (ALIGNMENT - 1)) + self.lead_bytes
         Py_INCREF(self.dtype)  # NumPy steals it
         array = new_from_descr(
             &PyArray_Type, self.dtype, self.extents.size(), self.extents.data(), self.byte_strides.data(), data,
@@ -145,7 +184,7 @@ cdef class TensorDesc:
         return array
 
     def __reduce__(self):
-        return TensorDesc, (self.shape, self.dtype, self.order)
+        return TensorDesc, (self.shape, self.dtype, self.order, None if self.dense else self.strides)
 
     def __eq__(self, other):
         return isinstance(other, TensorDesc) and self.__reduce__() == other.__reduce__()
@@ -155,7 +194,8 @@ cdef class TensorDesc:
 
     def __repr__(self):
         order = "" if self.order == tuple(range(len(self.shape))) else f", order={self.order}"
-        return f"TensorDesc({self.shape}, '{self.dtype}'{order})"
+        strides = "" if self.dense else f", strides={self.strides}"
+        return f"TensorDesc({self.shape}, '{self.dtype}'{order}{strides})"
 
 
 @cython.final

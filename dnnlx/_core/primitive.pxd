@@ -45,6 +45,7 @@ cdef class Primitive:
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1
     cdef int bind(self, Binding* binding, list keep, object bias, tuple post_ops, Quant quant) except -1
+    cdef Py_ssize_t gather(self, tuple inputs, list arrays) except -1
     cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out)
     cdef cnp.ndarray stand_in(self, cnp.ndarray target)
     cdef object run(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out)

@@ -87,7 +87,8 @@ cdef class OperandBinder:
         if self.step == BIAS:
             self.form = bias.stored_as(slot.dtype)
         elif slot.reach == Reach.FULL:
-            self.form, self.broadcasts = TensorDesc(dst.shape, slot.dtype, dst.order), slot.shape != dst.shape
+            self.form = TensorDesc(dst.shape, slot.dtype, dst.order, dst.strides)
+            self.broadcasts = slot.shape != dst.shape
         elif not self.is_number:
             self.form = TensorDesc(slot.shape, slot.dtype)
 
@@ -168,11 +169,8 @@ cdef class Primitive:
             number += 1
         return 0
 
-    cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
-        """One call, unobserved, with values whose forms are known to be the descriptor's."""
-        cdef Binding binding
-        cdef cnp.ndarray target = None, dst
-        cdef list arrays = []
+    cdef Py_ssize_t gather(self, tuple inputs, list arrays) except -1:
+        """Appends the inputs in their forms. Returns how many of them, from the first, `out` must not even be."""
         cdef Py_ssize_t i
         for i in range(len(inputs)):
             if type(inputs[i]) is Weights:
@@ -180,6 +178,14 @@ cdef class Primitive:
                 arrays.append(inputs[i])
             else:
                 arrays.append((<TensorDesc>self.inputs[i]).conform(inputs[i], self.names[i]))
+        return len(inputs)
+
+    cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
+        """One call, unobserved, with values whose forms are known to be the descriptor's."""
+        cdef Binding binding
+        cdef cnp.ndarray target = None, dst
+        cdef list arrays = []
+        cdef Py_ssize_t gathered = self.gather(inputs, arrays)
         if out is not None:
             target = as_writable(out, "out")
             self.result.check(target, "out")
@@ -188,7 +194,7 @@ cdef class Primitive:
         dst = target if target is not None and self.dst.describes(target) else self.stand_in(target)
         binding.dst = data_of(dst)
         self.bind(&binding, arrays, bias, post_ops, quant)
-        if dst is target and is_read(target, arrays, len(inputs)):
+        if dst is target and is_read(target, arrays, gathered):
             dst = self.stand_in(target)
             binding.dst = data_of(dst)
             self.bind(&binding, arrays, bias, post_ops, quant)
@@ -245,7 +251,7 @@ cdef bint is_read(cnp.ndarray out, list arrays, Py_ssize_t inputs) noexcept:
     cdef Py_ssize_t i
     cdef cnp.ndarray array
     for i in range(len(arrays)):
-        if type(arrays[i]) is not Weights:
+        if type(arrays[i]) is cnp.ndarray:
             array = <cnp.ndarray>arrays[i]
             if overlap(out, array) and not (
                 i >= inputs and data_of(array) == data_of(out) and cnp.PyArray_SIZE(array) == cnp.PyArray_SIZE(out)
