@@ -106,7 +106,7 @@ cdef class TensorDesc:
         """As `of`, but with the array's own strides, for drivers that follow them."""
         if isinstance(value, (TensorDesc, Weights)):
             return TensorDesc.of(value)
-        array = as_array(value, name)
+        cdef object array = as_array(value, name)
         dense = TensorDesc.of(array, name)
         if any([stride % array.itemsize for stride in array.strides]):
             return dense
