@@ -1,5 +1,8 @@
 """Fast, exact deep-learning kernels for NumPy arrays."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from . import post
 from ._core import verbose as _verbose
 from ._core.arrays import TensorDesc, Weights
@@ -7,6 +10,10 @@ from ._core.kernels import isa
 from ._core.primitive import cache_clear, cache_info
 from ._core.threads import flush_denormals, get_num_threads, set_num_threads
 from ._core.values import Quant
+
+if TYPE_CHECKING:
+    from . import reference
+    from .reference import verify
 
 __version__ = "0.1.0"
 
@@ -20,7 +27,18 @@ __all__ = [
     "get_num_threads",
     "isa",
     "post",
+    "reference",
     "set_num_threads",
+    "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads the reference on first use."""
+    if name not in ("reference", "verify"):
+        raise AttributeError(f"module 'dnnlx' has no attribute {name!r}")
+    module = import_module(".reference", __name__)
+    return module if name == "reference" else module.verify
+
 
 _verbose.enable_from_environment()

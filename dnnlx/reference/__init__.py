@@ -1,0 +1,21 @@
+"""dnnlx's functions as plain loops that sum in float64 or int64: the oracle behind `dnnlx.verify()`.
+
+They share argument checks with the fast path, through the descriptors, and no arithmetic. A family adds one module
+with an oracle for each primitive, which gives the sums; `frame` and `epilogue` do the rest::
+
+    @oracle(Pool)
+    def pool_sums(call):
+        x = planes(call.inputs[0], call.desc.layout)
+        ...
+        return Sums(y, layout=call.desc.layout)
+
+    def pool(x, size, *, out=None, **options):
+        return answer(pool_sums, PoolDesc(x, size, out=out, **options), x, out=out)
+"""
+
+from .verification import MismatchError, verify
+
+__all__ = [
+    "MismatchError",
+    "verify",
+]
