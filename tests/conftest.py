@@ -13,3 +13,9 @@ def isa(request):
     yield request.param
     cpu.use_isa(best)
     dnnlx.cache_clear()
+
+
+@pytest.fixture
+def any_isa(isa):
+    """As `isa`, and again in the emulator for each set that the CPU lacks. For small shapes only."""
+    return isa

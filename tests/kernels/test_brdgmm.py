@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from helpers import assert_same, full_range, guarded, poisoned, small_integers, stored
+
+from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8
+from dnnlx._core.kernels import BrdgmmSpec, plain_store
+
+from .calls import call, lanes
+
+pytestmark = pytest.mark.usefixtures("any_isa")
+TYPES = [(F32, F32, F32), (F64, F64, F64), (BF16, BF16, F32), (F16, F32, F32), (U8, F16, F32)]
+TYPES += [(U8, S8, S32), (S8, U8, S32), (S8, S16, S32)]
+every_type = pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(map(str, types)))
+every_sum = pytest.mark.parametrize("types", [TYPES[0], TYPES[1], TYPES[5]], ids=lambda types: str(types[2]))
+
+
+def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split=False, **fields):
+    a_type, b_type, sums = types
+    s = BrdgmmSpec(a_type, b_type, m, n, n * a_type.itemsize, plain_store(sums, dst or sums, n), **fields)
+    rng, draw = np.random.default_rng([m, n]), full_range if sums == S32 else small_integers
+    rows = np.add.outer(np.arange(m) * s.stride, np.arange(s.taps) * s.dilation) - s.padding
+    a = guarded(draw(rng, (batch, s.a_rows or rows.max() + 1, n), a_type), side)
+    b = guarded(draw(rng, (batch, s.taps, s.group, s.b_period or n), b_type), side)
+    zero_points = guarded(full_range(rng, n, a_type).astype(S32) if s.zero_points else np.zeros(n, S32), side)
+
+    present = (rows >= 0) & (rows < a.shape[1])
+    windows = (a.astype(np.int64) - zero_points)[:, rows * present] * present[..., None]
+    members = np.add.outer(np.arange(s.group), np.arange(n) // s.group * s.group)
+    weights = b.astype(np.int64)[..., np.arange(n) % b.shape[-1]]
+    expected = np.einsum("imtjn,itjn->mn", windows[..., members], weights)
+
+    s = s._replace(m=0 if run_time_m else m, b_tap_stride=b.strides[2], partial_stride=split * n * sums.itemsize)
+    offsets = guarded(np.outer(np.arange(batch), [a.strides[0], b.strides[0]]))
+    args = {"a": a, "b": b, "offsets": offsets, "batch": batch, "m": m, "zero_points": zero_points}
+    args["generated"] = s.group == 1 or sums != F64
+    if split:
+        partial = poisoned((m, n), sums, side)
+        call(s, 0, **args | {"batch": 1, "suspend": partial})
+        args |= {"offsets": offsets[1:], "batch": batch - 1, "resume": partial}
+    assert_same(call(s, poisoned((m, n), dst or sums, side), **args), stored(expected, dst or sums))
+
+
+@every_type
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_every_column_tail(types, side):
+    for n in range(1, lanes(types[2]) + 3):
+        check(types, 2, n, taps=2, side=side)
+
+
+@every_sum
+def test_every_row_tail(types):
+    for m in range(1, 35):
+        check(types, m, 3, taps=3, run_time_m=m % 2)
+
+
+@every_sum
+@pytest.mark.parametrize("taps", [1, 2, 3, 4, 5, 7, 9, 17])
+def test_absent_rows_are_never_read(types, taps):
+    rng = np.random.default_rng(taps)
+    for side in ["start", "end"] * 3:
+        stride, dilation, m = rng.integers(1, [4, 3, 60]).tolist()
+        span = (m - 1) * stride + (taps - 1) * dilation + 1
+        before, after = rng.integers(0, taps * dilation + 2, 2).tolist()
+        geometry = {"stride": stride, "dilation": dilation, "padding": before, "a_rows": max(span - before - after, 1)}
+        check(types, m, 5, taps=taps, side=side, zero_points=types[2] == S32, **geometry)
+
+
+@every_type
+@pytest.mark.parametrize("group", [2, 4, 8])
+def test_groups(types, group):
+    for taps in (3, 5):
+        check(types, 17, 3 * group, taps=taps, group=group, zero_points=types[2] == S32)
+
+
+@every_type
+def test_periodic_b(types):
+    for period in (1, lanes(types[2]), 3 * lanes(types[2])):
+        check(types, 3, 101, taps=2, b_period=period)
+
+
+@every_sum
+def test_partial_sums_prefetches_and_an_empty_batch(types):
+    check(types, 19, 21, taps=3, batch=3, split=True, prefetch_distance=4096)
+    check(types, 3, 21, batch=0)
+
+
+@pytest.mark.parametrize("dst", [BF16, F16, S32, S8, U8], ids=str)
+@pytest.mark.parametrize("types", [TYPES[0], TYPES[5]], ids=lambda types: str(types[2]))
+def test_full_tiles_leave_registers_for_any_store(types, dst):
+    for m in (11, 12, 16):
+        check(types, m, 7, dst=dst, split=True)

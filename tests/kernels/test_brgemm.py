@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+from helpers import assert_same, full_range, guarded, poisoned, small_integers, stored
+
+from dnnlx._core import cpu
+from dnnlx._core.dtypes import F64, NATIVE, S32
+from dnnlx._core.kernels import BrgemmSpec, Dot, EpilogueSpec, Operand, Spread, plain_store, tile_rows
+from dnnlx._core.program import lower, maximum, read
+
+from .calls import call, lanes
+
+pytestmark = pytest.mark.usefixtures("any_isa")
+every_dot = pytest.mark.parametrize("dot", Dot, ids=lambda dot: dot.name)
+
+
+def has_instruction(dot):
+    return {Dot.BF16: cpu.machine().has("avx512_bf16"), Dot.U8S8: cpu.machine().vnni}.get(dot, True)
+
+
+class Product:
+    """Random operands against guard pages, their spec and their exact sums. k counts groups."""
+
+    def __init__(self, dot, m, n, k, batch=1, vectors=2, side="end", column_major=False):
+        rng = np.random.default_rng([dot, m, n, k])
+        draw = full_range if dot.sum_dtype == S32 else small_integers
+        a, b = draw(rng, (batch, m, k, dot.group), dot.a_dtype), draw(rng, (batch, k, n, dot.group), dot.b_dtype)
+        self.terms = np.einsum("imkg,ikng->imn", a.astype(np.int64), b.astype(np.int64))
+        self.sums = self.terms.sum(0).astype(dot.sum_dtype)
+        self.a = guarded(a.swapaxes(1, 2).copy().swapaxes(1, 2) if column_major else a, side)
+        self.b, self.side = guarded(b, side), side
+        columns, size = vectors * lanes(dot.sum_dtype), dot.sum_dtype.itemsize
+        self.spec = BrgemmSpec(
+            *(dot, m, n, k, tile_rows(cpu.machine(), dot, vectors), columns),
+            *(self.a.strides[1], self.a.strides[2] if column_major else size, n * size, columns * size),
+            plain_store(dot.sum_dtype, dot.sum_dtype, n),
+            a_batch_stride=self.a.strides[0],
+            b_batch_stride=self.b.strides[0],
+        )
+
+    def run(self, changes=None, dst=None, **args):
+        spec = self.spec._replace(**changes or {})
+        dst = poisoned(self.sums.shape, spec.epilogue.dst_type, self.side) if dst is None else dst
+        args = {"a": self.a, "b": self.b, "batch": len(self.a), "generated": has_instruction(spec.dot)} | args
+        return call(spec, dst, **args)
+
+
+@every_dot
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_every_column_tail(dot, side):
+    for n in range(1, 2 * lanes(dot.sum_dtype) + 2):
+        product = Product(dot, 3, n, 2, side=side)
+        assert_same(product.run(), product.sums)
+
+
+@every_dot
+@pytest.mark.parametrize("vectors", [1, 2, 3, 4])
+def test_every_row_tail(dot, vectors):
+    most = tile_rows(cpu.machine(), dot, vectors)
+    for m in range(1, 2 * most + 3):
+        product = Product(dot, m, vectors * lanes(dot.sum_dtype) - 1, 1, vectors=vectors)
+        assert_same(product.run(), product.sums)
+        assert_same(product.run({"m": 0}, m=m), product.sums)
+
+
+@every_dot
+def test_every_depth(dot):
+    for k in [*range(1, 14), 37]:
+        product = Product(dot, 2, 19, k, batch=2, column_major=k % 2)
+        assert_same(product.run(), product.sums)
+        assert_same(product.run({"k": 0}, k=k), product.sums)
+
+
+@every_dot
+def test_nothing_to_do(dot):
+    product = Product(dot, 5, 19, 3)
+    zeros = np.zeros_like(product.sums)
+    assert_same(product.run(a=0, b=0, batch=0), zeros)
+    assert_same(product.run({"k": 0}, a=0, b=0, k=0), zeros)
+    assert_same(product.run({"m": 0}, a=0, b=0, m=0), poisoned(zeros.shape, zeros.dtype))
+
+
+@every_dot
+def test_offset_batch(dot):
+    product, order = Product(dot, 9, 37, 5, batch=4), np.array([3, 0, 3])
+    offsets = guarded(np.outer(order - 1, [product.a.strides[0], product.b.strides[0]]))
+    result = product.run({"offsets": True}, a=product.a[1], b=product.b[1], offsets=offsets, batch=3)
+    assert_same(result, product.terms[order].sum(0).astype(dot.sum_dtype))
+
+
+@every_dot
+def test_packed_padded_b_with_prefetches(dot):
+    product = Product(dot, 7, 5 * lanes(dot.sum_dtype) - 3, 9)
+    padded = np.pad(product.b[0], [(0, 0), (0, 3 + lanes(dot.sum_dtype)), (0, 0)], "edge")
+    b = guarded(padded.reshape(9, 3, -1).swapaxes(0, 1).copy())
+    changes = {"b_tile_stride": b.strides[0], "b_k_stride": b.strides[1], "b_padded": True}
+    assert_same(product.run(changes | {"prefetch_lines": 3, "prefetch_dst": True}, b=b, prefetch=b), product.sums)
+
+
+@every_dot
+@pytest.mark.parametrize("m, k", [(7, 3), (37, 16)])
+def test_partial_sums(dot, m, k):
+    product = Product(dot, m, 35, k, batch=3)
+    partial, untouched = poisoned((m, 35), dot.sum_dtype), poisoned((m, 35), dot.sum_dtype)
+    for i, links in enumerate([{"suspend": partial}, {"resume": partial, "suspend": partial}, {"resume": partial}]):
+        result = product.run({"partial_stride": partial.strides[0]}, a=product.a[i], b=product.b[i], batch=1, **links)
+        assert_same(result, product.sums if i == 2 else untouched)
+
+
+@every_dot
+@pytest.mark.parametrize("vectors", [1, 2, 3, 4])
+def test_full_tiles_leave_registers_for_any_epilogue(dot, vectors):
+    m, n = tile_rows(cpu.machine(), dot, vectors), vectors * lanes(dot.sum_dtype) - 1
+    product, sums = Product(dot, m, n, 2, vectors=vectors), dot.sum_dtype
+    real = F64 if sums == F64 else np.dtype("f4")
+    rng = np.random.default_rng(0)
+    operands = [guarded(small_integers(rng, shape, sums)) for shape in [(n,), (m, 1), (m, n)]]
+    x = read(0, sums == S32)
+    by_column, by_row, full = (read(number, sums == S32) for number in (1, 2, 3))
+    program = lower([maximum(-40, x + by_column - by_row + full) * 0.5], x)
+    forms = tuple(Operand(sums, spread) for spread in (Spread.PER_COLUMN, Spread.PER_ROW, Spread.FULL))
+    expected = np.maximum(-40, product.sums + operands[0] - operands[1] + operands[2]).astype(real) * 0.5
+    for dst in [F64] if sums == F64 else [t for t in NATIVE if t != F64]:
+        changes = {"epilogue": EpilogueSpec(program, forms, sums, dst, n), "partial_stride": n * sums.itemsize}
+        assert_same(product.run(changes, operands=operands), stored(expected, dst))
+
+
+@every_dot
+def test_writes_only_its_own_block(dot):
+    product, expected = Product(dot, 5, 19, 2), poisoned((8, 30), dot.sum_dtype)
+    expected[2:7, 4:23] = product.sums
+    changes = {"epilogue": plain_store(dot.sum_dtype, dot.sum_dtype, 30)}
+    assert_same(product.run(changes, poisoned((8, 30), dot.sum_dtype), offset=2 * 30 + 4), expected)
+
+
+@every_dot
+def test_streaming_stores(dot):
+    product = Product(dot, 5, 32, 2)
+    assert_same(product.run({"epilogue": product.spec.epilogue._replace(stream=True)}), product.sums)
