@@ -9,7 +9,7 @@ from .calls import call, lanes
 
 pytestmark = pytest.mark.usefixtures("any_isa")
 TYPES = [(F32, F32, F32), (F64, F64, F64), (BF16, BF16, F32), (F16, F32, F32), (U8, F16, F32)]
-TYPES += [(U8, S8, S32), (S8, U8, S32), (S8, S16, S32)]
+TYPES += [(U8, S8, S32), (S8, U8, S32), (S8, S16, S32), (F32, F32, F64)]
 every_type = pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(map(str, types)))
 every_sum = pytest.mark.parametrize("types", [TYPES[0], TYPES[1], TYPES[5]], ids=lambda types: str(types[2]))
 

@@ -3,7 +3,7 @@ import pytest
 from helpers import assert_same, full_range, guarded, poisoned, small_integers, stored
 
 from dnnlx._core import cpu
-from dnnlx._core.dtypes import F64, NATIVE, S32
+from dnnlx._core.dtypes import F32, F64, NATIVE, S32
 from dnnlx._core.kernels import BrgemmSpec, Dot, EpilogueSpec, Operand, Spread, plain_store, tile_rows
 from dnnlx._core.program import lower, maximum, read
 
@@ -111,7 +111,7 @@ def test_partial_sums(dot, m, k):
 def test_full_tiles_leave_registers_for_any_epilogue(dot, vectors):
     m, n = tile_rows(cpu.machine(), dot, vectors), vectors * lanes(dot.sum_dtype) - 1
     product, sums = Product(dot, m, n, 2, vectors=vectors), dot.sum_dtype
-    real = F64 if sums == F64 else np.dtype("f4")
+    real = F64 if sums == F64 else F32
     rng = np.random.default_rng(0)
     operands = [guarded(small_integers(rng, shape, sums)) for shape in [(n,), (m, 1), (m, n)]]
     x = read(0, sums == S32)
@@ -119,7 +119,7 @@ def test_full_tiles_leave_registers_for_any_epilogue(dot, vectors):
     program = lower([maximum(-40, x + by_column - by_row + full) * 0.5], x)
     forms = tuple(Operand(sums, spread) for spread in (Spread.PER_COLUMN, Spread.PER_ROW, Spread.FULL))
     expected = np.maximum(-40, product.sums + operands[0] - operands[1] + operands[2]).astype(real) * 0.5
-    for dst in [F64] if sums == F64 else [t for t in NATIVE if t != F64]:
+    for dst in [F64, F32] if sums == F64 else [t for t in NATIVE if t != F64]:
         changes = {"epilogue": EpilogueSpec(program, forms, sums, dst, n), "partial_stride": n * sums.itemsize}
         assert_same(product.run(changes, operands=operands), stored(expected, dst))
 

@@ -94,13 +94,21 @@ void Epilogue::store(const Reg& sum, int64_t m, int64_t n, bool tail) {
     emit_program(g, vec, desc.program, slots, input, output);
 }
 
-void Epilogue::store(const Tile& sums) {
+void Epilogue::store(const Tile& sums, const Gpr* rows) {
     const Generator::Scope scope(g);
+    Label done;
+    const auto count_row = [&] {
+        if (!rows) return;
+        g.dec(*rows);
+        g.jz(done);
+    };
     const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
     if (desc.program.code.size() <= LONGEST_UNROLLED && needed <= g.free_regs()) {
-        for (int m = 0; m < sums.rows; ++m)
+        for (int m = 0; m < sums.rows; ++m) {
             for (int v = 0; v < sums.vectors; ++v) store(sums(m, v), m, v * vec.lanes, sums.is_tail(v));
-        return;
+            count_row();
+        }
+        return g.L(done);
     }
     const RegExp spilled = g.local(g.vector_bytes * sums.regs.size());
     for (size_t i = 0; i < sums.regs.size(); ++i) {
@@ -115,6 +123,7 @@ void Epilogue::store(const Tile& sums) {
         vec.load_bits(sum, next + v * g.vector_bytes);
         store(sum, 0, v * vec.lanes, sums.is_tail(v));
     }
+    count_row();
     g.advance(offset, desc.row_stride);
     if (std::any_of(desc.operands.begin(), desc.operands.end(), [](auto& o) { return o.spread == PER_ROW; }))
         g.inc(row_index);
@@ -122,6 +131,7 @@ void Epilogue::store(const Tile& sums) {
     g.lea(g.spare, g.ptr[spilled + g.vector_bytes * sums.regs.size()]);
     g.cmp(next, g.spare);
     g.jb(top);
+    g.L(done);
 }
 
 void Epilogue::prefetch(int rows, int columns) {

@@ -19,7 +19,8 @@ class Epilogue {
 
     // Finishes one vector, m rows and n columns past the position. Overwrites `sum`.
     void store(const Reg& sum, int64_t m, int64_t n, bool tail);
-    void store(const Tile& sums);
+    // If `rows` is given, it counts down the rows to store, from 1 or more, and may end the tile early.
+    void store(const Tile& sums, const Gpr* rows = nullptr);
     void prefetch(int rows, int columns);
 
     // The index of the position in the result; a kernel may move it.

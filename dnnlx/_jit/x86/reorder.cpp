@@ -114,17 +114,9 @@ class ReorderGenerator : public Generator {
         load_block(lines.regs, top, rows, columns, partial);
         vec.transpose(lines.regs, extra);
         release(extra);
+        if (partial) vec.set_tail(columns);
         Epilogue epilogue(*this, vec, s.epilogue, offsetof(ReorderArgs, output), top, column);
-        if (!partial) return epilogue.store(lines);
-        Label done;
-        vec.set_tail(columns);
-        for (int m = 0; m < vec.lanes; ++m) {
-            cmp(rows, m);
-            jle(done);
-            epilogue.store(lines.regs[m], m, 0, true);
-            release(lines.regs[m]);
-        }
-        L(done);
+        epilogue.store(lines, partial ? &rows : nullptr);
     }
 
     void load_block(const std::vector<Reg>& lines, const Gpr& top, const Gpr& rows, const Gpr& columns, bool partial) {

@@ -51,7 +51,8 @@ class TransformGenerator : public Generator {
             } else {
                 lea(epilogue.offset, ptr[origin + point * s.dst_point_stride]);
             }
-            const bool overwrites = s.epilogue.program.code.size() > 2 || s.epilogue.dst_type != F32;
+            const bool converts = s.epilogue.dst_type != s.epilogue.sum_type;
+            const bool overwrites = converts || s.epilogue.program.code.size() > 2;
             const Reg sum = overwrites ? reg() : from;
             vec.move(sum, from);
             epilogue.store(sum, 0, 0, tail);

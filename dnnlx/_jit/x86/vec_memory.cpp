@@ -23,7 +23,7 @@ void Vec::broadcast_bits(const Reg& to, const RegExp& from) {
     wide ? g.vbroadcastsd(to, g.ptr[from]) : g.vbroadcastss(to, g.ptr[from]);
 }
 
-// AVX2 cannot mask elements narrower than 32 bits, so they move one by one.
+// AVX2 cannot mask elements narrower than a lane, so they move one by one.
 void Vec::for_tail_lanes(const std::function<void(int)>& body) {
     Label done;
     for (int i = 0; i < (static_tail_ < 0 ? lanes : static_tail_); ++i) {
@@ -38,6 +38,7 @@ void Vec::for_tail_lanes(const std::function<void(int)>& body) {
 
 void Vec::widen(const Reg& to, const Source& from, Type type, bool tail) {
     switch (type) {
+        case F32: return g.vcvtps2pd(masked(to, tail), from);
         case F16: return g.vcvtph2ps(masked(to, tail), from);
         case S16: return g.vpmovsxwd(masked(to, tail), from);
         case S8: return g.vpmovsxbd(masked(to, tail), from);
@@ -47,22 +48,25 @@ void Vec::widen(const Reg& to, const Source& from, Type type, bool tail) {
 }
 
 void Vec::to_lanes(const Reg& r, Type type, bool integer) {
-    if (wide != (type == F64) || (integer && !is_integer(type))) throw Unsupported();
+    if (wide != (type == F64) && type != F32) throw Unsupported();
+    if (integer && !is_integer(type)) throw Unsupported();
     if (type == BF16) g.vpslld(r, r, 16);
     if (is_integer(type) && !integer) g.vcvtdq2ps(r, r);
 }
 
 void Vec::load(const Reg& to, const RegExp& from, Type type, bool integer, bool tail) {
     const int size = size_of(type);
-    if (size >= 4) {
+    if (size * lanes >= g.vector_bytes) {
         load_bits(to, from, tail);
     } else if (evex || !tail) {
         widen(to, g.ptr[from], type, tail);
     } else {
         const auto x = part(to, 16);
         zero(to);
-        for_tail_lanes(
-            [&](int i) { size == 1 ? g.vpinsrb(x, x, g.ptr[from + i], i) : g.vpinsrw(x, x, g.ptr[from + 2 * i], i); });
+        for_tail_lanes([&](int i) {
+            const Address at = g.ptr[from + size * i];
+            size == 1 ? g.vpinsrb(x, x, at, i) : size == 2 ? g.vpinsrw(x, x, at, i) : g.vpinsrd(x, x, at, i);
+        });
         widen(to, x, type, false);
     }
     to_lanes(to, type, integer);
@@ -70,11 +74,12 @@ void Vec::load(const Reg& to, const RegExp& from, Type type, bool integer, bool 
 
 void Vec::broadcast(const Reg& to, const RegExp& from, Type type, bool integer) {
     const int size = size_of(type);
-    if (size >= 4) {
+    if (size * lanes >= g.vector_bytes) {
         broadcast_bits(to, from);
     } else {
         const auto narrow = part(to, size * lanes);
-        size == 1 ? g.vpbroadcastb(narrow, g.ptr[from]) : g.vpbroadcastw(narrow, g.ptr[from]);
+        const Address at = g.ptr[from];
+        size == 1 ? g.vpbroadcastb(narrow, at) : size == 2 ? g.vpbroadcastw(narrow, at) : g.vpbroadcastd(narrow, at);
         widen(to, narrow, type, false);
     }
     to_lanes(to, type, integer);
@@ -105,9 +110,13 @@ void Vec::to_int32(const Reg& r, Type type, bool integer) {
 // Stores the first `lanes` elements of `size` bytes.
 void Vec::store_part(const RegExp& to, const Reg& from, int size, bool tail) {
     const auto x = part(from, size * lanes);
-    if (evex) return g.vmovdqu16(tail ? g.ptr[to] | g.k1 : g.ptr[to], x);
-    if (!tail) return size == 1 ? g.vmovq(g.qword[to], x) : g.vmovdqu(g.ptr[to], x);
-    for_tail_lanes([&](int i) { size == 1 ? g.vpextrb(g.ptr[to + i], x, i) : g.vpextrw(g.ptr[to + 2 * i], x, i); });
+    const Address whole = evex && tail ? g.ptr[to] | g.k1 : g.ptr[to];
+    if (evex) return size == 2 ? g.vmovdqu16(whole, x) : g.vmovups(whole, x);
+    if (!tail) return size == 1 ? g.vmovq(g.qword[to], x) : g.vmovdqu(whole, x);
+    for_tail_lanes([&](int i) {
+        const Address at = g.ptr[to + size * i];
+        size == 1 ? g.vpextrb(at, x, i) : size == 2 ? g.vpextrw(at, x, i) : g.vpextrd(at, x, i);
+    });
 }
 
 void Vec::store_low_bits(const RegExp& to, const Reg& from, int size, bool tail) {
@@ -148,6 +157,10 @@ void Vec::store_bfloat16(const RegExp& to, const Reg& from, bool tail) {
 }
 
 void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail, bool stream) {
+    if (wide && type == F32) {
+        g.vcvtpd2ps(part(from, 4 * lanes), from);
+        return store_part(to, from, 4, tail);
+    }
     if (wide != (type == F64)) throw Unsupported();
     if (is_integer(type)) to_int32(from, type, integer);
     if (!is_integer(type) && integer) g.vcvtdq2ps(from, from);
