@@ -127,6 +127,16 @@ class TransformSpec(NamedTuple):
     measure: bool = False
 
 
+def choose_dot(machine: cpu.Machine, a: DType, b: DType, sums: DType, k: int, fpmath: str, wide: bool = False) -> Dot:
+    """The fastest exact way to sum k products. `wide` says that integers have zero points which U8S8 cannot serve."""
+    if sums == S32:
+        return Dot.U8S8 if machine.vnni and b == S8 and not wide else Dot.S16
+    if sums == F64:
+        return Dot.F64
+    in_bfloat16 = a == b == BF16 or (fpmath == "bf16" and a.itemsize + b.itemsize > 4)
+    return Dot.BF16 if in_bfloat16 and machine.has("avx512_bf16") and k % 2 == 0 else Dot.F32
+
+
 def tile_rows(machine: cpu.Machine, dot: Dot, vectors: int) -> int:
     """The most rows that a brgemm tile of this width should have: its sums, a row of B and an A fill the registers."""
     temporaries = 2 if dot == Dot.S16 and not machine.vnni else 1

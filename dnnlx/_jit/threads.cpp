@@ -77,6 +77,8 @@ struct Work {
     // Thread 0 is the caller. Returns false if it was interrupted.
     bool take_part(int thread, const Buffer& scratch) const {
         const FloatMode mode(flush);
+        const auto forget_scratch = [&] { std::fill_n(scratch.data(), std::min<size_t>(scratch.size(), 8), 0); };
+        forget_scratch();
         const bool polls = thread == 0 && job.nanoseconds > LONG_JOB;
         auto next_poll = polls ? Clock::now() + POLL_PERIOD : Clock::time_point();
         for (int t = 0; t < threads; ++t) {
@@ -90,6 +92,7 @@ struct Work {
                     for (int other = 0; other < threads; ++other) shares[other]->next = job.count;
                     return false;
                 }
+                forget_scratch();  // a signal handler may have run a job of its own
                 next_poll = Clock::now() + POLL_PERIOD;
             }
         }

@@ -28,6 +28,7 @@ class Buffer {
 // A buffer that the calling thread keeps between calls.
 Buffer& spare_buffer();
 
+// A thread's scratch keeps its contents from one task to its next, unless the first 8 bytes have been zeroed.
 using Task = void (*)(void* context, int64_t index, char* scratch);
 
 struct Job {

@@ -1,0 +1,33 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+from libcpp.vector cimport vector
+
+from .dnnlx_jit cimport Kernel, Memory
+
+
+@cython.final
+cdef class Packed:
+    cdef Memory memory
+    cdef char* data
+    cdef const int32_t* column_sums
+    cdef bint finite
+    cdef object zero_point
+
+
+@cython.final
+cdef class Packer:
+    cdef readonly object panels
+    cdef readonly int64_t step_bytes, point_bytes, panel_bytes, nbytes
+    cdef str key
+    cdef object arrange
+    cdef Kernel fetch, finish, survey
+    cdef vector[int64_t] taps
+    cdef int64_t src_size, size, group, columns, depth, width, matrices, panel_count, stored_taps, merge, points
+    cdef int64_t column_stride, k_stride, matrix_stride, fetch_depth, fetches, sums_at, scratch_bytes
+    cdef bint rows_of_k, transforms, sums_columns
+
+    cdef Packed pack(self, object w, object zero_point)
+    cdef bint pack_rows(
+        self, const char* w, const int32_t* zero_point, char* packed, int64_t panel, int64_t first, char* scratch
+    ) noexcept nogil
+    cdef bint survey_panel(self, char* packed, int64_t panel, char* scratch) noexcept nogil

@@ -1,0 +1,179 @@
+"""Packs weights into the panels that panels.py describes."""
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.string cimport memcpy, memset
+
+import numpy as np
+
+from .arrays cimport Weights, data_of
+from .dnnlx_jit cimport allocate, borrow, parallel_for
+from .native cimport BrgemmArgs, Output, ReorderArgs, TransformArgs
+
+from . import kernels
+
+cdef uint32_t HUGE_WEIGHT = 0x6f000000  # 4e28: Winograd's products could overflow where direct ones do not
+
+
+@cython.final
+cdef class Packed:
+    """Panels in memory. `finite` is false only if a survey or a transform found a weight that is not."""
+
+
+cdef struct Packing:
+    void* packer
+    const char* w
+    const int32_t* zero_point
+    char* packed
+    bint finite
+
+
+cdef void pack_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef Packing* job = <Packing*>context
+    cdef int64_t fetches = (<Packer>job.packer).fetches, first = index % fetches * (<Packer>job.packer).fetch_depth
+    if not (<Packer>job.packer).pack_rows(job.w, job.zero_point, job.packed, index // fetches, first, scratch):
+        job.finite = False
+
+
+cdef void survey_task(void* context, int64_t panel, char* scratch) noexcept nogil:
+    cdef Packing* job = <Packing*>context
+    if not (<Packer>job.packer).survey_panel(job.packed, panel, scratch):
+        job.finite = False
+
+
+@cython.final
+cdef class Packer:
+    def __init__(self, panels):
+        self.panels, self.key, self.arrange, self.taps = panels, repr(tuple(panels)), panels.arrange, panels.taps
+        self.src_size, self.size, self.group = panels.src_type.itemsize, panels.dtype.itemsize, panels.group
+        self.columns, self.depth, self.width = panels.columns, panels.depth, panels.width
+        self.column_stride, self.k_stride = panels.column_stride, panels.k_stride
+        self.matrices, self.matrix_stride = panels.matrices, panels.matrix_stride
+        self.stored_taps, self.merge, self.points = panels.stored_taps, panels.merge, panels.points
+        self.step_bytes, self.point_bytes, self.panel_bytes = panels.step_bytes, panels.point_bytes, panels.panel_bytes
+        self.panel_count, self.sums_at, self.nbytes = panels.panels, panels.sums_at, panels.nbytes
+        self.rows_of_k, self.transforms = panels.fetches_rows_of_k, bool(panels.transform)
+        self.sums_columns, self.fetch_depth = panels.survey == kernels.Dot.U8S8, max(panels.fetch_depth, 1)
+        self.fetches = (self.depth + self.fetch_depth - 1) // self.fetch_depth if self.points else 0
+        # Fetched rows, a row of zeros, and a table of rows.
+        self.scratch_bytes = (self.fetch_depth * self.stored_taps + 1) * self.width * 8 + 8 * (self.stored_taps + 16)
+        specs = panels.fetch_spec(), panels.finish_spec(), panels.survey_spec()
+        self.fetch, self.finish, self.survey = [spec and kernels.make(spec) for spec in specs]
+
+    cdef Packed pack(self, object w, object zero_point):
+        """`w` is `Weights`, which keep the result, or an array. `zero_point` is None, a number or an int32 array."""
+        cdef Packed packed
+        cdef Packing job
+        cdef int32_t scalar = 0
+        cdef bint kept = type(w) is Weights
+        if kept:
+            packed = (<Weights>w).packed.get(self.key)
+            if packed is not None:
+                if packed.zero_point is zero_point or np.array_equal(packed.zero_point, zero_point):
+                    return packed
+        array = np.asarray((<Weights>w).array, self.panels.src_type) if kept else w
+        array = array if self.arrange is None else self.arrange(array)
+        packed = Packed.__new__(Packed)
+        packed.memory = allocate(self.nbytes) if kept else borrow(self.nbytes)
+        packed.data, packed.zero_point = packed.memory.data, zero_point
+        packed.column_sums = <const int32_t*>(packed.data + self.sums_at)
+        job = Packing(<void*>self, data_of(array), &scalar, packed.data, True)
+        if isinstance(zero_point, (int, float)):
+            scalar = <int32_t><double>zero_point
+        elif zero_point is not None:
+            job.zero_point = <const int32_t*>data_of(zero_point)
+        panels = self.matrices * self.panel_count
+        parallel_for(pack_task, &job, panels * self.fetches, self.scratch_bytes, self.nbytes * 0.04)
+        if self.survey is not None:
+            parallel_for(survey_task, &job, panels, self.scratch_bytes, self.nbytes * 0.01)
+        packed.finite = job.finite
+        if kept:
+            (<Weights>w).packed[self.key] = packed
+        return packed
+
+    cdef bint pack_rows(
+        self, const char* w, const int32_t* zero_point, char* packed, int64_t panel, int64_t first, char* scratch
+    ) noexcept nogil:
+        """Packs `fetch_depth` steps of k from `first` on, of one panel (counted across matrices) of `packed`."""
+        cdef int64_t depth = min(self.fetch_depth, self.depth - first), row_bytes = self.width * self.size
+        cdef int64_t rows = depth * self.stored_taps
+        cdef char* to = packed + panel * self.panel_bytes + first * row_bytes
+        cdef int64_t* table = <int64_t*>(scratch + (rows + 1) * self.width * 8)
+        if self.finish is None and self.stored_taps == 1:
+            fetch_rows(self, w, zero_point, panel, first, depth, to)
+            return True
+        fetch_rows(self, w, zero_point, panel, first, depth, scratch)
+        if self.transforms:
+            return transform_rows(self, scratch, depth, table, to)
+        memset(scratch + rows * row_bytes, 0, row_bytes)
+        spread_rows(self, scratch, depth, table, to)
+        return True
+
+    cdef bint survey_panel(self, char* packed, int64_t panel, char* scratch) noexcept nogil:
+        """Ones times the panel give its column sums; zeros times it give NaN where a weight is not finite."""
+        cdef int64_t a = 0x01010101 if self.sums_columns else 0, first = panel % self.panel_count * self.width, i
+        cdef BrgemmArgs args
+        args.a, args.b, args.batch = <char*>&a, packed + panel * self.panel_bytes, self.points * self.depth > 0
+        args.k, args.output = 0, Output(scratch, NULL, 0, 0, 0)
+        self.survey.native.call(&args)
+        if self.sums_columns:
+            i = panel // self.panel_count * self.columns + first
+            memcpy(packed + self.sums_at + 4 * i, scratch, 4 * min(self.width, self.columns - first))
+            return True
+        for i in range(self.width):
+            if (<double*>scratch)[i] != 0 if self.size == 8 else (<float*>scratch)[i] != 0:
+                return False
+        return True
+
+
+cdef void fetch_rows(
+    Packer p, const char* w, const int32_t* zero_point, int64_t panel, int64_t first, int64_t depth, char* to
+) noexcept nogil:
+    """to[k][tap][column] = w[column][first + k][tap] - zero_point"""
+    cdef int64_t matrix = panel // p.panel_count, column = panel % p.panel_count * p.width, _k
+    cdef ReorderArgs args
+    args.src = w + (matrix * p.matrix_stride + column * p.column_stride + first * p.k_stride) * p.src_size
+    args.m, args.n = p.stored_taps * (depth if p.rows_of_k else 1), min(p.width, p.columns - column)
+    args.output = Output(to, <const void* const*>&zero_point, 0, first, matrix * p.columns + column)
+    if args.n < p.width:
+        memset(to, 0, depth * p.stored_taps * p.width * p.size)
+    for _k in range(1 if p.rows_of_k else depth):
+        p.fetch.native.call(&args)
+        args.src += p.k_stride * p.src_size
+        args.output.offset += p.stored_taps * p.width
+
+
+cdef void spread_rows(Packer p, const char* rows, int64_t depth, int64_t* table, char* to) noexcept nogil:
+    """Moves each fetched row to its point, interleaving a group at a time. A row of zeros follows the last."""
+    cdef int64_t row_bytes = p.width * p.size, point, step, member, k, tap
+    cdef TransformArgs args
+    args.src, args.src_offsets, args.n = rows, table, p.width
+    for point in range(p.points):
+        k, tap = 0, 0
+        for step in range((depth * p.merge + p.group - 1) // p.group):
+            for member in range(p.group):
+                table[member] = row_bytes * (
+                    k * p.stored_taps + p.taps[point * p.merge + tap] if tap < p.merge else depth * p.stored_taps
+                )
+                k += 1
+                if k == depth:
+                    k, tap = 0, tap + 1
+            args.output = Output(to + point * p.point_bytes + step * p.step_bytes, NULL, 0, 0, 0)
+            if p.finish is None:
+                memcpy(args.output.dst, rows + table[0], row_bytes)
+            else:
+                p.finish.native.call(&args)
+
+
+cdef bint transform_rows(Packer p, const char* rows, int64_t depth, int64_t* table, char* to) noexcept nogil:
+    cdef int64_t row_bytes = p.width * p.size, k
+    cdef uint32_t magnitude = 0, largest = 0
+    cdef TransformArgs args
+    for k in range(<int64_t>p.taps.size()):
+        table[k] = p.taps[k] * row_bytes
+    args.src_offsets, args.n, args.magnitude = table, p.width, &magnitude
+    for k in range(depth):
+        args.src, args.output = rows + k * p.stored_taps * row_bytes, Output(to + k * row_bytes, NULL, 0, 0, 0)
+        p.finish.native.call(&args)
+        largest = max(largest, magnitude)
+    return largest < HUGE_WEIGHT

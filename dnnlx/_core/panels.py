@@ -1,0 +1,149 @@
+"""The packed form of weights: panels of columns that a kernel reads from start to end."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from .dtypes import S16, S32, U8, U16, DType, is_integer
+from .kernels import (
+    BrgemmSpec,
+    Dot,
+    EpilogueSpec,
+    Operand,
+    ReorderSpec,
+    Spread,
+    TransformAxis,
+    TransformSpec,
+    carrier,
+    plain_store,
+)
+from .program import lower, read
+
+FETCH_BYTES = 24 << 10  # of weights at a time, so that they stay in L1 between the two steps of packing
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def even_part(total: int, most: int, unit: int = 1) -> int:
+    """The size, in whole units, of the fewest nearly equal parts of at most `most` that cover `total`."""
+    units = max(ceil_div(total, unit), 1)
+    return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit
+
+
+@cache
+def _interleaving(group: int) -> TransformAxis:
+    word = read(0, True)
+    for member in range(1, group):
+        word = word + (read(member, True) << 32 // group * member)
+    return TransformAxis(group, 1, lower([word]))
+
+
+class Panels(NamedTuple):
+    """Packs w[matrix][column][k][tap] as [matrix][panel][point][k // group][column in panel][k % group], zero-padded.
+
+    A plain matrix has one tap and one point. A convolution's points are its `taps` in the order given, `merge` at a
+    time joined along k, or else the Winograd `transform` of those taps.
+    """
+
+    src_type: DType
+    dtype: DType
+    group: int
+    columns: int
+    depth: int
+    column_stride: int  # in elements of w, whose taps are adjacent
+    k_stride: int
+    width: int
+    matrices: int = 1
+    matrix_stride: int = 0
+    stored_taps: int = 1
+    taps: tuple[int, ...] = (0,)
+    merge: int = 1
+    transform: tuple[TransformAxis, ...] = ()
+    zero_point: Spread | None = None  # int32, subtracted: SCALAR, PER_COLUMN (across matrices) or PER_ROW (of k)
+    survey: Dot | None = None  # finds whether floats are finite; for U8S8, appends each column's int32 sum
+    arrange: Callable[[Any], Any] | None = None  # rewrites w first, where no strides describe it
+
+    @property
+    def panels(self) -> int:
+        """In each matrix."""
+        return ceil_div(self.columns, self.width)
+
+    @property
+    def points(self) -> int:
+        points = 1
+        for axis in self.transform:
+            points *= axis.outputs
+        return points if self.transform else len(self.taps) // self.merge
+
+    @property
+    def steps(self) -> int:
+        """Groups of k in each point."""
+        return ceil_div(self.depth * self.merge, self.group)
+
+    @property
+    def step_bytes(self) -> int:
+        return self.width * self.group * self.dtype.itemsize
+
+    @property
+    def point_bytes(self) -> int:
+        """Winograd's points are written side by side, so an extra step keeps them out of one cache set."""
+        return (self.steps + bool(self.transform)) * self.step_bytes
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.points * self.point_bytes
+
+    @property
+    def sums_at(self) -> int:
+        """The offset of the column sums, which are indexed by matrix * columns + column."""
+        return round_up(self.matrices * self.panels * self.panel_bytes, 64)
+
+    @property
+    def nbytes(self) -> int:
+        return self.sums_at + 4 * (self.matrices * self.columns + 16)
+
+    @property
+    def fetch_depth(self) -> int:
+        if self.merge > 1:
+            return self.depth
+        return even_part(self.depth, FETCH_BYTES // (self.stored_taps * self.width * self.dtype.itemsize), self.group)
+
+    @property
+    def fetches_rows_of_k(self) -> bool:
+        """Whether one call can fetch many k; otherwise it fetches the taps of one."""
+        return self.stored_taps == 1 or self.k_stride == self.stored_taps
+
+    def fetch_spec(self) -> ReorderSpec:
+        """From w to rows of [k][tap], in the packed type."""
+        lanes = carrier(self.src_type, self.dtype)
+        store = plain_store(lanes, self.dtype, self.width)
+        if self.zero_point is not None:
+            w = read(0, True)
+            store = EpilogueSpec(lower([w - read(1, True)], w), (Operand(S32, self.zero_point),), S32, S16, self.width)
+        return ReorderSpec(self.src_type, self.k_stride if self.stored_taps == 1 else 1, self.column_stride, store)
+
+    def finish_spec(self) -> TransformSpec | None:
+        """From fetched rows to points, if that is more than a copy."""
+        if self.transform:
+            lanes = carrier(self.dtype, self.dtype)
+            store = plain_store(lanes, self.dtype, 0)
+            stride = self.point_bytes // self.dtype.itemsize
+            return TransformSpec(self.dtype, self.transform, 0, stride, store, measure=not is_integer(self.dtype))
+        if self.group == 1:
+            return None
+        unsigned = U8 if self.group == 4 else U16
+        return TransformSpec(unsigned, (_interleaving(self.group),), 0, 1, plain_store(S32, S32, 0), ragged=True)
+
+    def survey_spec(self) -> BrgemmSpec | None:
+        """One row of A, the same at every k, times a panel."""
+        if (dot := self.survey) is None:
+            return None
+        store = plain_store(dot.sum_dtype, dot.sum_dtype, 0)
+        steps, tile = self.points * self.steps, 128 // dot.sum_dtype.itemsize
+        return BrgemmSpec(dot, 1, self.width, steps, 1, tile, 0, 0, self.step_bytes, 128, store)
