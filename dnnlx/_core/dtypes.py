@@ -26,12 +26,12 @@ def real_dtype(dtype: Any, name: str) -> DType:
         raise TypeError(f"{name} must have a NumPy type such as np.float32, got {dtype!r}") from None
     if dtype.kind not in "fiub" and not (dtype.type.__module__ == "ml_dtypes" and np.can_cast(dtype, F32)):
         raise TypeError(f"{name} must have a real number type, got {dtype}")
-    return dtype.newbyteorder("=")
+    return np.dtype(dtype.type)
 
 
 def promoted(*dtypes: DType) -> DType:
     """The float type in which a mix of types is computed: float32 or float64."""
-    common = np.result_type(*(t if t.kind in "fiub" and t.isbuiltin == 1 else F16 for t in dtypes), F32)
+    common = np.result_type(*(F16 if t.type.__module__ == "ml_dtypes" else t for t in dtypes), F32)
     return F32 if common == F32 else F64
 
 
