@@ -207,6 +207,23 @@ void Vec::permute(const Reg& to, const Reg& from, const std::vector<int>& indice
     g.vblendps(to, to, order, static_cast<uint8_t>(chosen));
 }
 
+Vec::Picks Vec::take_picks(const RegExp& bytes) {
+    const Picks picks{g.reg(), evex ? Reg() : g.reg()};
+    g.vpmovsxbd(picks.words, g.ptr[bytes]);
+    evex ? g.vpmovd2m(g.k2, picks.words) : g.vpsrad(picks.present, picks.words, 31);
+    return picks;
+}
+
+void Vec::pick(const Reg& to, const std::vector<Reg>& from, const Picks& picks) {
+    if (from.size() > (evex ? 2 : 1)) throw Unsupported();
+    if (from.size() == 2) {
+        move(to, picks.words);
+        return g.vpermi2ps(to | g.k2 | g.T_z, from[0], from[1]);
+    }
+    g.vpermps(evex ? to | g.k2 | g.T_z : to, picks.words, from[0]);
+    if (!evex) g.vandps(to, to, picks.present);
+}
+
 // Each round pairs the registers whose numbers differ in one bit, and sorts their lanes by one bit.
 void Vec::transpose(std::vector<Reg>& rows, Reg& extra) {
     if (wide) throw Unsupported();

@@ -73,6 +73,13 @@ class Vec {
 
     // to[i] = from[indices[i]] where the index is not negative; other lanes keep their value. 32-bit lanes only.
     void permute(const Reg& to, const Reg& from, const std::vector<int>& indices);
+    // A permutation known at run time: a byte for each 32 bits, 128 + the word to take, or else below 128 for a zero.
+    struct Picks {
+        Reg words, present;
+    };
+    Picks take_picks(const RegExp& bytes);  // valid until the next select, permute or store
+    // `from` is one register, or with AVX-512 two.
+    void pick(const Reg& to, const std::vector<Reg>& from, const Picks& picks);
     // Transposes `lanes` registers of 32-bit lanes, using and renaming one more.
     void transpose(std::vector<Reg>& rows, Reg& extra);
     // Lane 0 becomes the largest unsigned 32-bit lane.
