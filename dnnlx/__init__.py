@@ -10,6 +10,8 @@ from ._core.kernels import isa
 from ._core.primitive import cache_clear, cache_info
 from ._core.threads import flush_denormals, get_num_threads, set_num_threads
 from ._core.values import Quant
+from ._resample.desc import ResampleDesc
+from ._resample.primitives import Resample, ResampleBackward, resample, resample_backward
 
 if TYPE_CHECKING:
     from . import reference
@@ -19,6 +21,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Quant",
+    "Resample",
+    "ResampleBackward",
+    "ResampleDesc",
     "TensorDesc",
     "Weights",
     "cache_clear",
@@ -28,6 +33,8 @@ __all__ = [
     "isa",
     "post",
     "reference",
+    "resample",
+    "resample_backward",
     "set_num_threads",
     "verify",
 ]

@@ -37,6 +37,7 @@ cdef extern from * namespace "dnnlx":
     NativeKernel make_kernel(Isa, native.BrgemmSpec) except +
     NativeKernel make_kernel(Isa, native.BrdgmmSpec) except +
     NativeKernel make_kernel(Isa, native.ReorderSpec) except +
+    NativeKernel make_kernel(Isa, native.ResampleSpec) except +
     NativeKernel make_kernel(Isa, native.TransformSpec) except +
 
 
@@ -57,6 +58,8 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.BrdgmmSpec>fields)
         elif family == "ReorderSpec":
             self.native = make_kernel(<Isa>isa, <native.ReorderSpec>fields)
+        elif family == "ResampleSpec":
+            self.native = make_kernel(<Isa>isa, <native.ResampleSpec>fields)
         elif family == "TransformSpec":
             self.native = make_kernel(<Isa>isa, <native.TransformSpec>fields)
         else:

@@ -111,6 +111,20 @@ class ReorderSpec(NamedTuple):
     epilogue: EpilogueSpec
 
 
+class ResampleSpec(NamedTuple):
+    src_type: DType
+    weighted: bool
+    row_taps: int
+    pixel_taps: int
+    src_row_stride: int
+    src_pixel_stride: int
+    dst_pixel_stride: int
+    n: int
+    window: int
+    lanes: int
+    epilogue: EpilogueSpec
+
+
 class TransformAxis(NamedTuple):
     inputs: int
     outputs: int

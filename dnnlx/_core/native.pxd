@@ -113,6 +113,15 @@ cdef extern from "dnnlx/reorder.hpp" namespace "dnnlx" nogil:
         Output output
 
 
+cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
+    struct ResampleSpec:
+        Type src_type
+        flag weighted
+        int64_t row_taps, pixel_taps, src_row_stride, src_pixel_stride, dst_pixel_stride, n
+        int window, lanes
+        EpilogueDesc epilogue
+
+
 cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
     struct TransformAxis:
         int inputs, outputs

@@ -13,9 +13,12 @@ with an oracle for each primitive, which gives the sums; `frame` and `epilogue` 
         return answer(pool_sums, PoolDesc(x, size, out=out, **options), x, out=out)
 """
 
+from .resampling import resample, resample_backward
 from .verification import MismatchError, verify
 
 __all__ = [
     "MismatchError",
+    "resample",
+    "resample_backward",
     "verify",
 ]

@@ -1,0 +1,15 @@
+"""Resampling and its adjoint.
+
+Along each axis, resampling is a banded matrix, and its gradient the transposed one. The result is cut into tiles. For
+each tile, one to three passes apply the matrices, through buffers that stay in the cache.
+
+    desc.py         checks the arguments
+    bands.py        describes the matrix of an axis in integers
+    problem.py      reduces every layout to planes of (depth, height, width) pixels
+    plan.py         chooses the order of the passes and the tile, by a model of their cost
+    tables.pyx      writes the part of a matrix that a tile needs, in the forms that the kernel reads
+    primitives.pyx  runs the passes; the primitives and the functions
+
+One kernel serves every pass. It blends whole vectors, along one axis or two at once; or, where a pixel is narrower
+than a vector, it picks each lane's taps out of a window held in registers. A zero weight is never multiplied.
+"""

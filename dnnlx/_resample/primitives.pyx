@@ -1,0 +1,254 @@
+"""Runs the passes of a plan over each tile."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+from libcpp.string cimport string
+
+from .._core.arrays cimport as_array, data_of, key_array, key_option
+from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
+from .._core.native cimport NativeKernel, Output
+from .._core.primitive cimport Binding, Primitive, cached, remember
+from .._core.values cimport Quant, as_post_ops, key_values
+from .tables cimport Axis, Piece, ResampleArgs
+
+from .._core import cpu, kernels
+from .._core.dtypes import S32
+from .._core.epilogue import DRIVER_OPERANDS, Reach
+from .._core.kernels import ResampleSpec, Spread
+from .desc import GradientDesc, ResampleDesc
+from .plan import Planner
+from .problem import reduce
+
+cnp.import_array()
+
+cdef enum:
+    D, H, W
+    MOST_STAGES = 4
+
+
+cdef struct Stage:
+    const NativeKernel* kernel
+    bint changes[3]
+    bint picks
+    int64_t src_strides[3]  # in bytes
+    int64_t dst_strides[3]  # in elements
+    int64_t buffer
+
+
+cdef struct Call:
+    void* primitive
+    const char* src
+    const Binding* binding
+
+
+cdef void run_stage(const Stage* stage, const Piece* pieces, const int64_t* extents, int64_t channels,
+                    ResampleArgs* args) noexcept nogil:
+    """Writes a block of `extents`. The kernel takes two axes; across the width, the depth is left to this loop."""
+    cdef int64_t sheets = extents[D]
+    cdef int outer = H if stage.changes[W] else D
+    args.row_table, args.rows = pieces[outer].table, extents[outer]
+    args.pixel_table, args.pixels = pieces[outer + 1].table, extents[outer + 1]
+    args.n = channels if stage.changes[W] and not stage.picks else extents[W] * channels
+    if outer == D:
+        sheets = 1
+    elif not stage.changes[H] and (
+        stage.src_strides[D] == args.rows * stage.src_strides[H]
+        and stage.dst_strides[D] == args.rows * stage.dst_strides[H]
+    ):
+        sheets, args.rows = 1, sheets * args.rows
+    for _ in range(sheets):
+        stage.kernel.call(args)
+        args.src += stage.src_strides[D]
+        args.output.offset += stage.dst_strides[D]
+
+
+cdef void tile_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Call* call = <const Call*>context
+    (<Resampler>call.primitive).run_tile(call, index, scratch)
+
+
+cdef class Resampler(Primitive):
+    """Both directions: they differ only in their tables."""
+
+    cdef Axis depth, height, width
+    cdef Stage stages[MOST_STAGES]
+    cdef int stage_count
+    cdef int64_t tasks, channels, src_plane_bytes, dst_plane, buffer_bytes, groups, period, operand_run
+    cdef double nanoseconds
+    cdef tuple repeated
+
+    descriptor = ResampleDesc
+
+    def _prepare(self, desc):
+        src, dst, problem = reduce(desc)
+        self._expect({"dy" if desc.adjoint else "x": src}, desc.epilogue, dst)
+        self.algorithm = "empty"
+        if not dst.size:
+            return
+        plan = Planner(problem, cpu.machine()).plan()
+        self.algorithm = "_".join([
+            "".join(["dhw"[axis] for axis in stage.axes]) or "copy" for stage in plan.stages
+        ])
+        self.depth, self.height, self.width = [Axis(band, form) for band, form in zip(problem.bands, plan.forms)]
+        self.tasks = problem.planes * self.depth.tiles * self.height.tiles * self.width.tiles
+        self.src_plane_bytes = src.nbytes // problem.planes
+        self.dst_plane = dst.nbytes // problem.planes // problem.dst_type.itemsize
+        self.channels, self.groups, self.period = problem.channels, problem.groups, problem.period
+        self.nanoseconds = cpu.machine().nanoseconds(plan.cycles)
+        self.scratch_bytes = self.buffer_bytes = plan.buffer_bytes
+        for axis in (self.depth, self.height, self.width):
+            self.scratch_bytes += (<Axis>axis).scratch_bytes
+            self.table_bytes += (<Axis>axis).tables.size() + 8 * (<Axis>axis).starts.size()
+        for stage in plan.stages:
+            self._add_stage(problem, plan, stage)
+        self.operand_run = self.channels * (1 if W in stage.axes and not stage.window else self.width.form.tile)
+        self.repeated = tuple([
+            (DRIVER_OPERANDS + number, slot.dtype.itemsize) for number, slot in enumerate(desc.epilogue.slots)
+            if slot.reach == Reach.CHANNEL and 1 < self.period < self.operand_run
+        ])
+
+    def _add_stage(self, problem, plan, stage):
+        cdef Stage* native = &self.stages[self.stage_count]
+        self.stage_count += 1
+        outer = H if W in stage.axes else D
+        last, row_stride = self.stage_count == len(plan.stages), stage.dst_strides[outer]
+        if last and problem.sum_type != S32:
+            channel = Spread.PER_CALL if problem.period == 1 else Spread.PER_COLUMN
+            epilogue = self.desc.epilogue.spec(row_stride, channel=channel)
+        else:
+            epilogue = kernels.plain_store(problem.sum_type, problem.dst_type if last else problem.sum_type, row_stride)
+        taps = [form.taps if axis in stage.axes else 0 for axis, form in enumerate(plan.forms)]
+        strides = [stride * stage.src_type.itemsize for stride in stage.src_strides]
+        cdef Kernel kernel = kernels.make(ResampleSpec(
+            stage.src_type, problem.weighted and bool(stage.axes), taps[outer], taps[outer + 1], strides[outer],
+            strides[outer + 1], stage.dst_strides[outer + 1], stage.n, stage.window,
+            cpu.machine().lanes(problem.sum_type), epilogue,
+        ))
+        native.kernel, native.picks, native.buffer = &kernel.native, stage.window, stage.buffer
+        for axis in range(3):
+            native.changes[axis] = axis in stage.axes
+            native.src_strides[axis], native.dst_strides[axis] = strides[axis], stage.dst_strides[axis]
+
+    @cython.final
+    cdef void run_tile(self, const Call* call, int64_t index, char* scratch) noexcept nogil:
+        cdef Piece pieces[3]
+        cdef int64_t extents[3]
+        cdef ResampleArgs args
+        cdef const Stage* stage
+        cdef int axis, number
+        cdef char* tables = scratch + self.buffer_bytes
+        pieces[W], index = self.width.piece(index % self.width.tiles, tables), index // self.width.tiles
+        tables += self.width.scratch_bytes
+        pieces[H], index = self.height.piece(index % self.height.tiles, tables), index // self.height.tiles
+        tables += self.height.scratch_bytes
+        pieces[D], index = self.depth.piece(index % self.depth.tiles, tables), index // self.depth.tiles
+        cdef int64_t group = index % self.groups
+        cdef Output result = Output(
+            call.binding.dst, &call.binding.operands[0], index * self.dst_plane, group, group * self.operand_run
+        )
+        args.src = call.src + index * self.src_plane_bytes
+        for axis in range(3):
+            extents[axis] = pieces[axis].read.count
+            args.src += pieces[axis].read.first * self.stages[0].src_strides[axis]
+            result.offset += pieces[axis].written.first * self.stages[self.stage_count - 1].dst_strides[axis]
+        for number in range(self.stage_count):
+            stage = &self.stages[number]
+            for axis in range(3):
+                if stage.changes[axis]:
+                    extents[axis] = pieces[axis].written.count
+            args.output = result if number == self.stage_count - 1 else Output(scratch + stage.buffer, NULL, 0, 0, 0)
+            run_stage(stage, pieces, extents, self.channels, &args)
+            args.src = scratch + stage.buffer
+
+    cdef Memory repeat_operand(self, const char* values, int64_t itemsize):
+        """A per-channel operand for each element of a run, since a run may hold many pixels."""
+        cdef int64_t group, at, period = self.period * itemsize, run = self.operand_run * itemsize
+        cdef Memory memory = allocate(self.groups * run)
+        for group in range(self.groups):
+            for at in range(run // period):
+                memcpy(memory.data + group * run + at * period, values + group * period, period)
+        return memory
+
+    cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
+        cdef Call call = Call(<void*>self, data_of(arrays[0]), binding)
+        cdef Memory memory
+        cdef int number
+        for number, itemsize in self.repeated:
+            memory = self.repeat_operand(<const char*>binding.operands[number], itemsize)
+            binding.operands[number] = memory.data
+            arrays.append(memory)
+        return parallel_for(tile_task, &call, self.tasks, self.scratch_bytes, self.nanoseconds)
+
+
+cdef class Resample(Resampler):
+    """`resample`, planned once for a `ResampleDesc`."""
+
+    def __call__(self, x, *, post_ops=None, quant=None, out=None):
+        return self.call((as_array(x, "x"),), None, post_ops, quant, out)
+
+
+cdef class ResampleBackward(Resampler):
+    """`resample_backward`, planned once for the `ResampleDesc` of the forward call."""
+
+    def __init__(self, desc):
+        super().__init__(desc.gradient() if isinstance(desc, ResampleDesc) else desc)
+
+    def __call__(self, dy, *, post_ops=None, quant=None, out=None):
+        return self.call((as_array(dy, "dy"),), None, post_ops, quant, out)
+
+
+cdef int key_call(string& key, object src, tuple options, tuple post_ops, object quant, object out) except -1:
+    key_array(key, src)
+    key_option(key, options)
+    key_values(key, post_ops, quant)
+    return key_array(key, None if out is None else as_array(out, "out"))
+
+
+def resample(
+    x, size=None, *, scale=None, mode="linear", align_corners=False, antialias=False, layout=None, post_ops=(),
+    quant=None, dtype=None, out=None,
+):
+    """Resizes the one to three spatial axes of `x` to `size`, or by `scale`.
+
+    `mode` is "nearest", "linear" or "cubic". `antialias` widens the filter of an axis that shrinks, and
+    `align_corners` maps the centres of the corner cells onto each other. The axes are (N, C, *spatial), or all
+    spatial if `size` has an entry for each, or as `layout` names them.
+
+    >>> import dnnlx
+    >>> dnnlx.resample([0.0, 4.0], (4,))
+    array([0., 1., 3., 4.])
+    """
+    cdef string key = b"resample:"
+    x, post_ops = as_array(x, "x"), as_post_ops(post_ops)
+    key_call(key, x, (size, scale, mode, align_corners, antialias, layout, dtype), post_ops, quant, out)
+    cdef Primitive primitive = cached(key)
+    if primitive is None:
+        primitive = remember(key, Resample(ResampleDesc(
+            x, size, scale=scale, mode=mode, align_corners=align_corners, antialias=antialias, layout=layout,
+            post_ops=post_ops, quant=quant, dtype=dtype, out=out,
+        )))
+    return primitive.run((x,), None, post_ops, quant, out)
+
+
+def resample_backward(
+    dy, size, *, mode="linear", align_corners=False, antialias=False, layout=None, post_ops=(), quant=None, dtype=None,
+    out=None,
+):
+    """The gradient of `resample`'s input, whose spatial size is `size`, from the gradient `dy` of its result.
+
+    >>> import dnnlx
+    >>> dnnlx.resample_backward([4.0, 4.0, 0.0, 0.0], (2,))
+    array([7., 1.])
+    """
+    cdef string key = b"resample_backward:"
+    dy, post_ops = as_array(dy, "dy"), as_post_ops(post_ops)
+    key_call(key, dy, (size, mode, align_corners, antialias, layout, dtype), post_ops, quant, out)
+    cdef Primitive primitive = cached(key)
+    if primitive is None:
+        primitive = remember(key, ResampleBackward(GradientDesc(
+            dy, size, mode=mode, align_corners=align_corners, antialias=antialias, layout=layout, post_ops=post_ops,
+            quant=quant, dtype=dtype, out=out,
+        )))
+    return primitive.run((dy,), None, post_ops, quant, out)

@@ -1,0 +1,76 @@
+"""Reduces every layout and type to one form: planes of (depth, height, width) pixels of adjacent channels."""
+
+import math
+from typing import NamedTuple
+
+from .._core.arrays import TensorDesc
+from .._core.dtypes import NATIVE, S32, U8, U16, DType
+from .._core.epilogue import Reach
+from .bands import Band, Curve
+from .desc import ResampleDesc
+
+WIDEST_FOLDED_PIXEL = 1024  # elements
+
+
+class Problem(NamedTuple):
+    planes: int
+    bands: tuple[Band, ...]  # three
+    channels: int
+    src_type: DType
+    sum_type: DType  # int32 if bits are only moved
+    dst_type: DType
+    weighted: bool
+    # The planes take turns among `groups` groups, each with `period` values of a per-channel operand.
+    groups: int
+    period: int
+
+
+def _same_memory(tensor: TensorDesc, order: tuple[int, ...]) -> bool:
+    long_axes = [[axis for axis in axes if tensor.shape[axis] > 1] for axes in (tensor.order, order)]
+    return long_axes[0] == long_axes[1]
+
+
+def memory_order(desc: ResampleDesc) -> tuple[int, ...]:
+    """The served order that needs the least copying. Spatial axes are alike, so they may lie in any order."""
+    tensors, axes = (desc.epilogue.dst, desc.src), desc.axes
+    orders = [
+        axes._replace(spatial_axes=tuple(sorted(axes.spatial_axes, key=tensor.order.index))).order(channels_last)
+        for tensor in tensors
+        for channels_last in (False, True)
+    ]
+    return min(orders, key=lambda order: sum(tensor.nbytes for tensor in tensors if not _same_memory(tensor, order)))
+
+
+def stored(tensor: TensorDesc, dtype: DType, order: tuple[int, ...]) -> TensorDesc:
+    return tensor.stored_as(dtype, None if _same_memory(tensor, order) else order)
+
+
+def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
+    """The forms in which the driver reads the source and writes the result, and the problem between them."""
+    axes, epilogue, order = desc.axes, desc.epilogue, memory_order(desc)
+    bands = [desc.bands[axes.spatial_axes.index(axis)] for axis in order if axis in axes.spatial_axes]
+    n, all_channels, _ = axes.split(desc.src.shape)
+    channels = axes.block or (max(all_channels, 1) if order[-1] == axes.channel_axis else 1)
+    planes = n * all_channels // channels
+    by_channel = any(slot.reach == Reach.CHANNEL for slot in epilogue.slots)
+    groups, period = (max(all_channels // channels, 1), channels) if by_channel else (1, 1)
+
+    # Axes that stay as they are join the pixels or the planes, which makes loops longer.
+    while len(bands) > 1 and not bands[-1].changes and channels * bands[-1].reads <= WIDEST_FOLDED_PIXEL:
+        channels *= bands.pop().reads
+    kept = next((number for number, band in enumerate(bands) if band.changes), len(bands) - 1)
+    rows = math.prod(band.reads for band in bands[:kept])
+    if groups == 1 and planes and len(bands) - kept < 3:
+        planes, rows = 1, planes * rows
+    bands = [Band(1, 1), Band(1, 1), Band(rows, rows), *bands[kept:]][-3:]
+
+    weighted = any(band.changes and (band.adjoint or band.curve != Curve.NEAREST) for band in bands)
+    src = stored(desc.src, desc.src.dtype, order)
+    dst = stored(epilogue.dst, epilogue.dst.dtype, order)
+    if not weighted and src.dtype == dst.dtype and not epilogue.slots and not epilogue.steps:
+        word = next(word for word in (S32, U16, U8) if channels * src.dtype.itemsize % word.itemsize == 0)
+        words = channels * src.dtype.itemsize // word.itemsize
+        return src, dst, Problem(planes, tuple(bands), words, word, S32, word, False, 1, 1)
+    src = src if src.dtype in NATIVE else src.stored_as(epilogue.sums)
+    types = src.dtype, epilogue.sums, dst.dtype
+    return src, dst, Problem(planes, tuple(bands), channels, *types, weighted, groups, period)

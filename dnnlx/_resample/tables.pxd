@@ -1,0 +1,64 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+from libcpp.vector cimport vector
+
+from .._core.native cimport Output
+
+
+cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
+    const int PICKED
+
+    struct Tap:
+        int64_t offset
+        float f32
+        double f64
+
+    struct Window:
+        int64_t offset
+        int32_t rounds, last
+
+    struct ResampleArgs:
+        const char* src
+        const char* row_table
+        const char* pixel_table
+        int64_t rows, pixels, n
+        Output output
+
+
+cdef enum Curve:
+    NEAREST, LINEAR, CUBIC
+
+
+cdef struct Band:  # as in bands.py
+    int64_t reads, writes
+    bint adjoint
+    Curve curve
+    bint antialias
+    int64_t pitch, start, spacing, unit, low, high
+
+
+cdef struct Form:  # as in plan.py
+    int64_t tile, taps, stride, itemsize, window, lanes, taps_bytes, windows_bytes
+    bint wide, bounded, kept, repeats
+
+
+cdef struct Range:
+    int64_t first, count
+
+
+cdef struct Piece:
+    # One tile's share of an axis.
+    Range read, written
+    const char* table
+
+
+@cython.final
+cdef class Axis:
+    cdef Band band
+    cdef Form form
+    cdef int64_t tiles, scratch_bytes
+    cdef vector[char] tables
+    cdef vector[int64_t] starts
+
+    cdef Piece ranges(self, int64_t tile) noexcept nogil
+    cdef Piece piece(self, int64_t tile, char* scratch) noexcept nogil

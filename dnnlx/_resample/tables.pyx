@@ -1,0 +1,230 @@
+"""Writes the part of an axis's matrix that one tile needs, with offsets from the first cell that the tile reads."""
+
+cimport cython
+from libc.math cimport fabs
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t
+from libc.string cimport memset
+
+cdef enum:
+    MOST_LANES = 16
+    REMEMBERED = 8  # more than the outputs that share an input when an image shrinks
+
+
+cdef struct Totals:
+    # The sums of the latest outputs' antialiasing weights.
+    int64_t output[REMEMBERED]
+    double total[REMEMBERED]
+
+
+cdef inline int64_t floor_divide(int64_t a, int64_t b) noexcept nogil:
+    return a // b - (a % b < 0)
+
+
+cdef inline Range solve(int64_t least, int64_t most, int64_t step, int64_t size) noexcept nogil:
+    """The k from 0 to size - 1 with least <= k * step <= most."""
+    if not step:
+        return Range(0, size if least <= 0 <= most else 0)
+    cdef int64_t first = min(max(-floor_divide(-least, step), 0), size)
+    return Range(first, max(min(floor_divide(most, step) + 1, size) - first, 0))
+
+
+cdef inline Range inputs_of(const Band* b, int64_t first, int64_t last) noexcept nogil:
+    cdef int64_t inputs = b.writes if b.adjoint else b.reads
+    return solve(b.pitch * first + b.start - b.high, b.pitch * last + b.start - b.low, b.spacing, inputs)
+
+
+cdef inline Range reach(const Band* b, int64_t first, int64_t last) noexcept nogil:
+    """The cells that the results from `first` to `last` read."""
+    if not b.adjoint:
+        return inputs_of(b, first, last)
+    return solve(b.spacing * first - b.start + b.low, b.spacing * last - b.start + b.high, b.pitch, b.reads)
+
+
+cdef inline double curve(const Band* b, int64_t distance) noexcept nogil:
+    cdef double x = fabs(<double>distance) / b.unit, a = -0.5 if b.antialias else -0.75
+    if b.curve == LINEAR:
+        return max(1 - x, 0.0)
+    if x <= 1:
+        return (x - 1) * (((a + 2) * x - 1) * x - 1)
+    return a * (x - 1) * (x - 2) * (x - 2) if x < 2 else 0
+
+
+cdef double total_weight(const Band* b, int64_t o, Totals* totals) noexcept nogil:
+    cdef int64_t i, slot = o % REMEMBERED
+    cdef Range taps
+    if totals.output[slot] != o:
+        taps = inputs_of(b, o, o)
+        totals.output[slot], totals.total[slot] = o, 0
+        for i in range(taps.first, taps.first + taps.count):
+            totals.total[slot] += curve(b, b.pitch * o + b.start - b.spacing * i)
+    return totals.total[slot]
+
+
+cdef inline double weight(const Band* b, int64_t o, int64_t i, Totals* totals) noexcept nogil:
+    """Taps beyond an edge are left out of an antialiased mean; otherwise they fall on the edge's cell."""
+    if b.curve == NEAREST:
+        return 1
+    cdef int64_t distance = b.pitch * o + b.start - b.spacing * i
+    cdef double value = curve(b, distance)
+    if b.antialias:
+        return value / total_weight(b, o, totals)
+    if i == 0:
+        value += curve(b, distance + b.spacing) + curve(b, distance + 2 * b.spacing)
+    if i == (b.writes if b.adjoint else b.reads) - 1:
+        value += curve(b, distance - b.spacing) + curve(b, distance - 2 * b.spacing)
+    return value
+
+
+cdef void write_taps(const Band* b, const Form* form, const Piece* piece, Totals* totals, Tap* entry) noexcept nogil:
+    cdef int64_t result, cell
+    cdef Range cells
+    cdef Tap* tap
+    cdef double value
+    for result in range(piece.written.first, piece.written.first + piece.written.count):
+        cells, tap = reach(b, result, result), entry
+        for cell in range(cells.first, cells.first + cells.count):
+            value = weight(b, cell, result, totals) if b.adjoint else weight(b, result, cell, totals)
+            if value:
+                tap += 1
+                tap.offset = (cell - piece.read.first) * form.stride
+                if form.wide:
+                    tap.f64 = value
+                else:
+                    tap.f32 = <float>value
+        entry.offset = tap - entry
+        entry += 1 + form.taps
+
+
+cdef struct Lane:
+    # The taps that one lane of a vector still lacks, and its channel's offset within their pixels.
+    const Tap* tap
+    const Tap* end
+    int64_t channel
+
+
+cdef inline int64_t next_offset(const Lane* lane) noexcept nogil:
+    return lane.tap.offset + lane.channel if lane.tap != lane.end else INT64_MAX
+
+
+cdef inline int64_t write_round(const Form* form, Lane* lanes, int64_t start, char* table) noexcept nogil:
+    """Gives each lane its next tap, if that is in the window at `start`. Returns the lowest offset that is left."""
+    cdef int64_t j, place, lowest = INT64_MAX, words = 1 + form.wide, end = start + form.window * form.itemsize
+    cdef uint8_t* picks = <uint8_t*>table + 4 * words * form.lanes
+    memset(table, 0, 5 * words * form.lanes)
+    for j in range(form.lanes):
+        if next_offset(lanes + j) < end:
+            place = <unsigned>(next_offset(lanes + j) - start) // <unsigned>form.itemsize
+            if form.wide:
+                (<double*>table)[j] = lanes[j].tap.f64
+                picks[2 * j], picks[2 * j + 1] = PICKED + 2 * place, PICKED + 2 * place + 1
+            else:
+                (<float*>table)[j] = lanes[j].tap.f32
+                picks[j] = PICKED + place
+            lanes[j].tap += 1
+        lowest = min(lowest, next_offset(lanes + j))
+    return lowest
+
+
+cdef char* write_vector(const Form* form, Lane* lanes, int64_t last_start, char* table) noexcept nogil:
+    """Covers the lanes' taps with windows, each of which starts at the lowest tap left. Returns their end."""
+    cdef int64_t j, lowest = INT64_MAX
+    cdef Window* window
+    for j in range(form.lanes):
+        lowest = min(lowest, next_offset(lanes + j))
+    while True:
+        window, table = <Window*>table, table + sizeof(Window)
+        window.offset, window.rounds = min(0 if lowest == INT64_MAX else lowest, last_start), 0
+        while lowest < window.offset + form.window * form.itemsize:
+            lowest = write_round(form, lanes, window.offset, table)
+            table += 5 * (1 + form.wide) * form.lanes
+            window.rounds += 1
+        window.last = lowest == INT64_MAX
+        if window.last:
+            return table
+
+
+cdef char* write_windows(const Band* b, const Form* form, const Piece* piece, Tap* entry, char* table) noexcept nogil:
+    cdef Lane lanes[MOST_LANES]
+    cdef const Tap* end = entry + piece.written.count * (1 + form.taps)
+    cdef int64_t j, channel = 0, last_start = INT64_MAX
+    if form.bounded:
+        last_start = (b.reads - piece.read.first) * form.stride - form.window * form.itemsize
+    while entry != end:
+        for j in range(form.lanes):
+            lanes[j] = Lane(entry + 1, entry + 1 + entry.offset, channel) if entry != end else Lane(NULL, NULL, 0)
+            channel += form.itemsize
+            if channel == form.stride and entry != end:
+                channel, entry = 0, entry + 1 + form.taps
+        table = write_vector(form, lanes, last_start, table)
+    return table
+
+
+cdef int64_t write_table(const Band* b, const Form* form, Piece* piece, Totals* totals, char* memory) noexcept nogil:
+    """Points the piece to its table, within `memory`, and returns the table's size."""
+    write_taps(b, form, piece, totals, <Tap*>memory)
+    if not form.window:
+        piece.table = memory
+        return form.taps_bytes
+    piece.table = memory + form.taps_bytes
+    return write_windows(b, form, piece, <Tap*>memory, memory + form.taps_bytes) - piece.table
+
+
+cdef bint is_inside(const Band* b, const Form* form, const Piece* piece) noexcept nogil:
+    """Whether no edge of the axis bears on the piece's table."""
+    cdef int64_t margin = (b.high - b.low) // b.spacing + 2 if b.adjoint else 0
+    return (
+        0 < piece.read.first and piece.read.first + piece.read.count + form.window < b.reads
+        and margin <= piece.written.first <= b.writes - form.tile - margin
+    )
+
+
+@cython.final
+cdef class Axis:
+    """An axis cut into tiles. It keeps their tables if the plan says so; otherwise each task writes its own."""
+
+    def __init__(self, band, form):
+        cdef vector[char] memory
+        cdef Totals totals
+        cdef Piece piece
+        cdef int64_t tile, size, shared = -1
+        self.band, self.form = band._asdict(), form._asdict()
+        self.tiles = (self.band.writes + self.form.tile - 1) // self.form.tile
+        if not self.form.kept:
+            self.scratch_bytes = self.form.taps_bytes + self.form.windows_bytes
+            return
+        memory.resize(self.form.taps_bytes + self.form.windows_bytes)
+        memset(&totals, -1, sizeof(totals))
+        for tile in range(self.tiles):
+            piece = self.ranges(tile)
+            repeats = self.form.repeats and is_inside(&self.band, &self.form, &piece)
+            if repeats and shared >= 0:
+                self.starts.push_back(shared)
+                continue
+            self.starts.push_back(self.tables.size())
+            shared = self.starts.back() if repeats else shared
+            size = write_table(&self.band, &self.form, &piece, &totals, memory.data())
+            self.tables.insert(self.tables.end(), <char*>piece.table, <char*>piece.table + size)
+        self.tables.shrink_to_fit()
+
+    cdef Piece ranges(self, int64_t tile) noexcept nogil:
+        cdef Piece piece
+        cdef int64_t first = tile * self.form.tile
+        piece.written = Range(first, min(self.form.tile, self.band.writes - first))
+        if self.tiles == 1:
+            piece.read = Range(0, self.band.reads)
+        elif not self.form.taps:
+            piece.read = piece.written
+        else:
+            piece.read = reach(&self.band, first, first + piece.written.count - 1)
+        piece.table = NULL
+        return piece
+
+    cdef Piece piece(self, int64_t tile, char* scratch) noexcept nogil:
+        cdef Piece piece = self.ranges(tile)
+        cdef Totals totals
+        if self.form.kept:
+            piece.table = self.tables.data() + self.starts[tile]
+        elif self.form.taps:
+            memset(&totals, -1, sizeof(totals))
+            write_table(&self.band, &self.form, &piece, &totals, scratch)
+        return piece
