@@ -15,6 +15,8 @@ class Descriptor:
     quant: Quant | None
     dst_shape: tuple[int, ...]
     dst_dtype: DType
+    def _begin(self, post_ops: Any = (), quant: Quant | None = None) -> None: ...
+    def _end(self, epilogue: Epilogue, **arguments: Any) -> None: ...
 
 class Primitive:
     desc: Descriptor

@@ -80,7 +80,7 @@ class Planner:
         """Every order of the axes that change, with each way to treat the width and to fuse two neighbours."""
         changing = [axis for axis, band in enumerate(self.p.bands) if band.changes]
         windows = [0, self.lanes, 2 * self.lanes][: 3 if self.machine.has("avx512") else 2]
-        groupings = [[(axis,) for axis in changing] or [()]]
+        groupings: list[list[tuple[int, ...]]] = [[(axis,) for axis in changing] or [()]]
         groupings += [
             [pair, *((axis,) for axis in changing if axis not in pair)]
             for pair in ((D, H), (H, W))
@@ -244,7 +244,8 @@ class Planner:
         for number, (step, after) in enumerate(zip(route, sizes[1:], strict=True)):
             row = after[W] * p.channels if tile[W] == self.whole[W] else 0
             n = 0 if step.window else p.channels if W in step.axes else row
-            stages.append(Stage(*step, p.sum_type if number else p.src_type, *strides[number : number + 2], end, n))
+            src_type = p.sum_type if number else p.src_type
+            stages.append(Stage(step.axes, step.window, src_type, strides[number], strides[number + 1], end, n))
             if number < len(route) - 1:
                 end += round_up(self.buffer_bytes(after), LINE) + 2 * LINE  # a window may reach beyond the last row
         return Plan(tuple(stages), tuple(self.form(axis, tile[axis], stages) for axis in (D, H, W)), end, cycles)
