@@ -10,6 +10,8 @@ from ._core.kernels import isa
 from ._core.primitive import cache_clear, cache_info
 from ._core.threads import flush_denormals, get_num_threads, set_num_threads
 from ._core.values import Quant
+from ._pool.descriptor import PoolDesc
+from ._pool.drivers import Pool, PoolBackward, pool, pool_backward
 from ._resample.desc import ResampleDesc
 from ._resample.primitives import Resample, ResampleBackward, resample, resample_backward
 
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Pool",
+    "PoolBackward",
+    "PoolDesc",
     "Quant",
     "Resample",
     "ResampleBackward",
@@ -31,6 +36,8 @@ __all__ = [
     "flush_denormals",
     "get_num_threads",
     "isa",
+    "pool",
+    "pool_backward",
     "post",
     "reference",
     "resample",

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 Padding = tuple[tuple[int, int], ...]
 
 
@@ -17,6 +19,12 @@ def integer(value: Any, name: str, least: int = 1) -> int:
     if not least <= number < 2**31:
         raise ValueError(f"{name} must be from {least} to 2**31 - 1, got {number}")
     return number
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def is_sequence(value: Any) -> bool:

@@ -36,6 +36,9 @@ cdef extern from * namespace "dnnlx":
     int64_t cache_bytes(int level)
     NativeKernel make_kernel(Isa, native.BrgemmSpec) except +
     NativeKernel make_kernel(Isa, native.BrdgmmSpec) except +
+    NativeKernel make_kernel(Isa, native.PoolSpec) except +
+    NativeKernel make_kernel(Isa, native.PoolRowsSpec) except +
+    NativeKernel make_kernel(Isa, native.PoolBackwardSpec) except +
     NativeKernel make_kernel(Isa, native.ReorderSpec) except +
     NativeKernel make_kernel(Isa, native.ResampleSpec) except +
     NativeKernel make_kernel(Isa, native.TransformSpec) except +
@@ -56,6 +59,12 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.BrgemmSpec>fields)
         elif family == "BrdgmmSpec":
             self.native = make_kernel(<Isa>isa, <native.BrdgmmSpec>fields)
+        elif family == "PoolSpec":
+            self.native = make_kernel(<Isa>isa, <native.PoolSpec>fields)
+        elif family == "PoolRowsSpec":
+            self.native = make_kernel(<Isa>isa, <native.PoolRowsSpec>fields)
+        elif family == "PoolBackwardSpec":
+            self.native = make_kernel(<Isa>isa, <native.PoolBackwardSpec>fields)
         elif family == "ReorderSpec":
             self.native = make_kernel(<Isa>isa, <native.ReorderSpec>fields)
         elif family == "ResampleSpec":

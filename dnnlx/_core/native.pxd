@@ -143,6 +143,48 @@ cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
         Output output
 
 
+cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
+    struct Windows:
+        flag average
+        Type type
+        int64_t n
+        int tile_rows, tile_vectors
+        vector[int64_t] strides
+        int64_t step
+
+    struct PoolSpec:
+        Windows windows
+        Type packed
+        int64_t sum_block
+        flag fills
+        EpilogueDesc epilogue
+
+    struct PoolRowsSpec:
+        flag average, count_padding
+        Type type
+        int channels, pixels
+        int64_t width, padded_width, window, stride, start, outputs
+        vector[int64_t] strides
+        EpilogueDesc epilogue
+
+    struct PoolBackwardSpec:
+        Windows windows
+        Type dy_type, sum_type
+        int64_t dy_step, sum_step
+        vector[int64_t] sum_strides
+        flag whole_vectors
+
+    struct PoolArgs:
+        const char* src
+        int64_t m
+        int64_t taps[3]
+        double divisor, padded
+        const char* fill
+        const char* dy
+        char* sums
+        Output output
+
+
 cdef extern from "dnnlx/threads.hpp" namespace "dnnlx" nogil:
     ctypedef void (*Task)(void* context, int64_t index, char* scratch) noexcept nogil
 

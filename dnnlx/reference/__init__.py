@@ -13,11 +13,14 @@ with an oracle for each primitive, which gives the sums; `frame` and `epilogue` 
         return answer(pool_sums, PoolDesc(x, size, out=out, **options), x, out=out)
 """
 
+from .pooling import pool, pool_backward
 from .resampling import resample, resample_backward
 from .verification import MismatchError, verify
 
 __all__ = [
     "MismatchError",
+    "pool",
+    "pool_backward",
     "resample",
     "resample_backward",
     "verify",

@@ -26,6 +26,8 @@ class Generator : public Xbyak::CodeGenerator {
     };
 
   public:
+    using Type = dnnlx::Type;  // Xbyak has a private one of its own
+
     // Gives back the registers and stack memory that were taken during its life.
     class Scope {
       public:

@@ -169,6 +169,41 @@ void Vec::select(const Reg& to, const Reg& a, Comparison is, const Source& b, co
     g.vblendvps(to, otherwise, then, mask);
 }
 
+void Vec::max_keeping_nan(const Reg& acc, const Reg& x) {
+    if (evex) {
+        wide ? g.vcmpordpd(g.k2, acc, acc) : g.vcmpordps(g.k2, acc, acc);
+        return max(acc | g.k2, acc, x);
+    }
+    const Generator::Scope scope(g);
+    const Reg nan = g.reg();  // all ones, which is a NaN
+    wide ? g.vcmpunordpd(nan, acc, acc) : g.vcmpunordps(nan, acc, acc);
+    max(acc, acc, x);
+    g.vorps(acc, acc, nan);
+}
+
+void Vec::max_packed(const Reg& acc, const Reg& x, Type type) {
+    if (size_of(type) == 1) return type == U8 ? g.vpmaxub(acc, acc, x) : g.vpmaxsb(acc, acc, x);
+    type == U16 ? g.vpmaxuw(acc, acc, x) : g.vpmaxsw(acc, acc, x);
+}
+
+void Vec::take_where_equal_or_nan(const Reg& x, const Reg& wanted, const Reg& from) {
+    if (evex) {
+        wide ? g.vcmpordpd(g.k2, x, x) : g.vcmpordps(g.k2, x, x);
+        wide ? g.vcmpneqpd(g.k2 | g.k2, x, wanted) : g.vcmpneqps(g.k2 | g.k2, x, wanted);
+        move(x, from);
+        wide ? g.vmovapd(from | g.k2 | g.T_z, from) : g.vmovaps(from | g.k2 | g.T_z, from);
+    } else {
+        const Generator::Scope scope(g);
+        const Reg kept = g.reg();
+        wide ? g.vcmpordpd(kept, x, x) : g.vcmpordps(kept, x, x);
+        wide ? g.vcmpneqpd(x, x, wanted) : g.vcmpneqps(x, x, wanted);
+        g.vandps(kept, kept, x);
+        move(x, from);
+        g.vandps(from, from, kept);
+    }
+    g.vxorps(x, x, from);
+}
+
 void Vec::dot(Dot kind, const Reg& acc, const Reg& a, const Source& b) {
     const bool vnni = g.isa == AVX2_VNNI || g.isa >= AVX512_VNNI;
     const auto encoding = evex ? Xbyak::EvexEncoding : Xbyak::VexEncoding;

@@ -40,6 +40,7 @@ class Vec {
     void load_bits(const Reg& to, const RegExp& from, bool tail = false);
     void store_bits(const RegExp& to, const Reg& from, bool tail = false);
     void broadcast_bits(const Reg& to, const RegExp& from);
+    void broadcast_double(const Reg& to, const RegExp& from);
     // Converts elements of `type` to floats, or to int32 if `integer`.
     void load(const Reg& to, const RegExp& from, Type type, bool integer, bool tail = false);
     void broadcast(const Reg& to, const RegExp& from, Type type, bool integer);
@@ -67,6 +68,13 @@ class Vec {
 
     enum Comparison { EQUAL = 0x00, UNORDERED = 0x03, LESS = 0x11, LESS_EQUAL = 0x12 };
     void select(const Reg& to, const Reg& a, Comparison is, const Source& b, const Reg& then, const Reg& otherwise);
+
+    // acc = max(acc, x), which is NaN if either is.
+    void max_keeping_nan(const Reg& acc, const Reg& x);
+    // acc = max(acc, x) on whole registers of 8-bit or 16-bit integers.
+    void max_packed(const Reg& acc, const Reg& x, Type type);
+    // Where x is `wanted` or NaN, moves `from` to x and leaves zero behind; elsewhere x becomes zero.
+    void take_where_equal_or_nan(const Reg& x, const Reg& wanted, const Reg& from);
 
     // acc += a . b in each lane. With AVX-512, `b` may be a broadcast from memory except for DOT_U8S8.
     void dot(Dot kind, const Reg& acc, const Reg& a, const Source& b);

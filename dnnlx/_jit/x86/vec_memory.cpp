@@ -23,6 +23,14 @@ void Vec::broadcast_bits(const Reg& to, const RegExp& from) {
     wide ? g.vbroadcastsd(to, g.ptr[from]) : g.vbroadcastss(to, g.ptr[from]);
 }
 
+void Vec::broadcast_double(const Reg& to, const RegExp& from) {
+    if (wide) return broadcast_bits(to, from);
+    const auto x = part(to, 16);
+    g.vmovsd(x, g.qword[from]);
+    g.vcvtsd2ss(x, x, x);
+    g.vbroadcastss(to, x);
+}
+
 // AVX2 cannot mask elements narrower than a lane, so they move one by one.
 void Vec::for_tail_lanes(const std::function<void(int)>& body) {
     Label done;

@@ -1,0 +1,1 @@
+"""Max and average pooling: `descriptor` checks, `plan` chooses, `drivers` loops."""

@@ -1,0 +1,166 @@
+"""Pooling against the reference, at every instruction set, in every layout and type."""
+
+import numpy as np
+import pytest
+from helpers import assert_same, full_range, guarded, small_integers
+from ml_dtypes import bfloat16
+
+import dnnlx
+from dnnlx import post
+
+FLOATS = [np.float32, np.float64, bfloat16, np.float16]
+INTEGERS = [np.uint8, np.int8, np.int16, np.uint16, np.int32]
+MODES = ["max", "avg"]
+
+
+def channels_last(x):
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
+
+
+def random_problem(rng, dtype):
+    """A tensor that touches an inaccessible page, and the options of a window that fits it."""
+    axes = rng.integers(1, 4)
+    extents = rng.integers(1, (90, 24, 9)[axes - 1], axes)
+    size = [int(rng.integers(1, min(extent + 2, rng.choice([4, 4, 12])))) for extent in extents]
+    padding = [
+        (int(rng.integers(k)), int(rng.integers(k > extent, k))) for k, extent in zip(size, extents, strict=True)
+    ]
+    shape, layout = (rng.integers(1, 3), rng.choice([1, 2, 3, 4, 9, 17, 32, 70]), *extents), None
+    order = rng.choice(["first", "last", "blocked"], p=[0.4, 0.45, 0.15])
+    if order == "blocked":
+        block = rng.choice([8, 16])
+        shape, layout = (shape[0], rng.integers(1, 4), *extents, block), f"nC{'dhw'[-axes:]}{block}c"
+    x = full_range(rng, shape, dtype) if dtype in INTEGERS else (rng.integers(-40, 40, shape) / 7).astype(dtype)
+    options = {
+        "size": size,
+        "stride": rng.integers(1, 5, axes).tolist() if rng.random() < 0.8 else None,
+        "padding": padding,
+        "ceil_mode": rng.random() < 0.5,
+        "count_include_pad": rng.random() < 0.5,
+        "layout": layout,
+    }
+    return guarded(channels_last(x) if order == "last" else x, rng.choice(["start", "end"])), options
+
+
+def guarded_like(array):
+    return guarded(np.full_like(array, 91))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
+def test_forward_on_random_problems(isa, dtype, mode):
+    rng = np.random.default_rng(list(f"{isa}{dtype}{mode}".encode()))
+    for _ in range(30 if dtype == np.float32 else 8):
+        x, options = random_problem(rng, dtype)
+        expected = dnnlx.reference.pool(x, mode=mode, **options)
+        if dtype in INTEGERS:
+            assert_same(dnnlx.pool(x, mode=mode, out=guarded_like(expected), **options), expected)
+        else:
+            with dnnlx.verify():
+                dnnlx.pool(x, mode=mode, out=guarded_like(expected), **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [*FLOATS, np.uint8])
+def test_backward_on_random_problems(isa, dtype, mode):
+    rng = np.random.default_rng(list(f"{isa}{dtype}{mode}".encode()))
+    for _ in range(30 if dtype == np.float32 else 6):
+        x, options = random_problem(rng, dtype)
+        dy = guarded(np.empty_like(dnnlx.reference.pool(x, **options), dtype if dtype in FLOATS else np.float32))
+        dy[...] = rng.standard_normal(dy.shape)
+        with dnnlx.verify():
+            dnnlx.pool_backward(x, dy, mode=mode, out=guarded_like(x.astype(dy.dtype)), **options)
+
+
+LARGE = {
+    "overlapping": ((1, 20, 70, 66), {"size": 3, "stride": 2, "padding": 1}),
+    "signal": ((1, 2, 30011), {"size": 5, "stride": 3, "padding": [(4, 2)], "ceil_mode": True}),
+    "gaps": ((1, 3, 12, 40, 41), {"size": 2, "stride": (5, 3, 4)}),
+    "global": ((1, 300, 7, 7), {"size": 7}),
+    "global_planes": ((2, 3, 150, 131), {"size": (150, 131)}),
+    "wide": ((1, 5, 9, 700), {"size": (2, 300), "stride": (1, 50), "padding": "same"}),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+@pytest.mark.parametrize("name", LARGE)
+def test_problems_of_many_tiles(isa, name, arrange, mode):
+    shape, options = LARGE[name]
+    x = guarded(arrange(np.random.default_rng(0).standard_normal(shape, np.float32)))
+    with dnnlx.verify():
+        dnnlx.pool_backward(x, dnnlx.pool(x, mode=mode, **options), mode=mode, **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_epilogue(isa, dtype, mode):
+    rng = np.random.default_rng(1)
+    for _ in range(10):
+        x, options = random_problem(rng, dtype)
+        y = dnnlx.pool(x, **options)
+        channels = x.shape[1] * (x.shape[-1] if options["layout"] else 1)
+        each = channels if rng.random() < 0.6 else ()
+        quant = dnnlx.Quant(0.5, rng.integers(0, 200, each), dst_scale=rng.uniform(1, 2, each), dst_zero_point=3)
+        steps = [post.add(small_integers(rng, y.shape, np.float32)), post.sum(), post.relu(0.5)]
+        with dnnlx.verify():
+            dnnlx.pool(x, mode=mode, post_ops=steps, quant=quant, out=y.astype(np.int8), **options)
+            steps = [post.add(rng.random(each, np.float32)), post.sum()]
+            dnnlx.pool_backward(x, y, mode=mode, post_ops=steps, out=x.astype(np.float32), **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_and_inf_spoil_only_their_windows(isa, dtype, mode):
+    rng = np.random.default_rng(2)
+    for _ in range(5):
+        x, options = random_problem(rng, dtype)
+        for special in (np.nan, np.inf, -np.inf):
+            x[rng.random(x.shape) < 0.04] = special
+        with dnnlx.verify():
+            dnnlx.pool_backward(x, dnnlx.pool(x, mode=mode, **options), mode=mode, **options)
+
+
+def test_max_ignores_padding(isa):
+    for lowest in (np.float32(-np.inf), np.int8(-128), np.int32(-(2**31))):
+        for shape in ((1, 1, 40), (1, 20, 3)):
+            x = channels_last(np.full(shape, lowest))
+            assert_same(dnnlx.pool(x, 3, stride=1, padding=1), x)
+
+
+def test_first_maximum_takes_the_gradient(isa):
+    x = np.float32([[1, 7, 7], [-np.inf, -np.inf, -np.inf], [9, np.nan, np.nan]])
+    dx = dnnlx.pool_backward(x, np.float32([[np.inf], [2], [3]]), 3, layout="cw")
+    assert_same(dx, np.float32([[0, np.inf, 0], [2, 0, 0], [0, 3, 0]]))
+
+
+def test_integer_averages_round_half_to_even(isa):
+    x = np.zeros((6, 6), np.int8)
+    x[:, 0] = [3, 9, 15, -3, -9, -15]
+    assert dnnlx.pool(x, 6, mode="avg", layout="cw").ravel().tolist() == [0, 2, 2, 0, -2, -2]
+
+
+def test_int32_is_not_rounded_through_float32(isa):
+    x = np.int32([2**31 - 1, 2**31 - 3])
+    assert [dnnlx.pool(x, 2, mode=mode, layout="w").item() for mode in MODES] == [2**31 - 1, 2**31 - 2]
+
+
+def test_padding_holds_the_zero_point(isa):
+    x, quant = np.full((3, 3), 137, np.uint8), dnnlx.Quant(src_zero_point=128)
+    y = dnnlx.pool(x, 3, mode="avg", stride=1, padding=1, count_include_pad=True, layout="hw", quant=quant)
+    assert y.tolist() == [[4, 6, 4], [6, 9, 6], [4, 6, 4]]
+
+
+@pytest.mark.parametrize("layout", ["cw", "wc"])
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_long_averages_stay_accurate(isa, dtype, layout):
+    x = np.full((2, 500_000) if layout == "cw" else (500_000, 2), 1.1, dtype)
+    y = dnnlx.pool(x, 500_000, mode="avg", layout=layout)
+    np.testing.assert_allclose(y.astype(float), float(x[0, 0]), rtol=2e-5)
+
+
+def test_offsets_beyond_32_bits():
+    x = np.zeros((1, 513, 512, 256, 32), np.uint8)  # pages that are never touched take no memory
+    x[0, -1, -1, -1, -1] = 7
+    y = dnnlx.pool(x, 1, stride=(512, 511, 255), layout="ndhwc")
+    assert y.ravel().tolist() == [0] * 255 + [7]
