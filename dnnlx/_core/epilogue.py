@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .arrays import TensorDesc
 from .dtypes import BYTES, F32, F64, NATIVE, S32, DType, is_integer, readable, real_dtype
-from .formulas import EXACT_ON_INTEGERS, FORMULAS
+from .formulas import EXACT_ON_INTEGERS, add, apply, subtract
 from .kernels import EpilogueSpec, Operand, Spread
 from .program import Value, lower, read
 from .values import QUANT_FIELDS, PostOp, Quant
@@ -134,7 +134,7 @@ class Epilogue:
                 raise ValueError(f"{name} must be a scalar or have shape {fits}; got shape {shape}")
             if name == "src_scale" and reach == Reach.CHANNEL and self.products:
                 raise ValueError(f"src_scale must be a scalar, since the sum runs over its channels; got shape {shape}")
-            exact = name.endswith("point") and self.sums == S32
+            exact = name.endswith("point") and (self.sums == S32 or (self.sums == F32 and shape is not None))
             self.slots.append(Slot(name, QUANT, index, reach, S32 if exact else self.real, shape))
 
     def _add_post_op(self, step: int, op: PostOp) -> None:
@@ -191,9 +191,10 @@ class Epilogue:
         def quant(name: str, exact: bool = False) -> Value | None:
             return operand(QUANT, QUANT_FIELDS.index(name), exact)
 
-        x = sums
-        if zero_point := quant("src_zero_point", x.integer):
-            x = x - zero_point
+        # int32 saturates, so a value on its way to a float result leaves it early. Only a bias wraps with the sum.
+        x, whole = sums, is_integer(self.dst.dtype)
+        if zero_point := quant("src_zero_point", x.integer and whole):
+            x = subtract(x, zero_point)
         src_scale, weight_scale = quant("src_scale"), quant("weight_scale")
         if scale := src_scale * weight_scale if src_scale and weight_scale else src_scale or weight_scale:
             x = x * scale
@@ -203,15 +204,16 @@ class Epilogue:
             values = [operand(step, index) for index in range(count)]
             if has_operand:
                 _, scale, zero_point = values
-                y = operand(step, 0, x.integer and name in EXACT_ON_INTEGERS and not scale and not zero_point)
+                exact = x.integer and whole and name in EXACT_ON_INTEGERS and not scale and not zero_point
+                y = operand(step, 0, exact)
                 assert y
                 y = y - zero_point if zero_point else y
                 values = [y * scale if scale else y]
-            x = FORMULAS[name](x, self.real, *values)
+            x = apply(name, x, self.real, *values)
         if scale := quant("dst_scale"):
             x = x / scale
-        if zero_point := quant("dst_zero_point", x.integer):
-            x = x + zero_point
+        if zero_point := quant("dst_zero_point", x.integer and whole):
+            x = add(x, zero_point)
         return x
 
     def spec(

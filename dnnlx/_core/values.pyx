@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from libc.math cimport isfinite
 from libcpp.string cimport string
 
 import numpy as np
@@ -49,10 +50,12 @@ cdef class PostOp:
 
     def __cinit__(self, str name not None, tuple values not None=(), bint has_operand=False, read_as=None):
         self.name, self.values, self.has_operand, self.read_as = name, values, has_operand, read_as
-        key_option(self.key, name)
+        self.key = name.encode()
+        self.key.push_back(c":")
         key_option(self.key, read_as)
         for value in values:
             key_form(self.key, value)
+        self.key.push_back(c",")
 
     def __reduce__(self):
         return PostOp, (self.name, self.values, self.has_operand, self.read_as)
@@ -69,8 +72,8 @@ cdef class PostOp:
 
 cpdef object checked_scale(object value, str name):
     """None, a float, or a read-only float64 copy."""
-    if value is None:
-        return None
+    if value is None or (type(value) is float and isfinite(value) and value != 0):
+        return value
     array = as_array(value, name)
     real_dtype(array.dtype, name)
     array = array.astype(F64, order="C")
@@ -82,15 +85,24 @@ cpdef object checked_scale(object value, str name):
 
 cpdef object checked_zero_point(object value, str name):
     """None, a float that holds an integer, or a read-only int32 copy."""
-    real = checked_scale(value, name)
-    if real is None:
+    if value is None:
         return None
+    if type(value) is int and -2147483647 <= value <= 2147483647:
+        return float(value)
+    real = checked_scale(value, name)
     if np.any(real != np.rint(real)) or np.any(np.abs(real) >= 2**31):
         raise ValueError(f"{name} must hold integers that fit int32, got {value!r}")
     if type(real) is not float:
         real = real.astype(S32)
         real.flags.writeable = False
     return real
+
+
+def binary(str name, operand, scale, zero_point):
+    """The post-op `name` on an operand. An array is not copied: each call reads it afresh."""
+    value = float(operand) if isinstance(operand, (int, float)) else as_array(operand, "operand")
+    values = (value, checked_scale(scale, "scale"), checked_zero_point(zero_point, "zero_point"))
+    return PostOp.__new__(PostOp, name, values, True)
 
 
 @cython.final
@@ -104,11 +116,11 @@ cdef class Quant:
         self, src_scale=None, src_zero_point=None, weight_scale=None, weight_zero_point=None, dst_scale=None,
         dst_zero_point=None,
     ):
-        given = (src_scale, src_zero_point, weight_scale, weight_zero_point, dst_scale, dst_zero_point)
-        self.values = tuple([
-            checked_scale(value, name) if name.endswith("scale") else checked_zero_point(value, name)
-            for name, value in zip(QUANT_FIELDS, given)
-        ])
+        self.values = (
+            checked_scale(src_scale, "src_scale"), checked_zero_point(src_zero_point, "src_zero_point"),
+            checked_scale(weight_scale, "weight_scale"), checked_zero_point(weight_zero_point, "weight_zero_point"),
+            checked_scale(dst_scale, "dst_scale"), checked_zero_point(dst_zero_point, "dst_zero_point"),
+        )
         self.singles = tuple([
             value.astype(F32) if type(value) is cnp.ndarray and value.dtype == F64 else value for value in self.values
         ])
