@@ -12,6 +12,7 @@ from ._core.threads import flush_denormals, get_num_threads, set_num_threads
 from ._core.values import Quant
 from ._pool.descriptor import PoolDesc
 from ._pool.drivers import Pool, PoolBackward, pool, pool_backward
+from ._reorder.driver import Reorder, ReorderDesc, reorder
 from ._resample.desc import ResampleDesc
 from ._resample.primitives import Resample, ResampleBackward, resample, resample_backward
 
@@ -26,6 +27,8 @@ __all__ = [
     "PoolBackward",
     "PoolDesc",
     "Quant",
+    "Reorder",
+    "ReorderDesc",
     "Resample",
     "ResampleBackward",
     "ResampleDesc",
@@ -40,6 +43,7 @@ __all__ = [
     "pool_backward",
     "post",
     "reference",
+    "reorder",
     "resample",
     "resample_backward",
     "set_num_threads",

@@ -14,6 +14,7 @@ with an oracle for each primitive, which gives the sums; `frame` and `epilogue` 
 """
 
 from .pooling import pool, pool_backward
+from .reordering import reorder
 from .resampling import resample, resample_backward
 from .verification import MismatchError, verify
 
@@ -21,6 +22,7 @@ __all__ = [
     "MismatchError",
     "pool",
     "pool_backward",
+    "reorder",
     "resample",
     "resample_backward",
     "verify",

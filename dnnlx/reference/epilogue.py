@@ -46,7 +46,7 @@ def steps_of(
 
     steps, given, exact = [], epilogue.given, epilogue.sums == S32
     if "src_zero_point" in given and not epilogue.products:
-        steps.append(Step("sub", operand(quant.src_zero_point), wraps=exact))
+        steps.append(Step("sub", operand(quant.src_zero_point)))
     if given & {"src_scale", "weight_scale"}:
         steps.append(Step("mul", operand(quant.src_scale) * operand(quant.weight_scale)))
     if epilogue.bias is not None:
