@@ -63,9 +63,18 @@ void with_lanes(Type lane_type, Body body) {
     lane_type == F32 ? body(float()) : lane_type == F64 ? body(double()) : body(int32_t());
 }
 
+// Rounds to odd, so that a second rounding to fewer digits gives what a single one would.
+float sticky_float(double value) {
+    const auto nearest = static_cast<float>(value);
+    if (nearest == value || value != value) return nearest;
+    return bit_cast<float>((bit_cast<uint32_t>(nearest) - (std::fabs(nearest) > std::fabs(value))) | 1);
+}
+
 template <class To, class From>
 To convert(From value) {
-    if constexpr (!std::is_integral_v<To>) {
+    if constexpr (std::is_class_v<To> && std::is_same_v<From, double>) {
+        return To(sticky_float(value));
+    } else if constexpr (!std::is_integral_v<To>) {
         return To(static_cast<std::conditional_t<std::is_class_v<To>, float, To>>(value));
     } else if constexpr (std::is_integral_v<From>) {
         return static_cast<To>(
