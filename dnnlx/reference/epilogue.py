@@ -42,7 +42,9 @@ def steps_of(
     def operand(value: Any) -> Any:
         array = as_array(value, "an operand")
         array = (array if is_integer(array.dtype) else array.astype(epilogue.real)).astype(F64)
-        return array.item() if array.size == 1 else per_channel(array) if array.ndim == 1 else array
+        if array.size == 1:
+            return array.item()
+        return per_channel(array) if array.shape == (epilogue.result.channels,) else array
 
     steps, given, exact = [], epilogue.given, epilogue.sums == S32
     if "src_zero_point" in given and not epilogue.products:
