@@ -23,11 +23,15 @@ cdef class Packer:
     cdef Kernel fetch, finish, survey
     cdef vector[int64_t] taps
     cdef int64_t src_size, size, group, columns, depth, width, matrices, panel_count, stored_taps, merge, points
-    cdef int64_t column_stride, k_stride, matrix_stride, fetch_depth, fetches, sums_at, scratch_bytes
+    cdef int64_t column_stride, k_stride, matrix_stride, zero_point_stride, fetch_depth, fetches, sums_at, scratch_bytes
     cdef bint rows_of_k, transforms, sums_columns
 
     cdef Packed pack(self, object w, object zero_point)
     cdef bint pack_rows(
         self, const char* w, const int32_t* zero_point, char* packed, int64_t panel, int64_t first, char* scratch
+    ) noexcept nogil
+    cdef bint pack_block(
+        self, const char* w, const int32_t* zero_point, int64_t panel, int64_t first, int64_t depth, char* to,
+        char* scratch,
     ) noexcept nogil
     cdef bint survey_panel(self, char* packed, int64_t panel, char* scratch) noexcept nogil

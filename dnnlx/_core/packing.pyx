@@ -49,6 +49,7 @@ cdef class Packer:
         self.columns, self.depth, self.width = panels.columns, panels.depth, panels.width
         self.column_stride, self.k_stride = panels.column_stride, panels.k_stride
         self.matrices, self.matrix_stride = panels.matrices, panels.matrix_stride
+        self.zero_point_stride = 0 if panels.shared_zero_point else panels.columns
         self.stored_taps, self.merge, self.points = panels.stored_taps, panels.merge, panels.points
         self.step_bytes, self.point_bytes, self.panel_bytes = panels.step_bytes, panels.point_bytes, panels.panel_bytes
         self.panel_count, self.sums_at, self.nbytes = panels.panels, panels.sums_at, panels.nbytes
@@ -95,9 +96,15 @@ cdef class Packer:
         self, const char* w, const int32_t* zero_point, char* packed, int64_t panel, int64_t first, char* scratch
     ) noexcept nogil:
         """Packs `fetch_depth` steps of k from `first` on, of one panel (counted across matrices) of `packed`."""
-        cdef int64_t depth = min(self.fetch_depth, self.depth - first), row_bytes = self.width * self.size
-        cdef int64_t rows = depth * self.stored_taps
-        cdef char* to = packed + panel * self.panel_bytes + first * row_bytes
+        cdef char* to = packed + panel * self.panel_bytes + first * self.width * self.size
+        return self.pack_block(w, zero_point, panel, first, min(self.fetch_depth, self.depth - first), to, scratch)
+
+    cdef bint pack_block(
+        self, const char* w, const int32_t* zero_point, int64_t panel, int64_t first, int64_t depth, char* to,
+        char* scratch,
+    ) noexcept nogil:
+        """Packs at most `fetch_depth` steps of k of one panel to any place."""
+        cdef int64_t row_bytes = self.width * self.size, rows = depth * self.stored_taps
         cdef int64_t* table = <int64_t*>(scratch + (rows + 1) * self.width * 8)
         if self.finish is None and self.stored_taps == 1:
             fetch_rows(self, w, zero_point, panel, first, depth, to)
@@ -134,7 +141,7 @@ cdef void fetch_rows(
     cdef ReorderArgs args
     args.src = w + (matrix * p.matrix_stride + column * p.column_stride + first * p.k_stride) * p.src_size
     args.m, args.n = p.stored_taps * (depth if p.rows_of_k else 1), min(p.width, p.columns - column)
-    args.output = Output(to, <const void* const*>&zero_point, 0, first, matrix * p.columns + column)
+    args.output = Output(to, <const void* const*>&zero_point, 0, first, matrix * p.zero_point_stride + column)
     if args.n < p.width:
         memset(to, 0, depth * p.stored_taps * p.width * p.size)
     for _k in range(1 if p.rows_of_k else depth):

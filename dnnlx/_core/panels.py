@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from .dtypes import S16, S32, U8, U16, DType, is_integer
+from .dtypes import S32, U8, U16, DType, is_integer
 from .kernels import (
     BrgemmSpec,
     Dot,
@@ -66,6 +66,7 @@ class Panels(NamedTuple):
     merge: int = 1
     transform: tuple[TransformAxis, ...] = ()
     zero_point: Spread | None = None  # int32, subtracted: SCALAR, PER_COLUMN (across matrices) or PER_ROW (of k)
+    shared_zero_point: bool = False  # PER_COLUMN starts again in each matrix
     survey: Dot | None = None  # finds whether floats are finite; for U8S8, appends each column's int32 sum
     arrange: Callable[[Any], Any] | None = None  # rewrites w first, where no strides describe it
 
@@ -124,8 +125,9 @@ class Panels(NamedTuple):
         lanes = carrier(self.src_type, self.dtype)
         store = plain_store(lanes, self.dtype, self.width)
         if self.zero_point is not None:
-            w = read(0, True)
-            store = EpilogueSpec(lower([w - read(1, True)], w), (Operand(S32, self.zero_point),), S32, S16, self.width)
+            w, zero_point = read(0, lanes == S32), read(1, lanes == S32)
+            operands = (Operand(S32, self.zero_point),)
+            store = EpilogueSpec(lower([w - zero_point], w), operands, lanes, self.dtype, self.width)
         return ReorderSpec(self.src_type, self.k_stride if self.stored_taps == 1 else 1, self.column_stride, store)
 
     def finish_spec(self) -> TransformSpec | None:
