@@ -86,7 +86,7 @@ def extension(source: Path) -> Extension:
         ".".join(source.with_suffix("").parts),
         [str(source)],
         language="c++",
-        include_dirs=["include", numpy.get_include()],
+        include_dirs=["include", "dnnlx/include", numpy.get_include()],
         define_macros=MACROS,
         extra_compile_args=FLAGS,
         extra_link_args=["-pthread"],

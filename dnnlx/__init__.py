@@ -10,6 +10,9 @@ from ._core.kernels import isa
 from ._core.primitive import cache_clear, cache_info
 from ._core.threads import flush_denormals, get_num_threads, set_num_threads
 from ._core.values import Quant
+from ._gemm.microkernel import get_include
+from ._gemm.primitives import Brdgmm, BrdgmmDesc, Brgemm, BrgemmDesc, Matmul, MatmulDesc, brdgmm, brgemm, matmul
+from ._gemm.problem import BrgemmHints
 from ._pool.descriptor import PoolDesc
 from ._pool.drivers import Pool, PoolBackward, pool, pool_backward
 from ._reorder.driver import Reorder, ReorderDesc, reorder
@@ -23,6 +26,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Brdgmm",
+    "BrdgmmDesc",
+    "Brgemm",
+    "BrgemmDesc",
+    "BrgemmHints",
+    "Matmul",
+    "MatmulDesc",
     "Pool",
     "PoolBackward",
     "PoolDesc",
@@ -34,11 +44,15 @@ __all__ = [
     "ResampleDesc",
     "TensorDesc",
     "Weights",
+    "brdgmm",
+    "brgemm",
     "cache_clear",
     "cache_info",
     "flush_denormals",
+    "get_include",
     "get_num_threads",
     "isa",
+    "matmul",
     "pool",
     "pool_backward",
     "post",

@@ -41,7 +41,7 @@ cdef class Descriptor:
         key_values(self.values_key, as_post_ops(post_ops), quant)
         self.post_ops, self.quant = as_post_ops(post_ops), quant
 
-    def _end(self, epilogue, **arguments):
+    def _end(self, epilogue, /, **arguments):
         """`arguments` would make this descriptor again: tensors as TensorDesc, options in one spelling."""
         self.epilogue, self.arguments = epilogue, arguments
 

@@ -13,6 +13,7 @@ with an oracle for each primitive, which gives the sums; `frame` and `epilogue` 
         return answer(pool_sums, PoolDesc(x, size, out=out, **options), x, out=out)
 """
 
+from .gemm import brdgmm, brgemm, matmul
 from .pooling import pool, pool_backward
 from .reordering import reorder
 from .resampling import resample, resample_backward
@@ -20,6 +21,9 @@ from .verification import MismatchError, verify
 
 __all__ = [
     "MismatchError",
+    "brdgmm",
+    "brgemm",
+    "matmul",
     "pool",
     "pool_backward",
     "reorder",

@@ -1,0 +1,133 @@
+"""The cost model, in cycles of a core that starts two dot instructions and two loads a cycle."""
+
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from .._core.cpu import Machine
+from .._core.kernels import Dot, tile_rows
+from .._core.panels import ceil_div, even_part, round_up
+
+WIDEST_TILE = 4  # vectors
+LATENCY = 4  # of a dot instruction: fewer than 8 sums in a tile leave the units idle
+LONGEST_RUN = 1024  # steps added one after another; a longer sum has two levels, which keeps it accurate
+MOST_TERMS = 128  # in one kernel call; as in driver.pxd
+TASK_CYCLES = 80
+FAR_BYTE_CYCLES = 1 / 64  # what a byte from beyond L2 costs after prefetching has hidden the rest
+MERGE_CYCLES = 12  # for each vector of a slice's sums, which another core may have written
+THREAD_CYCLES = 4000  # the least work worth a thread
+# Plans never see the thread count, so they weigh the core time that several counts would take.
+THREAD_WEIGHTS = ((1, 1), (2, 1), (8, 0.04), (64, 0.005))
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+
+class Work(NamedTuple):
+    """`copies` results of m by n, each summed over `batch` terms of `steps` groups of k."""
+
+    m: int
+    n: int
+    steps: int
+    batch: int
+    copies: int
+    lanes: int
+    tile: Tile
+    deepest: int  # the most steps in one kernel call
+    a_staging: float  # cycles for each vector; 0 if the operand is read in place
+    b_staging: float
+    may_slice: bool
+    diagonal: bool
+
+
+class Blocks(NamedTuple):
+    """A task sums one slice of the terms for `rows` by `columns` results, `terms` terms of `depth` steps a call."""
+
+    rows: int
+    columns: int
+    slices: int
+    depth: int
+    terms: int
+    cycles: float  # of all tasks
+
+
+@cache
+def step_cycles(m: int, n: int, tile: Tile, lanes: int) -> float:
+    """Of one step of k for m by n results."""
+    tiles = ceil_div(m, tile.rows)
+    rows = m / tiles
+
+    def panel(vectors: int) -> float:
+        loads = rows + vectors
+        return tiles * (max(rows * vectors / 2, loads / 2, LATENCY) + loads / 32) if vectors else 0
+
+    return n // tile.columns * panel(tile.columns // lanes) + panel(ceil_div(n % tile.columns, lanes))
+
+
+def choose_tile(machine: Machine, dot: Dot, m: int, n: int, most_rows: int) -> Tile:
+    lanes = machine.lanes(dot.sum_dtype)
+    widths = range(1, min(WIDEST_TILE, ceil_div(n, lanes)) + 1)
+    tiles = (Tile(min(tile_rows(machine, dot, vectors), most_rows), vectors * lanes) for vectors in widths)
+    return min(tiles, key=lambda tile: step_cycles(m, n, tile, lanes))
+
+
+def _sizes(total: int, unit: int) -> list[int]:
+    """Ways to cut `total` into nearly equal parts, the largest first."""
+    sizes, parts = [total], 2
+    while sizes[-1] > unit:
+        sizes.append(round_up(ceil_div(total, parts), unit))
+        parts *= 2
+    return sizes
+
+
+def _cut_sum(work: Work, slices: int) -> tuple[int, int]:
+    """The depth and the terms of a kernel call."""
+    depth = even_part(work.steps, min(work.deepest, ceil_div(work.steps, ceil_div(slices, work.batch))))
+    if depth < work.steps:
+        return depth, 1
+    return depth, even_part(ceil_div(work.batch, slices), min(work.deepest // depth, MOST_TERMS))
+
+
+def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: int, call_steps: int) -> float:
+    """Infinite if what the task keeps does not fit its share of L2."""
+    steps, vectors = work.batch * work.steps / slices, ceil_div(columns, work.lanes)
+    a_vectors = rows * vectors if work.diagonal else rows / work.lanes  # in each step
+    room = machine.l2_bytes / 2 / machine.vector_bytes
+    a_fits, calls = a_vectors * call_steps <= room, steps / call_steps
+    too_large = (
+        (work.a_staging and not a_fits and rows > work.tile.rows)
+        or (work.b_staging and vectors * call_steps > room and columns > work.tile.columns)
+        or ((calls > 1 or slices > 1) and rows * vectors > room)
+    )
+    if too_large:
+        return float("inf")
+    passes = 1 if a_fits or work.diagonal else ceil_div(columns, work.tile.columns)
+    far = (a_vectors * passes + vectors) * machine.vector_bytes * FAR_BYTE_CYCLES
+    staging = a_vectors * work.a_staging + vectors * work.b_staging
+    endings = rows * vectors * (calls + MERGE_CYCLES * (slices > 1))
+    return TASK_CYCLES + endings + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
+
+
+def _core_time(tasks: int, cycles: float) -> float:
+    """The last term stands for a thread that starts late or runs slowly."""
+    worth = max(int(tasks * cycles / THREAD_CYCLES), 1)
+    times = (weight * threads * ceil_div(tasks, min(threads, worth)) for threads, weight in THREAD_WEIGHTS)
+    return cycles * (sum(times) + 0.1)
+
+
+def choose_blocks(machine: Machine, work: Work) -> Blocks:
+    halves = [ceil_div(work.m, 2)] if work.m > work.tile.rows else []
+    heights, widths = [*halves, *_sizes(work.m, work.tile.rows)], _sizes(work.n, work.tile.columns)
+    tiles = work.copies * ceil_div(work.m, work.tile.rows) * ceil_div(work.n, work.tile.columns)
+    best, least = Blocks(heights[-1], widths[-1], 1, *_cut_sum(work, 1), 0), float("inf")
+    for slices in (1, 2, 4, 16) if work.may_slice and tiles < 64 else (1,):
+        depth, terms = _cut_sum(work, slices)
+        for rows, columns in product(heights, widths):
+            if (cycles := _task_cycles(machine, work, rows, columns, slices, depth * terms)) >= least:
+                continue
+            tasks = work.copies * ceil_div(work.m, rows) * ceil_div(work.n, columns) * slices
+            if (time := _core_time(tasks, cycles)) < least:
+                best, least = Blocks(rows, columns, slices, depth, terms, tasks * cycles), time
+    return best

@@ -1,0 +1,337 @@
+# cython: boundscheck=False, wraparound=False
+"""The loops around the brgemm and brdgmm kernels: stack, block, slice, chunk of the sum, segment of rows."""
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uintptr_t
+from libc.string cimport memcpy, memset
+
+from .._core.dnnlx_jit cimport Kernel, Memory, borrow, parallel_for
+from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, ReorderArgs
+from .._core.primitive cimport MOST_OPERANDS
+
+from .._core import kernels
+from .plan import Source
+
+
+cdef struct Lines:
+    int64_t first, count  # in the result
+    int64_t offset  # of the first in its operand, in bytes
+    int64_t stored_block, within
+
+
+cdef struct Block:
+    # The part of the result that a task computes.
+    Lines rows, columns
+    const char* a
+    const char* b
+    int64_t dst
+    const void** operands
+    char* scratch
+
+
+cdef struct Chunk:
+    # The part of a block's sum that one kernel call adds.
+    int64_t term, terms, k, depth
+    const char* resume
+    char* suspend
+    int64_t offsets[2 * MOST_TERMS]
+
+
+cdef Kernel optional_kernel(spec):
+    return spec and kernels.make(spec)
+
+
+@cython.final
+cdef class Driver:
+    def __init__(self, plan):
+        panels = plan.panels()
+        self.packer, self.packs_ahead = panels and Packer(panels), plan.source == Source.PACKED
+        self.loops = plan.loops(self.packer.scratch_bytes if plan.source == Source.STAGED else 0)
+        self.stack, self.streams = plan.axes(), plan.may_stream
+        self.runs = (self.stack[0].extent + self.loops.run - 1) // self.loops.run
+        self.blocks = plan.copies // self.stack[0].extent * self.runs * self.loops.a.count * self.loops.b.count
+        self.slices_bytes = self.blocks * self.loops.slices * self.loops.partial_bytes if self.loops.slices > 1 else 0
+        widths = sorted(set(plan.widths), reverse=True)
+        for streaming in range(1 + self.streams):
+            made = [kernels.make(plan.kernel(n, bool(streaming))) for n in widths]
+            self.full_streaming, self.last_streaming = made[0], made[len(made) - 1]
+            if not streaming:
+                self.full, self.last = self.full_streaming, self.last_streaming
+        self.full_adder, self.last_adder = [optional_kernel(plan.column_adder(n)) for n in plan.widths]
+        self.stager, self.slice_adder = optional_kernel(plan.a_stager()), optional_kernel(plan.slice_adder())
+
+    cdef int run(self, Call* call) except -1:
+        cdef double nanoseconds = self.loops.term_nanoseconds * max(call.batch, 1)
+        cdef Memory slices
+        call.driver = <void*>self
+        if self.slices_bytes:
+            slices = borrow(self.slices_bytes)
+            call.slices = slices.data
+        parallel_for(sum_task, call, self.blocks * self.loops.slices, self.loops.scratch_bytes, nanoseconds)
+        if self.slices_bytes:
+            parallel_for(merge_task, call, self.blocks, 0, self.slices_bytes * 0.01)
+        return 0
+
+    cdef void run_alone(self, Call* call, char* scratch) noexcept nogil:
+        """On the calling thread. `scratch` holds a task's scratch and then the slices."""
+        cdef int64_t index
+        call.driver, call.slices = <void*>self, scratch + self.loops.scratch_bytes
+        for index in range(self.blocks * self.loops.slices):
+            sum_task(call, index, scratch)
+        for index in range(self.blocks if self.slices_bytes else 0):
+            merge_task(call, index, scratch)
+
+
+cdef inline int64_t take_digit(int64_t* index, int64_t radix) noexcept nogil:
+    cdef int64_t digit = 0
+    if radix > 1:
+        digit, index[0] = index[0] % radix, index[0] // radix
+    return digit
+
+
+cdef inline void take_lines(Lines* lines, int64_t* index, const Side* side) noexcept nogil:
+    lines.stored_block = take_digit(index, side.count)
+    lines.within = take_digit(&lines.stored_block, side.steps) * side.step
+    lines.first = lines.stored_block * side.extent + lines.within
+    lines.count = min(side.step, side.extent - lines.within)
+    lines.offset = lines.stored_block * side.block_stride + lines.within * side.line_stride
+
+
+cdef int64_t locate(Driver driver, const Call* call, int64_t index, Block* block) noexcept nogil:
+    """Finds block `index`, and returns how many matrices of the stack, from that one on, its task takes."""
+    cdef const Loops* loops = &driver.loops
+    cdef int64_t first, position
+    cdef size_t axis
+    if loops.rows_inside:
+        take_lines(&block.rows, &index, &loops.a)
+    take_lines(&block.columns, &index, &loops.b)
+    if not loops.rows_inside:
+        take_lines(&block.rows, &index, &loops.a)
+    block.a, block.b, block.dst = call.base[loops.swapped], call.base[not loops.swapped], 0
+    block.operands, first = call.operands, take_digit(&index, driver.runs) * loops.run
+    for axis in range(driver.stack.size()):
+        position = take_digit(&index, driver.stack[axis].extent) if axis else first
+        advance(block, &driver.stack[axis], position)
+    return min(loops.run, driver.stack[0].extent - first)
+
+
+cdef inline void advance(Block* block, const Axis* axis, int64_t steps) noexcept nogil:
+    block.a += steps * axis.a
+    block.b += steps * axis.b
+    block.dst += steps * axis.dst
+
+
+cdef void sum_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Call* call = <Call*>context
+    cdef const Loops* loops = &(<Driver>call.driver).loops
+    cdef char* result = call.slices + index * loops.partial_bytes if loops.slices > 1 else NULL
+    cdef const void* operands[MOST_OPERANDS]
+    cdef Block block
+    cdef int64_t part = take_digit(&index, loops.slices), _matrix
+    cdef int64_t matrices = locate(<Driver>call.driver, call, index, &block)
+    block.scratch = scratch
+    if loops.compensates:
+        block.operands = <const void**>memcpy(operands, call.operands, call.operand_count * sizeof(void*))
+    for _matrix in range(matrices):
+        sum_slice(<Driver>call.driver, call, &block, part, result)
+        advance(&block, &(<Driver>call.driver).stack[0], 1)
+
+
+cdef void sum_slice(Driver driver, const Call* call, Block* block, int64_t part, char* result) noexcept nogil:
+    """Leaves the sums in `result`, or if that is null passes them through the epilogue."""
+    cdef const Loops* loops = &driver.loops
+    cdef int64_t unit = 0, end = call.batch * loops.pieces  # a unit is one piece of one term
+    cdef char* partial = block.scratch + loops.partial_at if result == NULL else result
+    cdef Chunk chunk
+    if loops.slices > 1:
+        unit, end = end * part // loops.slices, end * (part + 1) // loops.slices
+    if loops.compensates:
+        point_at_column_sums(driver, call, block)
+    if loops.sums_columns:
+        memset(block.scratch + loops.sums_at, 0, loops.partial_row_bytes)
+    chunk.resume = NULL
+    while True:
+        chunk.term, chunk.terms = unit, min(loops.terms, end - unit)
+        chunk.k = take_digit(&chunk.term, loops.pieces) * loops.depth
+        chunk.depth = min(loops.depth, loops.k - chunk.k)
+        unit += chunk.terms
+        chunk.suspend = partial if unit < end else result
+        find_terms(driver, call, block, &chunk)
+        add_segments(driver, call, block, &chunk)
+        if unit == end:
+            return
+        chunk.resume = partial
+
+
+cdef void merge_task(void* context, int64_t index, char* _scratch) noexcept nogil:
+    """Adds a block's slices in their order, then runs the epilogue as the end of an empty batch."""
+    cdef const Call* call = <Call*>context
+    cdef const Loops* loops = &(<Driver>call.driver).loops
+    cdef char* total = call.slices + index * loops.slices * loops.partial_bytes
+    cdef const void* operands[MOST_OPERANDS]
+    cdef int64_t part
+    cdef Block block
+    cdef Chunk chunk
+    cdef ReorderArgs args
+    locate(<Driver>call.driver, call, index, &block)
+    args.m, args.n, args.output = block.rows.count, block.columns.count, Output(total, <const void**>&total, 0, 0, 0)
+    for part in range(1, loops.slices):
+        args.src = total + part * loops.partial_bytes
+        (<Driver>call.driver).slice_adder.native.call(&args)
+    if loops.compensates:
+        block.operands = <const void**>memcpy(operands, call.operands, call.operand_count * sizeof(void*))
+        point_at_column_sums(<Driver>call.driver, call, &block)
+    chunk.term, chunk.terms, chunk.depth, chunk.resume, chunk.suspend = 0, 0, 0, total, <char*>NULL
+    chunk.offsets[0] = chunk.offsets[1] = 0
+    add_segments(<Driver>call.driver, call, &block, &chunk)
+
+
+cdef void point_at_column_sums(Driver driver, const Call* call, Block* block) noexcept nogil:
+    cdef const Loops* loops = &driver.loops
+    cdef int64_t matrix
+    if loops.sums_columns:
+        block.operands[<int>COLUMN_SUMS] = <int32_t*>(block.scratch + loops.sums_at) - block.columns.first
+    else:
+        matrix = (block.b - call.base[1]) // max(loops.b.batch_stride, 1)
+        block.operands[<int>COLUMN_SUMS] = call.column_sums + matrix * loops.b.extent
+
+
+cdef inline const char* term_at(const Call* call, const char* base, int side, int64_t term) noexcept nogil:
+    if call.offsets == NULL:
+        return base + term * call.batch_stride[side]
+    return base + call.offsets[2 * term + side] * call.offset_unit[side]
+
+
+cdef void find_terms(Driver driver, const Call* call, const Block* block, Chunk* chunk) noexcept nogil:
+    """Fills the chunk's table with the addresses at which the kernel reads, staging what it cannot read in place."""
+    cdef const Loops* loops = &driver.loops
+    cdef int64_t along_a = block.columns.first if loops.diagonal else chunk.k, i
+    cdef const char* a_base = block.a + block.rows.offset + along_a * loops.a.k_stride
+    cdef int64_t b_offset = block.columns.offset + chunk.k * loops.b.k_stride
+    cdef const char* a
+    cdef const char* b
+    for i in range(chunk.terms):
+        a = term_at(call, a_base, loops.swapped, chunk.term + i)
+        b = term_at(call, block.b, not loops.swapped, chunk.term + i)
+        if loops.a.staged_bytes:
+            a = stage_a(driver, call, block, chunk, i, a)
+        b = stage_b(driver, call, block, chunk, i, b) if loops.b.staged_bytes else b + b_offset
+        if loops.sums_columns:
+            add_columns(driver, block, chunk, b)
+        chunk.offsets[2 * i], chunk.offsets[2 * i + 1] = <uintptr_t>a, <uintptr_t>b
+
+
+cdef const char* stage_a(
+    Driver driver, const Call* call, const Block* block, const Chunk* chunk, int64_t i, const char* a
+) noexcept nogil:
+    """Whatever fills the last group of k meets zeros in B, and only integers have such groups."""
+    cdef const Loops* loops = &driver.loops
+    cdef char* to = block.scratch + i * loops.a.staged_bytes
+    cdef int64_t top = block.rows.first, bottom = top + block.rows.count, skipped
+    cdef ReorderArgs args
+    if call.skip_rows != NULL:
+        top = max(top, call.skip_rows[2 * (chunk.term + i)])
+        bottom = min(bottom, loops.m - call.skip_rows[2 * (chunk.term + i) + 1])
+    skipped = top - block.rows.first
+    args.src, args.m = a + skipped * loops.a.line_stride, bottom - top
+    args.n = block.columns.count if loops.diagonal else chunk.depth
+    args.output = Output(
+        to + skipped * loops.a_row_bytes, <const void**>&call.zero_point[loops.swapped], 0, top,
+        block.columns.first if loops.diagonal else chunk.k,
+    )
+    if args.m > 0:
+        driver.stager.native.call(&args)
+    return to
+
+
+cdef const char* stage_b(
+    Driver driver, const Call* call, const Block* block, const Chunk* chunk, int64_t i, const char* b
+) noexcept nogil:
+    cdef const Loops* loops = &driver.loops
+    cdef char* to = block.scratch + loops.staged_b_at + i * loops.b.staged_bytes
+    cdef int64_t first = block.columns.stored_block * driver.packer.panel_count + block.columns.within // loops.width
+    cdef int64_t panels = (block.columns.count + loops.width - 1) // loops.width, panel, k = 0, depth
+    cdef int64_t row_bytes = loops.width * driver.packer.size
+    cdef int64_t panel_bytes = row_bytes if loops.diagonal else loops.panel_bytes
+    while k < chunk.depth:
+        depth = min(driver.packer.fetch_depth, chunk.depth - k)
+        for panel in range(panels):
+            driver.packer.pack_block(
+                b, call.zero_point[not loops.swapped], first + panel, chunk.k + k, depth,
+                to + panel * panel_bytes + k * row_bytes, block.scratch + loops.packer_at,
+            )
+        k += depth
+    return to
+
+
+cdef void add_columns(Driver driver, const Block* block, const Chunk* chunk, const char* b) noexcept nogil:
+    cdef const Loops* loops = &driver.loops
+    cdef int32_t ones = 0x01010101
+    cdef BrgemmArgs args
+    args.a, args.b, args.batch, args.k = <char*>&ones, b, 1, (chunk.depth + loops.group - 1) // loops.group
+    args.resume = args.suspend = block.scratch + loops.sums_at
+    if block.columns.count == loops.b.step:
+        driver.full_adder.native.call(&args)
+    else:
+        driver.last_adder.native.call(&args)
+
+
+cdef void add_segments(Driver driver, const Call* call, const Block* block, const Chunk* chunk) noexcept nogil:
+    """Cuts the block's rows into segments in which the mask is set and the same terms are present."""
+    cdef int64_t present[2 * MOST_TERMS]
+    cdef int64_t top = block.rows.first, end = top + block.rows.count, bottom, count, i, low, high
+    if call.skip_rows == NULL and call.row_mask == NULL:
+        add_rows(driver, call, block, chunk, top, end, chunk.offsets, chunk.terms)
+        return
+    while top < end:
+        bottom, count = end, 0
+        if call.row_mask != NULL:
+            bottom = top
+            while bottom < end and call.row_mask[bottom]:
+                bottom += 1
+            if bottom == top:
+                top += 1
+                continue
+        for i in range(chunk.terms):
+            low, high = 0, end
+            if call.skip_rows != NULL:
+                low = call.skip_rows[2 * (chunk.term + i)]
+                high = driver.loops.m - call.skip_rows[2 * (chunk.term + i) + 1]
+            if top < low:
+                bottom = min(bottom, low)
+            elif top < high:
+                bottom = min(bottom, high)
+                present[2 * count], present[2 * count + 1] = chunk.offsets[2 * i], chunk.offsets[2 * i + 1]
+                count += 1
+        add_rows(driver, call, block, chunk, top, bottom, present, count)
+        top = bottom
+
+
+cdef void add_rows(
+    Driver driver, const Call* call, const Block* block, const Chunk* chunk, int64_t top, int64_t bottom,
+    const int64_t* offsets, int64_t terms,
+) noexcept nogil:
+    """One kernel call. The table holds addresses, so `a` and `b` are what is added to them."""
+    cdef const Loops* loops = &driver.loops
+    cdef int64_t skipped = top - block.rows.first, column = block.columns.first
+    cdef const char* a = <char*>NULL + skipped * loops.a_row_bytes
+    cdef const char* b = NULL
+    cdef const char* resume = chunk.resume + skipped * loops.partial_row_bytes if chunk.resume != NULL else NULL
+    cdef char* suspend = chunk.suspend + skipped * loops.partial_row_bytes if chunk.suspend != NULL else NULL
+    cdef Output output = Output(call.dst, block.operands, block.dst + top * loops.row_stride + column, top, column)
+    cdef BrgemmArgs args
+    cdef BrdgmmArgs diagonal
+    cdef void* arguments = &args
+    if loops.diagonal:
+        diagonal.a, diagonal.b, diagonal.offsets, diagonal.batch, diagonal.m = a, b, offsets, terms, bottom - top
+        diagonal.resume, diagonal.suspend, diagonal.output = resume, suspend, output
+        arguments = &diagonal
+    else:
+        args.a, args.b, args.offsets, args.batch, args.m = a, b, offsets, terms, bottom - top
+        args.k = chunk.depth if loops.group == 1 else (chunk.depth + loops.group - 1) // loops.group
+        args.resume, args.suspend, args.prefetch, args.output = resume, suspend, b, output
+    cdef bint full = block.columns.count == loops.b.step
+    if driver.streams and <uintptr_t>call.dst % 64 == 0:
+        (<Kernel>(<void*>driver.full_streaming if full else <void*>driver.last_streaming)).native.call(arguments)
+    else:
+        (<Kernel>(<void*>driver.full if full else <void*>driver.last)).native.call(arguments)

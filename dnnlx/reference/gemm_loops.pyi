@@ -1,0 +1,6 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def add_product(sums: NDArray[Any], a: NDArray[Any], b: NDArray[Any], top: int, end: int) -> None: ...
+def add_scaled(sums: NDArray[Any], a: NDArray[Any], b: NDArray[Any], top: int, end: int) -> None: ...
