@@ -15,6 +15,7 @@ BITS = {1: U8, 2: U16, 4: S32, 8: F64}  # for each size, a type that kernels cop
 WIDEST_GATHER = 4  # the kernel picks the elements of a row out of whole vectors up to this stride
 TILE_BYTES = 32 << 10
 TRANSPOSED_COLUMNS = 128
+WORTH_A_CALL = 256  # elements; the nearest axis gives the rows if it makes this many
 
 
 class Axis(NamedTuple):
@@ -85,6 +86,7 @@ def kernel_axes(loops: list[Axis]) -> tuple[Axis, Axis]:
     """Takes the kernel's rows and columns out of `loops`. A kernel can count channels along only one, by ones."""
     column = loops.pop(0) if loops and loops[0].dst == 1 else Axis(src=1)
     usable = [axis for axis in loops if axis.channel <= 1 - column.channel]
+    usable.sort(key=lambda axis: -min(axis.extent * column.extent, WORTH_A_CALL))
     if 1 < column.src <= WIDEST_GATHER:
         usable = [axis for axis in usable if axis.src != 1]
     elif column.src != 1:
@@ -115,7 +117,9 @@ def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | N
     elements = TILE_BYTES // max(src_type.itemsize, ending.dst_type.itemsize)
     widest = max(TRANSPOSED_COLUMNS, elements // row.extent) if transposes else elements
     tile_columns = even_tile(column.extent, widest, 64)
-    tile_rows = even_tile(row.extent, elements // tile_columns, 16 if transposes else 1)
+    # Loops that fill the gaps between a tile's rows must find those rows still in the cache.
+    gaps = math.prod(axis.extent for axis in loops if axis.dst < row.dst and not transposes)
+    tile_rows = even_tile(row.extent, max(elements // gaps, WORTH_A_CALL) // tile_columns, 16 if transposes else 1)
     loops += [row.tiled(tile_rows), column.tiled(tile_columns)]
     order = sorted(range(len(loops)), key=lambda i: -min(abs(loops[i].src), loops[i].dst))
     machine = cpu.machine()

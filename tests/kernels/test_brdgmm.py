@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, full_range, guarded, poisoned, small_integers, stored
 
+from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8
 from dnnlx._core.kernels import BrdgmmSpec, plain_store
 
@@ -32,7 +33,7 @@ def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split
     s = s._replace(m=0 if run_time_m else m, b_tap_stride=b.strides[2], partial_stride=split * n * sums.itemsize)
     offsets = guarded(np.outer(np.arange(batch), [a.strides[0], b.strides[0]]))
     args = {"a": a, "b": b, "offsets": offsets, "batch": batch, "m": m, "zero_points": zero_points}
-    args["generated"] = s.group == 1 or sums != F64
+    args["generated"] = s.group <= cpu.machine().lanes(sums)
     if split:
         partial = poisoned((m, n), sums, side)
         call(s, 0, **args | {"batch": 1, "suspend": partial})

@@ -58,7 +58,7 @@ def test_every_tail_of_a_strided_row(dtype, step):
         side = ("start", "end")[n == 3 or n % 5 != 0]
         base = guarded(small_integers(rng, (2, (n - 1) * abs(step) + 1 + (step == 0)), dtype, 100), side)
         src = base[:, ::step] if step else np.broadcast_to(base[:, :1], (2, n))
-        check(src, dtype, side, generated=step == 1 or (1 < step <= 4 and dtype != F64))
+        check(src, dtype, side, generated=1 <= step <= 4)
 
 
 @every_size
@@ -67,7 +67,7 @@ def test_every_tail_of_a_transpose(dtype, side):
     rng = np.random.default_rng(0)
     for extent in range(2, lanes(F32) + 3):
         for shape in [(extent, 2 * lanes(F32) + 1), (2 * lanes(F32) + 1, extent)]:
-            check(guarded(small_integers(rng, shape, dtype, 100), side).T, dtype, side, generated=dtype != F64)
+            check(guarded(small_integers(rng, shape, dtype, 100), side).T, dtype, side)
 
 
 @pytest.mark.parametrize("dst", [t for t in NATIVE if t != F64], ids=str)

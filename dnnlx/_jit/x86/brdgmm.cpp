@@ -18,6 +18,7 @@ class BrdgmmGenerator : public Generator {
           taps_at_once(std::min(s.taps, isa >= AVX512 ? 8
                                         : s.taps == 5 ? 5
                                                       : 4)) {
+        if (s.group > vec.lanes) throw Unsupported();
         const int others = taps_at_once + 1 + integer + s.zero_points + (s.group > 1);
         const int most = std::min(free_regs() - std::max(others, 4), s.m ? 16 : 8);
         mov(a_rows, arg(offsetof(BrdgmmArgs, a)));

@@ -134,6 +134,12 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
     g.L(done);
 }
 
+void Epilogue::advance(int columns) {
+    g.add(offset, columns);
+    if (std::any_of(desc.operands.begin(), desc.operands.end(), [](auto& o) { return o.spread == PER_COLUMN; }))
+        g.add(column_index, columns);
+}
+
 void Epilogue::prefetch(int rows, int columns) {
     const auto fetch_tile = [&](const Gpr& base, Type type) {
         for (int m = 0; m < rows; ++m)

@@ -22,6 +22,8 @@ class Epilogue {
     // If `rows` is given, it counts down the rows to store, from 1 or more, and may end the tile early.
     void store(const Tile& sums, const Gpr* rows = nullptr);
     void prefetch(int rows, int columns);
+    // Moves the position along its row.
+    void advance(int columns);
 
     // The index of the position in the result; a kernel may move it.
     const Gpr offset;

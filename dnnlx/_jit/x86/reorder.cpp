@@ -29,11 +29,14 @@ class ReorderGenerator : public Generator {
         const Gpr src = fetch(arg(offsetof(ReorderArgs, src))), rows = fetch(arg(offsetof(ReorderArgs, m)));
         mov(row, 0);
         repeat(rows, [&] {
+            xor_(column, column);
+            Epilogue epilogue(*this, vec, s.epilogue, offsetof(ReorderArgs, output), row, column);
             vec.for_columns(column, arg(offsetof(ReorderArgs, n)), true, [&](bool tail) {
                 const Reg value = reg();
                 s.column_stride == 1 ? vec.load(value, src + column * size, s.src_type, integer, tail)
                                      : gather(value, src, tail);
-                Epilogue(*this, vec, s.epilogue, offsetof(ReorderArgs, output), row, column).store(value, 0, 0, tail);
+                epilogue.store(value, 0, 0, tail);
+                epilogue.advance(vec.lanes);
             });
             advance(src, s.row_stride * size);
             inc(row);
@@ -44,20 +47,24 @@ class ReorderGenerator : public Generator {
     void gather(const Reg& value, const Gpr& src, bool tail) {
         const Scope scope(*this);
         const int step = static_cast<int>(s.column_stride);
-        const Gpr from = gpr(), left = fetch(arg(offsetof(ReorderArgs, n)));
+        const Gpr from = gpr();
         const Reg piece = reg();
-        sub(left, column);
+        // Sets the tail to times * (the columns left) - less.
+        const auto set_tail = [&](int times, int less) {
+            const Scope inner(*this);
+            const Gpr count = fetch(arg(offsetof(ReorderArgs, n)));
+            sub(count, column);
+            imul(count, count, times);
+            sub(count, less);
+            vec.set_tail(count);
+        };
         imul(from, column, step * size);
         add(from, src);
         vec.zero(value);
         for (int p = 0; p < step; ++p) {
             const bool partial = tail || p == step - 1;
             if (tail) {
-                const Scope inner(*this);
-                const Gpr count = gpr();
-                imul(count, left, step);
-                sub(count, step - 1 + p * vec.lanes);
-                vec.set_tail(count);
+                set_tail(step, step - 1 + p * vec.lanes);
             } else if (partial) {
                 vec.set_tail(vec.lanes - step + 1);
             }
@@ -66,7 +73,7 @@ class ReorderGenerator : public Generator {
             for (int i = 0; i < vec.lanes; ++i) sources[i] = i * step / vec.lanes == p ? i * step % vec.lanes : -1;
             vec.permute(value, piece, sources);
         }
-        if (tail) vec.set_tail(left);
+        if (tail) set_tail(1, 0);
     }
 
     // Square blocks, down the rows within each vector of columns or the other way: along the side with far strides

@@ -219,12 +219,14 @@ void Vec::dot(Dot kind, const Reg& acc, const Reg& a, const Source& b) {
     g.vpaddd(acc, acc, products);
 }
 
-void Vec::permute(const Reg& to, const Reg& from, const std::vector<int>& indices) {
-    if (wide) throw Unsupported();
+void Vec::permute(const Reg& to, const Reg& from, const std::vector<int>& sources) {
     const Generator::Scope scope(g);
+    const int words = g.vector_bytes / 4;
+    std::vector<int> indices(words);
+    for (int i = 0; i < words; ++i) indices[i] = wide ? 2 * sources[i / 2] + i % 2 : sources[i];
     int chosen = 0, pattern = 0;
     bool within_quads = true;
-    for (int i = 0; i < lanes; ++i) {
+    for (int i = 0; i < words; ++i) {
         chosen |= (indices[i] >= 0) << i;
         within_quads &= indices[i] >= 0 && indices[i] == i / 4 * 4 + indices[i % 4] % 4;
         pattern |= (indices[i] & 3) << 2 * (i % 4);
@@ -232,7 +234,7 @@ void Vec::permute(const Reg& to, const Reg& from, const std::vector<int>& indice
     if (within_quads) return g.vshufps(to, from, from, static_cast<uint8_t>(pattern));
     const Reg order = g.reg();
     move(order, g.constant({indices.begin(), indices.end()}));
-    if (chosen == (1 << lanes) - 1) return g.vpermps(to, order, from);
+    if (chosen == (1 << words) - 1) return g.vpermps(to, order, from);
     if (evex) {
         g.mov(g.spare, chosen);
         g.kmovw(g.k2, g.spare.cvt32());
@@ -261,7 +263,6 @@ void Vec::pick(const Reg& to, const std::vector<Reg>& from, const Picks& picks) 
 
 // Each round pairs the registers whose numbers differ in one bit, and sorts their lanes by one bit.
 void Vec::transpose(std::vector<Reg>& rows, Reg& extra) {
-    if (wide) throw Unsupported();
     const auto sort_pairs = [&](int bit, const std::function<void(const Reg&, const Reg&, const Reg&, bool)>& pick) {
         for (int i = 0; i < lanes; ++i) {
             if (i & bit) continue;
@@ -270,10 +271,13 @@ void Vec::transpose(std::vector<Reg>& rows, Reg& extra) {
             std::swap(extra, rows[i]);
         }
     };
-    for (const int bit : {2, 1})
-        sort_pairs(
-            bit, [&](auto& to, auto& a, auto& b, bool high) { high ? g.vunpckhps(to, a, b) : g.vunpcklps(to, a, b); });
-    for (int bit = 4; bit < lanes; bit *= 2)
+    const int quad = wide ? 2 : 4;  // lanes in 128 bits
+    for (int bit = quad / 2; bit; bit /= 2)
+        sort_pairs(bit, [&](auto& to, auto& a, auto& b, bool high) {
+            if (wide) return high ? g.vunpckhpd(to, a, b) : g.vunpcklpd(to, a, b);
+            high ? g.vunpckhps(to, a, b) : g.vunpcklps(to, a, b);
+        });
+    for (int bit = quad; bit < lanes; bit *= 2)
         sort_pairs(bit, [&](auto& to, auto& a, auto& b, bool high) {
             evex ? g.vshuff32x4(to, a, b, high ? 0xdd : 0x88) : g.vperm2f128(to, a, b, high ? 0x31 : 0x20);
         });

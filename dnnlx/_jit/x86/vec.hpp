@@ -79,8 +79,8 @@ class Vec {
     // acc += a . b in each lane. With AVX-512, `b` may be a broadcast from memory except for DOT_U8S8.
     void dot(Dot kind, const Reg& acc, const Reg& a, const Source& b);
 
-    // to[i] = from[indices[i]] where the index is not negative; other lanes keep their value. 32-bit lanes only.
-    void permute(const Reg& to, const Reg& from, const std::vector<int>& indices);
+    // to[i] = from[sources[i]] where that index is not negative; other lanes keep their value.
+    void permute(const Reg& to, const Reg& from, const std::vector<int>& sources);
     // A permutation known at run time: a byte for each 32 bits, 128 + the word to take, or else below 128 for a zero.
     struct Picks {
         Reg words, present;
@@ -88,7 +88,7 @@ class Vec {
     Picks take_picks(const RegExp& bytes);  // valid until the next select, permute or store
     // `from` is one register, or with AVX-512 two.
     void pick(const Reg& to, const std::vector<Reg>& from, const Picks& picks);
-    // Transposes `lanes` registers of 32-bit lanes, using and renaming one more.
+    // Transposes `lanes` registers, using and renaming one more.
     void transpose(std::vector<Reg>& rows, Reg& extra);
     // Lane 0 becomes the largest unsigned 32-bit lane.
     void reduce_max_unsigned(const Reg& r);
