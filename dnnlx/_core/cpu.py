@@ -40,7 +40,8 @@ class Machine(NamedTuple):
 
 def usable_isas(cap: str = ISAS[-1]) -> list[str]:
     """The instruction sets up to `cap` that this process can run, best last."""
-    return [isa for number, isa in enumerate(ISAS[: ISAS.index(cap) + 1]) if dnnlx_jit.usable(number)]
+    present = (isa for number, isa in enumerate(ISAS[: ISAS.index(cap) + 1]) if dnnlx_jit.usable(number))
+    return [isa for isa in present if isa != "amx" or dnnlx_jit.tiles_permitted()]
 
 
 def machine() -> Machine:

@@ -33,6 +33,7 @@ cdef extern from "Python.h":
 
 cdef extern from * namespace "dnnlx":
     flag is_usable(Isa isa)
+    flag request_tiles()
     int64_t cache_bytes(int level)
     NativeKernel make_kernel(Isa, native.BrgemmSpec) except +
     NativeKernel make_kernel(Isa, native.BrdgmmSpec) except +
@@ -161,6 +162,10 @@ def set_flushing(flag flush):
 
 def usable(int isa):
     return is_usable(<Isa>isa)
+
+
+def tiles_permitted():
+    return request_tiles()
 
 
 def data_cache_bytes(int level):

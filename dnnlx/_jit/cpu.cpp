@@ -1,6 +1,11 @@
 #include "dnnlx/kernel.hpp"
 
 #if defined(__x86_64__)
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+
 #include "xbyak/xbyak_util.h"
 #endif
 
@@ -25,8 +30,24 @@ bool is_usable(Isa isa) {
         case AVX512: return is_usable(AVX2) && has(Cpu::tAVX512F, Cpu::tAVX512BW, Cpu::tAVX512DQ, Cpu::tAVX512VL);
         case AVX512_VNNI: return is_usable(AVX512) && has(Cpu::tAVX512_VNNI);
         case AVX512_BF16: return is_usable(AVX512_VNNI) && has(Cpu::tAVX512_BF16);
-        default: return false;
+        case AVX512_FP16: return is_usable(AVX512_BF16) && has(Cpu::tAVX512_FP16);
+        case AMX: return is_usable(AVX512_FP16) && has(Cpu::tAMX_TILE, Cpu::tAMX_INT8, Cpu::tAMX_BF16);
     }
+    return false;
+}
+
+static std::atomic<bool> tiles_granted{false};
+
+bool request_tiles() {
+#if defined(__linux__)
+    constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;  // ARCH_REQ_XCOMP_PERM, which older headers lack
+    if (!tiles_granted) tiles_granted = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#endif
+    return tiles_granted;
+}
+
+void release_tiles() {
+    if (tiles_granted) asm volatile(".byte 0xc4, 0xe2, 0x78, 0x49, 0xc0");  // tilerelease, for any assembler
 }
 
 int64_t cache_bytes(int level) {
@@ -36,6 +57,8 @@ int64_t cache_bytes(int level) {
 }
 #else
 bool is_usable(Isa isa) { return isa == PORTABLE; }
+bool request_tiles() { return false; }
+void release_tiles() {}
 int64_t cache_bytes(int level) { return MODEST_CACHE[level - 1]; }
 #endif
 

@@ -13,6 +13,8 @@
 #include <thread>
 #include <vector>
 
+#include "dnnlx/kernel.hpp"
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -77,6 +79,12 @@ struct Work {
     // Thread 0 is the caller. Returns false if it was interrupted.
     bool take_part(int thread, const Buffer& scratch) const {
         const FloatMode mode(flush);
+        const bool finished = run_tasks(thread, scratch);
+        release_tiles();
+        return finished;
+    }
+
+    bool run_tasks(int thread, const Buffer& scratch) const {
         const auto forget_scratch = [&] { std::fill_n(scratch.data(), std::min<size_t>(scratch.size(), 8), 0); };
         forget_scratch();
         const bool polls = thread == 0 && job.nanoseconds > LONG_JOB;

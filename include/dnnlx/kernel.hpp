@@ -15,8 +15,14 @@ constexpr bool is_integer(Type t) { return t >= S32; }
 // Each set includes those before it, except that AVX-512 does not imply AVX-VNNI.
 enum Isa { PORTABLE, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, AVX512_BF16, AVX512_FP16, AMX };
 
-// Whether the CPU has the set and the system lets this process use it.
+// Whether the CPU has the set and the system saves its registers. AMX also needs request_tiles() to succeed.
 bool is_usable(Isa isa);
+
+// Asks the system to let this process, and its forks, use AMX's tiles.
+bool request_tiles();
+
+// Kernels leave their tiles configured for the next call. This ends that, so the system need not save them.
+void release_tiles();
 
 // Bytes of data cache of one core at level 1 or 2; a modest guess where the CPU does not tell.
 int64_t cache_bytes(int level);

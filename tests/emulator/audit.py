@@ -35,12 +35,12 @@ def features(code):
 
 class Audit:
     def __init__(self, isa):
-        self.isa, self.used, self.seen = isa, set(), set()
+        self.isa, self.used, self.seen = isa, set(), {}
 
     def check(self, code):
         key = code, ctypes.string_at(code, mmap.PAGESIZE - code % mmap.PAGESIZE)  # addresses are reused
         if key not in self.seen:
-            self.seen.add(key)
-            self.used |= features(code)
+            self.seen[key] = features(code)
+        self.used |= self.seen[key]
         if beyond := self.used - ALLOWED[self.isa]:
             raise Fault(f"a kernel for {self.isa} needs {', '.join(sorted(beyond))}")

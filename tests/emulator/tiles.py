@@ -62,8 +62,8 @@ class Tiles:
         """`base` includes the displacement, and `index` the scale: it is the stride of a tile's rows."""
         mnemonic, registers = instruction.mnemonic, [instruction.op_register(n) for n in range(instruction.op_count)]
         if mnemonic in PRODUCTS:
-            c, a, b = map(self.tile, registers)
-            if len(set(registers)) < 3 or c.shape != (len(a), b.shape[1]) or a.shape[1] != 4 * len(b):
+            c, a, b = map(self.tile, registers)  # the decoder refuses one that is named twice
+            if c.shape != (len(a), b.shape[1]) or a.shape[1] != 4 * len(b):
                 raise Fault(f"{instruction}: the shapes {c.shape}, {a.shape} and {b.shape} in bytes do not agree")
             PRODUCTS[mnemonic](c, a, b)
         elif mnemonic in (Mnemonic.TILELOADD, Mnemonic.TILELOADDT1):

@@ -1,47 +1,17 @@
 import numpy as np
 import pytest
-from helpers import assert_same, full_range, guarded, poisoned, small_integers, stored
+from helpers import assert_same, guarded, poisoned, small_integers, stored
 
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import F32, F64, NATIVE, S32
-from dnnlx._core.kernels import BrgemmSpec, Dot, EpilogueSpec, Operand, Spread, plain_store, tile_rows
+from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, Spread, plain_store, tile_rows
 from dnnlx._core.program import lower, maximum, read
 
-from .calls import call, lanes
+from .calls import lanes
+from .products import Product
 
 pytestmark = pytest.mark.usefixtures("any_isa")
 every_dot = pytest.mark.parametrize("dot", Dot, ids=lambda dot: dot.name)
-
-
-def has_instruction(dot):
-    return {Dot.BF16: cpu.machine().has("avx512_bf16"), Dot.U8S8: cpu.machine().vnni}.get(dot, True)
-
-
-class Product:
-    """Random operands against guard pages, their spec and their exact sums. k counts groups."""
-
-    def __init__(self, dot, m, n, k, batch=1, vectors=2, side="end", column_major=False):
-        rng = np.random.default_rng([dot, m, n, k])
-        draw = full_range if dot.sum_dtype == S32 else small_integers
-        a, b = draw(rng, (batch, m, k, dot.group), dot.a_dtype), draw(rng, (batch, k, n, dot.group), dot.b_dtype)
-        self.terms = np.einsum("imkg,ikng->imn", a.astype(np.int64), b.astype(np.int64))
-        self.sums = self.terms.sum(0).astype(dot.sum_dtype)
-        self.a = guarded(a.swapaxes(1, 2).copy().swapaxes(1, 2) if column_major else a, side)
-        self.b, self.side = guarded(b, side), side
-        columns, size = vectors * lanes(dot.sum_dtype), dot.sum_dtype.itemsize
-        self.spec = BrgemmSpec(
-            *(dot, m, n, k, tile_rows(cpu.machine(), dot, vectors), columns),
-            *(self.a.strides[1], self.a.strides[2] if column_major else size, n * size, columns * size),
-            plain_store(dot.sum_dtype, dot.sum_dtype, n),
-            a_batch_stride=self.a.strides[0],
-            b_batch_stride=self.b.strides[0],
-        )
-
-    def run(self, changes=None, dst=None, **args):
-        spec = self.spec._replace(**changes or {})
-        dst = poisoned(self.sums.shape, spec.epilogue.dst_type, self.side) if dst is None else dst
-        args = {"a": self.a, "b": self.b, "batch": len(self.a), "generated": has_instruction(spec.dot)} | args
-        return call(spec, dst, **args)
 
 
 @every_dot
@@ -89,11 +59,8 @@ def test_offset_batch(dot):
 
 @every_dot
 def test_packed_padded_b_with_prefetches(dot):
-    product = Product(dot, 7, 5 * lanes(dot.sum_dtype) - 3, 9)
-    padded = np.pad(product.b[0], [(0, 0), (0, 3 + lanes(dot.sum_dtype)), (0, 0)], "edge")
-    b = guarded(padded.reshape(9, 3, -1).swapaxes(0, 1).copy())
-    changes = {"b_tile_stride": b.strides[0], "b_k_stride": b.strides[1], "b_padded": True}
-    assert_same(product.run(changes | {"prefetch_lines": 3, "prefetch_dst": True}, b=b, prefetch=b), product.sums)
+    product = Product(dot, 7, 5 * lanes(dot.sum_dtype) - 3, 9).pack_b()
+    assert_same(product.run({"prefetch_lines": 3, "prefetch_dst": True}, prefetch=product.b), product.sums)
 
 
 @every_dot

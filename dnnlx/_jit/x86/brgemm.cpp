@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "amx.hpp"
 #include "epilogue.hpp"
 
 namespace dnnlx {
@@ -115,6 +116,7 @@ class BrgemmGenerator : public Generator {
 
 template <>
 Kernel generate(Isa isa, const BrgemmSpec& spec) {
+    if (Kernel kernel = isa == AMX ? generate_on_tiles(spec) : Kernel(); kernel.function) return kernel;
     return run_generator<BrgemmGenerator>(isa, spec);
 }
 

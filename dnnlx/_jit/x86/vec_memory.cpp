@@ -84,6 +84,8 @@ void Vec::broadcast(const Reg& to, const RegExp& from, Type type, bool integer) 
     const int size = size_of(type);
     if (size * lanes >= g.vector_bytes) {
         broadcast_bits(to, from);
+    } else if (type == F16 && g.isa >= AVX512_FP16) {
+        g.vcvtph2psx(to, g.ptr_b[from]);
     } else {
         const auto narrow = part(to, size * lanes);
         const Address at = g.ptr[from];
