@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import post
+from ._conv.descriptors import ConvBackwardDataDesc, ConvDesc, ConvTransposeDesc
+from ._conv.primitives import Conv, ConvBackwardData, conv, conv_backward_data, conv_transpose
 from ._core import verbose as _verbose
 from ._core.arrays import TensorDesc, Weights
 from ._core.kernels import isa
@@ -31,6 +33,11 @@ __all__ = [
     "Brgemm",
     "BrgemmDesc",
     "BrgemmHints",
+    "Conv",
+    "ConvBackwardData",
+    "ConvBackwardDataDesc",
+    "ConvDesc",
+    "ConvTransposeDesc",
     "Matmul",
     "MatmulDesc",
     "Pool",
@@ -48,6 +55,9 @@ __all__ = [
     "brgemm",
     "cache_clear",
     "cache_info",
+    "conv",
+    "conv_backward_data",
+    "conv_transpose",
     "flush_denormals",
     "get_include",
     "get_num_threads",

@@ -60,3 +60,9 @@ def padding_pairs(padding: Any, size: Sequence[int], window: Sequence[int], stri
         )
     pairs = (per_axis(item, 2, "padding", 0) for item in items)
     return tuple((before, after) for before, after in pairs)
+
+
+def shape(value: Any, name: str) -> tuple[int, ...]:
+    if not is_sequence(value):
+        raise TypeError(f"{name} must be a sequence of integers, got {value!r}")
+    return tuple(integer(extent, name, 0) for extent in value)

@@ -1,0 +1,207 @@
+"""Depthwise convolution, and groups of a few channels, as loops around brdgmm.
+
+The kernel slides along one axis and keeps what it loads in registers. Either vectors run across channels and it slides
+along x, or they run along the row (of one plane, or of pixels with their few channels) and it slides along y.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core import kernels
+from .._core.dtypes import F64, S16, S32, DType
+from .._core.kernels import BrdgmmSpec, Dot, Spread
+from .._core.packing import Packer
+from .._core.panels import ceil_div, even_part, round_up
+from . import staging
+from .cores import DepthwiseCore
+from .problem import Phase
+from .request import CALL, Plan, Request
+from .staging import Window
+
+MOST_TAPS = 4096  # in one accumulator
+MOST_UNROLLED = 32  # taps along the sliding axis
+
+
+class Detail(NamedTuple):
+    axis: int  # along which the kernel slides: 1 (y) or 2 (x)
+    period: int = 0  # of the weights along a vector, as in BrdgmmSpec
+
+
+class SwapWithinGroups(NamedTuple):
+    """The weights of a data gradient in the forward order."""
+
+    group: int
+
+    def __call__(self, w: Any) -> Any:
+        return np.ascontiguousarray(w.reshape(len(w) // self.group, self.group, self.group, -1).swapaxes(1, 2))
+
+
+class RepeatChannels(NamedTuple):
+    times: int
+
+    def __call__(self, w: Any) -> Any:
+        return np.concatenate([w] * self.times)
+
+
+def _staged_dtype(r: Request) -> DType:
+    return S16 if r.sums == S32 else r.sums
+
+
+def _vector_cycles(r: Request, axis: int, rows: int, unaligned: bool) -> float:
+    """For one vector of each phase's output, if the kernel slides over `rows` outputs."""
+    p, cycles, rows = r.problem, 0.0, min(rows, 14 if r.machine.registers > 16 else 8)
+    for phase in p.phases:
+        taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
+        loads = min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (2 if unaligned else 1) + taps / rows
+        sliding = max(taps, loads, 8 * taps / rows / 2) / 2 + 2 / rows + (0.15 * loads if p.ic > 1 else 0)
+        cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + 1 + 12 / rows
+    return cycles
+
+
+def _across_channels(r: Request, base: Window) -> Iterator[Plan]:
+    p = r.problem
+    per_vector = _vector_cycles(r, 2, p.extent[3], False)
+    slides = all(phase.kernel[2] <= MOST_UNROLLED for phase in p.phases)
+    for padded in (False, True):
+        if padded != p.pads() and (padded or p.padding_mode != "zeros" or not slides):
+            continue
+        as_it_lies = not padded and p.src.channels_last
+        channels = (
+            p.dst.channels if as_it_lies and p.dst.channels_last else even_part(p.dst.channels, 2 * r.lanes, r.lanes)
+        )
+        channels = min(channels, p.dst.channels)
+        vectors = ceil_div(channels, r.lanes)
+        pixels = r.task_pixels(ceil_div(p.dst.channels, r.lanes) * per_vector) * (p.dst.channels // channels)
+        if channels < p.dst.channels or not as_it_lies or not p.dst.channels_last:
+            pixels = min(
+                max(pixels, 1024), r.machine.l2_bytes // 8 // (channels * 4 * math.prod(p.stride + p.interleave))
+            )
+        box = r.fit(max(pixels, min(p.extent[3], 64)))
+        if box[3] < p.extent[3] and not padded and max(max(p.overhang(f, 2)) for f in p.phases) > box[3] * p.stride[2]:
+            continue  # only the first box and the last two may meet padding
+        window = (
+            base
+            if as_it_lies
+            else staging.staged(base, box, _staged_dtype(r), channels, False, padded, len(p.phases) == 1)
+        )
+        tile = r.tile(box, channels, False)
+        parts = ceil_div(p.dst.channels, channels)
+        cycles = parts * r.boxes(box) * math.prod(box[:3]) * (box[3] * vectors * per_vector + CALL * len(p.phases))
+        cycles += r.moving_cycles(box, window, tile, parts)
+        yield Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, _core, Detail(2))
+
+
+def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
+    p = r.problem
+    channels = p.dst.channels if flat or (p.src.c_stride == 1 and p.dst.channels <= r.lanes) else 1
+    row_channels = channels if flat else 1
+    pixels = r.machine.l1_bytes // 2 // (4 * channels * math.prod(p.stride))
+    box = r.fit(
+        min(pixels, max(r.task_pixels(p.dst.channels * p.taps / r.lanes) * p.dst.channels // channels, 1024)),
+        (1, 1, 1, r.lanes),
+        max(pixels // 12, r.lanes),
+    )
+    if not flat and channels == 1 and p.src.planar and p.dst.planar:  # small planes go several at a time
+        channels = even_part(
+            p.dst.channels, max(min(pixels // math.prod(box) // 2, p.dst.channels * r.boxes(box) // 16), 1)
+        )
+    window = staging.staged(base, box, _staged_dtype(r), channels, not flat, True, len(p.phases) == 1)
+    tile = r.tile(box, channels, not flat)
+    vectors = ceil_div(box[3] * row_channels, r.lanes)
+    calls = p.dst.channels // row_channels * r.boxes(box) * box[0] * box[1]
+    cycles = calls * (box[2] * vectors * _vector_cycles(r, 1, box[2], True) + CALL * len(p.phases))
+    cycles += r.moving_cycles(box, window, tile, p.dst.channels / channels)
+    detail = Detail(1, math.lcm(channels, r.lanes) if flat else 1)
+    return Plan("depthwise_rows", cycles, box, window, tile, 1, channels, _core, detail, repeats_channels=box[3] * flat)
+
+
+def candidates(r: Request) -> Iterator[Plan]:
+    p = r.problem
+    small_groups = p.ic in (2, 4, 8) and p.groups > 1 and r.sums != F64
+    if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding or r.box:
+        return
+    base = staging.in_place(p)
+    yield from _across_channels(r, base)
+    if p.ic > 1:
+        return
+    yield _along_rows(r, base, False)
+    dense = p.stride[2] == p.interleave[2] == 1 and p.dst.strides[2] == p.dst.channels and p.dst.channels_last
+    if (
+        dense
+        and 1 < p.dst.channels < 2 * r.lanes
+        and r.weight_zero_point is None
+        and p.dst.dtype.itemsize <= r.sums.itemsize
+    ):
+        yield _along_rows(r, base, True)
+
+
+def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
+    p, window, tile, (axis, period) = r.problem, plan.window, plan.tile, plan.detail
+    channels, size = p.dst.channels, window.image.dtype.itemsize
+    arrange: Any = (
+        RepeatChannels(period // channels)
+        if period > 1
+        else SwapWithinGroups(p.ic)
+        if p.transposed and p.ic > 1
+        else None
+    )
+    columns = period if period > 1 else channels
+    survey = (
+        {4: Dot.F32, 8: Dot.F64}[r.sums.itemsize]
+        if r.sums != S32 and window.padded and p.padding_mode == "zeros"
+        else None
+    )
+    form = {"columns": columns, "matrices": 1, "column_stride": p.ic * p.stored_taps, "k_stride": p.stored_taps}
+    panels = r.panels(phase, _staged_dtype(r), 1, round_up(columns, r.lanes), survey=survey, arrange=arrange, **form)
+    point_bytes = panels.point_bytes
+
+    taps = phase.kernel[axis] if 0 < phase.kernel[axis] <= MOST_UNROLLED else 1
+    offsets = [window.tap_offsets(phase, a) for a in range(3)]
+    places = list(product(*(range(0, k, taps if a == axis else 1) for a, k in enumerate(phase.kernel))))
+    _, ky, kx = phase.kernel
+    pairs = [
+        ((offsets[0][z] + offsets[1][y] + offsets[2][x]) * size, ((z * ky + y) * kx + x) * point_bytes)
+        for z, y, x in places
+    ]
+    if axis == 1:  # a group is one channel here, so the taps along y may lie any distance apart
+        tap_stride = kx * point_bytes
+    else:
+        tap_stride = panels.step_bytes
+    spread = Spread.PER_CALL if period == 1 else Spread.PER_COLUMN
+    subtracts = r.src_zero_point is not None and not window.staged
+    common = BrdgmmSpec(
+        window.image.dtype,
+        panels.dtype,
+        m=0,
+        n=0,
+        a_row_stride=window.image.strides[axis] * size,
+        epilogue=r.store(tile, tile.steps[1 + axis], spread),
+        taps=taps,
+        stride=p.stride[axis],
+        dilation=window.strip[axis] or p.dilation[axis],
+        b_tap_stride=tap_stride,
+        b_period=period,
+        group=p.ic,
+        zero_points=subtracts,
+    )
+    length, extent = plan.box[1 + axis], phase.size[axis]
+    count = ceil_div(extent, length)
+    width, total = (plan.per_task * p.oc, channels) if axis == 2 else (plan.box[3], phase.size[2])
+    widths = [n * (channels if period > 1 else 1) for n in (min(width, total), total % width or width)]
+    specs = []
+    for index in (0, min(1, count - 1), max(count - 2, 0), count - 1):
+        spec = common._replace(m=min(length, extent - index * length))
+        origin = index * length * p.stride[axis] - phase.before[axis]
+        reach = (spec.m - 1) * p.stride[axis] + (taps - 1) * p.dilation[axis] + 1
+        skipped = 0
+        if not window.padded and phase.taps and (origin < 0 or origin + reach > p.src.size[axis]):
+            skipped = max(-origin, 0)
+            spec = spec._replace(padding=skipped, a_rows=max(min(p.src.size[axis] - origin, reach) - skipped, 0) or -1)
+        specs += [(kernels.make(spec._replace(n=n)), skipped * spec.a_row_stride) for n in widths]
+    skips = p.padding_mode == "zeros" and axis == 2
+    core = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=(skips, skips, False), scratch_bytes=0)
+    return core.finish(specs, axis, period == 1, count, panels.dtype.itemsize, plan.per_task * p.oc)

@@ -1,0 +1,212 @@
+"""Direct convolution as loops around brgemm: the batch is the taps and k the input channels.
+
+Vectors run across output channels (A is the input and B the weights), or along a row of pixels (the other way round),
+which suits few channels and planar data.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from .._core import kernels
+from .._core.dtypes import S8, S32
+from .._core.kernels import BrgemmSpec, Dot, Spread, choose_dot, tile_rows
+from .._core.packing import Packer
+from .._core.panels import ceil_div, even_part, round_up
+from . import staging
+from .cores import DirectCore
+from .problem import Box, Phase
+from .request import Plan, Request
+from .staging import Window
+
+LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
+WIDEST_TILE = 5  # vectors
+
+
+class Detail(NamedTuple):
+    dot: Dot
+    along_rows: bool
+    vectors: int  # in a tile
+    merged: bool = False  # a kernel row's taps and channels are adjacent, and form one k
+
+
+def _useful_share(r: Request, axes: tuple[int, ...]) -> float:
+    """About what share of the products is left when padding is skipped on these axes."""
+    p, share = r.problem, 1.0
+    phase = max(p.phases, key=lambda f: len(f.taps))
+    for axis in axes:
+        size, kernel, step = phase.size[axis], phase.kernel[axis], p.stride[axis] * p.dilation[axis]
+        lost = sum(
+            min(over, size * p.stride[axis]) * (over + p.dilation[axis]) / 2 / step for over in p.overhang(phase, axis)
+        )
+        share *= max(1 - lost / (size * kernel or 1), 1 / (kernel or 1))
+    return share
+
+
+def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, unit: Box = (1, 1, 1, 1)) -> Box:
+    """Input and output of a box share the L2 cache with the weights, which should serve enough pixels to stream in."""
+    p = r.problem
+    fitting = r.machine.l2_bytes // 4 // (in_bytes * math.prod(p.stride) + out_bytes * math.prod(p.interleave))
+    streaming = 96 if p.ic * p.oc * p.taps * 4 > r.machine.l2_bytes // 2 else 24
+    return r.fit(max(min(r.task_pixels(cycles_per_pixel), fitting), min(streaming, 4 * fitting)), unit)
+
+
+def _groups_per_task(r: Request, panel: int) -> int:
+    p = r.problem
+    return 1 if r.box or p.oc > panel else even_part(p.groups, max(4 * r.lanes // min(p.ic or 1, p.oc), 1))
+
+
+def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> float:
+    """For `rows` pixels and all of a group's channels."""
+    whole, rest = divmod(ceil_div(r.problem.oc, r.lanes), vectors)
+    b_load = 0.5 if k * vectors * r.machine.vector_bytes < r.machine.l1_bytes * 0.7 else 2
+    last = r.gemm_cycles(dot, rows, rest, k, b_load) if rest else 0
+    return whole * r.gemm_cycles(dot, rows, vectors, k, b_load) + last
+
+
+def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
+    p, phases = r.problem, len(r.problem.phases)
+    compensated = dot == Dot.U8S8 and (r.src_zero_point is not None or p.src.dtype == S8)
+    as_it_lies = p.src.channels_last and p.src.dtype == dot.a_dtype and p.ic % dot.group == 0
+    per_pixel = p.groups * ceil_div(p.oc, r.lanes) * (p.taps * p.ic / dot.group / 2 + phases)
+    parts = p.groups * ceil_div(p.oc, 4 * r.lanes) if p.oc > r.lanes else 1
+    box = _box(r, per_pixel / math.sqrt(parts), p.ic * dot.a_dtype.itemsize, min(p.oc, 4 * r.lanes) * 4)
+    steps = p.taps / phases * ceil_div(p.ic, dot.group)
+    widths = range(min(ceil_div(p.oc, r.lanes), WIDEST_TILE if r.machine.registers > 16 else 3), 0, -1)
+    vectors = min(widths, key=lambda v: _panel_cycles(r, dot, box[3], v, steps))
+    panel = vectors * r.lanes
+    groups = _groups_per_task(r, panel)
+    # Where the sum is short, a task writes whole pixels, so that its stores run on through memory.
+    whole_pixels = p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4 and r.boxes(box) >= 16
+    per_task = ceil_div(p.oc, panel) if whole_pixels else groups
+    tile = r.tile(box, min(p.oc, per_task * panel) * groups, False)
+    can_skip = p.padding_mode == "zeros" and not compensated
+    for padded in (False, True) if p.pads() else (False,):
+        if (padded and r.skip_padding) or (not padded and p.pads() and not can_skip):
+            continue
+        window = base
+        if padded or not as_it_lies:
+            window = staging.staged(base, box, dot.a_dtype, p.ic * groups, False, padded, phases == 1)
+        skips_columns = not padded and p.pads(2)
+        merged = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not skips_columns
+        merged &= window.staged or p.ic % dot.group == 0
+        runs = max(p.taps / phases / (max(f.kernel[2] for f in p.phases) or 1 if merged else 1), 1)
+        k = runs * (math.ceil(p.taps / phases / runs * p.ic / dot.group) + 0.15)
+        k *= _useful_share(r, (0, 1)) if can_skip else 1
+        row = _panel_cycles(r, dot, box[3], vectors, k)
+        if skips_columns:
+            edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], box[3])
+            row = (
+                row * _useful_share(r, (2,)) + edges * _panel_cycles(r, dot, 1, vectors, k) * 0.6 * box[3] / p.extent[3]
+            )
+        cycles = row * p.groups * phases * r.boxes(box) * math.prod(box[:3])
+        cycles += r.moving_cycles(box, window, tile, p.groups / groups)
+        cycles += r.packing_cycles(p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
+        detail = Detail(dot, False, vectors, merged)
+        yield Plan("direct", cycles, box, window, tile, panel, per_task, _core, detail, compensated)
+
+
+def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
+    p, phases = r.problem, len(r.problem.phases)
+    panel = even_part(p.oc, 96, 6) if p.oc > 96 else p.oc
+    groups = _groups_per_task(r, panel) if p.src.c_stride == 1 else 1
+    per_pixel = p.groups * p.oc / r.lanes * (p.taps * p.ic / 2 + phases)
+    size = dot.a_dtype.itemsize
+    box = _box(r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, 1, 4 * r.lanes))
+    as_it_lies = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not p.pads()
+    window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
+    tile = r.tile(box, panel * groups, True)
+    k = p.taps / phases * (p.ic + 0.15)
+    aligned = p.taps == 1 and window.image.c_stride % r.lanes == 0
+    b_load = (0.5 if aligned else 1) * (1 if p.ic * 4 * r.machine.vector_bytes < r.machine.l1_bytes * 0.7 else 3)
+
+    def row_cycles(vectors: int) -> float:
+        whole, rest = divmod(ceil_div(box[3], r.lanes), vectors)
+        last = r.gemm_cycles(dot, panel, rest, k, b_load) if rest else 0
+        return whole * r.gemm_cycles(dot, panel, vectors, k, b_load) + last - 35 * (whole + bool(rest) - 1)
+
+    widest = min(ceil_div(box[3], r.lanes), max((r.machine.registers - 1) // (min(panel, 4) + 1), 1), 8)
+    vectors = min(range(widest, 0, -1), key=row_cycles)
+    cycles = row_cycles(vectors) * p.groups * ceil_div(p.oc, panel) * phases * r.boxes(box) * math.prod(box[:3])
+    cycles += r.moving_cycles(box, window, tile, p.groups / groups) + r.packing_cycles(
+        p.groups * p.ic * p.oc * p.taps * size
+    )
+    return Plan("direct_rows", cycles, box, window, tile, panel, groups, _core, Detail(dot, True, vectors))
+
+
+def candidates(r: Request) -> Iterator[Plan]:
+    p = r.problem
+    wide = r.weight_zero_point is not None or r.src_zero_point == Spread.PER_COLUMN
+    dot = choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, p.ic, r.fpmath, wide)
+    base = staging.in_place(p)
+    yield from _across_channels(r, dot, base)
+    if r.sums != S32 and not r.skip_padding and p.taps:
+        yield _along_rows(r, dot if dot.group == 1 else Dot.F32, base)
+
+
+def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
+    p, window, tile = r.problem, plan.window, plan.tile
+    dot, along_rows, vectors, merged = plan.detail
+    merge = phase.kernel[2] if merged and phase.taps else 1
+    must_survey = plan.compensated or (r.sums != S32 and window.padded and p.padding_mode == "zeros")
+    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, merge=merge, survey=dot if must_survey else None)
+    size = dot.a_dtype.itemsize
+    offsets = [window.tap_offsets(phase, axis) for axis in range(3)]
+    places = list(product(range(phase.kernel[0]), range(phase.kernel[1]), range(0, phase.kernel[2], merge)))
+    pairs = [
+        ((offsets[0][z] + offsets[1][y] + offsets[2][x]) * size, i * panels.point_bytes)
+        for i, (z, y, x) in enumerate(places)
+    ]
+
+    # A chunk of the weights is some taps, or a slice of one tap's k. It stays in L2 while the box passes.
+    most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
+    slice_steps = even_part(panels.steps, most)
+    chunk_taps = even_part(len(pairs), most // slice_steps)
+    chunked = slice_steps < panels.steps or chunk_taps < len(pairs)
+    rows, columns = (plan.panel, plan.box[3]) if along_rows else (plan.box[3], plan.panel)
+    partial_stride = round_up(columns * r.sums.itemsize, 64) if chunked else 0
+    src_k_stride = window.image.c_stride * size * dot.group
+    common = BrgemmSpec(
+        dot,
+        m=0,
+        n=columns,
+        k=slice_steps if panels.steps % slice_steps == 0 else 0,
+        tile_rows=min(tile_rows(r.machine, dot, vectors), rows),
+        tile_columns=vectors * r.lanes,
+        a_row_stride=size if along_rows else window.steps[3] * size,
+        a_k_stride=panels.step_bytes if along_rows else src_k_stride,
+        b_k_stride=src_k_stride if along_rows else panels.step_bytes,
+        b_tile_stride=vectors * r.machine.vector_bytes,
+        epilogue=r.store(tile, tile.image.c_stride, Spread.PER_ROW)
+        if along_rows
+        else r.store(tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated),
+        b_padded=not along_rows,
+        offsets=True,
+        partial_stride=partial_stride,
+        prefetch_dst=not tile.staged and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
+    )
+    last = (phase.size[2] if along_rows else p.oc) % columns or columns
+    specs = [common._replace(n=n) for n in (columns, last)]
+    if not along_rows and p.oc < columns:
+        specs[0] = specs[1]
+    zeros = p.padding_mode == "zeros" and not plan.compensated and not along_rows
+    return DirectCore(
+        r,
+        plan,
+        phase,
+        Packer(panels),
+        [pair[::-1] if along_rows else pair for pair in pairs],
+        places,
+        skips=(zeros, zeros, zeros and not window.padded and not merged),
+        scratch_bytes=math.prod(plan.box[:3]) * rows * partial_stride,
+    ).finish(
+        [kernels.make(spec) for spec in specs],
+        along_rows,
+        panels.steps,
+        slice_steps,
+        chunk_taps,
+        src_k_stride,
+        rows * partial_stride,
+        partial_stride,
+    )

@@ -1,0 +1,76 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+
+from .._core.dnnlx_jit cimport Kernel
+
+
+cdef struct Box:
+    # Along n, z, y and x.
+    int64_t first[4]
+    int64_t count[4]
+
+
+cdef struct Strides:
+    # In elements; see Image.
+    int64_t axes[4]
+    int64_t channel, block, block_stride
+
+
+cdef struct Held:
+    # What a thread's staging buffer holds. It opens the scratch, so a new job finds `key` zero.
+    int64_t key
+    int64_t low[3]
+    int64_t high[3]
+
+
+@cython.final
+cdef class Mover:
+    cdef Kernel kernel
+    cdef Strides src, dst
+    cdef int rows, columns
+    cdef int64_t src_size
+    cdef bint flat, single
+
+    cdef void copy(
+        self, const char* src, int64_t src_channel, void* dst, int64_t offset, int64_t dst_channel,
+        const void* const* operands, int64_t channel, int64_t channels, int64_t height, int64_t width,
+    ) noexcept nogil
+
+
+@cython.final
+cdef class Source:
+    cdef Mover mover
+    cdef Strides image, buffer
+    cdef readonly int64_t nbytes
+    cdef int64_t src_size, size, x_phases, phase_stride
+    cdef int64_t extent[3]
+    cdef int64_t stride[3]
+    cdef int64_t dilation[3]
+    cdef int64_t before[3]
+    cdef int64_t reach[3]
+    cdef int64_t strip[3]
+    cdef int mode
+    cdef bint staged, padded
+
+    cdef const char* origin(self, const char* src, const Box* box, int64_t channel, const char* buffer) noexcept nogil
+    cdef void stage(
+        self, const char* src, const Box* box, int64_t channel, int64_t channels, const int32_t* zero_points,
+        int zero_byte, Held* held, char* buffer,
+    ) noexcept nogil
+
+
+@cython.final
+cdef class Sink:
+    cdef Mover mover
+    cdef Strides image, buffer
+    cdef readonly int64_t nbytes
+    cdef int64_t size, x_phases, phase_stride
+    cdef int64_t extent[3]
+    cdef int64_t interleave[3]
+    cdef bint staged
+
+    cdef int64_t offset(self, const Box* box, int64_t channel) noexcept nogil
+    cdef void flush(
+        self, const char* buffer, const Box* box, int64_t channel, int64_t channels, void* dst,
+        const void* const* operands,
+    ) noexcept nogil

@@ -1,0 +1,258 @@
+"""The primitives and functions of convolution, its data gradient and its transpose."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.string cimport memchr
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+import numpy as np
+
+from .._core.arrays cimport Weights, as_array, as_operand, as_writable, data_of, key_array, key_option
+from .._core.primitive cimport Binding, Primitive, cached, remember
+from .._core.values cimport Quant, as_post_ops, key_values
+from .sweep cimport Call, Sweep
+
+from .._core import cpu, kernels
+from .._core.dtypes import S8, readable
+from .._core.epilogue import DRIVER_OPERANDS, Reach
+from .._core.kernels import Spread
+from . import plan, problem
+from .descriptors import ConvBackwardDataDesc, ConvDesc, ConvTransposeDesc
+from .request import Request
+
+cnp.import_array()
+
+# What only a call can tell. A primitive makes a sweep for each combination when it first meets it.
+cdef enum:
+    FRESH_WEIGHTS = 1
+    WEIGHT_ZERO_POINT = 2  # is not zero
+    WIDE_ZERO_POINT = 4  # the source's is not one byte for all channels
+    NOT_FINITE = 8  # a weight is not, so it must meet no padding and no transform
+    REDO = 16  # for the boxes that Winograd's guard refused
+    VARIANTS = 32
+
+cdef int LARGEST_ZERO_POINT = 32000  # the difference from a byte must fit int16
+
+
+cdef class Product(Primitive):
+    """Convolution in either direction."""
+
+    cdef object request
+    cdef list sweeps
+    cdef int64_t src_channels, unused_channels, byte_shift
+    cdef bint has_zero_points
+    cdef list channel_operands
+
+    def _prepare(self, desc):
+        g, epilogue = desc.geometry, desc.epilogue
+        src = g.layout.served(desc.src, readable(desc.src.dtype, epilogue.sums))
+        w, dst = desc.w.stored_as(readable(desc.w.dtype, epilogue.sums)), g.layout.served(epilogue.dst)
+        self._expect({"dy" if "dy" in desc.arguments else "x": src, "w": w}, epilogue, dst)
+        self.src_channels, channels = (g.oc, g.ic) if desc.backward else (g.ic, g.oc)
+        self.unused_channels, self.algorithm = g.layout.split(dst.shape)[1] - channels, "empty"
+        self.has_zero_points = not epilogue.given.isdisjoint(("src_zero_point", "weight_zero_point"))
+        self.byte_shift, self.sweeps = 128 if src.dtype == S8 else 0, [None] * VARIANTS
+        self.channel_operands = [
+            (DRIVER_OPERANDS + number, channels * slot.dtype.itemsize)
+            for number, slot in enumerate(epilogue.slots) if slot.reach == Reach.CHANNEL
+        ]
+        if not dst.size:
+            return
+        images = g.layout.image(src, self.src_channels), g.layout.image(dst, channels)
+        phases = problem.simplified((problem.backward if desc.backward else problem.forward)(g, *images))
+        self.request = Request(phases, cpu.machine(), epilogue, w.dtype, desc.fpmath)
+        if "src_zero_point" in epilogue.given:
+            self.request = self.request._replace(src_zero_point=Spread.SCALAR)
+        self.sweep(desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, []))
+
+    cdef Sweep sweep(self, int variant):
+        if self.sweeps[variant] is None:
+            self.sweeps[variant] = self.make_sweep(variant)
+        return <Sweep>self.sweeps[variant]
+
+    cdef Sweep make_sweep(self, int variant):
+        r = self.request._replace(fresh_weights=bool(variant & FRESH_WEIGHTS))
+        if variant & WEIGHT_ZERO_POINT:
+            r = r._replace(weight_zero_point=Spread.PER_COLUMN)
+        if variant & WIDE_ZERO_POINT:
+            r = r._replace(src_zero_point=Spread.PER_COLUMN)
+        if variant & NOT_FINITE:
+            r = r._replace(skip_padding=r.problem.padding_mode == "zeros")
+        if variant & REDO:
+            r = r._replace(box=self.sweep(variant & ~REDO).plan.box)
+        with kernels.recording(self.kernels):
+            sweep = Sweep(r, plan.choose(r, "direct" if variant & (NOT_FINITE | REDO) else self.desc.algorithm))
+        if not variant & (NOT_FINITE | REDO):
+            self.algorithm = sweep.plan.name
+        self.scratch_bytes = max(self.scratch_bytes, sweep.scratch_bytes)
+        self.table_bytes += sweep.table_bytes
+        return sweep
+
+    cdef int read_zero_points(self, Quant quant, Call* call, list keep) except -1:
+        """Returns the variant that they need. Appends the source's for each channel, and then the weights' or None."""
+        cdef int variant = 0
+        cdef int64_t i
+        if not self.has_zero_points:
+            keep += (None, None)
+            return 0
+        src = per_channel(quant.values[1], self.src_channels, "src_zero_point")
+        weights = per_channel(quant.values[3], self.desc.epilogue.result.channels, "weight_zero_point")
+        if src is not None:
+            for i in range(self.src_channels):
+                if (<int32_t*>data_of(src))[i] != (<int32_t*>data_of(src))[0]:
+                    variant = WIDE_ZERO_POINT
+            if self.src_channels and not 0 <= (<int32_t*>data_of(src))[0] + self.byte_shift < 256:
+                variant = WIDE_ZERO_POINT
+            if call and self.src_channels:
+                call.zero_points = <int32_t*>data_of(src)
+                call.zero_byte += call.zero_points[0]
+        if weights is not None and not np.count_nonzero(weights):
+            weights = None
+        keep += (src, weights)
+        return variant | (WEIGHT_ZERO_POINT if weights is not None else 0)
+
+    cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
+        cdef Call call = Call(data_of(arrays[0]), binding, NULL, self.byte_shift, NULL, False)
+        cdef vector[uint8_t] refused
+        cdef int variant = self.read_zero_points(quant, &call, arrays)
+        w, weight_zero_point = arrays[1], arrays[-1]
+        variant |= 0 if type(w) is Weights else FRESH_WEIGHTS
+        cdef Sweep sweep = self.sweep(variant)
+        if sweep.guarded:
+            refused.resize(sweep.regions)
+            call.refused = refused.data()
+        if sweep.repeats_channels:
+            self.repeat_channel_operands(binding, sweep.repeats_channels, arrays)
+        if not sweep.run(&call, w, weight_zero_point):
+            self.sweep(variant | NOT_FINITE).run(&call, w, weight_zero_point)
+        elif sweep.guarded and memchr(call.refused, True, refused.size()):
+            call.redo = True
+            self.sweep(variant | REDO).run(&call, w, weight_zero_point)
+        if self.unused_channels:
+            axis = self.desc.geometry.layout.channel_axis
+            np.moveaxis(dst, axis, 0)[-1, ..., -self.unused_channels:] = 0
+        return 0
+
+    cdef int repeat_channel_operands(self, Binding* binding, int64_t times, list keep) except -1:
+        cdef int64_t number, size
+        for number, size in self.channel_operands:
+            keep.append((<const char*>binding.operands[number])[:size] * times)
+            binding.operands[number] = <const char*><bytes>keep[-1]
+        return 0
+
+
+cdef object per_channel(object zero_point, cnp.npy_intp channels, str name):
+    """None, or an int32 array."""
+    cdef cnp.ndarray array
+    cdef int32_t* values
+    cdef cnp.npy_intp i
+    if zero_point is None:
+        return None
+    array = cnp.PyArray_EMPTY(1, &channels, cnp.NPY_INT32, 0) if type(zero_point) is float else zero_point
+    values = <int32_t*>data_of(array)
+    for i in range(channels):
+        if array is not zero_point:
+            values[i] = <int32_t><double>zero_point
+        if not -LARGEST_ZERO_POINT <= values[i] <= LARGEST_ZERO_POINT:
+            raise ValueError(f"{name} must be from -{LARGEST_ZERO_POINT} to {LARGEST_ZERO_POINT}, got {values[i]}")
+    return array
+
+
+@cython.final
+cdef class Conv(Product):
+    """The primitive of `conv`, built from a `ConvDesc`."""
+
+    descriptor = ConvDesc
+
+    def __call__(self, x, w, bias=None, *, post_ops=None, quant=None, out=None):
+        return self.call((x, w), bias, post_ops, quant, out)
+
+
+@cython.final
+cdef class ConvBackwardData(Product):
+    """The primitive of `conv_backward_data` and `conv_transpose`.
+
+    It is built from the `ConvDesc` of the forward pass or, to have an epilogue, from one of those functions' own.
+    """
+
+    descriptor = (ConvDesc, ConvBackwardDataDesc, ConvTransposeDesc)
+
+    def __init__(self, desc):
+        Product.__init__(self, ConvBackwardDataDesc.of(desc) if isinstance(desc, ConvDesc) else desc)
+
+    def __call__(self, dy, w, bias=None, *, post_ops=None, quant=None, out=None):
+        return self.call((dy, w), bias, post_ops, quant, out)
+
+
+cdef object dispatch(
+    object descriptor, tuple own, src, w, bias, stride, padding, dilation, groups, algorithm, layout, post_ops, quant,
+    dtype, out, fpmath,
+):
+    """`own` is the name and value of the one argument that only this function has."""
+    cdef string key
+    cdef Primitive primitive
+    key.reserve(192)
+    src, w = as_array(src, "dy" if descriptor is ConvBackwardDataDesc else "x"), as_operand(w, "w")
+    bias, post_ops = bias if bias is None else as_array(bias, "bias"), as_post_ops(post_ops)
+    target = out if out is None else as_writable(out, "out")
+    key.append(<char*>(b"conv" if descriptor is ConvDesc else b"dx" if descriptor is ConvBackwardDataDesc else b"convT"))
+    for array in (src, w, bias, target):
+        key_array(key, array)
+    for option in (own[1], stride, padding, dilation, groups, algorithm, layout, dtype, fpmath):
+        key_option(key, option)
+    key_values(key, post_ops, quant)
+    primitive = cached(key)
+    if primitive is None:
+        desc = descriptor(
+            src, w, bias=bias, stride=stride, padding=padding, dilation=dilation, groups=groups, algorithm=algorithm,
+            layout=layout, post_ops=post_ops, quant=quant, dtype=dtype, out=target, fpmath=fpmath, **dict([own]),
+        )
+        primitive = remember(key, (Conv if descriptor is ConvDesc else ConvBackwardData)(desc))
+    return primitive.run((src, w), bias, post_ops, quant, out)
+
+
+def conv(
+    x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1, algorithm="auto", padding_mode="zeros", layout=None,
+    post_ops=(), quant=None, dtype=None, out=None, fpmath="strict",
+):
+    """Cross-correlates `x` (N, IC, *spatial) with `w` (OC, IC / groups, *kernel), and applies the epilogue.
+
+    >>> dnnlx.conv([[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]])
+    array([[[21., 32.]]])
+    """
+    return dispatch(
+        ConvDesc, ("padding_mode", padding_mode), x, w, bias, stride, padding, dilation, groups, algorithm, layout,
+        post_ops, quant, dtype, out, fpmath,
+    )
+
+
+def conv_backward_data(
+    dy, w, x_shape, bias=None, *, stride=1, padding=0, dilation=1, groups=1, algorithm="auto", layout=None, post_ops=(),
+    quant=None, dtype=None, out=None, fpmath="strict",
+):
+    """The gradient of `conv(x, w)` with respect to `x`, given that of its result, and then the epilogue.
+
+    >>> dnnlx.conv_backward_data([[[1.0, 2.0]]], [[[1.0, 10.0]]], (1, 1, 3))
+    array([[[ 1., 12., 20.]]])
+    """
+    return dispatch(
+        ConvBackwardDataDesc, ("x_shape", x_shape), dy, w, bias, stride, padding, dilation, groups, algorithm, layout,
+        post_ops, quant, dtype, out, fpmath,
+    )
+
+
+def conv_transpose(
+    x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1, algorithm="auto", output_padding=0, layout=None,
+    post_ops=(), quant=None, dtype=None, out=None, fpmath="strict",
+):
+    """The transposed convolution of `x` (N, IC, *spatial) with `w` (IC, OC / groups, *kernel), and the epilogue.
+
+    >>> dnnlx.conv_transpose([[[1.0, 2.0]]], [[[1.0, 10.0]]], stride=2)
+    array([[[ 1., 10.,  2., 20.]]])
+    """
+    return dispatch(
+        ConvTransposeDesc, ("output_padding", output_padding), x, w, bias, stride, padding, dilation, groups, algorithm,
+        layout, post_ops, quant, dtype, out, fpmath,
+    )

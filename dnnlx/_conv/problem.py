@@ -1,0 +1,162 @@
+"""A convolution in either direction, as forward phases between two images."""
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+from .._core.layout import Image, Triple, triple
+from .geometry import Geometry
+
+Box = tuple[int, int, int, int]  # extents along n, z, y and x
+
+
+class Phase(NamedTuple):
+    """dst[offset + j * interleave] = sum over k of src[j * stride + k * dilation - before] * w[taps[k]], j < size."""
+
+    offset: Triple
+    size: Triple
+    kernel: Triple  # 0 on some axis if no tap reaches these outputs
+    before: Triple  # may be negative
+    taps: tuple[int, ...]  # for each k in row-major order, its index among the stored taps of w
+
+
+class Problem(NamedTuple):
+    src: Image
+    dst: Image
+    groups: int
+    stride: Triple
+    dilation: Triple
+    interleave: Triple
+    phases: tuple[Phase, ...]
+    padding_mode: str
+    stored_taps: int
+    transposed: bool  # w is (src channel, dst channel in group, taps), not (dst channel, src channel in group, taps)
+
+    @property
+    def ic(self) -> int:
+        """Of one group."""
+        return self.src.channels // self.groups
+
+    @property
+    def oc(self) -> int:
+        """Of one group."""
+        return self.dst.channels // self.groups
+
+    @property
+    def extent(self) -> Box:
+        """The first phase is the largest."""
+        return (self.dst.n, *self.phases[0].size)
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.extent)
+
+    @property
+    def taps(self) -> int:
+        return sum(len(phase.taps) for phase in self.phases)
+
+    def weight_strides(self) -> dict[str, int]:
+        """As `Panels` takes them."""
+        inner, outer = self.stored_taps, self.stored_taps * (self.oc if self.transposed else self.ic)
+        column, k = (inner, outer) if self.transposed else (outer, inner)
+        return {"column_stride": column, "k_stride": k, "matrix_stride": self.ic * self.oc * self.stored_taps}
+
+    def overhang(self, phase: Phase, axis: int) -> tuple[int, int]:
+        """How far the phase reads before and after the source."""
+        last = (phase.size[axis] - 1) * self.stride[axis] + (phase.kernel[axis] - 1) * self.dilation[axis]
+        return max(phase.before[axis], 0), max(last - phase.before[axis] + 1 - self.src.size[axis], 0)
+
+    def pads(self, *axes: int) -> bool:
+        return any(any(self.overhang(phase, axis)) for phase in self.phases if phase.taps for axis in axes or range(3))
+
+
+def forward(g: Geometry, x: Image, y: Image) -> Problem:
+    taps = math.prod(g.kernel)
+    before = triple(tuple(pair[0] for pair in g.padding), 0)
+    phase = Phase((0, 0, 0), y.size, triple(g.kernel), before, tuple(range(taps)))
+    return Problem(
+        x, y, g.groups, triple(g.stride), triple(g.dilation), (1, 1, 1), (phase,), g.padding_mode, taps, False
+    )
+
+
+def _axis_phases(
+    size: int, kernel: int, stride: int, dilation: int, before: int
+) -> list[tuple[int, int, int, list[int]]]:
+    """(offset, size, before, taps) for each position within a stride: no tap ever meets an inserted zero."""
+    taps: list[list[int]] = [[] for _ in range(min(stride, size))]
+    for k in reversed(range(kernel)):
+        if (offset := (k * dilation - before) % stride) < size:
+            taps[offset].append(k)
+    return [
+        (offset, -((offset - size) // stride), (ks[0] * dilation - before - offset) // stride if ks else 0, ks)
+        for offset, ks in enumerate(taps)
+    ]
+
+
+def backward(g: Geometry, dy: Image, dx: Image) -> Problem:
+    kernel, stride, dilation = triple(g.kernel), triple(g.stride), triple(g.dilation)
+    before = triple(tuple(pair[0] for pair in g.padding), 0)
+    phases = []
+    for axes in product(*map(_axis_phases, dx.size, kernel, stride, dilation, before)):
+        offset, size, pad, ks = zip(*axes, strict=True)
+        taps = tuple((z * kernel[1] + y) * kernel[2] + x for z, y, x in product(*ks))
+        phases.append(Phase(offset, size, triple(tuple(map(len, ks))), pad, taps))
+    dilation = tuple(d // math.gcd(d, s) for d, s in zip(dilation, stride, strict=True))
+    return Problem(dy, dx, g.groups, (1, 1, 1), dilation, stride, tuple(phases), "zeros", math.prod(kernel), True)
+
+
+def simplified(p: Problem) -> Problem:
+    """The same sums with rows as long as they can be, and with no input that no tap reads."""
+    if 0 in (p.src.channels, *p.src.size):
+        return p._replace(phases=tuple(phase._replace(kernel=(0, 0, 0), taps=()) for phase in p.phases))
+    p = p._replace(
+        dilation=triple(tuple(d if any(f.kernel[a] > 1 for f in p.phases) else 1 for a, d in enumerate(p.dilation)))
+    )
+    for _ in range(2):
+        if p.dst.size[2] == p.src.size[2] == 1 and _is_pointwise(p, 2):
+            p = _rolled(p)
+    if p.interleave != (1, 1, 1):
+        return p
+    for axis in range(3):
+        # A kernel that gathers along a planar row needs to know the row's stride.
+        if _is_pointwise(p, axis) and (axis < 2 or not p.src.planar):
+            p = _subsampled(p, axis)
+    return _joined(p) if all(_is_pointwise(p, axis) for axis in range(3)) and p.stride == (1, 1, 1) else p
+
+
+def _is_pointwise(p: Problem, axis: int) -> bool:
+    return all(phase.kernel[axis] == 1 and phase.before[axis] == 0 for phase in p.phases) and not p.pads(axis)
+
+
+def _with(values: Triple, axis: int, value: int) -> Triple:
+    return triple((*values[:axis], value, *values[axis + 1 :]))
+
+
+def _rolled(p: Problem) -> Problem:
+    """Moves a trivial last axis to the front."""
+
+    def roll(values: Triple) -> Triple:
+        return (values[2], values[0], values[1])
+
+    src, dst = (image._replace(size=roll(image.size), strides=roll(image.strides)) for image in (p.src, p.dst))
+    phases = tuple(Phase(roll(f.offset), roll(f.size), roll(f.kernel), roll(f.before), f.taps) for f in p.phases)
+    steps = {"stride": roll(p.stride), "dilation": roll(p.dilation), "interleave": roll(p.interleave)}
+    return p._replace(src=src, dst=dst, phases=phases, **steps)  # type: ignore[arg-type]
+
+
+def _subsampled(p: Problem, axis: int) -> Problem:
+    strides = _with(p.src.strides, axis, p.src.strides[axis] * p.stride[axis])
+    src = p.src._replace(size=_with(p.src.size, axis, p.dst.size[axis]), strides=strides)
+    return p._replace(src=src, stride=_with(p.stride, axis, 1))
+
+
+def _joined(p: Problem) -> Problem:
+    """Joins the outer axes to x for as long as both images run on without a gap."""
+    extents, row = list(p.extent), p.extent[3]
+    for axis in (2, 1, 0):
+        if extents[axis] > 1 and any((i.n_stride, *i.strides)[axis] != row * i.strides[2] for i in (p.src, p.dst)):
+            break
+        row, extents[axis] = row * extents[axis], 1
+    size = (extents[1], extents[2], row)
+    src, dst = (image._replace(n=extents[0], size=size) for image in (p.src, p.dst))
+    return p._replace(src=src, dst=dst, phases=(p.phases[0]._replace(size=size),))

@@ -1,0 +1,131 @@
+"""What a plan is asked for and what it answers, with the estimates that all algorithms share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._core.cpu import Machine
+from .._core.dtypes import F64, S32, DType
+from .._core.epilogue import DRIVER_OPERANDS, Epilogue, Reach
+from .._core.kernels import Dot, EpilogueSpec, Operand, Spread, tile_rows
+from .._core.panels import Panels, ceil_div, even_part
+from .._core.program import Value, lower, read
+from . import staging
+from .problem import Box, Phase, Problem
+from .staging import Tile, Window
+
+WANTED_TASKS = 128  # enough for many threads, and for few to finish together
+SMALLEST_TASK = 6000  # cycles
+CALL = 40  # cycles from a core's loop into a kernel and back
+
+
+class Request(NamedTuple):
+    problem: Problem
+    machine: Machine
+    epilogue: Epilogue
+    w_dtype: DType
+    fpmath: str = "strict"
+    fresh_weights: bool = False  # they are packed on every call
+    src_zero_point: Spread | None = None
+    weight_zero_point: Spread | None = None
+    skip_padding: bool = False  # a weight is not finite, so it must never meet a padding zero
+    box: Box | None = None  # these boxes, and one group at a time, to redo what Winograd's guard refused
+
+    @property
+    def sums(self) -> DType:
+        return self.epilogue.sums
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.lanes(self.sums)
+
+    @property
+    def reads_result_sized_operand(self) -> bool:
+        return any(slot.reach in (Reach.FULL, Reach.PREVIOUS) for slot in self.epilogue.slots)
+
+    def panels(self, phase: Phase, dtype: DType, group: int, width: int, **more: Any) -> Panels:
+        p = self.problem
+        form = {"columns": p.oc, "depth": p.ic, "matrices": p.groups, **p.weight_strides(), **more}
+        taps = {"stored_taps": p.stored_taps, "taps": phase.taps}
+        return Panels(self.w_dtype, dtype, group, width=width, zero_point=self.weight_zero_point, **taps, **form)
+
+    def packing_cycles(self, packed_bytes: float) -> float:
+        """Making the weights, if each call must, and the wait for those that come from beyond the L2 cache."""
+        return packed_bytes * (0.08 * self.fresh_weights + 0.02 * (packed_bytes > self.machine.l2_bytes))
+
+    def task_pixels(self, cycles_per_pixel: float) -> int:
+        """The pixels of a task that is small enough to share the job out well, and large enough to be worth it."""
+        task = max(self.problem.pixels * cycles_per_pixel / WANTED_TASKS, SMALLEST_TASK)
+        return max(int(task / cycles_per_pixel), 1)
+
+    def fit(self, pixels: int, unit: Box = (1, 1, 1, 1), widest: int = 2**62) -> Box:
+        """A box of about `pixels`, in whole units, that cuts the output evenly and takes whole rows first."""
+        if self.box:
+            return self.box
+        box, room = [], max(pixels // math.prod(unit), 1)
+        for extent, step, most in zip(self.problem.extent[::-1], unit[::-1], (widest, *[2**62] * 3), strict=True):
+            size = even_part(extent, min(room * step, most), step)
+            box.append(min(size, extent))
+            room = max(room // (size // step), 1)
+        return (box[3], box[2], box[1], box[0])
+
+    def boxes(self, box: Box) -> int:
+        return math.prod(map(ceil_div, self.problem.extent, box))
+
+    def tile(self, box: Box, channels: int, planar: bool, apart: bool = False) -> Tile:
+        """The result itself if cores can write it as it lies, unless they are to work `apart` from it."""
+        p = self.problem
+        fits = p.dst.planar and p.interleave[2] == 1 and not p.dst.blocked if planar else p.dst.channels_last
+        if fits and not apart and (p.dst.dtype == F64) <= (self.sums == F64):
+            return Tile(p.dst, False, p.interleave)
+        return staging.tile(p, box, self.sums, channels, planar)
+
+    def moving_cycles(self, box: Box, window: Window, tile: Tile, stagings: float) -> float:
+        """For the whole job, if each box's input is staged `stagings` times."""
+        p, cycles = self.problem, 0.0
+        if window.staged:
+            image, phases = window.image, window.x_phases
+            row = staging.source_move(p.src, window).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
+            cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL)
+        if tile.staged:
+            image, phases = tile.image, tile.x_phases
+            row = staging.sink_move(tile, p.dst).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
+            # Stores to the result overlap arithmetic only if the cores make them.
+            row += image.channels * image.size[2] * p.dst.dtype.itemsize / 24 / phases
+            cycles += p.dst.channels / image.channels * (image.n * image.size[0] * image.size[1] * phases * row + CALL)
+        return cycles * self.boxes(box)
+
+    def gemm_cycles(self, dot: Dot, rows: int, vectors: int, k: float, b_load: float = 0.5) -> float:
+        """For a brgemm call on one panel. `b_load` is the cost of a vector of B, which may be unaligned or in L2."""
+        tiles = ceil_div(rows, tile_rows(self.machine, dot, vectors))
+        sums = rows / tiles * vectors
+        product = 0.75 if dot == Dot.S16 and not self.machine.vnni else 0.5
+        step = max(sums * product, rows / tiles / 2 + vectors * min(b_load, 1), vectors * b_load, 4)
+        return tiles * (k * (step + 0.1 * vectors * b_load) + 1.2 * sums + 15) + CALL
+
+    def store(self, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:
+        """A core's epilogue: all of it, or into a tile only the compensation for the source's zero point."""
+        operands = (Operand(S32, channel), Operand(S32, Spread.SCALAR)) if compensated else ()
+        prologue: Callable[[Value], Value] = (
+            (lambda x: x - read(1, True) * read(2, True)) if compensated else lambda x: x
+        )
+        if not tile.staged:
+            return self.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands)
+        sums = read(0, self.sums == S32)
+        return EpilogueSpec(lower([prologue(sums)], sums), operands[:DRIVER_OPERANDS], self.sums, self.sums, row_stride)
+
+
+class Plan(NamedTuple):
+    """A task is one box and `per_task` panels: each group's output channels are cut into panels of `panel`."""
+
+    name: str
+    cycles: float
+    box: Box
+    window: Window
+    tile: Tile
+    panel: int
+    per_task: int
+    core: Callable[["Request", "Plan", Phase], Any]  # makes the core of a phase
+    detail: Any  # for `core`
+    compensated: bool = False  # cores multiply unsigned bytes and correct for the zero point afterwards
+    repeats_channels: int = 0  # kernels see a row of this many pixels as one, so per-channel operands must repeat

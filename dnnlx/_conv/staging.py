@@ -1,0 +1,196 @@
+"""The buffers through which a box's input and output pass when kernels cannot use the tensors in place."""
+
+import math
+from typing import NamedTuple
+
+from .._core.dtypes import DType
+from .._core.kernels import Spread
+from .._core.layout import Image, Triple, triple
+from .._core.panels import ceil_div, round_up
+from .problem import Box, Phase, Problem
+
+CHANNEL, ROW, PIXEL = range(3)  # the axes c, y and x of a move
+SLACK = 128  # bytes after a buffer that kernels may read and ignore
+
+
+def _off_cache_sets(stride: int, dtype: DType) -> int:
+    """Rows a multiple of 2 KiB apart would share few sets of the L1 cache."""
+    return stride + 64 // dtype.itemsize if stride * dtype.itemsize % 2048 == 0 else stride
+
+
+def buffer(dtype: DType, channels: int, extent: Box, planar: bool, pitch: int = 0) -> Image:
+    """A dense image. The rows of a planar one are `pitch` elements apart."""
+    n, depth, height, width = extent
+    if planar:
+        pitch = pitch or width
+        plane = _off_cache_sets(round_up(n * depth * height * pitch, 64 // dtype.itemsize), dtype)
+        return Image(
+            dtype, n, channels, extent[1:], depth * height * pitch, plane, (height * pitch, pitch, 1), channels, 0
+        )
+    pixel = _off_cache_sets(channels, dtype) if channels else 0
+    strides = (height * width * pixel, width * pixel, pixel)
+    return Image(dtype, n, channels, extent[1:], depth * strides[0], 1, strides, channels, 0)
+
+
+def buffer_bytes(image: Image) -> int:
+    elements = max(image.channels * image.c_stride, image.n * image.n_stride)
+    return round_up(elements * image.dtype.itemsize, 64) + SLACK
+
+
+class Window(NamedTuple):
+    """The input of a box as cores see it. Its origin is the source's pixel `first * stride - before`.
+
+    Where taps are further apart than the box is long, each has a `strip` of its own and the gaps are left out. A
+    planar buffer holds each row as `x_phases` parts, so that the pixels which one tap reads are adjacent.
+    """
+
+    image: Image
+    staged: bool
+    padded: bool  # holds the padding too; otherwise cores skip it
+    stride: Triple
+    dilation: Triple
+    before: Triple
+    reach: Triple  # the extent that one output needs
+    strip: Triple = (0, 0, 0)
+    x_phases: int = 1
+
+    @property
+    def steps(self) -> Box:
+        """Elements from one output's input to the next, along n, z, y and x."""
+        z, y, x = (stride * step for stride, step in zip(self.stride, self.image.strides, strict=True))
+        return (self.image.n_stride, z, y, x // self.x_phases)
+
+    @property
+    def phase_stride(self) -> int:
+        return self.image.strides[1] // self.x_phases
+
+    def tap_offsets(self, phase: Phase, axis: int) -> list[int]:
+        """In elements from the origin."""
+        first, step = self.before[axis] - phase.before[axis], self.strip[axis] or self.dilation[axis]
+        places = [first + k * step for k in range(phase.kernel[axis])]
+        if axis == 2 and self.x_phases > 1:
+            return [place % self.x_phases * self.phase_stride + place // self.x_phases for place in places]
+        return [place * self.image.strides[axis] for place in places]
+
+
+def in_place(p: Problem) -> Window:
+    phases = [phase for phase in p.phases if phase.taps]
+    before = tuple(max((f.before[a] for f in phases), default=0) for a in range(3))
+    last = (max(((f.kernel[a] - 1) * p.dilation[a] - f.before[a] for f in phases), default=0) for a in range(3))
+    reach = tuple(b + e + 1 for b, e in zip(before, last, strict=True))
+    return Window(p.src, False, False, p.stride, p.dilation, triple(before), triple(reach))
+
+
+def staged(base: Window, box: Box, dtype: DType, channels: int, planar: bool, padded: bool, strips: bool) -> Window:
+    """A buffer for the input of `box`, given the window `base` on the source itself."""
+    extent, strip = [], []
+    for count, stride, dilation, reach, size in zip(
+        box[1:], base.stride, base.dilation, base.reach, base.image.size, strict=True
+    ):
+        span = (count - 1) * stride + 1
+        strip.append(span if strips and padded and span < dilation else 0)
+        whole = span * ((reach - 1) // dilation + 1) if strip[-1] else span + reach - 1
+        extent.append(whole if padded else min(whole, size))
+    x_phases = base.stride[2] if planar else 1
+    pitch = ceil_div(extent[2], x_phases)
+    pitch = x_phases * (round_up(pitch, 64 // dtype.itemsize) if pitch > 16 else pitch)
+    image = buffer(dtype, channels, (box[0], *triple(tuple(extent))), planar, pitch)
+    return base._replace(image=image, staged=True, padded=padded, strip=triple(tuple(strip)), x_phases=x_phases)
+
+
+class Tile(NamedTuple):
+    """Where cores put the output of a box: the result itself, or a buffer of raw sums with all phases interleaved."""
+
+    image: Image
+    staged: bool
+    interleave: Triple
+    x_phases: int = 1  # as in Window
+
+    @property
+    def steps(self) -> Box:
+        z, y, x = (every * step for every, step in zip(self.interleave, self.image.strides, strict=True))
+        return (self.image.n_stride, z, y, x // self.x_phases)
+
+    @property
+    def phase_stride(self) -> int:
+        return self.image.strides[1] // self.x_phases
+
+    def offset(self, phase: Phase) -> int:
+        z, y, x = self.image.strides
+        return sum(
+            map(math.prod, zip(phase.offset, (z, y, self.phase_stride if self.x_phases > 1 else x), strict=True))
+        )
+
+
+def tile(p: Problem, box: Box, dtype: DType, channels: int, planar: bool) -> Tile:
+    depth, height, width = (
+        min(count * every, size) for count, every, size in zip(box[1:], p.interleave, p.dst.size, strict=True)
+    )
+    x_phases = p.interleave[2] if planar else 1
+    image = buffer(dtype, channels, (box[0], depth, height, width), planar, round_up(width, x_phases))
+    return Tile(image, True, p.interleave, x_phases)
+
+
+class Move(NamedTuple):
+    """How the reorder kernel copies a block (c, y, x) from `src` to `dst`: the axes that are its rows and columns.
+
+    If `flat`, a row's pixels and channels run on as one axis. If `single`, `dst` has no adjacent elements at all, and
+    the columns are one channel at a time.
+    """
+
+    src: Image
+    dst: Image
+    rows: int
+    columns: int
+    flat: bool = False
+    single: bool = False
+
+    def stride(self, image: Image, axis: int) -> int:
+        if axis == self.columns and (self.flat or self.single):
+            return 1
+        return (image.c_stride, *image.strides[1:])[axis]
+
+    @property
+    def channel_spread(self) -> Spread:
+        return {self.columns: Spread.PER_COLUMN, self.rows: Spread.PER_ROW}.get(CHANNEL, Spread.PER_CALL)
+
+    def cycles(self, lanes: int, channels: int, width: int) -> float:
+        """For one row of `width` pixels."""
+        if self.single:
+            return 12 * channels * width
+        extents = (channels, 1, width * (channels if self.flat else 1))
+        rows, vectors = extents[self.rows], ceil_div(extents[self.columns], lanes)
+        repeats = 1 if self.flat or CHANNEL in (self.rows, self.columns) else channels
+        if (step := self.stride(self.src, self.columns)) == 1:
+            return repeats * rows * (1.5 * vectors + 3)
+        if self.stride(self.src, self.rows) == 1:
+            return 3.0 * round_up(rows, lanes) * vectors + 20
+        return repeats * rows * vectors * (2 * step + 2 if step <= 4 else 3 * lanes)
+
+
+def move(src: Image, dst: Image, channels: int, by_channel: bool) -> Move:
+    """For blocks of up to `channels` channels. `by_channel` says that the epilogue has a value for each."""
+    src_by_pixel = src.c_stride == 1 and channels > 1
+    if dst.c_stride == 1 and channels > 1:
+        dense = src_by_pixel and src.strides[2] == dst.strides[2] == channels == src.channels == dst.channels
+        return (
+            Move(src, dst, ROW, PIXEL, flat=True)
+            if dense and not by_channel and not (src.blocked or dst.blocked)
+            else Move(src, dst, PIXEL, CHANNEL)
+        )
+    if not dst.planar:
+        return Move(src, dst, PIXEL, CHANNEL, single=True)
+    return Move(src, dst, CHANNEL if src_by_pixel or min(src.size[1], dst.size[1]) == 1 else ROW, PIXEL)
+
+
+def stepping(image: Image, step: int) -> Image:
+    """Every `step`-th pixel of each row."""
+    return image._replace(strides=(*image.strides[:2], image.strides[2] * step))
+
+
+def source_move(src: Image, window: Window, by_channel: bool = False) -> Move:
+    return move(stepping(src, window.x_phases), window.image, window.image.channels, by_channel)
+
+
+def sink_move(tile: Tile, dst: Image) -> Move:
+    return move(tile.image, stepping(dst, tile.x_phases), tile.image.channels, True)

@@ -1,0 +1,34 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t
+from libcpp.vector cimport vector
+
+from .._core.primitive cimport Binding
+from .moves cimport Sink, Source
+
+
+cdef struct Call:
+    const char* src
+    Binding* binding
+    const int32_t* zero_points  # of the source, for each channel
+    int32_t zero_byte  # what stands for zero among unsigned bytes
+    uint8_t* refused  # for each box and group: set by Winograd's guard, and read by the sweep that redoes those
+    bint redo
+
+
+@cython.final
+cdef class Sweep:
+    cdef readonly object plan
+    cdef readonly int64_t scratch_bytes, table_bytes, regions
+    cdef Source source
+    cdef Sink sink
+    cdef list cores
+    cdef vector[void*] core_pointers
+    cdef vector[int64_t] core_scratch
+    cdef int64_t extent[4]
+    cdef int64_t box[4]
+    cdef int64_t boxes[4]
+    cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, tile_at, repeats_channels
+    cdef double nanoseconds
+    cdef bint compensated, guarded
+
+    cdef int run(self, Call* call, object w, object weight_zero_point) except -1

@@ -1,0 +1,162 @@
+"""Runs a plan: shares its boxes and panels out among the threads."""
+
+cimport cython
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from .._core.dnnlx_jit cimport parallel_for
+from .._core.native cimport Output
+from .._core.packing cimport Packed
+from .._core.primitive cimport MOST_OPERANDS
+from .cores cimport Core, Work
+from .moves cimport Box, Held
+
+from .._core.dtypes import S8, S32, U8
+from .._core.kernels import EpilogueSpec, Operand, Spread, carrier
+from .._core.program import lower, read
+
+cdef enum:
+    BUFFER_AT = 64  # in the scratch, after Held
+
+
+cdef struct PhaseCall:
+    const char* weights
+    const void* operands[MOST_OPERANDS]
+
+
+cdef struct Job:
+    void* sweep
+    const Call* call
+    PhaseCall* phases
+
+
+def staging_store(request, plan):
+    """Converts the source for the cores: signed bytes move up to unsigned, and int16 loses its zero point."""
+    src, staged = request.problem.src.dtype, plan.window.image.dtype
+    lanes = carrier(src, staged)
+    x = read(0, lanes == S32)
+
+    def store(row_stride, channel):
+        if staged == U8 or request.src_zero_point is None:
+            value, operands = x + 128 if (src, staged) == (S8, U8) else x, ()
+        else:
+            spread = Spread.SCALAR if request.src_zero_point == Spread.SCALAR else channel
+            value, operands = x - read(1, True), (Operand(S32, spread),)
+        return EpilogueSpec(lower([value], x), operands, lanes, staged, row_stride)
+
+    return store
+
+
+@cython.final
+cdef class Sweep:
+    def __init__(self, request, plan):
+        cdef Core core
+        cdef int64_t at
+        p = request.problem
+        self.plan, self.extent, self.box = plan, p.extent, plan.box
+        self.boxes = [(extent + size - 1) // size for extent, size in zip(p.extent, plan.box)]
+        self.ic, self.oc, self.groups, self.panel, self.per_task = p.ic, p.oc, p.groups, plan.panel, plan.per_task
+        self.panels_in_group = (p.oc + plan.panel - 1) // plan.panel
+        self.parts = (p.groups * self.panels_in_group + plan.per_task - 1) // plan.per_task
+        self.tasks, self.regions = request.boxes(plan.box) * self.parts, request.boxes(plan.box) * p.groups
+        self.nanoseconds, self.compensated = request.machine.nanoseconds(plan.cycles), plan.compensated
+        self.guarded, self.repeats_channels = plan.name.startswith("winograd"), plan.repeats_channels
+        by_channel = request.src_zero_point == Spread.PER_COLUMN
+        self.source = Source(p.src, plan.window, p.padding_mode, staging_store(request, plan), by_channel)
+        self.sink = Sink(plan.tile, p.dst, lambda stride, channel: request.epilogue.spec(stride, channel=channel))
+        self.cores = [plan.core(request, plan, phase) for phase in p.phases]
+        self.tile_at = BUFFER_AT + self.source.nbytes
+        self.scratch_bytes = at = self.tile_at + self.sink.nbytes
+        for core in self.cores:
+            self.core_pointers.push_back(<void*>core)
+            self.core_scratch.push_back(at)
+            self.scratch_bytes = max(self.scratch_bytes, at + core.scratch_bytes)
+            self.table_bytes += core.table_bytes + 4096
+            at += core.scratch_bytes * core.keeps_scratch
+
+    cdef int run(self, Call* call, object w, object weight_zero_point) except -1:
+        """Returns 0, having stored nothing, if the weights hold a value that this plan would spread."""
+        cdef PhaseCall only
+        cdef vector[PhaseCall] several
+        cdef PhaseCall* phases = &only
+        cdef list packs = []
+        cdef Packed packed
+        cdef size_t i
+        if self.core_pointers.size() > 1:
+            several.resize(self.core_pointers.size())
+            phases = several.data()
+        for i in range(self.core_pointers.size()):
+            packed = (<Core>self.core_pointers[i]).packer.pack(w, weight_zero_point)
+            if not packed.finite:
+                return 0
+            packs.append(packed)
+            phases[i].weights = packed.data
+            if self.compensated:
+                memcpy(phases[i].operands, call.binding.operands, sizeof(call.binding.operands))
+                phases[i].operands[0], phases[i].operands[1] = packed.column_sums, &call.zero_byte
+        cdef Job job = Job(<void*>self, call, phases)
+        parallel_for(task, &job, self.tasks, self.scratch_bytes, self.nanoseconds)
+        return 1
+
+
+cdef void task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    run_task(<Sweep>job.sweep, job.call, job.phases, index, scratch)
+
+
+cdef inline int64_t channel_of(Sweep s, int64_t panel) noexcept nogil:
+    return panel // s.panels_in_group * s.oc + panel % s.panels_in_group * s.panel
+
+
+cdef void run_task(Sweep s, const Call* call, PhaseCall* phases, int64_t index, char* scratch) noexcept nogil:
+    cdef Held* held = <Held*>scratch
+    cdef int64_t number = index // s.parts, rest = number, group, groups, region, channel, offset
+    cdef char* dst = scratch + s.tile_at if s.sink.staged else call.binding.dst
+    cdef size_t i
+    cdef int axis
+    cdef Box box
+    cdef Work work
+    work.first_panel = index % s.parts * s.per_task
+    work.panels = min(s.per_task, s.groups * s.panels_in_group - work.first_panel)
+    group, channel = work.first_panel // s.panels_in_group, channel_of(s, work.first_panel)
+    groups = (work.first_panel + work.panels - 1) // s.panels_in_group - group + 1
+    region = number * s.groups + group
+    if call.redo and not call.refused[region]:
+        return
+    for axis in range(3, -1, -1):
+        box.first[axis] = rest % s.boxes[axis] * s.box[axis]
+        box.count[axis] = min(s.box[axis], s.extent[axis] - box.first[axis])
+        rest //= s.boxes[axis]
+    work.fresh = held.key != region + 1
+    if work.fresh and s.source.staged:
+        s.source.stage(
+            call.src, &box, group * s.ic, groups * s.ic, call.zero_points, call.zero_byte if s.compensated else 0, held,
+            scratch + BUFFER_AT,
+        )
+    held.key = region + 1
+    work.src, work.zero_points = s.source.origin(call.src, &box, group * s.ic, scratch + BUFFER_AT), call.zero_points
+    work.output = Output(dst, NULL, 0, channel, channel)
+    offset = 0 if s.sink.staged else s.sink.offset(&box, channel)
+    for i in range(s.core_pointers.size()):
+        work.output.operands = &phases[i].operands[0] if s.compensated else &call.binding.operands[0]
+        work.weights, work.scratch = phases[i].weights, scratch + s.core_scratch[i]
+        if not run_core(<Core>s.core_pointers[i], &box, offset, &work):
+            call.refused[region] = True
+            return
+    if s.sink.staged:
+        s.sink.flush(
+            scratch + s.tile_at, &box, channel, channel_of(s, work.first_panel + work.panels) - channel,
+            call.binding.dst, call.binding.operands,
+        )
+
+
+cdef inline bint run_core(Core core, const Box* box, int64_t offset, Work* work) noexcept nogil:
+    """A later phase may be one pixel shorter on any axis."""
+    cdef int axis
+    for axis in range(4):
+        work.box.first[axis] = box.first[axis]
+        work.box.count[axis] = min(box.count[axis], core.size[axis] - box.first[axis])
+        if work.box.count[axis] == 0:
+            return True
+    work.output.offset = offset + core.offset
+    return core.run(work)

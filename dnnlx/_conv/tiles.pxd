@@ -1,0 +1,44 @@
+cimport cython
+from libc.stdint cimport int64_t
+from libcpp.string cimport string
+
+from .._core.dnnlx_jit cimport Kernel
+from .moves cimport Box
+
+cdef enum:
+    LONGEST_SIDE = 64  # inputs of a tile along one axis
+
+
+cdef struct Side:
+    # One tile along one axis.
+    int64_t start  # its first output, within the box
+    int outputs  # that lie within the box
+    int low, high  # the inputs [low, high) are data that those outputs need; the rest count as zeros
+
+
+cdef struct Cursor:
+    int64_t n
+    Side sides[3]
+
+
+@cython.final
+cdef class Tiler:
+    cdef Kernel forward
+    cdef int size[3]
+    cdef int inputs[3]
+    cdef int taps[3]
+    cdef int64_t step[3]
+    cdef int64_t stride[3]
+    cdef int64_t dilation[3]
+    cdef int64_t before[3]
+    cdef int64_t src_size[3]
+    cdef int64_t src_strides[3]
+    cdef int64_t n_bytes, origin_bytes, channels
+    cdef int kind
+    cdef bint padded
+    cdef string zeros
+
+    cdef void first(self, const Box* box, Cursor* tile) noexcept nogil
+    cdef bint next(self, const Box* box, Cursor* tile) noexcept nogil
+    cdef bint transform(self, const char* src, const Cursor* tile, int64_t* table, char* to) noexcept nogil
+    cdef void place(self, const Cursor* tile, const int64_t* steps, int64_t absent, int64_t* table) noexcept nogil

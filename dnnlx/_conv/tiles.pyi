@@ -1,0 +1,4 @@
+from typing import Any
+
+class Tiler:
+    def __init__(self, problem: Any, window: Any, phase: Any, sizes: Any, forward: Any) -> None: ...

@@ -1,0 +1,163 @@
+"""Walks the Winograd tiles of a box, transforms their inputs, and guards against values that would spread."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint16_t, uint32_t
+
+from .._core.native cimport Output, TransformArgs
+
+from .._core.dtypes import BF16, F16, F32
+
+cdef enum:
+    FLOAT32, BFLOAT16, FLOAT16, UNGUARDED
+
+# As the bits of a float32.
+cdef uint32_t HUGE = 0x6f000000  # 4e28: the transforms might overflow
+cdef uint32_t TINY = 0x0f000000  # 6e-30: they might underflow
+cdef uint32_t OUTLIER = 6 << 23  # a factor of 64
+
+
+@cython.final
+cdef class Tiler:
+    """Tiles of `size` outputs. A dilated axis is cut into blocks, each of `dilation` interleaved tiles."""
+
+    def __init__(self, problem, window, phase, sizes, Kernel forward):
+        image, item = window.image, window.image.dtype.itemsize
+        self.forward, self.size, self.taps, self.channels = forward, sizes, phase.kernel, problem.ic
+        self.stride, self.dilation, self.before = problem.stride, problem.dilation, phase.before
+        self.inputs = [(size - 1) * stride + taps for size, stride, taps in zip(sizes, problem.stride, phase.kernel)]
+        self.step = [dilation if size > 1 else 1 for size, dilation in zip(sizes, problem.dilation)]
+        self.src_size, self.src_strides = problem.src.size, [stride * item for stride in image.strides]
+        self.n_bytes, self.padded, self.zeros = image.n_stride * item, window.padded, bytes(problem.ic * item)
+        self.origin_bytes = sum([window.tap_offsets(phase, axis)[0] for axis in range(3)]) * item
+        self.kind = (F32, BF16, F16).index(image.dtype) if image.dtype in (F32, BF16, F16) else UNGUARDED
+
+    cdef void first(self, const Box* box, Cursor* tile) noexcept nogil:
+        cdef int axis
+        tile.n = 0
+        for axis in range(3):
+            start_side(self, box, axis, 0, &tile.sides[axis])
+
+    cdef bint next(self, const Box* box, Cursor* tile) noexcept nogil:
+        """False after the last tile."""
+        cdef int64_t start
+        cdef int axis
+        for axis in range(2, -1, -1):
+            start = tile.sides[axis].start + 1
+            if self.step[axis] == 1 or start % self.step[axis] == 0:
+                start += (self.size[axis] - 1) * self.step[axis]
+            start_side(self, box, axis, start if start < box.count[1 + axis] else 0, &tile.sides[axis])
+            if start < box.count[1 + axis]:
+                return True
+        tile.n += 1
+        return tile.n < box.count[0]
+
+    cdef bint transform(self, const char* src, const Cursor* tile, int64_t* table, char* to) noexcept nogil:
+        """Transforms one tile of the window at `src`, with `table` as room. False if the guard refuses it."""
+        cdef const Side* s = &tile.sides[0]
+        cdef const char* zeros = self.zeros.data()
+        cdef int64_t* entry = table
+        cdef int64_t row, pixel = self.dilation[2] * self.src_strides[2]
+        cdef int axis, z, y, x, low, high
+        cdef uint32_t magnitude = 0
+        cdef TransformArgs args
+        src += self.origin_bytes + tile.n * self.n_bytes
+        for axis in range(3):
+            src += s[axis].start * self.stride[axis] * self.src_strides[axis]
+        for z in range(self.inputs[0]):
+            for y in range(self.inputs[1]):
+                row = z * self.dilation[0] * self.src_strides[0] + y * self.dilation[1] * self.src_strides[1]
+                low, high = s[2].low, s[2].high if s[0].low <= z < s[0].high and s[1].low <= y < s[1].high else 0
+                for x in range(self.inputs[2]):
+                    entry[x] = row + x * pixel if (low <= x) & (x < high) else zeros - src
+                entry += self.inputs[2]
+        args.src, args.src_offsets, args.n, args.magnitude = src, table, self.channels, &magnitude
+        args.output = Output(to, NULL, 0, 0, 0)
+        self.forward.native.call(&args)
+        return magnitude == 0 or (TINY <= magnitude < HUGE and is_even(self, src, table, s, magnitude - OUTLIER))
+
+    cdef void place(self, const Cursor* tile, const int64_t* steps, int64_t absent, int64_t* table) noexcept nogil:
+        """The offsets of the tile's outputs, given the `steps` along n, z, y and x; `absent` for those beyond the box."""
+        cdef const Side* s = &tile.sides[0]
+        cdef int64_t row, pixel = self.step[2] * steps[3]
+        cdef int z, y, x, present
+        for z in range(self.size[0]):
+            for y in range(self.size[1]):
+                row = tile.n * steps[0] + (s[0].start + z * self.step[0]) * steps[1]
+                row += (s[1].start + y * self.step[1]) * steps[2] + s[2].start * steps[3]
+                present = s[2].outputs if z < s[0].outputs and y < s[1].outputs else 0
+                for x in range(self.size[2]):
+                    table[x] = row + x * pixel if x < present else absent
+                table += self.size[2]
+
+
+cdef inline int64_t steps_to_cover(int64_t length, int64_t step) noexcept nogil:
+    return max(length if step == 1 else (length + step - 1) // step, 0)
+
+
+cdef inline void start_side(Tiler t, const Box* box, int axis, int64_t start, Side* side) noexcept nogil:
+    cdef int64_t first = (box.first[1 + axis] + start) * t.stride[axis] - t.before[axis]
+    side.start = start
+    side.outputs = min(t.size[axis], steps_to_cover(box.count[1 + axis] - start, t.step[axis]))
+    side.low, side.high = 0, (side.outputs - 1) * t.stride[axis] + t.taps[axis]
+    if not t.padded:
+        side.low = min(side.high, steps_to_cover(-first, t.dilation[axis]))
+        side.high = min(side.high, steps_to_cover(t.src_size[axis] - first, t.dilation[axis]))
+
+
+cdef inline bint is_loud(Tiler t, const char* pixel, uint32_t least) noexcept nogil:
+    """Whether a channel of the pixel is at least as large as the float32 with these bits."""
+    cdef const uint32_t* singles = <const uint32_t*>pixel
+    cdef const uint16_t* halves = <const uint16_t*>pixel
+    cdef int64_t c = 0, i
+    cdef bint loud = False
+    if t.kind != FLOAT32:
+        least = least >> 16 if t.kind == BFLOAT16 else (max(least, 113u << 23) - (112u << 23)) >> 13
+    while c < t.channels and not loud:
+        for i in range(c, min(c + 8, t.channels)):  # some at a time, since a branch on each would often mispredict
+            loud |= (singles[i] & 0x7fffffffu if t.kind == FLOAT32 else halves[i] & 0x7fffu) >= least
+        c += 8
+    return loud
+
+
+cdef bint is_even(Tiler t, const char* src, const int64_t* table, const Side* s, uint32_t least) noexcept nogil:
+    """Whether each output's window holds a value near the tile's largest, so that its rounding error is in scale.
+
+    A few pixels, one a window's length after another, lie in all the windows; mostly they settle it.
+    """
+    cdef int anchors[3][LONGEST_SIDE]
+    cdef int count[3]
+    cdef int axis, z, y, x, first
+    cdef bint settled = True
+    for axis in range(3):
+        count[axis] = 0
+        for x in range(s[axis].outputs):
+            first = x * t.stride[axis]
+            if count[axis] == 0 or anchors[axis][count[axis] - 1] < first:
+                anchors[axis][count[axis]] = min(first + t.taps[axis], s[axis].high) - 1
+                if anchors[axis][count[axis]] < max(first, s[axis].low):
+                    return False  # a window of padding alone
+                count[axis] += 1
+    for z in range(count[0]):
+        for y in range(count[1]):
+            first = (anchors[0][z] * t.inputs[1] + anchors[1][y]) * t.inputs[2]
+            for x in range(count[2]):
+                settled = settled and is_loud(t, src + table[first + anchors[2][x]], least)
+    if settled:
+        return True
+    for z in range(s[0].outputs):
+        for y in range(s[1].outputs):
+            for x in range(s[2].outputs):
+                first = (z * t.stride[0] * t.inputs[1] + y * t.stride[1]) * t.inputs[2] + x * t.stride[2]
+                if not window_is_loud(t, src, table + first, least):
+                    return False
+    return True
+
+
+cdef bint window_is_loud(Tiler t, const char* src, const int64_t* table, uint32_t least) noexcept nogil:
+    cdef int z, y, x
+    for z in range(t.taps[0]):
+        for y in range(t.taps[1]):
+            for x in range(t.taps[2]):
+                if is_loud(t, src + table[(z * t.inputs[1] + y) * t.inputs[2] + x], least):
+                    return True
+    return False

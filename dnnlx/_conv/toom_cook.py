@@ -1,0 +1,143 @@
+"""The matrices of Winograd's minimal filters along one axis, their rounding error, and their programs."""
+
+import math
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from .._core.kernels import TransformAxis
+from .._core.program import Value, fma, lower, read, to_float
+
+Matrix = tuple[tuple[float, ...], ...]
+
+# By the number of products. Each point comes with its negative; infinity is always one, and 0 makes up the count.
+# Chosen among short binary fractions for the least `Filter.error`.
+POINTS = {
+    3: (1,),
+    4: (1,),
+    5: (0.5, 1.25),
+    6: (0.625, 1.5),
+    7: (0.3125, 0.875, 1.75),
+    8: (0.5, 1, 2),
+    9: (0.25, 0.6875, 1.1875, 2.25),
+}
+
+
+class Filter(NamedTuple):
+    """y = outputs @ ((weights @ w) * (inputs @ x)): a few outputs of a correlation along one axis."""
+
+    inputs: Matrix
+    weights: Matrix
+    outputs: Matrix
+
+    @property
+    def size(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def products(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def distinct_weights(self) -> Matrix:
+        return tuple(dict.fromkeys(self.weights))
+
+    @property
+    def error(self) -> float:
+        """On random data, the rounding error of the worst output over that of the direct sum."""
+        powers = [sum(b * b for b in x) * sum(g * g for g in w) for x, w in zip(self.inputs, self.weights, strict=True)]
+        worst = max(sum(a * a * power for a, power in zip(row, powers, strict=True)) for row in self.outputs)
+        return math.sqrt(worst / len(self.weights[0]))
+
+
+def _unit(index: int, length: int) -> tuple[float, ...]:
+    return tuple(float(i == index) for i in range(length))
+
+
+def _polynomial(roots: Iterable[float], length: int) -> tuple[float, ...]:
+    """The coefficients of the product of (x - root), lowest first."""
+    terms = _unit(0, length)
+    for root in roots:
+        terms = tuple(lower_term - root * term for lower_term, term in zip((0.0, *terms), terms, strict=False))
+    return terms
+
+
+def _toom_cook(size: int, taps: int) -> Filter:
+    """Evaluates both polynomials at `size + taps - 1` points, and interpolates, transposed."""
+    n = size + taps - 1
+    if size == 1 or taps == 1:
+        eye = tuple(_unit(i, n) for i in range(n))
+        return Filter(eye, eye, ((1.0,) * n,)) if size == 1 else Filter(eye, ((1.0,),) * n, eye)
+    points = [0.0] * (1 - n % 2) + [sign * point for point in POINTS[n] for sign in (1.0, -1.0)]
+    others = [[q for q in points if q != p] for p in points]
+    inputs = (*(_polynomial(rest, n) for rest in others), _polynomial(points, n))
+    weights = (
+        tuple(p**k / math.prod(p - q for q in rest) for k in range(taps))
+        for p, rest in zip(points, others, strict=True)
+    )
+    outputs = tuple((*(p**o for p in points), float(o == size - 1)) for o in range(size))
+    return Filter(inputs, (*weights, _unit(taps - 1, taps)), outputs)
+
+
+@cache
+def minimal_filter(size: int, taps: int, stride: int) -> Filter:
+    """With a stride, the taps at each position within it form a filter of their own, and the results add up."""
+
+    def spread(rows: Matrix, first: int, length: int) -> Matrix:
+        return tuple(tuple(row[i // stride] if i % stride == first else 0.0 for i in range(length)) for row in rows)
+
+    inputs: Matrix = ()
+    weights: Matrix = ()
+    outputs: Matrix = ((),) * size
+    for first in range(min(stride, taps)):
+        part = _toom_cook(size, len(range(first, taps, stride)))
+        inputs += spread(part.inputs, first, (size - 1) * stride + taps)
+        weights += spread(part.weights, first, taps)
+        outputs = tuple(so_far + row for so_far, row in zip(outputs, part.outputs, strict=True))
+    return Filter(inputs, weights, outputs)
+
+
+def _mirrored(a: Iterable[float], b: Iterable[float]) -> bool:
+    """Whether the two are equal but for some signs, so that a sum and a difference serve both."""
+    pairs = [(x, y) for x, y in zip(a, b, strict=True) if x or y]
+    return all(abs(x) == abs(y) for x, y in pairs) and len({x == y for x, y in pairs}) == 2
+
+
+@cache
+def transform_axis(matrix: Matrix, hold_constants: bool) -> TransformAxis:
+    """The program for `matrix @ x`. Constants stay in registers if `hold_constants`, and are otherwise reloaded."""
+    held: dict[float, Value] = {}
+
+    def constant(value: float) -> Value:
+        return held.setdefault(value, to_float(value)) if hold_constants else to_float(value)
+
+    def combine(terms: Iterable[tuple[float, Value]]) -> Value:
+        (first, total), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+        total = total if first == 1 else total * constant(first)
+        for factor, value in rest:
+            total = (
+                total + value if factor == 1 else total - value if factor == -1 else fma(value, constant(factor), total)
+            )
+        return total
+
+    values = [read(i) for i in range(len(matrix[0]))]
+    columns = [list(column) for column in zip(*matrix, strict=True)]
+    for i in range(len(values) - 1):
+        if _mirrored(a := columns[i], b := columns[i + 1]) and len(matrix) < len(values):
+            values[i : i + 2] = values[i] + values[i + 1], values[i] - values[i + 1]
+            columns[i : i + 2] = (
+                [x if (x == y) == same else 0.0 for x, y in zip(a, b, strict=True)] for same in (True, False)
+            )
+    rows = list(zip(*columns, strict=True))
+    results: list[Value] = []
+    while len(results) < len(rows):
+        row, *below = rows[len(results) : len(results) + 2]
+        if below and _mirrored(row, below[0]) and sum(map(bool, row)) > 2:
+            even, odd = (
+                combine((x, v) for x, y, v in zip(row, below[0], values, strict=True) if (x == y) == same)
+                for same in (True, False)
+            )
+            results += [even + odd, even - odd]
+        else:
+            results.append(combine(zip(row, values, strict=True)))
+    return TransformAxis(len(values), len(rows), lower(results))

@@ -1,0 +1,85 @@
+"""One phase of one Winograd task: V = transformed tiles, M = V @ U at each point, output = transformed M."""
+
+cimport cython
+from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
+
+from .._core.dnnlx_jit cimport Kernel
+from .._core.native cimport BrgemmArgs, NativeKernel, Output, TransformArgs
+from .cores cimport Core, Work
+from .tiles cimport Cursor, Tiler
+
+
+@cython.final
+cdef class WinogradCore(Core):
+    cdef Tiler tiler
+    cdef Kernel back, whole, last
+    cdef vector[int64_t] weight_offsets  # of each point
+    cdef int64_t v_row, v_point, m_point, slice_steps, v_at, m_at
+
+    def finish(self, Tiler tiler, kernels, weight_offsets, strides, slice_steps):
+        self.tiler, self.weight_offsets, self.slice_steps = tiler, weight_offsets, slice_steps
+        self.back, self.whole, self.last = kernels
+        self.v_row, self.v_point, self.m_point = strides
+        # The scratch holds the count of tiles in V (0 if the guard refused one), a table of offsets, V and M.
+        self.v_at = 64 + (8 * tiler.inputs[0] * tiler.inputs[1] * tiler.inputs[2] + 63) // 64 * 64
+        self.m_at = self.v_at + len(weight_offsets) * self.v_point
+        self.scratch_bytes, self.keeps_scratch = self.m_at + len(weight_offsets) * self.m_point, True
+        return self
+
+    cdef bint run(self, const Work* work) noexcept nogil:
+        cdef int64_t* tiles = <int64_t*>work.scratch
+        cdef int64_t channels = min(self.panel, self.oc - work.first_panel % self.panels_in_group * self.panel)
+        if work.fresh:
+            tiles[0] = self.transform_input(work)
+        if tiles[0]:
+            self.multiply(work, tiles[0], channels)
+            self.transform_output(work, channels)
+        return tiles[0] > 0
+
+    cdef int64_t transform_input(self, const Work* work) noexcept nogil:
+        cdef int64_t tiles = 0
+        cdef Cursor tile
+        self.tiler.first(&work.box, &tile)
+        while self.tiler.transform(
+            work.src, &tile, <int64_t*>(work.scratch + 64), work.scratch + self.v_at + tiles * self.v_row
+        ):
+            tiles += 1
+            if not self.tiler.next(&work.box, &tile):
+                return tiles
+        return 0
+
+    cdef void multiply(self, const Work* work, int64_t tiles, int64_t channels) noexcept nogil:
+        """Each call fetches the weights of the next."""
+        cdef const char* weights = work.weights + work.first_panel * self.packer.panel_bytes
+        cdef int64_t points = self.weight_offsets.size(), point, k
+        cdef const NativeKernel* kernel = &self.whole.native if channels == self.panel else &self.last.native
+        cdef BrgemmArgs args
+        args.batch, args.m, args.suspend = 1, tiles, NULL
+        for point in range(points):
+            args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
+            k = 0
+            while k < self.ic:
+                args.a = work.scratch + self.v_at + point * self.v_point + 4 * k
+                args.b = weights + self.weight_offsets[point] + k * self.packer.step_bytes
+                args.k, args.resume = min(self.slice_steps, self.ic - k), args.output.dst if k else NULL
+                k += args.k
+                args.prefetch = args.b + args.k * self.packer.step_bytes
+                if k == self.ic:
+                    args.prefetch = weights + (
+                        self.weight_offsets[point + 1] if point + 1 < points else self.packer.panel_bytes
+                    )
+                kernel.call(&args)
+
+    cdef void transform_output(self, const Work* work, int64_t channels) noexcept nogil:
+        cdef int64_t* table = <int64_t*>(work.scratch + 64)
+        cdef TransformArgs args
+        cdef Cursor tile
+        args.src, args.dst_offsets, args.n, args.output = work.scratch + self.m_at, table, channels, work.output
+        self.tiler.first(&work.box, &tile)
+        while True:
+            self.tiler.place(&tile, self.dst_steps, -1, table)
+            self.back.native.call(&args)
+            args.src += 4 * self.panel
+            if not self.tiler.next(&work.box, &tile):
+                return
