@@ -82,6 +82,11 @@ class BrgemmSpec(NamedTuple):
     partial_stride: int = 0
     prefetch_lines: int = 0
     prefetch_dst: bool = False
+    batch_unroll: int = 1
+    fold: int = 1
+    a_stack_stride: int = 0
+    b_stack_stride: int = 0
+    dst_stack_stride: int = 0
 
 
 class BrdgmmSpec(NamedTuple):

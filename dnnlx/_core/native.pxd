@@ -66,6 +66,8 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         int64_t a_batch_stride, b_batch_stride, partial_stride
         int prefetch_lines
         flag prefetch_dst
+        int batch_unroll, fold
+        int64_t a_stack_stride, b_stack_stride, dst_stack_stride
         EpilogueDesc epilogue
 
     struct BrgemmArgs:
@@ -76,6 +78,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         const void* resume
         void* suspend
         const char* prefetch
+        int64_t stack
         Output output
 
 

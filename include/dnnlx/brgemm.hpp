@@ -21,6 +21,10 @@ struct BrgemmSpec {
     int64_t partial_stride;  // between rows of partial sums; 0 if there are none
     int prefetch_lines;      // cache lines fetched from BrgemmArgs::prefetch for every 4 steps of k
     bool prefetch_dst;
+    int batch_unroll;  // terms in each round of the loop over the batch
+    int fold;          // 1, or how many steps of k share the lanes of the last vector of columns: see x86/fold.hpp
+    int64_t a_stack_stride, b_stack_stride;
+    int64_t dst_stack_stride;  // in elements; if not 0, a call computes BrgemmArgs::stack results, 1 or more
     EpilogueDesc epilogue;
 };
 
@@ -31,6 +35,7 @@ struct BrgemmArgs {
     const void* resume;  // if not null, partial sums that are added to this call's
     void* suspend;       // if not null, the sums go there and no epilogue runs
     const char* prefetch;
+    int64_t stack;
     Output output;
 };
 

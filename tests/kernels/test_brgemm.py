@@ -103,3 +103,35 @@ def test_writes_only_its_own_block(dot):
 def test_streaming_stores(dot):
     product = Product(dot, 5, 32, 2)
     assert_same(product.run({"epilogue": product.spec.epilogue._replace(stream=True)}), product.sums)
+
+
+@every_dot
+def test_folded_columns(dot):
+    width = lanes(dot.sum_dtype)
+    widest = {fold: width if fold == 2 else width // fold for fold in (2, 4, 8, 16) if fold <= width}
+    for fold, last in sorted({(f, n) for f, most in widest.items() for n in (1, most // 2, most - 1, most) if n}):
+        for m, n, k in [(15, last, 2 * fold + 1), (2, width + last, fold), (1, 2 * width + last, fold - 1)]:
+            product = Product(dot, m, n, k, batch=2)
+            assert_same(product.run({"fold": fold}), product.sums)
+            assert_same(product.run({"fold": fold, "k": 0}, k=k), product.sums)
+
+
+@pytest.mark.parametrize(("n", "fold"), [(1, 4), (2, 2), (4, 2)])
+def test_a_folded_infinity_stays_infinite(n, fold):
+    product = Product(Dot.F32, 1, n, 5)
+    product.a[...], product.b[...], product.a[0, 0, -1] = 1, 1, np.inf
+    assert np.isposinf(product.run({"fold": fold})).all()
+
+
+@pytest.mark.parametrize("batch", [0, 2, 3, 7])
+def test_an_unrolled_batch(batch):
+    product = Product(Dot.F32, 3, 5, 2, batch=7)
+    assert_same(product.run({"batch_unroll": 3}, batch=batch), product.terms[:batch].sum(0).astype(F32))
+
+
+@every_dot
+def test_a_stack(dot):
+    product = Product(dot, 3, 5, 2, batch=4)
+    strides = {"a_stack_stride": product.a.strides[0], "b_stack_stride": product.b.strides[0], "dst_stack_stride": 15}
+    result = product.run(strides, poisoned((4, 3, 5), dot.sum_dtype), batch=1, stack=4)
+    assert_same(result, product.terms.astype(dot.sum_dtype))

@@ -61,12 +61,21 @@ void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
 }
 
 template <class A, class B, class Sum>
-void brgemm(const BrgemmArgs& args, const BrgemmSpec& s) {
+void multiply_matrix(const BrgemmSpec& s, const BrgemmArgs& args) {
     constexpr int TALL = 4;
     const int64_t rows = s.m ? s.m : args.m;
     int64_t row = 0;
     for (; row + TALL <= rows; row += TALL) multiply_rows<A, B, Sum, TALL>(s, args, row);
     for (; row < rows; ++row) multiply_rows<A, B, Sum, 1>(s, args, row);
+}
+
+template <class A, class B, class Sum>
+void brgemm(const BrgemmArgs& first, const BrgemmSpec& s) {
+    BrgemmArgs args = first;
+    for (int64_t left = s.dst_stack_stride ? args.stack : 1; left > 0; --left) {
+        multiply_matrix<A, B, Sum>(s, args);
+        args.a += s.a_stack_stride, args.b += s.b_stack_stride, args.output.offset += s.dst_stack_stride;
+    }
 }
 
 // By Dot.

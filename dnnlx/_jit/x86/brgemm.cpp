@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <optional>
 
 #include "amx.hpp"
 #include "epilogue.hpp"
+#include "fold.hpp"
 
 namespace dnnlx {
 namespace {
@@ -11,28 +13,55 @@ constexpr int UNROLL = 4;
 class BrgemmGenerator : public Generator {
   public:
     BrgemmGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, s.dot == DOT_F64) {
-        mov(b_panel, arg(offsetof(BrgemmArgs, b)));
         mov(ahead, arg(offsetof(BrgemmArgs, prefetch)));
-        mov(column, 0);
-        repeat(s.n / s.tile_columns, [&] { panel(s.tile_columns); });
-        if (s.n % s.tile_columns) panel(static_cast<int>(s.n % s.tile_columns));
+        s.dst_stack_stride ? stack() : matrix();
     }
 
   private:
+    // Steps through a copy of the arguments.
+    void stack() {
+        const RegExp copy = local(sizeof(BrgemmArgs));
+        for (size_t at = 0; at < sizeof(BrgemmArgs); at += 8) {
+            mov(spare, arg(at));
+            mov(ptr[copy + at], spare);
+        }
+        lea(args, ptr[copy]);
+        const Label top = L();
+        matrix();
+        advance(arg(offsetof(BrgemmArgs, a)), s.a_stack_stride);
+        advance(arg(offsetof(BrgemmArgs, b)), s.b_stack_stride);
+        advance(arg(offsetof(BrgemmArgs, output.offset)), s.dst_stack_stride);
+        dec(arg(offsetof(BrgemmArgs, stack)));
+        jg(top);
+    }
+
+    void matrix() {
+        const int folded = s.fold > 1 ? static_cast<int>((s.n - 1) % vec.lanes) + 1 : 0;
+        const int last = static_cast<int>((s.n - folded) % s.tile_columns);
+        mov(b_panel, arg(offsetof(BrgemmArgs, b)));
+        mov(column, 0);
+        repeat((s.n - folded) / s.tile_columns, [&] { panel(s.tile_columns); });
+        if (last) panel(last);
+        if (!folded) return;
+        if (last) advance(b_panel, last / vec.lanes * vector_bytes - s.b_tile_stride);
+        fold.emplace(*this, vec, s, folded);
+        panel(folded);
+    }
+
     // All rows of one tile's width of columns.
     void panel(int columns) {
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
-        for_row_tiles(s.m, arg(offsetof(BrgemmArgs, m)), s.tile_rows, [&](int rows) {
+        for_row_tiles(s.m, arg(offsetof(BrgemmArgs, m)), fold ? fold->most_rows() : s.tile_rows, [&](int rows) {
             if (s.prefetch_dst) {
                 const Scope scope(*this);
                 Epilogue(*this, vec, s.epilogue, offsetof(BrgemmArgs, output), row, column).prefetch(rows, columns);
             }
-            const Tile acc = vec.take_tile(rows, columns);
+            const Tile acc = fold ? fold->take_tile(rows) : vec.take_tile(rows, columns);
             reduce_batch(acc);
             const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume),
                                 offsetof(BrgemmArgs, suspend), offsetof(BrgemmArgs, output)};
-            end_tile(*this, vec, ending, acc, row, column);
+            end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
             advance(a_rows, rows * s.a_row_stride);
             add(row, rows);
         });
@@ -45,7 +74,7 @@ class BrgemmGenerator : public Generator {
         const Gpr a = gpr(), b = gpr(), batch = fetch(arg(offsetof(BrgemmArgs, batch)));
         if (s.offsets) {
             const Gpr pair = fetch(arg(offsetof(BrgemmArgs, offsets)));
-            return repeat(batch, [&] {
+            return for_terms(batch, [&] {
                 mov(a, ptr[pair]);
                 mov(b, ptr[pair + 8]);
                 add(a, a_rows);
@@ -55,7 +84,7 @@ class BrgemmGenerator : public Generator {
             });
         }
         const Gpr a_i = fetch(a_rows), b_i = fetch(b_panel);
-        repeat(batch, [&] {
+        for_terms(batch, [&] {
             mov(a, a_i);
             mov(b, b_i);
             advance(a_i, s.a_batch_stride);
@@ -64,10 +93,31 @@ class BrgemmGenerator : public Generator {
         });
     }
 
+    void for_terms(const Gpr& batch, const std::function<void()>& term) {
+        if (s.batch_unroll > 1) {
+            Label rest;
+            const Label top = L();
+            cmp(batch, s.batch_unroll);
+            jl(rest);
+            for (int i = 0; i < s.batch_unroll; ++i) {
+                const Scope scope(*this);
+                term();
+            }
+            sub(batch, s.batch_unroll);
+            jmp(top);
+            L(rest);
+        }
+        repeat(batch, term);
+    }
+
     void reduce_k(const Tile& acc, const Gpr& a, const Gpr& b) {
+        const int at_once = fold ? fold->steps : 1, unroll = std::max(UNROLL, at_once);
         const auto steps = [&](int count, bool then_advance) {
             for (int k = 0; k < count; ++k) {
-                multiply(acc, a + k * s.a_k_stride, b + k * s.b_k_stride);
+                const RegExp a_k = a + k * s.a_k_stride, b_k = b + k * s.b_k_stride;
+                const bool whole = k < count - count % at_once;
+                if (!fold) multiply(acc, a_k, b_k);
+                if (fold && (!whole || k % at_once == 0)) fold->multiply(acc, a_k, b_k, whole);
                 for (int line = k * s.prefetch_lines / UNROLL; line < (k + 1) * s.prefetch_lines / UNROLL; ++line)
                     prefetcht1(ptr[ahead + 64 * line]);
             }
@@ -77,15 +127,15 @@ class BrgemmGenerator : public Generator {
             advance(b, count * s.b_k_stride);
         };
         if (s.k) {
-            const int64_t rounds = s.k < 2 * UNROLL ? 0 : s.k / UNROLL;
-            repeat(rounds, [&] { steps(UNROLL, true); });
-            return steps(static_cast<int>(s.k - rounds * UNROLL), false);
+            const int64_t rounds = s.k < 2 * unroll ? 0 : s.k / unroll;
+            repeat(rounds, [&] { steps(unroll, true); });
+            return steps(static_cast<int>(s.k - rounds * unroll), false);
         }
         const Gpr count = fetch(arg(offsetof(BrgemmArgs, k)));
-        shr(count, __builtin_ctz(UNROLL));
-        repeat(count, [&] { steps(UNROLL, true); });
+        shr(count, __builtin_ctz(unroll));
+        repeat(count, [&] { steps(unroll, true); });
         mov(count, arg(offsetof(BrgemmArgs, k)));
-        and_(count, UNROLL - 1);
+        and_(count, unroll - 1);
         repeat(count, [&] { steps(1, true); });
     }
 
@@ -108,6 +158,7 @@ class BrgemmGenerator : public Generator {
 
     const BrgemmSpec& s;
     Vec vec;
+    std::optional<Fold> fold;  // while the last columns are emitted
     const Gpr a_rows = gpr(), b_panel = gpr(), ahead = gpr();
     const Address row = variable(), column = variable();
 };

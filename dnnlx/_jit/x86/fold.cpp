@@ -1,0 +1,129 @@
+#include "fold.hpp"
+
+#include <algorithm>
+
+namespace dnnlx {
+
+Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
+    : steps(spec.fold),
+      vectors((columns * steps + vec.lanes - 1) / vec.lanes),
+      g(g),
+      vec(vec),
+      shuffler(g, false),
+      s(spec),
+      columns(columns),
+      lane_bytes(g.vector_bytes / vec.lanes) {
+    if (s.a_k_stride != lane_bytes || (vectors > 1 && steps != 2)) throw Unsupported();
+}
+
+int Fold::most_rows() const { return std::min((g.free_regs() - 3 - __builtin_ctz(steps)) / vectors, 14); }
+
+Tile Fold::take_tile(int rows) {
+    if (columns < vec.lanes) vec.set_tail(columns);
+    return vec.take_tile(rows, vectors * vec.lanes);
+}
+
+void Fold::multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool whole) {
+    const Generator::Scope scope(g);
+    const auto b = vec.take(vectors);
+    load_b(b, b_k, whole ? steps : 1);
+    const Reg a = g.reg();
+    for (int m = 0; m < acc.rows; ++m) {
+        broadcast_a(a, a_k + m * s.a_row_stride, whole);
+        for (int v = 0; v < vectors; ++v) vec.dot(s.dot, acc(m, v), a, b[v]);
+    }
+}
+
+// Lanes of steps from `count` on hold zero.
+void Fold::load_b(const std::vector<Reg>& b, const RegExp& b_k, int count) {
+    const Generator::Scope scope(g);
+    if (vectors == 2) {
+        const Reg second = g.reg();
+        load_rows(b[1], b_k, 0, steps, count);
+        load_rows(second, b_k, 1, steps, count);
+        unpack(b[0], b[1], second, false);
+        unpack(b[1], b[1], second, true);
+    } else if (count * columns == vec.lanes && s.b_k_stride == columns * lane_bytes) {
+        vec.load_bits(b[0], b_k);
+        if (columns > 1) shuffler.permute(b[0], b[0], words([&](int i) { return i % steps * columns + i / steps; }));
+    } else {
+        load_rows(b[0], b_k, 0, 1, count);
+    }
+}
+
+// Interleaves the rows first, first + stride, ... of one fold.
+void Fold::load_rows(const Reg& to, const RegExp& b_k, int first, int stride, int count) {
+    if (first >= count) return vec.zero(to);
+    if (stride == steps) return vec.load_bits(to, b_k + first * s.b_k_stride, columns < vec.lanes && !s.b_padded);
+    const Generator::Scope scope(g);
+    load_rows(to, b_k, first, 2 * stride, count);
+    const Reg others = g.reg();
+    load_rows(others, b_k, first + stride, 2 * stride, count);
+    interleave(to, others);
+}
+
+// The lanes of absent steps must hold zero in A too: an infinity there would meet B's zero.
+void Fold::broadcast_a(const Reg& to, const RegExp& from, bool whole) {
+    const int bytes = steps * lane_bytes;
+    if (!whole) {
+        std::vector<uint32_t> first_step(bytes / 4, 0);
+        std::fill_n(first_step.begin(), lane_bytes / 4, ~0u);
+        vec.broadcast_bits(to, from);
+        return g.vandps(to, to, g.constant(first_step));
+    }
+    if (bytes == g.vector_bytes) return vec.load_bits(to, from);
+    if (bytes == 8) return g.vbroadcastsd(to, g.ptr[from]);
+    if (bytes == 32) return g.vbroadcastf32x8(Xbyak::Zmm(to.getIdx()), g.ptr[from]);
+    g.isa >= AVX512 ? g.vbroadcastf32x4(to, g.ptr[from]) : g.vbroadcastf128(to, g.ptr[from]);
+}
+
+// x becomes x[0], y[0], x[1], y[1], ...
+void Fold::interleave(const Reg& x, const Reg& y) {
+    const Generator::Scope scope(g);
+    const Reg other = g.reg();
+    if (g.isa >= AVX512) {
+        const auto order = words([&](int i) { return i / 2 + i % 2 * vec.lanes; });
+        vec.move(other, g.constant({order.begin(), order.end()}));
+        return g.vpermt2d(x, other, y);
+    }
+    unpack(other, x, y, true);
+    unpack(x, x, y, false);
+    g.vinsertf128(x, x, Xbyak::Xmm(other.getIdx()), 1);
+}
+
+// Interleaves the low or high half of each 16 bytes.
+void Fold::unpack(const Reg& to, const Reg& x, const Reg& y, bool high) {
+    if (vec.wide) return high ? g.vunpckhpd(to, x, y) : g.vunpcklpd(to, x, y);
+    high ? g.vunpckhps(to, x, y) : g.vunpcklps(to, x, y);
+}
+
+Tile Fold::unfold(const Tile& acc) {
+    const bool integer = s.epilogue.sum_type == S32;
+    Tile sums{acc.rows, 1, columns < vec.lanes, {}};
+    for (int m = 0; m < acc.rows; ++m) {
+        const Generator::Scope scope(g);
+        const Reg &sum = acc(m, 0), other = g.reg();
+        sums.regs.push_back(sum);
+        if (vectors == 2) {
+            g.vshufps(other, sum, acc(m, 1), vec.wide ? 0xee : 0xdd);
+            g.vshufps(sum, sum, acc(m, 1), vec.wide ? 0x44 : 0x88);
+            vec.add(sum, sum, other, integer);
+            continue;
+        }
+        for (int distance = steps / 2; distance; distance /= 2) {
+            shuffler.permute(other, sum, words([&](int i) { return i ^ distance; }));
+            vec.add(sum, sum, other, integer);
+        }
+        if (columns > 1) shuffler.permute(sum, sum, words([&](int i) { return i * steps % vec.lanes; }));
+    }
+    return sums;
+}
+
+std::vector<int> Fold::words(const std::function<int(int)>& source_of_lane) const {
+    const int per_lane = lane_bytes / 4;
+    std::vector<int> sources(shuffler.lanes);
+    for (int i = 0; i < shuffler.lanes; ++i) sources[i] = source_of_lane(i / per_lane) * per_lane + i % per_lane;
+    return sources;
+}
+
+}  // namespace dnnlx

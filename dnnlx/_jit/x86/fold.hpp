@@ -1,0 +1,37 @@
+// Fills the lanes of a narrow tile with several steps of k: each column takes `steps` adjacent lanes.
+#pragma once
+
+#include "vec.hpp"
+
+namespace dnnlx {
+
+class Fold {
+  public:
+    const int steps;    // a power of two
+    const int vectors;  // in a row of sums: 1, or 2 if `steps` is 2
+
+    Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns);
+
+    int most_rows() const;
+    Tile take_tile(int rows);
+    // Adds `steps` steps of k from these addresses on, or if not `whole` only the first.
+    void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool whole);
+    // Adds up the lanes of each column, which leaves an ordinary tile.
+    Tile unfold(const Tile& acc);
+
+  private:
+    void load_b(const std::vector<Reg>& b, const RegExp& b_k, int count);
+    void load_rows(const Reg& to, const RegExp& b_k, int first, int stride, int count);
+    void broadcast_a(const Reg& to, const RegExp& from, bool whole);
+    void interleave(const Reg& x, const Reg& y);
+    void unpack(const Reg& to, const Reg& x, const Reg& y, bool high);
+    std::vector<int> words(const std::function<int(int)>& source_of_lane) const;
+
+    Generator& g;
+    Vec& vec;
+    Vec shuffler;  // sees every lane as 32-bit words
+    const BrgemmSpec& s;
+    const int columns, lane_bytes;
+};
+
+}  // namespace dnnlx
