@@ -15,6 +15,8 @@ from ._core.values import Quant
 from ._gemm.microkernel import get_include
 from ._gemm.primitives import Brdgmm, BrdgmmDesc, Brgemm, BrgemmDesc, Matmul, MatmulDesc, brdgmm, brgemm, matmul
 from ._gemm.problem import BrgemmHints
+from ._lrn.descriptor import LrnDesc
+from ._lrn.drivers import Lrn, LrnBackward, lrn, lrn_backward
 from ._pool.descriptor import PoolDesc
 from ._pool.drivers import Pool, PoolBackward, pool, pool_backward
 from ._reorder.driver import Reorder, ReorderDesc, reorder
@@ -38,6 +40,9 @@ __all__ = [
     "ConvBackwardDataDesc",
     "ConvDesc",
     "ConvTransposeDesc",
+    "Lrn",
+    "LrnBackward",
+    "LrnDesc",
     "Matmul",
     "MatmulDesc",
     "Pool",
@@ -62,6 +67,8 @@ __all__ = [
     "get_include",
     "get_num_threads",
     "isa",
+    "lrn",
+    "lrn_backward",
     "matmul",
     "pool",
     "pool_backward",

@@ -28,9 +28,19 @@ def guarded(array, side="end"):
     return copy
 
 
+def guarded_like(array, side="end"):
+    """A guarded output, with the shape, type and memory order of `array`, that is full of 91."""
+    return guarded(np.full_like(array, 91), side)
+
+
 def poisoned(shape, dtype, side="end"):
     """A guarded output full of NaN, or of 91 for an integer type, so that a missed store shows."""
     return guarded(np.full(shape, 91 if np.dtype(dtype).kind in "iu" else np.nan, dtype), side)
+
+
+def channels_last(array):
+    """A copy of an (N, C, ...) array, of the same shape, whose channels are adjacent in memory."""
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1)
 
 
 def small_integers(rng, shape, dtype, most=3):

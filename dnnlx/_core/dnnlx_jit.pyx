@@ -40,6 +40,7 @@ cdef extern from * namespace "dnnlx":
     NativeKernel make_kernel(Isa, native.PoolSpec) except +
     NativeKernel make_kernel(Isa, native.PoolRowsSpec) except +
     NativeKernel make_kernel(Isa, native.PoolBackwardSpec) except +
+    NativeKernel make_kernel(Isa, native.LrnSpec) except +
     NativeKernel make_kernel(Isa, native.ReorderSpec) except +
     NativeKernel make_kernel(Isa, native.ResampleSpec) except +
     NativeKernel make_kernel(Isa, native.TransformSpec) except +
@@ -66,6 +67,8 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.PoolRowsSpec>fields)
         elif family == "PoolBackwardSpec":
             self.native = make_kernel(<Isa>isa, <native.PoolBackwardSpec>fields)
+        elif family == "LrnSpec":
+            self.native = make_kernel(<Isa>isa, <native.LrnSpec>fields)
         elif family == "ReorderSpec":
             self.native = make_kernel(<Isa>isa, <native.ReorderSpec>fields)
         elif family == "ResampleSpec":

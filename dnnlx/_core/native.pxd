@@ -146,6 +146,30 @@ cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
         Output output
 
 
+cdef extern from "dnnlx/lrn.hpp" namespace "dnnlx" nogil:
+    enum:
+        LRN_ARRAYS
+
+    enum Taps:
+        pass
+
+    struct LrnSpec:
+        Type real, src_type
+        flag squares
+        Taps taps
+        int64_t length, inner, before, after, cycle
+        vector[Type] arrays
+        int inputs, vectors
+        Program program, interleaved
+
+    struct LrnArgs:
+        const char* src
+        int64_t n, count, first, stride, ring
+        const char* positions
+        int64_t slack
+        char* arrays[4]
+
+
 cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
     struct Windows:
         flag average

@@ -6,8 +6,10 @@ graph into straight-line code over a few slots. A back end implements only these
     input, constant, output    `value` is the input's number, the constant, or the output's number
     add, sub, mul, min, max    on floats, or on int32 (wrapping); min and max give b if either is NaN
     div, fma, abs, sqrt        fma is a * b + c, rounded once
+    rough_rsqrt                1 / sqrt(a) to 11 bits or more, for a positive normal float32; not on GPUs
     round                      to the nearest integer, ties to even
-    pow2                       2 ** a, for an integer a within the exponents of normal numbers
+    pow2                       2 ** a, for an integer a within the exponents of normal numbers; on CPUs, one
+                               beyond them gives 0 or Inf
     exponent                   floor(log2(a)), for a positive normal a
     if_less, if_equal          c if a < b (or a == b) else d; NaN compares false
     to_float                   from int32
@@ -21,7 +23,7 @@ from typing import NamedTuple, Union
 # In the order of Op in program.hpp.
 OPS = (
     *("input", "constant", "output", "add", "sub", "mul", "div", "fma", "min", "max", "abs", "sqrt", "round", "pow2"),
-    *("exponent", "if_less", "if_equal", "to_float", "shift_left", "shift_right"),
+    *("exponent", "if_less", "if_equal", "to_float", "shift_left", "shift_right", "rough_rsqrt"),
 )
 MOST_SLOTS = 32
 
@@ -107,6 +109,10 @@ def sqrt(a: Term) -> Value:
     return _on_floats("sqrt", a)
 
 
+def rough_rsqrt(a: Term) -> Value:
+    return _on_floats("rough_rsqrt", a)
+
+
 def rint(a: Term) -> Value:
     return _on_floats("round", a)
 
@@ -127,17 +133,17 @@ def if_equal(a: Term, b: Term, then: Term, otherwise: Term) -> Value:
     return _on_floats("if_equal", a, b, then, otherwise)
 
 
-def schedule(outputs: Sequence[Value], first: Value | None = None) -> list[Value]:
+def schedule(outputs: Sequence[Value], *first: Value) -> list[Value]:
     """The values that `outputs` need, in the order of their making, each followed by its "output" if it has one.
 
-    Inputs and constants come just before their first use, except `first`, which opens the list.
+    Inputs and constants come just before their first use, except `first`, which open the list.
     """
     needed, stack = set(), list(outputs)
     while stack:
         if (value := stack.pop()) not in needed:
             needed.add(value)
             stack += value.args
-    order: dict[Value, None] = {first: None} if first else {}
+    order: dict[Value, None] = dict.fromkeys(first)
     for value in sorted((v for v in needed if v.args or v in outputs), key=lambda v: v.serial):
         stores = (Value("output", (value,), n, value.integer) for n, result in enumerate(outputs) if result is value)
         order.update(dict.fromkeys((*value.args, value, *stores)))
@@ -160,9 +166,9 @@ class Program(NamedTuple):
     slots: int
 
 
-def lower(outputs: Sequence[Value], first: Value | None = None) -> Program:
-    """Assigns slots, reusing each as soon as its value is dead. `first` gets slot 0."""
-    order = schedule(outputs, first)
+def lower(outputs: Sequence[Value], *first: Value) -> Program:
+    """Assigns slots, reusing each as soon as its value is dead. `first` get the slots from 0 on."""
+    order = schedule(outputs, *first)
     last_use = {arg: value for value in order for arg in value.args}
     slot: dict[Value, int] = {}
     free: list[int] = []

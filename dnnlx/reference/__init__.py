@@ -14,6 +14,7 @@ with an oracle for each primitive, which gives the sums; `frame` and `epilogue` 
 """
 
 from .gemm import brdgmm, brgemm, matmul
+from .normalization import lrn, lrn_backward
 from .pooling import pool, pool_backward
 from .reordering import reorder
 from .resampling import resample, resample_backward
@@ -23,6 +24,8 @@ __all__ = [
     "MismatchError",
     "brdgmm",
     "brgemm",
+    "lrn",
+    "lrn_backward",
     "matmul",
     "pool",
     "pool_backward",

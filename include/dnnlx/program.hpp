@@ -29,6 +29,7 @@ enum Op {
     OP_TO_FLOAT,
     OP_SHIFT_LEFT,
     OP_SHIFT_RIGHT,
+    OP_ROUGH_RSQRT,
 };
 
 struct Instruction {

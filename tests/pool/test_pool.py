@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, full_range, guarded, small_integers
+from helpers import assert_same, channels_last, full_range, guarded, guarded_like, small_integers
 from ml_dtypes import bfloat16
 
 import dnnlx
@@ -11,10 +11,6 @@ from dnnlx import post
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint16, np.int32]
 MODES = ["max", "avg"]
-
-
-def channels_last(x):
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
 
 
 def random_problem(rng, dtype):
@@ -40,10 +36,6 @@ def random_problem(rng, dtype):
         "layout": layout,
     }
     return guarded(channels_last(x) if order == "last" else x, rng.choice(["start", "end"])), options
-
-
-def guarded_like(array):
-    return guarded(np.full_like(array, 91))
 
 
 @pytest.mark.parametrize("mode", MODES)

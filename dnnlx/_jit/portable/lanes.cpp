@@ -106,6 +106,7 @@ void execute(const Instruction& i, Lanes* slots, int n) {
         case OP_MAX: return each([&](int j) { return a[j] > b[j] ? a[j] : b[j]; });
         case OP_ABS: return each([&](int j) { return std::fabs(a[j]); });
         case OP_SQRT: return each([&](int j) { return std::sqrt(a[j]); });
+        case OP_ROUGH_RSQRT: return each([&](int j) { return 1 / std::sqrt(a[j]); });
         case OP_ROUND: return each([&](int j) { return std::nearbyint(a[j]); });
         case OP_POW2:
             return each([&](int j) {

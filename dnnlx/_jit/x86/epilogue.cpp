@@ -29,6 +29,7 @@ void emit_program(Generator& g, Vec& vec, const Program& program, const std::vec
             case OP_MAX: vec.max(to, a, b, i.integer); break;
             case OP_ABS: vec.abs(to, a); break;
             case OP_SQRT: vec.sqrt(to, a); break;
+            case OP_ROUGH_RSQRT: vec.rough_rsqrt(to, a); break;
             case OP_ROUND: vec.round(to, a); break;
             case OP_POW2: vec.pow2(to, a); break;
             case OP_EXPONENT: vec.exponent(to, a); break;

@@ -140,6 +140,11 @@ void Vec::abs(const Reg& to, const Reg& a) {
 
 void Vec::sqrt(const Reg& to, const Reg& a) { wide ? g.vsqrtpd(to, a) : g.vsqrtps(to, a); }
 
+void Vec::rough_rsqrt(const Reg& to, const Reg& a) {
+    if (wide) throw Unsupported();
+    evex ? g.vrsqrt14ps(to, a) : g.vrsqrtps(to, a);
+}
+
 void Vec::round(const Reg& to, const Reg& a) {
     constexpr int NEAREST_EVEN = 8;
     if (evex) return wide ? g.vrndscalepd(to, a, NEAREST_EVEN) : g.vrndscaleps(to, a, NEAREST_EVEN);
@@ -167,6 +172,18 @@ void Vec::select(const Reg& to, const Reg& a, Comparison is, const Source& b, co
     const Reg mask = g.reg();
     wide ? g.vcmppd(mask, a, b, is) : g.vcmpps(mask, a, b, is);
     g.vblendvps(to, otherwise, then, mask);
+}
+
+void Vec::add_where_less(const Reg& acc, const Source& x, const Reg& a, const Reg& b) {
+    if (evex) {
+        wide ? g.vcmppd(g.k2, a, b, LESS) : g.vcmpps(g.k2, a, b, LESS);
+        return add(acc | g.k2, acc, x);
+    }
+    const Generator::Scope scope(g);
+    const Reg term = g.reg();
+    wide ? g.vcmppd(term, a, b, LESS) : g.vcmpps(term, a, b, LESS);
+    g.vandps(term, term, x);
+    add(acc, acc, term);
 }
 
 void Vec::max_keeping_nan(const Reg& acc, const Reg& x) {
@@ -259,6 +276,14 @@ void Vec::pick(const Reg& to, const std::vector<Reg>& from, const Picks& picks) 
     }
     g.vpermps(evex ? to | g.k2 | g.T_z : to, picks.words, from[0]);
     if (!evex) g.vandps(to, to, picks.present);
+}
+
+void Vec::shift(const Reg& to, const Reg& low, const Reg& high, int count) {
+    const auto bytes = static_cast<uint8_t>(count * g.vector_bytes / lanes);
+    if (evex) return g.valignd(to, high, low, bytes / 4);
+    g.vperm2f128(to, low, high, 0x21);
+    if (bytes < 16) g.vpalignr(to, to, low, bytes);
+    if (bytes > 16) g.vpalignr(to, high, to, bytes - 16);
 }
 
 // Each round pairs the registers whose numbers differ in one bit, and sorts their lanes by one bit.

@@ -62,6 +62,7 @@ class Vec {
     void fma(const Reg& to, const Reg& a, const Reg& b, const Reg& c);             // a * b + c
     void abs(const Reg& to, const Reg& a);
     void sqrt(const Reg& to, const Reg& a);
+    void rough_rsqrt(const Reg& to, const Reg& a);
     void round(const Reg& to, const Reg& a);
     void pow2(const Reg& to, const Reg& a);
     void exponent(const Reg& to, const Reg& a);
@@ -69,6 +70,8 @@ class Vec {
     enum Comparison { EQUAL = 0x00, UNORDERED = 0x03, LESS = 0x11, LESS_EQUAL = 0x12 };
     void select(const Reg& to, const Reg& a, Comparison is, const Source& b, const Reg& then, const Reg& otherwise);
 
+    // acc += x where a < b.
+    void add_where_less(const Reg& acc, const Source& x, const Reg& a, const Reg& b);
     // acc = max(acc, x), which is NaN if either is.
     void max_keeping_nan(const Reg& acc, const Reg& x);
     // acc = max(acc, x) on whole registers of 8-bit or 16-bit integers.
@@ -89,6 +92,9 @@ class Vec {
     // `from` is one register, or with AVX-512 two.
     void pick(const Reg& to, const std::vector<Reg>& from, const Picks& picks);
     // Transposes `lanes` registers, using and renaming one more.
+    // to[i] = lane i + count of `low` followed by `high`, for a count below `lanes`. `to` is neither.
+    void shift(const Reg& to, const Reg& low, const Reg& high, int count);
+    // Transposes `lanes` registers of 32-bit lanes, using and renaming one more.
     void transpose(std::vector<Reg>& rows, Reg& extra);
     // Lane 0 becomes the largest unsigned 32-bit lane.
     void reduce_max_unsigned(const Reg& r);

@@ -1,0 +1,66 @@
+#include "dnnlx/lrn.hpp"
+
+#include "lanes.hpp"
+
+namespace dnnlx {
+namespace portable {
+namespace {
+
+// sums[j] += the term at `from`[j], for j below n where present(j).
+template <class Real, class Present>
+void add_terms(const LrnSpec& s, Real* sums, const char* from, int n, Present present) {
+    Lanes converted;
+    if (s.src_type != s.real) load(converted, s.real, from, s.src_type, n);
+    const Real* x = s.src_type == s.real ? reinterpret_cast<const Real*>(from) : converted.as<Real>();
+    const bool squares = s.squares;
+    for (int j = 0; j < n; ++j) {
+        const Real term = squares ? x[j] * x[j] : x[j];
+        sums[j] += present(j) ? term : 0;
+    }
+}
+
+template <class Real>
+void sum_windows(const LrnSpec& s, const LrnArgs& args, int64_t column, int n, Real* sums) {
+    const int size = size_of(s.src_type);
+    std::fill_n(sums, n, 0);
+    if (s.taps == GIVEN_TAPS) {
+        for (int64_t tap = 0, offset = args.first; tap < args.count; ++tap) {
+            add_terms(s, sums, args.src + offset + column * size, n, [](int) { return true; });
+            offset = offset + args.stride == args.ring ? 0 : offset + args.stride;
+        }
+        return;
+    }
+    Real positions[RUN];
+    for (int64_t j = 0, phase = column % s.cycle; j < n; ++j, phase = phase + 1 == s.cycle ? 0 : phase + 1)
+        positions[j] = reinterpret_cast<const Real*>(args.positions)[phase];
+    for (int64_t tap = -s.before; tap <= s.after; ++tap) {
+        const int64_t first = column + tap * s.inner;
+        const int low = static_cast<int>(std::clamp<int64_t>(-first, 0, n));
+        const int high = static_cast<int>(std::clamp<int64_t>(args.n - first, low, n));
+        const Real least = static_cast<Real>(-tap), end = static_cast<Real>(s.length - tap), *cells = positions + low;
+        add_terms(s, sums + low, args.src + (first + low) * size, high - low,
+                  [=](int j) { return (cells[j] >= least) & (cells[j] < end); });
+    }
+}
+
+void lrn(const LrnArgs& args, const LrnSpec& s) {
+    for (int64_t column = 0; column < args.n; column += RUN) {
+        const int n = run_length(column, args.n);
+        const auto at = [&](int number) { return args.arrays[number - 1] + column * size_of(s.arrays[number - 1]); };
+        const auto input = [&](int number, Lanes& to, Type) {
+            if (number) return load(to, s.real, at(number), s.arrays[number - 1], n);
+            s.real == F64 ? sum_windows(s, args, column, n, to.f64) : sum_windows(s, args, column, n, to.f32);
+        };
+        const auto output = [&](int number, Lanes& from, Type) {
+            store(at(1 + s.inputs + number), s.arrays[s.inputs + number], from, s.real, n);
+        };
+        evaluate(s.program, s.real, n, std::cref(input), std::cref(output));
+    }
+}
+
+}  // namespace
+}  // namespace portable
+
+Kernel make_kernel(Isa isa, const LrnSpec& spec) { return generated_or_portable(isa, spec, portable::lrn); }
+
+}  // namespace dnnlx

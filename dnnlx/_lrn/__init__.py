@@ -1,0 +1,1 @@
+"""Local response normalization: `descriptor` checks, `formulas` compute, `plan` chooses, `drivers` loops."""

@@ -1,0 +1,308 @@
+"""Normalization's primitives and functions: loops over the tasks of a plan."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport INT64_MAX, int64_t
+from libcpp.string cimport string
+
+from .._core.arrays cimport as_array, data_of, key_array, key_option
+from .._core.dnnlx_jit cimport Kernel, parallel_for
+from .._core.native cimport LRN_ARRAYS, LrnArgs, NativeKernel, Output, ReorderArgs
+from .._core.primitive cimport Binding, Primitive, cached, remember
+from .._core.values cimport Quant
+
+from .._core import cpu, kernels
+from .descriptor import LrnDesc
+from .plan import Planner
+
+cnp.import_array()
+
+
+cdef enum:
+    X, DY, DST, TENSORS
+
+
+cdef struct Axis:
+    int64_t length, inner, before, after
+
+
+cdef struct Pass:
+    Axis axis
+    NativeKernel* kernel
+    char* positions  # NULL if the kernel's taps are given
+
+
+cdef struct Stage:
+    int count
+    Pass passes[4]
+
+
+cdef struct Geometry:
+    Axis rows
+    int64_t outer, band, step, width, ring, pitch, block, real_size, g, t
+    int64_t sizes[3]
+    int64_t partial[2]
+    int64_t gathered[3]
+
+
+cdef struct Recipe:
+    Geometry geometry
+    Stage stages[2]
+    NativeKernel* copies[3]
+    bint backward
+
+
+cdef struct Job:
+    Recipe* recipe
+    char* tensors[3]
+
+
+cdef struct Rows:
+    # Row `origin` starts at `data`. In a ring, each row takes the place of the one `ring` before it.
+    char* data
+    int64_t itemsize, pitch, origin, ring
+
+
+cdef struct Task:
+    Geometry* geometry
+    char* scratch
+    int64_t width
+
+
+cdef inline Rows plain_rows(char* data, int64_t itemsize, int64_t pitch, int64_t origin) noexcept nogil:
+    return Rows(data, itemsize, pitch, origin, INT64_MAX)
+
+
+cdef inline char* address(const Rows* rows, int64_t row) noexcept nogil:
+    row -= rows.origin
+    return rows.data + (row if row < rows.ring else row % rows.ring) * rows.pitch * rows.itemsize
+
+
+cdef void sum_rows(
+    const Pass* along, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t end, int64_t width
+) noexcept nogil:
+    """A pass whose taps are rows. Those with a whole window go in one call."""
+    cdef const Axis* axis = &along.axis
+    cdef LrnArgs args
+    cdef int64_t low, rows
+    cdef int i
+    args.src, args.stride = source.data, source.pitch * source.itemsize
+    args.ring = INT64_MAX if source.ring == INT64_MAX else source.ring * args.stride
+    while row < end:
+        low = max(row - axis.before, 0)
+        args.first, args.count = address(source, low) - source.data, min(row + axis.after + 1, axis.length) - low
+        rows = min(end, axis.length - axis.after) - row if args.count > axis.before + axis.after else 1
+        args.n = rows * width
+        for i in range(count):
+            args.arrays[i] = address(&arrays[i], row)
+        along.kernel.call(&args)
+        row += rows
+
+
+cdef void sum_within_rows(
+    const Pass* along, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t n, int64_t slack
+) noexcept nogil:
+    """A pass over n elements from `row` on, along an axis that lies within the rows."""
+    cdef LrnArgs args
+    cdef Rows cells[LRN_ARRAYS]
+    cdef Rows terms
+    cdef int64_t inner = along.axis.inner, start = 0
+    cdef int i
+    for i in range(count):
+        args.arrays[i] = address(&arrays[i], row)
+    args.src, args.n, args.positions, args.slack = address(source, row), n, along.positions, slack
+    if along.positions:
+        along.kernel.call(&args)
+        return
+    while start < n:
+        for i in range(count):
+            cells[i] = plain_rows(args.arrays[i] + start * arrays[i].itemsize, arrays[i].itemsize, inner, 0)
+        terms = plain_rows(address(source, row) + start * source.itemsize, source.itemsize, inner, 0)
+        sum_rows(along, &terms, cells, count, 0, along.axis.length, inner)
+        start += along.axis.length * inner
+
+
+cdef void run_stage(
+    const Task* task, const Stage* stage, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t end
+) noexcept nogil:
+    """Each pass but the last leaves its sums in scratch memory, for the next."""
+    cdef Geometry* g = task.geometry
+    cdef Rows partial[2]
+    cdef const Rows* targets
+    cdef int number, used
+    cdef int64_t slack = 0 if g.block else (g.rows.length - end) * task.width
+    for number in range(stage.count):
+        partial[number & 1] = plain_rows(task.scratch + g.partial[number & 1], g.real_size, task.width, row)
+        targets, used = &partial[number & 1], 1
+        if number == stage.count - 1:
+            targets, used = arrays, count
+        if number or stage.passes[0].positions:
+            sum_within_rows(&stage.passes[number], source, targets, used, row, (end - row) * task.width, slack)
+        else:
+            sum_rows(&stage.passes[0], source, targets, used, row, end, task.width)
+        source, slack = targets, INT64_MAX
+
+
+cdef void run_band(Recipe* recipe, const Task* task, Rows* tensors, int64_t row, int64_t end) noexcept nogil:
+    cdef Geometry* g = &recipe.geometry
+    cdef int64_t ready = max(row - g.rows.after, 0), stop, needed
+    cdef Rows first[4]
+    cdef Rows second[3]
+    first[0], first[1] = tensors[X], tensors[DY if recipe.backward else DST]
+    first[2] = Rows(task.scratch + g.g, g.real_size, g.pitch, ready, g.ring)
+    first[3] = Rows(task.scratch + g.t, g.real_size, g.pitch, ready, g.ring)
+    second[0], second[1], second[2] = tensors[X], first[2], tensors[DST]
+    while row < end:
+        stop = min(row + g.step, end)
+        if recipe.backward:
+            needed = min(stop + g.rows.before, g.rows.length)
+            while ready < needed:
+                run_stage(task, &recipe.stages[0], first, first, 4, ready, min(ready + g.step, needed))
+                ready = min(ready + g.step, needed)
+            run_stage(task, &recipe.stages[1], &first[3], second, 3, row, stop)
+        else:
+            run_stage(task, &recipe.stages[0], first, first, 2, row, stop)
+        row = stop
+
+
+cdef void copy_blocks(Job* job, int tensor, int64_t image, int64_t pixel, int64_t pixels, char* rows) noexcept nogil:
+    """Gathers the channels of some pixels from their blocks into rows, or scatters those of the result."""
+    cdef Geometry* g = &job.recipe.geometry
+    cdef ReorderArgs args
+    cdef int64_t block, in_tensor
+    args.m, args.n = pixels, g.block
+    for block in range(g.width // g.block):
+        in_tensor = (image * g.width + block * g.block) * g.rows.length + pixel * g.block
+        if tensor == DST:
+            args.src = rows + block * g.block * g.real_size
+            args.output = Output(job.tensors[DST], NULL, in_tensor, 0, 0)
+        else:
+            args.src = job.tensors[tensor] + in_tensor * g.sizes[tensor]
+            args.output = Output(rows, NULL, block * g.block, 0, 0)
+        job.recipe.copies[tensor].call(&args)
+
+
+cdef inline int64_t pieces(int64_t total, int64_t piece) noexcept nogil:
+    return (total + piece - 1) // piece
+
+
+cdef void normalize(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef Job* job = <Job*>context
+    cdef Geometry* g = &job.recipe.geometry
+    cdef int64_t bands = pieces(g.rows.length, g.band), strips = pieces(g.rows.inner, g.width)
+    cdef int64_t row = index % bands * g.band, end = min(row + g.band, g.rows.length)
+    cdef int64_t column = index // bands % strips * g.width, outer = index // bands // strips
+    cdef int64_t start = outer * g.rows.length * g.rows.inner + column
+    cdef Task task = Task(g, scratch, min(g.width, g.rows.inner - column))
+    cdef Rows tensors[TENSORS]
+    cdef int i
+    for i in range(TENSORS):
+        if not g.block:
+            tensors[i] = plain_rows(job.tensors[i] + start * g.sizes[i], g.sizes[i], g.rows.inner, 0)
+            continue
+        tensors[i] = plain_rows(scratch + g.gathered[i], g.real_size, g.width, row)
+        if i == X or (i == DY and job.recipe.backward):
+            copy_blocks(job, i, outer, row, end - row, tensors[i].data)
+    run_band(job.recipe, &task, tensors, row, end)
+    if g.block:
+        copy_blocks(job, DST, outer, row, end - row, tensors[<int>DST].data)
+
+
+cdef NativeKernel* native(spec) except NULL:
+    """The primitive under construction keeps the kernel alive."""
+    cdef Kernel kernel = kernels.make(spec)
+    return &kernel.native
+
+
+cdef class LrnPrimitive(Primitive):
+    cdef Recipe recipe
+    cdef list tables
+    cdef double nanoseconds
+
+    descriptor = LrnDesc
+
+    def _adopt(self, desc, bint backward):
+        cdef Pass* target
+        cdef int s, p
+        plan = Planner(desc, cpu.machine(), backward).plan()
+        self._expect(plan.inputs, desc.epilogue, plan.dst)
+        self.algorithm, self.scratch_bytes, self.nanoseconds = plan.algorithm, plan.scratch_bytes, plan.nanoseconds
+        self.recipe.geometry, self.recipe.backward, self.tables = plan.geometry._asdict(), backward, []
+        for s, passes in enumerate(plan.stages):
+            self.recipe.stages[s].count = len(passes)
+            for p, (axis, spec, positions) in enumerate(passes):
+                target = &self.recipe.stages[s].passes[p]
+                target.axis, target.kernel = axis._asdict(), native(spec)
+                if positions is not None:
+                    target.positions = data_of(positions)
+                    self.tables.append(positions)
+                    self.table_bytes += positions.nbytes
+        for s, spec in enumerate(plan.copies):
+            self.recipe.copies[s] = native(spec)
+
+    cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
+        cdef Geometry* g = &self.recipe.geometry
+        cdef Job job
+        job.recipe = &self.recipe
+        job.tensors = [data_of(arrays[0]), data_of(arrays[self.recipe.backward]), binding.dst]
+        tasks = g.outer * pieces(g.rows.length, g.band) * pieces(g.rows.inner, g.width)
+        return parallel_for(normalize, &job, tasks, self.scratch_bytes, self.nanoseconds)
+
+
+@cython.final
+cdef class Lrn(LrnPrimitive):
+    """`lrn` for the problem of an `LrnDesc`."""
+
+    def _prepare(self, desc):
+        self._adopt(desc, False)
+
+    def __call__(self, x, *, out=None):
+        return self.call((as_array(x, "x"),), None, None, None, out)
+
+
+@cython.final
+cdef class LrnBackward(LrnPrimitive):
+    """`lrn_backward` for the problem of an `LrnDesc`."""
+
+    def _prepare(self, desc):
+        self._adopt(desc, True)
+
+    def __call__(self, x, dy, *, out=None):
+        return self.call((as_array(x, "x"), as_array(dy, "dy")), None, None, None, out)
+
+
+cdef object through_cache(tuple inputs, size, alpha, beta, k, within_channel, layout, out):
+    cdef string key = b"lrn"
+    cdef Primitive primitive
+    target = None if out is None else as_array(out, "out")
+    for array in inputs:
+        key_array(key, array)
+    for option in (size, alpha, beta, k, within_channel, layout):
+        key_option(key, option)
+    key_array(key, target)
+    primitive = cached(key)
+    if primitive is None:
+        dy = inputs[1] if len(inputs) > 1 else None
+        desc = LrnDesc(
+            inputs[0], size, alpha=alpha, beta=beta, k=k, within_channel=within_channel, layout=layout, out=target,
+            dy=dy,
+        )
+        primitive = remember(key, Lrn(desc) if dy is None else LrnBackward(desc))
+    return primitive.run(inputs, None, (), None, out)
+
+
+def lrn(x, size=5, *, alpha=1e-4, beta=0.75, k=1.0, within_channel=False, layout=None, out=None):
+    """Local response normalization: `x * (k + alpha * S / m) ** -beta`.
+
+    `S` is the sum of squares over a window of `size` channels, or with `within_channel` of `size` cells along each
+    spatial axis, and `m` is the window's full size.
+
+    >>> lrn([[3.0], [4.0]], 3, alpha=3, beta=0.5, k=0, layout="cw").round(6).tolist()
+    [[0.6], [0.8]]
+    """
+    return through_cache((as_array(x, "x"),), size, alpha, beta, k, within_channel, layout, out)
+
+
+def lrn_backward(x, dy, size=5, *, alpha=1e-4, beta=0.75, k=1.0, within_channel=False, layout=None, out=None):
+    """The gradient of `lrn` with respect to `x`. It needs nothing from the forward call."""
+    return through_cache((as_array(x, "x"), as_array(dy, "dy")), size, alpha, beta, k, within_channel, layout, out)

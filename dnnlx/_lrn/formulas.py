@@ -1,0 +1,100 @@
+"""What follows each window's sum, as programs. With u = k + scale * (sum of squares):
+
+forward     y = x * u ** -beta
+backward    g = dy * u ** -beta and t = g * x / u; then dx = g - 2 * scale * beta * x * (sum of t, window mirrored)
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, reduce
+from operator import mul
+
+import numpy as np
+
+from .._core.dtypes import F32
+from .._core.elementary import exp, log, polynomial, power
+from .._core.program import (
+    Value,
+    exponent,
+    fma,
+    if_equal,
+    maximum,
+    minimum,
+    pow2,
+    read,
+    rint,
+    rough_rsqrt,
+    sqrt,
+    to_float,
+)
+from .descriptor import LrnDesc
+
+LARGEST_FITTED_BETA = 8  # it multiplies the error of the fitted logarithm
+
+
+@cache
+def _fitted(function: Callable[[float], float], middle: float, radius: float, degree: int) -> list[float]:
+    """The coefficients of a polynomial in x - middle that is nearly the best within the radius."""
+    nodes = radius * np.cos(np.pi * (np.arange(degree + 1) + 0.5) / (degree + 1))
+    return list(np.linalg.solve(np.vander(nodes, increasing=True), [function(middle + node) for node in nodes]))
+
+
+def _by_estimates(u: Value, beta: float) -> Value:
+    """For beta 1/4, 1/2 or 3/4: from a rough root w, by one step of Newton's method. `unit` is 1 if w is exact."""
+    w = rough_rsqrt(u)
+    if beta == 0.5:
+        unit, rough = u * w * w, w
+    else:
+        w = w * rough_rsqrt(w)
+        square = w * w
+        unit, rough = u * square * square, square * w if beta == 0.75 else w
+    return rough * fma(unit, -beta, 1 + beta)
+
+
+def _by_polynomials(u: Value, beta: float) -> Value:
+    """2 ** z for z = -beta * log2(u). With u = 2 ** -e * m, m is from 2 to 4."""
+    e = 1 - exponent(u)
+    z = fma(e, beta, polynomial(fma(u, pow2(e), -3), [-beta * c for c in _fitted(np.log2, 3, 1, 7)]))
+    whole = rint(z)
+    fraction = polynomial(z - whole, _fitted(np.exp2, 0, 0.5, 5))
+    return fraction * pow2(whole if abs(beta) < 0.98 else minimum(128, maximum(-127, whole)))
+
+
+def _by_roots(u: Value, beta: float) -> Value:
+    """For beta a positive multiple of 1/4."""
+    whole, quarters = divmod(int(4 * beta), 4)
+    root = sqrt(u)
+    return 1 / reduce(mul, [u] * whole + [root] * (quarters >> 1) + [sqrt(root)] * (quarters & 1))
+
+
+def _factor(sums: Value, desc: LrnDesc) -> tuple[Value, Value]:
+    """u, and u ** -beta by the cheapest way that is right for every u that can occur."""
+    u, beta, real = fma(sums, desc.scale, desc.k), desc.beta, desc.epilogue.sums
+    single_and_normal = real == F32 and desc.scale >= 0 and desc.k >= np.finfo(F32).smallest_normal
+    if beta == 0:
+        return u, to_float(1)
+    if single_and_normal and abs(beta) <= LARGEST_FITTED_BETA and beta not in (1, 1.5, 2):
+        finite = (_by_estimates if beta in (0.25, 0.5, 0.75) else _by_polynomials)(u, beta)
+        return u, if_equal(u, math.inf, 0 if beta > 0 else math.inf, finite)
+    if min(desc.scale, desc.k) < 0:
+        return u, power(u, to_float(-beta), real)
+    return u, _by_roots(u, beta) if 0 < beta <= 2 and 4 * beta % 1 == 0 else exp(log(u, real) * -beta, real)
+
+
+def normalized(sums: Value, desc: LrnDesc) -> list[Value]:
+    """y, from x."""
+    _, factor = _factor(sums, desc)
+    return [factor * read(1)]
+
+
+def gradient_terms(sums: Value, desc: LrnDesc) -> list[Value]:
+    """g and t, from x and dy."""
+    u, factor = _factor(sums, desc)
+    ratio = read(1) / u
+    g = factor * read(2)
+    return [g, ratio * g]
+
+
+def gradient(sums: Value, desc: LrnDesc) -> list[Value]:
+    """dx, from x and g."""
+    return [fma(sums * (-2 * desc.scale * desc.beta), read(1), read(2))]

@@ -1,0 +1,6 @@
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+def lrn(x: ArrayLike, size: int = 5, *, out: Any = None, **options: Any) -> NDArray[Any]: ...
+def lrn_backward(x: ArrayLike, dy: ArrayLike, size: int = 5, *, out: Any = None, **options: Any) -> NDArray[Any]: ...

@@ -1,0 +1,44 @@
+// For each of n adjacent elements: sums a window along one axis, and runs a program on the sum.
+#pragma once
+
+#include "program.hpp"
+
+namespace dnnlx {
+
+enum Taps {
+    GIVEN_TAPS,    // each call names them, and they all exist
+    MASKED_TAPS,   // those beyond the ends of the axis are read too, and then left out
+    SHIFTED_TAPS,  // as masked, but within a vector's length, so that they come from registers and no more is read
+};
+
+constexpr int LRN_ARRAYS = 4;
+
+struct LrnSpec {
+    Type real, src_type;
+    bool squares;  // the window sums the squares of the source
+    Taps taps;
+    // Unless taps are given, the source is whole periods of `length` cells of `inner` elements, and a window runs from
+    // `before` cells earlier to `after` cells later. LrnArgs::positions repeats after `cycle` elements.
+    int64_t length, inner, before, after, cycle;
+    // Input 0 of the program is the sum, in slot 0. Its other inputs and then its outputs are these, in order.
+    std::vector<Type> arrays;
+    int inputs;  // among the arrays
+    Program program;
+    // The same for `vectors` at once: number i of vector v is i * vectors + v, and its sum is in slot v.
+    int vectors;
+    Program interleaved;
+};
+
+struct LrnArgs {
+    const char* src;
+    int64_t n;
+    // Given taps lie at src + first, then each `stride` bytes further, going back to src on reaching src + ring.
+    int64_t count, first, stride, ring;
+    const char* positions;  // each element's cell, as `real`, for `cycle` elements and `vectors` more
+    int64_t slack;          // elements of the source after the n that may be read
+    char* arrays[LRN_ARRAYS];
+};
+
+Kernel make_kernel(Isa isa, const LrnSpec& spec);
+
+}  // namespace dnnlx

@@ -1,0 +1,114 @@
+"""Normalization against the reference, at every instruction set, in every layout and type."""
+
+import numpy as np
+import pytest
+from helpers import channels_last, guarded, guarded_like
+from ml_dtypes import bfloat16
+
+import dnnlx
+
+FLOATS = [np.float32, np.float64, bfloat16, np.float16]
+BETAS = [0.75, 0.5, 0.25, 0.6, 1, 1.25, 1.5, 2, 0, -0.4, 3.3, 11]
+
+
+def check_both_directions(rng, x, **options):
+    side = rng.choice(["start", "end"])
+    x, dy = guarded(x, side), guarded(np.empty_like(x), side)
+    dy[...] = rng.standard_normal(x.shape)
+    with dnnlx.verify():
+        dnnlx.lrn(x, out=guarded_like(x, side), **options)
+        dnnlx.lrn_backward(x, dy, out=guarded_like(x, side), **options)
+
+
+def random_problem(rng, dtype):
+    axes = rng.integers(1, 4)
+    extents = rng.integers(1, (70, 14, 7)[axes - 1], axes)
+    shape, layout = (rng.integers(1, 3), rng.choice([1, 2, 3, 9, 16, 17, 24, 48, 70]), *extents), None
+    order = rng.choice(["first", "last", "blocked"], p=[0.35, 0.45, 0.2])
+    if order == "blocked":
+        block = rng.choice([8, 16])
+        shape, layout = (shape[0], rng.integers(1, 4), *extents, block), f"nC{'dhw'[-axes:]}{block}c"
+    x = rng.standard_normal(shape).astype(dtype)
+    options = {
+        "size": rng.choice([1, 2, 3, 4, 5, 5, 8, 15, 31, 40]),
+        "alpha": 2.0,
+        "beta": rng.choice(BETAS[:8]),
+        "within_channel": rng.random() < 0.4,
+        "layout": layout,
+    }
+    return channels_last(x) if order == "last" else x, options
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_random_problems(isa, dtype):
+    rng = np.random.default_rng(list(f"{isa}{dtype}".encode()))
+    for _ in range(40 if dtype == np.float32 else 12):
+        x, options = random_problem(rng, dtype)
+        check_both_directions(rng, x, **options)
+
+
+LARGE = {
+    "planes": ((2, 21, 31, 29), False),
+    "strips": ((1, 6, 130, 161), False),
+    "thin_planes": ((1, 500, 5, 5), False),
+    "many_channels": ((2, 4500, 2), False),
+    "image": ((1, 5, 70, 90), True),
+    "signal": ((1, 2, 13001), True),
+    "wide_rows": ((1, 48, 6, 100), True),
+    "volume": ((1, 3, 7, 70, 65), True),
+}
+
+
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+@pytest.mark.parametrize("name", LARGE)
+def test_problems_of_many_tasks(isa, name, arrange):
+    rng, (shape, within) = np.random.default_rng(0), LARGE[name]
+    x = arrange(rng.standard_normal(shape).astype(bfloat16 if isa.endswith("vnni") else np.float32))
+    check_both_directions(rng, x, size=4, alpha=3.0, within_channel=within)
+
+
+@pytest.mark.parametrize("k", [1.0, 1e-30, 0.0])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_power_is_accurate_element_by_element(isa, dtype, k):
+    x = (2.0 ** np.random.default_rng(1).uniform(-40, 63.9, (1, 1, 500))).astype(dtype)
+    x[..., 0] = 2.0**63.9
+    for beta in BETAS:
+        with np.errstate(all="ignore"):
+            factor = (k + x.astype(np.longdouble) ** 2) ** -beta
+        usable = (factor > 1e-37) & (factor < 1e37) & (factor * x > 1e-37) & (factor * x < 1e37)
+        y = dnnlx.lrn(x, 1, alpha=1.0, beta=beta, k=k)
+        np.testing.assert_allclose(y[usable], (x * factor)[usable], rtol=2e-5 if dtype == np.float32 else 1e-13)
+        assert not np.isnan(y).any()
+
+
+def test_negative_bases_follow_pow(isa):
+    rng = np.random.default_rng(2)
+    for beta in (2, 3, 0.75):
+        check_both_directions(rng, rng.random((1, 9, 5), np.float32), alpha=1.0, beta=beta, k=-3.0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_and_inf_spoil_only_their_windows(isa, dtype):
+    rng = np.random.default_rng(3)
+    for _ in range(8):
+        x, options = random_problem(rng, dtype)
+        for special in (np.nan, np.inf, -np.inf):
+            x[rng.random(x.shape) < 0.004] = special
+        check_both_directions(rng, x, **options)
+
+
+@pytest.mark.parametrize("layout", ["cw", "wc"])
+def test_a_fill_value_leaves_its_distant_neighbours_alone(isa, layout):
+    x = np.ones((80, 80), np.float32)
+    clean = dnnlx.lrn(x, alpha=1.0, layout=layout)
+    x[40, 40] = 1e8
+    assert np.count_nonzero(dnnlx.lrn(x, alpha=1.0, layout=layout) != clean) == 5
+
+
+@pytest.mark.parametrize("within", [False, True])
+def test_an_even_window_leans_forward_and_its_gradient_back(any_isa, within):
+    x = np.float32([1, 2, 3, 4]).reshape((1, 4) if within else (4, 1))
+    options = {"alpha": 2, "beta": 1, "k": 1, "within_channel": within, "layout": "cw"}
+    np.testing.assert_allclose(dnnlx.lrn(x, 2, **options).ravel(), [1 / 6, 2 / 14, 3 / 26, 4 / 17], rtol=1e-6)
+    dx = dnnlx.lrn_backward(x, np.float32(x == 2), 2, **options)
+    np.testing.assert_allclose(dx.ravel(), [0, 1 / 14 - 8 / 14**2, -12 / 14**2, 0], rtol=1e-6)
