@@ -4,6 +4,8 @@ cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 from libcpp cimport bool as flag
 
+import threading
+
 from . cimport native
 from .native cimport Isa
 
@@ -18,7 +20,7 @@ cdef extern from "dnnlx/threads.hpp" namespace "dnnlx" nogil:
         int (*interrupted)() noexcept nogil
 
     enum Outcome:
-        FINISHED, OUT_OF_MEMORY, INTERRUPTED
+        FINISHED, OUT_OF_MEMORY, INTERRUPTED, FORKED
 
     Outcome run_job(const Job& job)
     NativeBuffer& spare_buffer()
@@ -49,6 +51,7 @@ cdef extern from * namespace "dnnlx":
 ctypedef void (*Function)(const void*, const void*) noexcept nogil
 
 cdef size_t LARGEST_SPARE = 64 << 20
+cdef double LONG_JOB = 5e6  # nanoseconds
 cdef uintptr_t runner = 0
 
 
@@ -138,12 +141,18 @@ cdef int parallel_for(Task task, void* context, int64_t count, size_t scratch_by
     """Runs task(context, i, scratch) for each i below count, without the GIL. `nanoseconds` estimates one thread."""
     cdef Job job
     cdef Outcome outcome
-    job.task, job.context, job.count, job.interrupted = task, context, count, check_signals
+    job.task, job.context, job.count = task, context, count
+    job.interrupted = NULL
     job.scratch_bytes, job.nanoseconds = scratch_bytes, nanoseconds
+    # Only the main thread has signals to handle. Another that asked for the GIL at exit would die under its workers.
+    if nanoseconds > LONG_JOB and threading.get_ident() == threading.main_thread().ident:
+        job.interrupted = check_signals
     with nogil:
         outcome = run_job(job)
     if outcome == OUT_OF_MEMORY:
         raise MemoryError(f"cannot allocate {scratch_bytes} bytes of scratch memory")
+    if outcome == FORKED:
+        raise RuntimeError("a signal handler forked during this call, and its other threads stayed with the parent")
     return -1 if outcome == INTERRUPTED else 0
 
 

@@ -1,6 +1,7 @@
 #include "dnnlx/threads.hpp"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 
@@ -29,7 +30,8 @@ constexpr auto SPIN_TIME = 500us;      // bridges the Python code between two ca
 constexpr auto POLL_PERIOD = 100ms;    // between two looks for Ctrl-C
 constexpr double THREAD_SHARE = 1200;  // nanoseconds of work that repay handing it to another thread
 constexpr double CLAIM_SHARE = 500;    // nanoseconds of work that repay an atomic claim
-constexpr double LONG_JOB = 1e7;
+constexpr int PATIENT_TURNS = 20000;  // of the caller's wait: about a millisecond
+constexpr int FOLLOWERS = 4;  // that each thread wakes
 constexpr size_t HUGE_PAGE = 2 << 20;
 
 #if defined(__x86_64__)
@@ -87,7 +89,7 @@ struct Work {
     bool run_tasks(int thread, const Buffer& scratch) const {
         const auto forget_scratch = [&] { std::fill_n(scratch.data(), std::min<size_t>(scratch.size(), 8), 0); };
         forget_scratch();
-        const bool polls = thread == 0 && job.nanoseconds > LONG_JOB;
+        const bool polls = thread == 0 && job.interrupted;
         auto next_poll = polls ? Clock::now() + POLL_PERIOD : Clock::time_point();
         for (int t = 0; t < threads; ++t) {
             Share& share = *shares[(thread + t) % threads];
@@ -108,6 +110,19 @@ struct Work {
     }
 };
 
+int count_cores() {
+#if defined(__linux__)
+    if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+    return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+class Pool;
+
+// Never destroyed: workers outlive static destructors, and a forked child cannot trust the parent's locks.
+std::atomic<Pool*> current_pool{nullptr};
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+
 class Pool {
   public:
     std::atomic<bool> busy{false};
@@ -125,26 +140,33 @@ class Pool {
         return threads;
     }
 
-    bool run(Work work) {
+    Outcome run(Work work) {
         work.shares = shares_.data();
         work.deal();
         work_ = work;
+        needed_.store(work.threads, std::memory_order_relaxed);
         ++epoch_;
-        if (sleepers_ > 0) {
-            const std::lock_guard<std::mutex> lock(mutex_);
-            wake_.notify_all();
-        }
+        wake_followers(0);
         const bool finished = work.take_part(0, own_scratch);
         ++epoch_;
-        for (int spins = 0; inside_ > 0; ++spins) spins < 20000 ? relax() : std::this_thread::yield();
-        return finished;
+        const bool forked = current_pool != this;  // by a signal handler: the workers stayed with the parent
+        for (int64_t turn = 0; !forked && inside_ > 0; ++turn) spin(turn > PATIENT_TURNS);
+        return !finished ? INTERRUPTED : forked ? FORKED : FINISHED;
     }
 
   private:
     struct Worker {
         Share share;
         Buffer scratch;
+        std::atomic<bool> asleep{false};
+        std::mutex mutex;
+        std::condition_variable wake;
     };
+
+    // One turn of a wait. Yielding can cost a whole time slice, so it is for when the awaited thread may lack a core.
+    void spin(bool overdue) const {
+        overdue || needed_.load(std::memory_order_relaxed) > cores_ ? std::this_thread::yield() : relax();
+    }
 
     void start_worker() {
         auto worker = std::make_unique<Worker>();
@@ -153,52 +175,60 @@ class Pool {
         workers_.push_back(std::move(worker));
     }
 
-    void serve(int thread, const Worker* self) {
+    // Waking spreads as a tree, so that no thread makes many system calls, and it stops at those the job needs.
+    void wake_followers(int thread) {
+        for (int t = thread * FOLLOWERS + 1; t <= (thread + 1) * FOLLOWERS && t < work_.threads; ++t) {
+            Worker& worker = *workers_[t - 1];
+            if (!worker.asleep) continue;
+            worker.mutex.lock(), worker.mutex.unlock();  // it is now either waiting or gone
+            worker.wake.notify_one();
+        }
+    }
+
+    void serve(int thread, Worker* self) {
         sigset_t asynchronous;
         sigfillset(&asynchronous);
         for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&asynchronous, fault);
         pthread_sigmask(SIG_BLOCK, &asynchronous, nullptr);
-        auto bedtime = Clock::now() + SPIN_TIME;
         for (uint64_t seen = 0;;) {
-            seen = await_job(seen, bedtime);
+            seen = await_job(thread, *self, seen);
             ++inside_;
             // The caller cannot leave while a worker is inside, and a late worker finds the epoch changed.
-            const bool needed = epoch_ == seen && thread < work_.threads;
-            if (needed) work_.take_part(thread, self->scratch);
-            const bool late = epoch_ != seen;
+            if (epoch_ == seen && thread < work_.threads) {
+                wake_followers(thread);
+                work_.take_part(thread, self->scratch);
+            }
             --inside_;
-            if (needed || late) bedtime = Clock::now() + SPIN_TIME;
         }
     }
 
-    uint64_t await_job(uint64_t seen, Clock::time_point bedtime) {
-        for (int spins = 1;; ++spins) {
-            const uint64_t epoch = epoch_;
-            if (epoch != seen && epoch % 2) return epoch;
-            relax();
-            if (spins % 128 || Clock::now() < bedtime) continue;
-            std::unique_lock<std::mutex> lock(mutex_);
-            ++sleepers_;
-            wake_.wait(lock, [&] { return epoch_ > (epoch + 1) / 2 * 2; });
-            --sleepers_;
-            bedtime = Clock::now() + SPIN_TIME;
+    // Returns the epoch of an open job that is not `seen` and seems to need this thread.
+    uint64_t await_job(int thread, Worker& self, uint64_t seen) {
+        for (;;) {
+            const auto bedtime = Clock::now() + SPIN_TIME;
+            uint64_t epoch = 0;
+            for (int turn = 1; turn % 32 || Clock::now() < bedtime; ++turn) {
+                epoch = epoch_;
+                if (epoch != seen && epoch % 2 && thread < needed_.load(std::memory_order_relaxed)) return epoch;
+                spin(false);
+            }
+            // A waker raises the epoch and then reads `asleep`; this is the reverse, so one of the two sees the other.
+            std::unique_lock<std::mutex> lock(self.mutex);
+            self.asleep = true;
+            self.wake.wait(lock, [&] { return epoch_ > epoch + epoch % 2 && thread < needed_; });
+            self.asleep = false;
         }
     }
 
     alignas(128) std::atomic<uint64_t> epoch_{0};  // odd while a job is open
+    std::atomic<int> needed_{0};                   // threads; unlike work_, it may be read at any time
+    const int cores_ = count_cores();
     Work work_{};
     alignas(128) std::atomic<int> inside_{0};
-    alignas(128) std::atomic<int> sleepers_{0};
-    std::mutex mutex_;
-    std::condition_variable wake_;
     Share callers_share_;
     std::vector<Share*> shares_{&callers_share_};
     std::vector<std::unique_ptr<Worker>> workers_;
 };
-
-// Never destroyed: workers outlive static destructors, and a forked child cannot trust the parent's locks.
-std::atomic<Pool*> current_pool{nullptr};
-const int fork_handler = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
 
 Pool* claim_pool() {
     Pool* pool = current_pool;
@@ -266,9 +296,9 @@ Outcome run_job(const Job& job) {
     Work work{job, nullptr, 1, chunk, flushes_denormals()};
     if (Pool* pool = threads > 1 ? claim_pool() : nullptr) {
         work.threads = pool->prepare(threads, job.scratch_bytes);
-        const bool finished = pool->run(work);
+        const Outcome outcome = pool->run(work);
         pool->busy = false;
-        return finished ? FINISHED : INTERRUPTED;
+        return outcome;
     }
     Share everything, *shares = &everything;
     work.shares = &shares;

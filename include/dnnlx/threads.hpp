@@ -37,12 +37,12 @@ struct Job {
     int64_t count;
     size_t scratch_bytes;  // for each thread
     double nanoseconds;    // an estimate for the whole job on one thread
-    int (*interrupted)();  // asked now and then, on the calling thread, during a long job
+    int (*interrupted)();  // if not null, asked now and then on the calling thread
 };
 
-enum Outcome { FINISHED, OUT_OF_MEMORY, INTERRUPTED };
+enum Outcome { FINISHED, OUT_OF_MEMORY, INTERRUPTED, FORKED };
 
-// Runs every task once. Out of memory means that none has run.
+// Runs every task once. Out of memory means that none has run; forked, that this is a child made by `interrupted`.
 Outcome run_job(const Job& job);
 
 void set_thread_count(int count);
