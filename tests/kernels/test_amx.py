@@ -1,5 +1,8 @@
 """The brgemm kernel at the sizes that reach AMX's tiles."""
 
+import re
+from pathlib import Path
+
 import emulator
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ from helpers import assert_same, guarded, poisoned, small_integers, stored
 
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F32, S8, S32
-from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, Spread
+from dnnlx._core.kernels import BrgemmSpec, Dot, EpilogueSpec, Operand, Spread
 from dnnlx._core.program import lower, read
 
 from .products import Product
@@ -102,6 +105,22 @@ def test_each_sum_meets_the_epilogue_once(on_tiles, dot, dst, repeats):
     for i, links in enumerate([{"suspend": partial}, {"resume": partial, "suspend": partial}, {"resume": partial}]):
         on_tiles(product, changes, operands[2], operands=operands, a=product.a[i], b=product.b[i], batch=1, **links)
     assert_same(operands[2], stored(expected, dst))
+
+
+@both_dots
+def test_a_stack(on_tiles, dot):
+    product = Product(dot, 35, 20, 19, batch=3).pack_b()
+    strides = {"a_stack_stride": product.a.strides[0], "b_stack_stride": product.b.strides[0], "dst_stack_stride": 700}
+    hints = {"fold": 4, "batch_unroll": 2}
+    result = on_tiles(product, strides | hints, poisoned((3, 35, 20), dot.sum_dtype), batch=1, stack=3)
+    assert_same(result, product.terms.astype(dot.sum_dtype))
+
+
+def test_the_generator_knows_every_field_of_the_spec():
+    """A new field must be served in amx.cpp, refused there, or listed here as changing only the speed of vectors."""
+    folder = Path(__file__).parents[2] / "dnnlx/_jit/x86"
+    read_there = re.findall(r"\bs\.(\w+)", (folder / "amx.cpp").read_text() + (folder / "stack.hpp").read_text())
+    assert set(BrgemmSpec._fields) - set(read_there) == {"tile_rows", "prefetch_dst", "batch_unroll", "fold"}
 
 
 def test_a_tail_of_k_keeps_infinities_in_their_rows_and_columns(on_tiles):

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "epilogue.hpp"
+#include "stack.hpp"
 
 namespace dnnlx {
 namespace {
@@ -32,13 +33,23 @@ int depth_for(int64_t k) {
 class AmxGenerator : public Generator {
   public:
     AmxGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, false) {
-        Label next_block, flush, done;
+        Label done;
         s.m ? set(m, s.m) : copy(m, arg(offsetof(BrgemmArgs, m)));
         cmp(m, 0);
         jle(done);
         cut_k();
         configure();
         copy(ahead, arg(offsetof(BrgemmArgs, prefetch)));
+        for_stack(*this, s, [&] { matrix(); });
+        L(done);
+    }
+
+  private:
+    using Body = std::function<void()>;
+
+    // Down the rows of each block's width of columns. The last block's sums have no products to hide behind.
+    void matrix() {
+        Label next_block, flush, done;
         copy(b_next, arg(offsetof(BrgemmArgs, b)));
         set(left_in_panel, s.tile_columns / SIDE);
         for (const Address& index : {column, resting}) set(index, 0);
@@ -62,9 +73,6 @@ class AmxGenerator : public Generator {
         jmp(flush);
         L(done);
     }
-
-  private:
-    using Body = std::function<void()>;
 
     void set(const Address& to, int64_t value) {
         mov(spare, value);

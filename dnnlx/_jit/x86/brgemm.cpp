@@ -4,6 +4,7 @@
 #include "amx.hpp"
 #include "epilogue.hpp"
 #include "fold.hpp"
+#include "stack.hpp"
 
 namespace dnnlx {
 namespace {
@@ -14,27 +15,10 @@ class BrgemmGenerator : public Generator {
   public:
     BrgemmGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, s.dot == DOT_F64) {
         mov(ahead, arg(offsetof(BrgemmArgs, prefetch)));
-        s.dst_stack_stride ? stack() : matrix();
+        for_stack(*this, s, [&] { matrix(); });
     }
 
   private:
-    // Steps through a copy of the arguments.
-    void stack() {
-        const RegExp copy = local(sizeof(BrgemmArgs));
-        for (size_t at = 0; at < sizeof(BrgemmArgs); at += 8) {
-            mov(spare, arg(at));
-            mov(ptr[copy + at], spare);
-        }
-        lea(args, ptr[copy]);
-        const Label top = L();
-        matrix();
-        advance(arg(offsetof(BrgemmArgs, a)), s.a_stack_stride);
-        advance(arg(offsetof(BrgemmArgs, b)), s.b_stack_stride);
-        advance(arg(offsetof(BrgemmArgs, output.offset)), s.dst_stack_stride);
-        dec(arg(offsetof(BrgemmArgs, stack)));
-        jg(top);
-    }
-
     void matrix() {
         const int folded = s.fold > 1 ? static_cast<int>((s.n - 1) % vec.lanes) + 1 : 0;
         const int last = static_cast<int>((s.n - folded) % s.tile_columns);
