@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -30,8 +31,8 @@ constexpr auto SPIN_TIME = 500us;      // bridges the Python code between two ca
 constexpr auto POLL_PERIOD = 100ms;    // between two looks for Ctrl-C
 constexpr double THREAD_SHARE = 1200;  // nanoseconds of work that repay handing it to another thread
 constexpr double CLAIM_SHARE = 500;    // nanoseconds of work that repay an atomic claim
-constexpr int PATIENT_TURNS = 20000;  // of the caller's wait: about a millisecond
-constexpr int FOLLOWERS = 4;  // that each thread wakes
+constexpr int PATIENT_TURNS = 20000;   // of the caller's wait: about a millisecond
+constexpr int FOLLOWERS = 4;           // that each thread wakes
 constexpr size_t HUGE_PAGE = 2 << 20;
 
 #if defined(__x86_64__)
@@ -78,15 +79,15 @@ struct Work {
         }
     }
 
-    // Thread 0 is the caller. Returns false if it was interrupted.
-    bool take_part(int thread, const Buffer& scratch) const {
+    // Thread 0 is the caller.
+    Outcome take_part(int thread, const Buffer& scratch) const {
         const FloatMode mode(flush);
-        const bool finished = run_tasks(thread, scratch);
+        const Outcome outcome = run_tasks(thread, scratch);
         release_tiles();
-        return finished;
+        return outcome;
     }
 
-    bool run_tasks(int thread, const Buffer& scratch) const {
+    Outcome run_tasks(int thread, const Buffer& scratch) const {
         const auto forget_scratch = [&] { std::fill_n(scratch.data(), std::min<size_t>(scratch.size(), 8), 0); };
         forget_scratch();
         const bool polls = thread == 0 && job.interrupted;
@@ -98,15 +99,21 @@ struct Work {
                 const int64_t last = std::min(first + chunk, share.end);
                 for (int64_t i = first; i < last; ++i) job.task(job.context, i, scratch.data());
                 if (!polls || Clock::now() < next_poll) continue;
-                if (job.interrupted()) {
+                if (const Outcome outcome = poll(); outcome != FINISHED) {
                     for (int other = 0; other < threads; ++other) shares[other]->next = job.count;
-                    return false;
+                    return outcome;
                 }
                 forget_scratch();  // a signal handler may have run a job of its own
                 next_poll = Clock::now() + POLL_PERIOD;
             }
         }
-        return true;
+        return FINISHED;
+    }
+
+    // A signal handler may raise an exception, or fork: its child would wait in vain for the other threads' tasks.
+    Outcome poll() const {
+        const pid_t process = getpid();
+        return job.interrupted() ? INTERRUPTED : threads > 1 && getpid() != process ? FORKED : FINISHED;
     }
 };
 
@@ -147,11 +154,10 @@ class Pool {
         needed_.store(work.threads, std::memory_order_relaxed);
         ++epoch_;
         wake_followers(0);
-        const bool finished = work.take_part(0, own_scratch);
+        const Outcome outcome = work.take_part(0, own_scratch);
         ++epoch_;
-        const bool forked = current_pool != this;  // by a signal handler: the workers stayed with the parent
-        for (int64_t turn = 0; !forked && inside_ > 0; ++turn) spin(turn > PATIENT_TURNS);
-        return !finished ? INTERRUPTED : forked ? FORKED : FINISHED;
+        for (int64_t turn = 0; inside_ > 0 && current_pool == this; ++turn) spin(turn > PATIENT_TURNS);
+        return outcome;
     }
 
   private:
@@ -303,7 +309,7 @@ Outcome run_job(const Job& job) {
     Share everything, *shares = &everything;
     work.shares = &shares;
     work.deal();
-    return work.take_part(0, own_scratch) ? FINISHED : INTERRUPTED;
+    return work.take_part(0, own_scratch);
 }
 
 }  // namespace dnnlx

@@ -1,0 +1,1 @@
+"""The thread pool, alone and under the public functions."""
