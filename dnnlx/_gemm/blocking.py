@@ -12,6 +12,8 @@ WIDEST_TILE = 4  # vectors
 LATENCY = 4  # of a dot instruction: fewer than 8 sums in a tile leave the units idle
 LONGEST_RUN = 1024  # steps added one after another; a longer sum has two levels, which keeps it accurate
 MOST_TERMS = 128  # in one kernel call; as in driver.pxd
+FOLD_SUMS = 12  # about as many as a folded tile holds
+FOLD_CYCLES = 20  # to start and end one
 TASK_CYCLES = 80
 FAR_BYTE_CYCLES = 1 / 64  # what a byte from beyond L2 costs after prefetching has hidden the rest
 MERGE_CYCLES = 12  # for each vector of a slice's sums, which another core may have written
@@ -23,6 +25,7 @@ THREAD_WEIGHTS = ((1, 1), (2, 1), (8, 0.04), (64, 0.005))
 class Tile(NamedTuple):
     rows: int
     columns: int
+    fold: int = 1  # steps of k that share the last vector of columns
 
 
 class Work(NamedTuple):
@@ -53,24 +56,51 @@ class Blocks(NamedTuple):
     cycles: float  # of all tasks
 
 
+def _panel_cycles(m: int, most_rows: int, vectors: int, b_loads: int) -> float:
+    tiles = ceil_div(m, most_rows)
+    loads = m / tiles + b_loads
+    return tiles * (max(m / tiles * vectors / 2, loads / 2, LATENCY) + loads / 32) if vectors else 0
+
+
+def last_columns(n: int, lanes: int) -> int:
+    """Those that may be folded: of a partial vector, or of the only one."""
+    return n if n == lanes else n % lanes
+
+
+def _fold_cycles(m: int, columns: int, tile: Tile, lanes: int) -> float:
+    """Of `tile.fold` steps."""
+    vectors = ceil_div(columns * tile.fold, lanes)
+    return _panel_cycles(m, FOLD_SUMS // max(vectors, 1), vectors, tile.fold)
+
+
 @cache
 def step_cycles(m: int, n: int, tile: Tile, lanes: int) -> float:
     """Of one step of k for m by n results."""
-    tiles = ceil_div(m, tile.rows)
-    rows = m / tiles
-
-    def panel(vectors: int) -> float:
-        loads = rows + vectors
-        return tiles * (max(rows * vectors / 2, loads / 2, LATENCY) + loads / 32) if vectors else 0
-
-    return n // tile.columns * panel(tile.columns // lanes) + panel(ceil_div(n % tile.columns, lanes))
+    folded = last_columns(n, lanes) if tile.fold > 1 else 0
+    panels, rest = divmod(n - folded, tile.columns)
+    wide, narrow = tile.columns // lanes, ceil_div(rest, lanes)
+    cycles = panels * _panel_cycles(m, tile.rows, wide, wide) + _panel_cycles(m, tile.rows, narrow, narrow)
+    return cycles + _fold_cycles(m, folded, tile, lanes) / tile.fold
 
 
-def choose_tile(machine: Machine, dot: Dot, m: int, n: int, most_rows: int) -> Tile:
+def choose_tile(
+    machine: Machine, dot: Dot, m: int, n: int, steps: int, batch: int, most_rows: int, may_fold: bool
+) -> Tile:
     lanes = machine.lanes(dot.sum_dtype)
+    last = last_columns(n, lanes)
+
+    def cycles(tile: Tile) -> float:
+        """Steps left over by a fold are done one at a time, and its lanes must be added up in the end."""
+        total = batch * steps * step_cycles(m, n, tile, lanes)
+        if tile.fold > 1:
+            total += batch * (steps % tile.fold) * _fold_cycles(m, last, tile, lanes)
+            total += FOLD_CYCLES + m * tile.fold.bit_length()
+        return total
+
+    folds = [1, *(fold for fold in (2, 4, 8, 16) if may_fold and last and (fold == 2 or fold * last <= lanes))]
     widths = range(1, min(WIDEST_TILE, ceil_div(n, lanes)) + 1)
-    tiles = (Tile(min(tile_rows(machine, dot, vectors), most_rows), vectors * lanes) for vectors in widths)
-    return min(tiles, key=lambda tile: step_cycles(m, n, tile, lanes))
+    tiles = (Tile(min(tile_rows(machine, dot, v), most_rows), v * lanes, fold) for v, fold in product(widths, folds))
+    return min(tiles, key=cycles)
 
 
 def _sizes(total: int, unit: int) -> list[int]:

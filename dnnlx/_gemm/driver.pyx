@@ -24,7 +24,7 @@ cdef struct Block:
     Lines rows, columns
     const char* a
     const char* b
-    int64_t dst
+    int64_t dst, matrices
     const void** operands
     char* scratch
 
@@ -97,8 +97,7 @@ cdef inline void take_lines(Lines* lines, int64_t* index, const Side* side) noex
     lines.offset = lines.stored_block * side.block_stride + lines.within * side.line_stride
 
 
-cdef int64_t locate(Driver driver, const Call* call, int64_t index, Block* block) noexcept nogil:
-    """Finds block `index`, and returns how many matrices of the stack, from that one on, its task takes."""
+cdef void locate(Driver driver, const Call* call, int64_t index, Block* block) noexcept nogil:
     cdef const Loops* loops = &driver.loops
     cdef int64_t first, position
     cdef size_t axis
@@ -112,7 +111,7 @@ cdef int64_t locate(Driver driver, const Call* call, int64_t index, Block* block
     for axis in range(driver.stack.size()):
         position = take_digit(&index, driver.stack[axis].extent) if axis else first
         advance(block, &driver.stack[axis], position)
-    return min(loops.run, driver.stack[0].extent - first)
+    block.matrices = min(loops.run, driver.stack[0].extent - first)
 
 
 cdef inline void advance(Block* block, const Axis* axis, int64_t steps) noexcept nogil:
@@ -128,11 +127,11 @@ cdef void sum_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const void* operands[MOST_OPERANDS]
     cdef Block block
     cdef int64_t part = take_digit(&index, loops.slices), _matrix
-    cdef int64_t matrices = locate(<Driver>call.driver, call, index, &block)
+    locate(<Driver>call.driver, call, index, &block)
     block.scratch = scratch
     if loops.compensates:
         block.operands = <const void**>memcpy(operands, call.operands, call.operand_count * sizeof(void*))
-    for _matrix in range(matrices):
+    for _matrix in range(1 if loops.stacked else block.matrices):
         sum_slice(<Driver>call.driver, call, &block, part, result)
         advance(&block, &(<Driver>call.driver).stack[0], 1)
 
@@ -196,10 +195,16 @@ cdef void point_at_column_sums(Driver driver, const Call* call, Block* block) no
         block.operands[<int>COLUMN_SUMS] = call.column_sums + matrix * loops.b.extent
 
 
-cdef inline const char* term_at(const Call* call, const char* base, int side, int64_t term) noexcept nogil:
+cdef inline void list_terms(
+    const Call* call, int side, const char* base, int64_t first, int64_t count, int64_t* table
+) noexcept nogil:
+    cdef int64_t stride = call.batch_stride[side], i
     if call.offsets == NULL:
-        return base + term * call.batch_stride[side]
-    return base + call.offsets[2 * term + side] * call.offset_unit[side]
+        for i in range(count):
+            table[2 * i] = <uintptr_t>base + (first + i) * stride
+    else:
+        for i in range(count):
+            table[2 * i] = <uintptr_t>base + call.offsets[2 * (first + i) + side] * call.offset_unit[side]
 
 
 cdef void find_terms(Driver driver, const Call* call, const Block* block, Chunk* chunk) noexcept nogil:
@@ -207,18 +212,15 @@ cdef void find_terms(Driver driver, const Call* call, const Block* block, Chunk*
     cdef const Loops* loops = &driver.loops
     cdef int64_t along_a = block.columns.first if loops.diagonal else chunk.k, i
     cdef const char* a_base = block.a + block.rows.offset + along_a * loops.a.k_stride
-    cdef int64_t b_offset = block.columns.offset + chunk.k * loops.b.k_stride
-    cdef const char* a
-    cdef const char* b
-    for i in range(chunk.terms):
-        a = term_at(call, a_base, loops.swapped, chunk.term + i)
-        b = term_at(call, block.b, not loops.swapped, chunk.term + i)
-        if loops.a.staged_bytes:
-            a = stage_a(driver, call, block, chunk, i, a)
-        b = stage_b(driver, call, block, chunk, i, b) if loops.b.staged_bytes else b + b_offset
-        if loops.sums_columns:
-            add_columns(driver, block, chunk, b)
-        chunk.offsets[2 * i], chunk.offsets[2 * i + 1] = <uintptr_t>a, <uintptr_t>b
+    cdef const char* b_base = block.b + (0 if loops.b.staged_bytes else block.columns.offset + chunk.k * loops.b.k_stride)
+    list_terms(call, loops.swapped, a_base, chunk.term, chunk.terms, chunk.offsets)
+    list_terms(call, not loops.swapped, b_base, chunk.term, chunk.terms, chunk.offsets + 1)
+    for i in range(chunk.terms if loops.a.staged_bytes else 0):
+        chunk.offsets[2 * i] = <uintptr_t>stage_a(driver, call, block, chunk, i, <char*>chunk.offsets[2 * i])
+    for i in range(chunk.terms if loops.b.staged_bytes else 0):
+        chunk.offsets[2 * i + 1] = <uintptr_t>stage_b(driver, call, block, chunk, i, <char*>chunk.offsets[2 * i + 1])
+    for i in range(chunk.terms if loops.sums_columns else 0):
+        add_columns(driver, block, chunk, <char*>chunk.offsets[2 * i + 1])
 
 
 cdef const char* stage_a(
@@ -329,7 +331,7 @@ cdef void add_rows(
     else:
         args.a, args.b, args.offsets, args.batch, args.m = a, b, offsets, terms, bottom - top
         args.k = chunk.depth if loops.group == 1 else (chunk.depth + loops.group - 1) // loops.group
-        args.resume, args.suspend, args.prefetch, args.output = resume, suspend, b, output
+        args.resume, args.suspend, args.prefetch, args.stack, args.output = resume, suspend, b, block.matrices, output
     cdef bint full = block.columns.count == loops.b.step
     if driver.streams and <uintptr_t>call.dst % 64 == 0:
         (<Kernel>(<void*>driver.full_streaming if full else <void*>driver.last_streaming)).native.call(arguments)

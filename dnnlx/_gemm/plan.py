@@ -23,14 +23,15 @@ from .._core.kernels import (
 )
 from .._core.panels import Panels, ceil_div, round_up
 from .._core.program import Value, lower, read
-from .blocking import LONGEST_RUN, WIDEST_TILE, Blocks, Tile, Work, choose_blocks, choose_tile
+from .blocking import LONGEST_RUN, WIDEST_TILE, Blocks, Tile, Work, choose_blocks, choose_tile, last_columns
 from .problem import Along, Problem
 
 C, COLUMN_SUMS, ZERO_POINT = range(3)  # the driver's operands of the epilogue; as in driver.pxd
 SHIFT = 128  # makes s8 data u8
 PACK_AHEAD_ROWS = 512  # from this many rows of A on, a plain B is packed once rather than by each task
 STREAMED_ROWS = 16  # of a wide B that is read in place: as many as hardware prefetchers follow
-STACK_CYCLES = 4000  # of small matrices in one task
+STACK_CYCLES = 20000  # of small matrices in one task
+MOST_UNROLLED = 16
 PAGE = 4096
 
 
@@ -137,8 +138,10 @@ class Plan:
         given = p.out if p.out and not p.out.repeats and column_axis is not None else result
         may_swap = not (p.sums == S32 or p.diagonal or p.skips_rows or p.masks_rows or self.weights)
         by_columns = row_axis is not None and column_axis is not None and given.strides[row_axis] == 1
-        narrow = p.batch is None and p.n <= self.lanes // 4 and min(p.m, p.k) >= self.lanes
-        self.swapped = may_swap and (by_columns or narrow)
+        small, large = (a, b) if p.m < p.n else (b, a)
+        # Transposing a small result costs less than transposing a large operand, or than leaving lanes idle.
+        skinny = p.batch is None and small.extent <= self.lanes and min(large.extent, p.k) >= 4 * self.lanes
+        self.swapped = may_swap and (large.line_stride == 1) == (large is a) if skinny else may_swap and by_columns
         if self.swapped:
             a, b, row_axis, column_axis = b, a, column_axis, row_axis
         self.dst = given
@@ -189,7 +192,11 @@ class Plan:
             or (self.group > 1 and (a.k_stride != 1 or p.k % self.group != 0))
         )
         one_cache_set = not self.stages_a and a.line_stride * a.dtype.itemsize % PAGE == 0
-        self.tile = choose_tile(self.machine, self.dot, a.extent, b.extent, 8 if one_cache_set else a.extent)
+        self.tile = choose_tile(
+            *(self.machine, self.dot, a.extent, b.extent, self.steps, p.batch or 1),
+            most_rows=8 if one_cache_set else a.extent,
+            may_fold=self.stages_a or a.k_stride == 1,
+        )
         room = self.machine.l2_bytes // 4
         self.deepest = min(room // (self.tile.columns * size), LONGEST_RUN)
         depth = min(self.steps, self.deepest)
@@ -230,16 +237,28 @@ class Plan:
 
     def _follow_hints(self) -> None:
         """They come last, and leave the order of the sum, and so its bits, as it is."""
-        hints, (rows, columns), blocks = self.problem.hints, self.tile, self.blocks
+        hints, (rows, columns, fold), blocks = self.problem.hints, self.tile, self.blocks
         if hints.tile_columns:
             columns = min(ceil_div(hints.tile_columns, self.lanes), WIDEST_TILE) * self.lanes
         rows = min(hints.tile_rows or rows, tile_rows(self.machine, self.dot, columns // self.lanes))
-        self.tile = Tile(rows, columns)
+        self.tile = Tile(rows, columns, fold)
         self.blocks = Blocks(
             min(hints.block_rows or blocks.rows, self.a.extent),
             min(round_up(hints.block_columns or blocks.columns, columns), self.b.extent),
             *blocks[2:],
         )
+
+    @property
+    def run(self) -> int:
+        """How many matrices of the stack a task takes."""
+        whole = self.blocks[:3] == (self.a.extent, self.b.extent, 1)
+        return ceil_div(STACK_CYCLES * self.copies, int(self.blocks.cycles)) if whole and self.stack else 1
+
+    @property
+    def stacked(self) -> bool:
+        """Whether one kernel call can take them all."""
+        in_place = not self.stages_a and self.source != Source.STAGED and self.group == 1
+        return self.run > 1 and in_place and not self._suspends
 
     @property
     def algorithm(self) -> str:
@@ -258,8 +277,13 @@ class Plan:
         return (ceil_div(steps * self.staged_type.itemsize, 64) | 1) * 64
 
     @property
+    def panel_width(self) -> int:
+        """A fold reads a B of few columns fastest if its rows are adjacent."""
+        return self.b.extent if self.tile.fold > 1 and self.b.extent < self.lanes else self.tile.columns
+
+    @property
     def staged_panel_bytes(self) -> int:
-        return self.blocks.depth * self.tile.columns * self.problem.sums.itemsize
+        return round_up(self.blocks.depth * self.panel_width * self.problem.sums.itemsize, self.machine.vector_bytes)
 
     @property
     def partial_row_bytes(self) -> int:
@@ -276,7 +300,7 @@ class Plan:
         whole = self.source == Source.PACKED and self.weights
         spreads = {Along.NOTHING: Spread.SCALAR, Along.LINES: Spread.PER_COLUMN, Along.K: Spread.PER_ROW}
         return Panels(
-            *(b.dtype, self.dot.b_dtype, self.group, b.extent, p.k, b.line_stride, b.k_stride, self.tile.columns),
+            *(b.dtype, self.dot.b_dtype, self.group, b.extent, p.k, b.line_stride, b.k_stride, self.panel_width),
             matrices=self.b_form.size // max(p.k * b.extent, 1) if whole else b.blocks,
             matrix_stride=p.k * b.extent if whole else b.block_stride,
             zero_point=spreads.get(b.zero_point),
@@ -299,12 +323,11 @@ class Plan:
         partial_at = staged_b_at + blocks.terms * b["staged_bytes"]
         sums_at = partial_at + partial_bytes * self._suspends
         packer_at = sums_at + self.partial_row_bytes * self.sums_columns
-        whole = a["count"] * b["count"] * blocks.slices == 1
         order = p.hints.loop_order or ("nm" if blocks.columns >= blocks.rows else "mn")
         return {
-            **dict(a=a, b=b, m=p.m, k=p.k, group=self.group, width=self.tile.columns, row_stride=self.row_stride),
+            **dict(a=a, b=b, m=p.m, k=p.k, group=self.group, width=self.panel_width, row_stride=self.row_stride),
             **dict(depth=blocks.depth * self.group, pieces=ceil_div(self.steps, blocks.depth), terms=blocks.terms),
-            **dict(slices=blocks.slices, run=ceil_div(STACK_CYCLES * self.copies, int(blocks.cycles)) if whole else 1),
+            **dict(slices=blocks.slices, run=self.run, stacked=self.stacked),
             **dict(rows_inside=order == "nm", swapped=self.swapped, diagonal=p.diagonal, a_row_bytes=self.a_row_bytes),
             **dict(compensates=self.compensates, sums_columns=self.sums_columns, staged_size=self.staged_type.itemsize),
             **dict(panel_bytes=self.staged_panel_bytes, partial_row_bytes=self.partial_row_bytes),
@@ -382,6 +405,10 @@ class Plan:
         starts = (self.row_stride, self.b.extent * (self.b.blocks > 1), *(axis.dst for axis in self.stack))
         return bool(self.problem.hints.non_temporal) and not any(start * size % 64 for start in starts)
 
+    @property
+    def _b_padded(self) -> bool:
+        return self.source != Source.IN_PLACE and self.panel_width == self.tile.columns
+
     def _b_strides(self) -> tuple[int, int]:
         """Between steps of k, and between tiles."""
         size, panels = self.problem.sums.itemsize, self.panels()
@@ -400,11 +427,14 @@ class Plan:
         k = 0 if self.steps % blocks.depth else min(blocks.depth, self.steps)
         a_k_stride = size if self.stages_a else self.a.k_stride * size
         return BrgemmSpec(
-            *(self.dot, m, n, k, *self.tile, self.a_row_bytes, a_k_stride, *self._b_strides(), epilogue),
-            b_padded=self.source != Source.IN_PLACE,
+            *(self.dot, m, n, k, *self.tile[:2], self.a_row_bytes, a_k_stride, *self._b_strides(), epilogue),
+            b_padded=self._b_padded,
             offsets=True,
             partial_stride=partial_stride,
             prefetch_dst=bool(p.hints.prefetch),
+            batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
+            fold=self.tile.fold if last_columns(n, self.lanes) == last_columns(self.b.extent, self.lanes) else 1,
+            **{f"{name}_stack_stride": self.axes()[0][name] for name in ("a", "b", "dst") if self.stacked},
         )
 
     def column_adder(self, n: int) -> BrgemmSpec | None:
@@ -412,7 +442,9 @@ class Plan:
         if not self.sums_columns:
             return None
         strides, store = self._b_strides(), plain_store(S32, S32, 0)
-        return BrgemmSpec(self.dot, 1, n, 0, 1, self.tile.columns, 0, 0, *strides, store, True, partial_stride=4)
+        return BrgemmSpec(
+            self.dot, 1, n, 0, 1, self.tile.columns, 0, 0, *strides, store, self._b_padded, partial_stride=4
+        )
 
     def a_stager(self) -> ReorderSpec | None:
         if not self.stages_a:
