@@ -312,12 +312,22 @@ cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
 
 # A key is a string of bytes from which the arguments of a descriptor could be read back: equal keys, equal problems.
 
+cdef enum:
+    INT_BYTES = 10  # at most
+    MOST_AXES = 64
+    USUAL_KEY_BYTES = 200
+
+
+cdef inline char* write_int(char* to, uint64_t value) noexcept:
+    while value >= 128:
+        to[0], to, value = <char>(value | 128), to + 1, value >> 7
+    to[0] = <char>value
+    return to + 1
+
+
 cdef int key_int(string& key, int64_t value) except -1:
-    cdef uint64_t rest = value
-    while rest >= 128:
-        key.push_back(<char>(rest | 128))
-        rest >>= 7
-    key.push_back(<char>rest)
+    cdef char text[INT_BYTES]
+    key.append(text, write_int(text, value) - text)
     return 0
 
 
@@ -335,7 +345,10 @@ cdef int key_option(string& key, object value) except -1:
         key.push_back(c"s")
         key_int(key, len(<str>value))
         for character in <str>value:
-            key_int(key, <Py_UCS4>character)
+            if <Py_UCS4>character < 128:
+                key.push_back(<char><Py_UCS4>character)
+            else:
+                key_int(key, <Py_UCS4>character)
     elif isinstance(value, float):
         real = value
         key.push_back(c"f")
@@ -356,6 +369,8 @@ cdef int key_option(string& key, object value) except -1:
 
 cdef int key_array(string& key, object array) except -1:
     """Adds what `as_operand` gave."""
+    cdef char text[2 * (MOST_AXES + 1) * INT_BYTES]
+    cdef char* end
     cdef int axis
     if array is None:
         key.push_back(c"N")
@@ -363,10 +378,12 @@ cdef int key_array(string& key, object array) except -1:
     if type(array) is Weights:
         key.push_back(c"W")
         array = (<Weights>array).array
-    key.push_back(c"A")
-    key_int(key, cnp.PyArray_TYPE(<cnp.ndarray>array))
-    key.push_back(cnp.PyArray_NDIM(<cnp.ndarray>array))
+    text[0], text[1] = c"A", cnp.PyArray_NDIM(<cnp.ndarray>array)
+    end = write_int(text + 2, cnp.PyArray_TYPE(<cnp.ndarray>array))
     for axis in range(cnp.PyArray_NDIM(<cnp.ndarray>array)):
-        key_int(key, cnp.PyArray_DIM(<cnp.ndarray>array, axis))
-        key_int(key, cnp.PyArray_STRIDE(<cnp.ndarray>array, axis))
+        end = write_int(end, cnp.PyArray_DIM(<cnp.ndarray>array, axis))
+        end = write_int(end, cnp.PyArray_STRIDE(<cnp.ndarray>array, axis))
+    if key.capacity() < USUAL_KEY_BYTES:
+        key.reserve(USUAL_KEY_BYTES)
+    key.append(text, end - text)
     return 0
