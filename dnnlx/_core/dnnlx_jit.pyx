@@ -45,6 +45,7 @@ cdef extern from * namespace "dnnlx":
     NativeKernel make_kernel(Isa, native.LrnSpec) except +
     NativeKernel make_kernel(Isa, native.ReorderSpec) except +
     NativeKernel make_kernel(Isa, native.ResampleSpec) except +
+    NativeKernel make_kernel(Isa, native.TinyGemmSpec) except +
     NativeKernel make_kernel(Isa, native.TransformSpec) except +
 
 
@@ -76,6 +77,8 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.ReorderSpec>fields)
         elif family == "ResampleSpec":
             self.native = make_kernel(<Isa>isa, <native.ResampleSpec>fields)
+        elif family == "TinyGemmSpec":
+            self.native = make_kernel(<Isa>isa, <native.TinyGemmSpec>fields)
         elif family == "TransformSpec":
             self.native = make_kernel(<Isa>isa, <native.TransformSpec>fields)
         else:

@@ -130,6 +130,23 @@ class ResampleSpec(NamedTuple):
     epilogue: EpilogueSpec
 
 
+class TinyGemmSpec(NamedTuple):
+    a_type: DType
+    b_type: DType
+    m: int
+    n: int
+    k: int
+    a_row_stride: int
+    a_k_stride: int
+    b_k_stride: int
+    b_column_stride: int
+    rows: int
+    epilogue: EpilogueSpec
+    a_stack_stride: int
+    b_stack_stride: int
+    dst_stack_stride: int
+
+
 class TransformAxis(NamedTuple):
     inputs: int
     outputs: int

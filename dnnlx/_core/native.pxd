@@ -125,6 +125,21 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
         EpilogueDesc epilogue
 
 
+cdef extern from "dnnlx/tiny_gemm.hpp" namespace "dnnlx" nogil:
+    struct TinyGemmSpec:
+        Type a_type, b_type
+        int m, n, k, rows
+        int64_t a_row_stride, a_k_stride, b_k_stride, b_column_stride
+        int64_t a_stack_stride, b_stack_stride, dst_stack_stride
+        EpilogueDesc epilogue
+
+    struct TinyGemmArgs:
+        const char* a
+        const char* b
+        int64_t stack
+        Output output
+
+
 cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
     struct TransformAxis:
         int inputs, outputs

@@ -6,7 +6,7 @@ from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from .._core.dnnlx_jit cimport Kernel, Memory, borrow, parallel_for
-from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, ReorderArgs
+from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, ReorderArgs, Task, TinyGemmArgs
 from .._core.primitive cimport MOST_OPERANDS
 
 from .._core import kernels
@@ -62,12 +62,13 @@ cdef class Driver:
 
     cdef int run(self, Call* call) except -1:
         cdef double nanoseconds = self.loops.term_nanoseconds * max(call.batch, 1)
+        cdef Task task = tiny_task if self.loops.tiny else sum_task
         cdef Memory slices
         call.driver = <void*>self
         if self.slices_bytes:
             slices = borrow(self.slices_bytes)
             call.slices = slices.data
-        parallel_for(sum_task, call, self.blocks * self.loops.slices, self.loops.scratch_bytes, nanoseconds)
+        parallel_for(task, call, self.blocks * self.loops.slices, self.loops.scratch_bytes, nanoseconds)
         if self.slices_bytes:
             parallel_for(merge_task, call, self.blocks, 0, self.slices_bytes * 0.01)
         return 0
@@ -118,6 +119,16 @@ cdef inline void advance(Block* block, const Axis* axis, int64_t steps) noexcept
     block.a += steps * axis.a
     block.b += steps * axis.b
     block.dst += steps * axis.dst
+
+
+cdef void tiny_task(void* context, int64_t index, char* _scratch) noexcept nogil:
+    cdef const Call* call = <Call*>context
+    cdef Block block
+    locate(<Driver>call.driver, call, index, &block)
+    cdef TinyGemmArgs args = TinyGemmArgs(
+        block.a, block.b, block.matrices, Output(call.dst, call.operands, block.dst, 0, 0)
+    )
+    (<Driver>call.driver).full.native.call(&args)
 
 
 cdef void sum_task(void* context, int64_t index, char* scratch) noexcept nogil:

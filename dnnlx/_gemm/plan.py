@@ -16,6 +16,7 @@ from .._core.kernels import (
     Operand,
     ReorderSpec,
     Spread,
+    TinyGemmSpec,
     carrier,
     choose_dot,
     plain_store,
@@ -32,6 +33,7 @@ PACK_AHEAD_ROWS = 512  # from this many rows of A on, a plain B is packed once r
 STREAMED_ROWS = 16  # of a wide B that is read in place: as many as hardware prefetchers follow
 STACK_CYCLES = 20000  # of small matrices in one task
 MOST_UNROLLED = 16
+TINY_TEMPORARIES = 5  # registers
 PAGE = 4096
 
 
@@ -123,7 +125,10 @@ class Plan:
         self.lanes = machine.lanes(p.sums)
         self._orient()
         self._choose_arithmetic()
-        if self.dst.size:
+        self.tiny_rows = self._tiny_rows()
+        if self.tiny_rows:
+            self._choose_tiny()
+        elif self.dst.size:
             self._choose_sources()
             self._choose_blocks()
 
@@ -177,6 +182,33 @@ class Plan:
         self.steps = ceil_div(p.k, self.group)
         self.shift = SHIFT if self.dot == Dot.U8S8 and a.dtype == S8 else 0
         self.compensates = self.dot == Dot.U8S8 and bool(p.k and (self.shift or a.zero_point))
+
+    def _tiny_rows(self) -> int:
+        """How many rows would share a vector in the kernel for stacks of tiny matrices; 0 where brgemm is better."""
+        p, a, b, lanes = self.problem, self.a, self.b, self.lanes
+        a_span, b_span = (p.k - 1) * a.k_stride + 1, (b.extent - 1) * b.line_stride + 1
+        if (
+            not (self.stack and self.dst.size and p.k and self.machine.isa != "portable")
+            or (a.zero_point or b.zero_point)
+            or min(a.line_stride, a.k_stride, b.line_stride, b.k_stride) < 1
+            or max(a_span, b_span, a.extent) > lanes
+            or readable(a.dtype, p.sums) != a.dtype
+            or readable(b.dtype, p.sums) != b.dtype
+            or p.k + self._bare_epilogue().program.slots + TINY_TEMPORARIES > self.machine.registers
+        ):
+            return 0
+        adjacent = self.row_stride == b.extent and not any(
+            slot.reach in (Reach.CHANNEL, Reach.ROW) for slot in p.epilogue.slots
+        )
+        rows = min(lanes // b.extent, (lanes - a_span) // a.line_stride + 1, a.extent) if adjacent else 1
+        brgemm_reads_them = a.dtype == b.dtype == p.sums and b.line_stride == 1
+        return 0 if rows == 1 and brgemm_reads_them else rows
+
+    def _choose_tiny(self) -> None:
+        m, k = self.a.extent, self.problem.k
+        self.stages_a, self.source, self.compensates, self.shift = False, Source.IN_PLACE, False, 0
+        self.tile = Tile(m, self.lanes)
+        self.blocks = Blocks(m, self.b.extent, 1, self.steps, 1, self.copies * (ceil_div(m, self.tiny_rows) + 1) * k)
 
     def _choose_sources(self) -> None:
         p, a, b, size = self.problem, self.a, self.b, self.problem.sums.itemsize
@@ -262,6 +294,8 @@ class Plan:
 
     @property
     def algorithm(self) -> str:
+        if self.tiny_rows:
+            return "tiny_gemm"
         return f"{'brdgmm' if self.problem.diagonal else 'brgemm'}_{self.dot.name.lower()}"
 
     # Sizes in bytes of what a task keeps in its scratch memory.
@@ -327,7 +361,7 @@ class Plan:
         return {
             **dict(a=a, b=b, m=p.m, k=p.k, group=self.group, width=self.panel_width, row_stride=self.row_stride),
             **dict(depth=blocks.depth * self.group, pieces=ceil_div(self.steps, blocks.depth), terms=blocks.terms),
-            **dict(slices=blocks.slices, run=self.run, stacked=self.stacked),
+            **dict(slices=blocks.slices, run=self.run, stacked=self.stacked, tiny=bool(self.tiny_rows)),
             **dict(rows_inside=order == "nm", swapped=self.swapped, diagonal=p.diagonal, a_row_bytes=self.a_row_bytes),
             **dict(compensates=self.compensates, sums_columns=self.sums_columns, staged_size=self.staged_type.itemsize),
             **dict(panel_bytes=self.staged_panel_bytes, partial_row_bytes=self.partial_row_bytes),
@@ -380,9 +414,17 @@ class Plan:
             x = x + (c if beta == 1 else c * beta)
         return x
 
+    def _bare_epilogue(self) -> EpilogueSpec:
+        """Where nothing comes before the user's steps."""
+        return self.problem.epilogue.spec(self.row_stride, **self._spreads)
+
+    @property
+    def _spreads(self) -> dict[str, Any]:
+        channel, row = (Spread.PER_COLUMN, Spread.PER_ROW)[:: -1 if self.channels_are_rows else 1]
+        return {"channel": channel, "row": row}
+
     def _epilogue(self, stream: bool) -> EpilogueSpec:
         p = self.problem
-        channel, row = (Spread.PER_COLUMN, Spread.PER_ROW)[:: -1 if self.channels_are_rows else 1]
         unused = Operand(S32, Spread.SCALAR)
         operands = (
             Operand(self.c_type, Spread.FULL) if p.c else unused,
@@ -390,7 +432,7 @@ class Plan:
             Operand(S32, Spread.PER_ROW) if self.compensates and self.a.zero_point == Along.LINES else unused,
         )
         return p.epilogue.spec(
-            self.row_stride, channel=channel, row=row, prologue=self._prologue, driver_operands=operands, stream=stream
+            self.row_stride, **self._spreads, prologue=self._prologue, driver_operands=operands, stream=stream
         )
 
     @property
@@ -416,10 +458,15 @@ class Plan:
             return self.b.k_stride * size, self.tile.columns * size
         return panels.step_bytes, panels.panel_bytes if self.source == Source.PACKED else self.staged_panel_bytes
 
-    def kernel(self, n: int, stream: bool = False) -> BrgemmSpec | BrdgmmSpec:
+    def kernel(self, n: int, stream: bool = False) -> BrgemmSpec | BrdgmmSpec | TinyGemmSpec:
         p, blocks, size = self.problem, self.blocks, self.problem.sums.itemsize
         m = 0 if p.skips_rows or p.masks_rows or self.a.extent % blocks.rows else blocks.rows
         partial_stride, epilogue = self.partial_row_bytes * self._suspends, self._epilogue(stream)
+        stack = {f"{name}_stack_stride": self.axes()[0][name] for name in ("a", "b", "dst")}
+        if self.tiny_rows:
+            a, b = self.a, self.b
+            strides = a.line_stride, a.k_stride, b.k_stride, b.line_stride
+            return TinyGemmSpec(a.dtype, b.dtype, m, n, p.k, *strides, self.tiny_rows, epilogue, **stack)
         if p.diagonal:
             a_type = self.staged_type if self.stages_a else self.a.dtype
             b_type = self.dot.b_dtype if self.source == Source.STAGED else self.b.dtype
@@ -434,7 +481,7 @@ class Plan:
             prefetch_dst=bool(p.hints.prefetch),
             batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
             fold=self.tile.fold if last_columns(n, self.lanes) == last_columns(self.b.extent, self.lanes) else 1,
-            **{f"{name}_stack_stride": self.axes()[0][name] for name in ("a", "b", "dst") if self.stacked},
+            **(stack if self.stacked else {}),
         )
 
     def column_adder(self, n: int) -> BrgemmSpec | None:

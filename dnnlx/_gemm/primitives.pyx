@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """Descriptors, primitives and functions of the matrix family, and the microkernel."""
 
 cimport cython
@@ -260,7 +261,9 @@ cdef class Matmul(Product):
             self.take_weights(operands, inputs[1])
         else:
             operands.b = self.b_form.conform(inputs[1], "b")
-        arrays += (operands, operands.a, operands.b)
+        arrays.append(operands)
+        arrays.append(operands.a)
+        arrays.append(operands.b)
         return 3
 
 

@@ -69,6 +69,20 @@ def test_blocks_pieces_and_slices(isa, types, shape):
         assert_same(result, exact.astype(result.dtype))
 
 
+@pytest.mark.parametrize("types", TYPES[:9], ids=type_id)
+def test_random_stacks_of_tiny_matrices(any_isa, types):
+    rng = np.random.default_rng(TYPES.index(types))
+    plain = dnnlx.Matmul(dnnlx.MatmulDesc(*(np.ones((3, 2, 2), dtype) for dtype in types)))
+    assert plain.impl.startswith("tiny_gemm") == (any_isa != "portable")
+    for _ in range(12):
+        m, n, k = (int(pick(rng, [1, 2, 2, 3, 4, 7, 16])) for _ in "mnk")
+        a, b = values(rng, (2, 3, m, k), types[0], types), values(rng, (3, k, n), types[1], types)
+        a, b = laid_out(rng, a), laid_out(rng, b)
+        operand = small_integers(rng, pick(rng, [(), (n,), (m, 1), (3, m, n)]), F32)
+        desc = dnnlx.MatmulDesc(a, b, post_ops=[post.add(operand)])
+        check(a, b, {"post_ops": desc.post_ops, "out": poisoned(desc.dst_shape, desc.dst_dtype)})
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 8, 9, 17])
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def test_long_stacks_of_tiny_matrices(isa, size, dtype):

@@ -376,7 +376,8 @@ class AmxGenerator : public Generator {
 
 bool tiles_can_serve(const BrgemmSpec& s) {
     const bool whole_vectors = s.tile_columns % SIDE == 0 && (s.b_padded || s.n % SIDE == 0);
-    return (s.dot == DOT_BF16 || s.dot == DOT_U8S8) && s.a_k_stride == 4 && s.n > 0 && whole_vectors;
+    const bool one_result = s.n > 0 && !s.dst_stack_stride;
+    return (s.dot == DOT_BF16 || s.dot == DOT_U8S8) && s.a_k_stride == 4 && one_result && whole_vectors;
 }
 
 // A product takes 16 cycles however few its rows and groups, and a call waits some hundreds for its first sums.

@@ -9,7 +9,6 @@ Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
       vectors((columns * steps + vec.lanes - 1) / vec.lanes),
       g(g),
       vec(vec),
-      shuffler(g, false),
       s(spec),
       columns(columns),
       lane_bytes(g.vector_bytes / vec.lanes) {
@@ -45,7 +44,7 @@ void Fold::load_b(const std::vector<Reg>& b, const RegExp& b_k, int count) {
         unpack(b[1], b[1], second, true);
     } else if (count * columns == vec.lanes && s.b_k_stride == columns * lane_bytes) {
         vec.load_bits(b[0], b_k);
-        if (columns > 1) shuffler.permute(b[0], b[0], words([&](int i) { return i % steps * columns + i / steps; }));
+        if (columns > 1) vec.shuffle(b[0], b[0], [&](int i) { return i % steps * columns + i / steps; });
     } else {
         load_rows(b[0], b_k, 0, 1, count);
     }
@@ -82,9 +81,10 @@ void Fold::interleave(const Reg& x, const Reg& y) {
     const Generator::Scope scope(g);
     const Reg other = g.reg();
     if (g.isa >= AVX512) {
-        const auto order = words([&](int i) { return i / 2 + i % 2 * vec.lanes; });
-        vec.move(other, g.constant({order.begin(), order.end()}));
-        return g.vpermt2d(x, other, y);
+        std::vector<uint32_t> order(g.vector_bytes / 4);
+        for (int i = 0; i < vec.lanes; ++i) order[i * lane_bytes / 4] = i / 2 + i % 2 * vec.lanes;
+        vec.move(other, g.constant(order));
+        return vec.wide ? g.vpermt2q(x, other, y) : g.vpermt2d(x, other, y);
     }
     unpack(other, x, y, true);
     unpack(x, x, y, false);
@@ -111,19 +111,12 @@ Tile Fold::unfold(const Tile& acc) {
             continue;
         }
         for (int distance = steps / 2; distance; distance /= 2) {
-            shuffler.permute(other, sum, words([&](int i) { return i ^ distance; }));
+            vec.shuffle(other, sum, [&](int i) { return i ^ distance; });
             vec.add(sum, sum, other, integer);
         }
-        if (columns > 1) shuffler.permute(sum, sum, words([&](int i) { return i * steps % vec.lanes; }));
+        if (columns > 1) vec.shuffle(sum, sum, [&](int i) { return i * steps % vec.lanes; });
     }
     return sums;
-}
-
-std::vector<int> Fold::words(const std::function<int(int)>& source_of_lane) const {
-    const int per_lane = lane_bytes / 4;
-    std::vector<int> sources(shuffler.lanes);
-    for (int i = 0; i < shuffler.lanes; ++i) sources[i] = source_of_lane(i / per_lane) * per_lane + i % per_lane;
-    return sources;
 }
 
 }  // namespace dnnlx

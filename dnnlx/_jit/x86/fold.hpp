@@ -25,11 +25,9 @@ class Fold {
     void broadcast_a(const Reg& to, const RegExp& from, bool whole);
     void interleave(const Reg& x, const Reg& y);
     void unpack(const Reg& to, const Reg& x, const Reg& y, bool high);
-    std::vector<int> words(const std::function<int(int)>& source_of_lane) const;
 
     Generator& g;
     Vec& vec;
-    Vec shuffler;  // sees every lane as 32-bit words
     const BrgemmSpec& s;
     const int columns, lane_bytes;
 };

@@ -261,6 +261,12 @@ void Vec::permute(const Reg& to, const Reg& from, const std::vector<int>& source
     g.vblendps(to, to, order, static_cast<uint8_t>(chosen));
 }
 
+void Vec::shuffle(const Reg& to, const Reg& from, const std::function<int(int)>& source_of_lane) {
+    std::vector<int> sources(lanes);
+    for (int i = 0; i < lanes; ++i) sources[i] = source_of_lane(i);
+    permute(to, from, sources);
+}
+
 Vec::Picks Vec::take_picks(const RegExp& bytes) {
     const Picks picks{g.reg(), evex ? Reg() : g.reg()};
     g.vpmovsxbd(picks.words, g.ptr[bytes]);
