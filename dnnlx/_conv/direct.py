@@ -166,7 +166,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     chunked = slice_steps < panels.steps or chunk_taps < len(pairs)
     rows, columns = (plan.panel, plan.box[3]) if along_rows else (plan.box[3], plan.panel)
     partial_stride = round_up(columns * r.sums.itemsize, 64) if chunked else 0
-    src_k_stride = window.image.c_stride * size * dot.group
+    src_k_stride = (1 if merged else window.image.c_stride) * size * dot.group  # one channel may have any stride
     common = BrgemmSpec(
         dot,
         m=0,
