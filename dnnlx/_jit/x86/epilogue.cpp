@@ -8,7 +8,7 @@ namespace {
 constexpr size_t LONGEST_UNROLLED = 24;  // instructions; a longer program runs in a loop over the tile's rows
 
 // Registers that Vec::store takes beside the value.
-int store_temporaries(Type type) { return type == BF16 || type == S32 ? 4 : type == S8 || type == S16 ? 2 : 1; }
+int store_temporaries(Type type) { return type == BF16 || type == S32 ? 4 : type == S8 || type == S16 ? 3 : 2; }
 
 }  // namespace
 
@@ -79,7 +79,7 @@ void Epilogue::load_operand(int number, const Reg& to, bool integer, int64_t m, 
     }
 }
 
-void Epilogue::store(const Reg& sum, int64_t m, int64_t n, bool tail) {
+void Epilogue::run_program(const Reg& sum, int64_t m, int64_t n, bool tail, const Consumer& consume) {
     const Generator::Scope scope(g);
     auto slots = vec.take(desc.program.slots - 1);
     slots.insert(slots.begin(), sum);
@@ -89,10 +89,36 @@ void Epilogue::store(const Reg& sum, int64_t m, int64_t n, bool tail) {
     const auto output = [&](int, const Reg& value, bool integer) {
         for (const Reg& r : slots)
             if (r != value) g.release(r);
-        const RegExp to = address(dst, offset, m * desc.row_stride + n, desc.dst_type);
-        vec.store(to, value, desc.dst_type, integer, tail, desc.stream);
+        consume(value, integer);
     };
     emit_program(g, vec, desc.program, slots, input, output);
+}
+
+void Epilogue::store(const Reg& sum, int64_t m, int64_t n, bool tail) {
+    run_program(sum, m, n, tail, [&](const Reg& value, bool integer) {
+        const RegExp to = address(dst, offset, m * desc.row_stride + n, desc.dst_type);
+        vec.store(to, value, desc.dst_type, integer, tail, desc.stream);
+    });
+}
+
+// Neighbouring vectors of a narrow type are packed into one store.
+void Epilogue::store_row(const Tile& sums, int m) {
+    const int count = vec.packed_count(desc.dst_type);
+    int v = 0;
+    for (; count > 1 && v + count <= sums.vectors - sums.tail; v += count) {
+        std::vector<Reg> values;
+        bool integers = false;
+        for (int i = v; i < v + count; ++i) {
+            values.push_back(sums(m, i));
+            run_program(sums(m, i), m, i * vec.lanes, false, [&](const Reg& value, bool integer) {
+                vec.move(sums(m, i), value);
+                integers = integer;
+            });
+        }
+        const RegExp to = address(dst, offset, m * desc.row_stride + v * vec.lanes, desc.dst_type);
+        vec.store_packed(to, values, desc.dst_type, integers, desc.stream);
+    }
+    for (; v < sums.vectors; ++v) store(sums(m, v), m, v * vec.lanes, sums.is_tail(v));
 }
 
 void Epilogue::store(const Tile& sums, const Gpr* rows) {
@@ -106,7 +132,7 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
     const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
     if (desc.program.code.size() <= LONGEST_UNROLLED && needed <= g.free_regs()) {
         for (int m = 0; m < sums.rows; ++m) {
-            for (int v = 0; v < sums.vectors; ++v) store(sums(m, v), m, v * vec.lanes, sums.is_tail(v));
+            store_row(sums, m);
             count_row();
         }
         return g.L(done);

@@ -30,6 +30,9 @@ class Epilogue {
 
   private:
     RegExp address(const Gpr& base, const Gpr& index, int64_t more, Type type) const;
+    using Consumer = std::function<void(const Reg& value, bool integer)>;
+    void run_program(const Reg& sum, int64_t m, int64_t n, bool tail, const Consumer& consume);
+    void store_row(const Tile& sums, int m);
     void load_operand(int number, const Reg& to, bool integer, int64_t m, int64_t n, bool tail);
 
     Generator& g;

@@ -46,6 +46,9 @@ class Vec {
     void broadcast(const Reg& to, const RegExp& from, Type type, bool integer);
     // Rounds half to even, saturates, and turns NaN into an integer 0. May overwrite `from`.
     void store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail = false, bool stream = false);
+    // As `store`, for the adjacent vectors that fill one whole vector of a narrow type; there are packed_count().
+    void store_packed(const RegExp& to, const std::vector<Reg>& from, Type type, bool integer, bool stream);
+    int packed_count(Type type) const { return wide || type == F16 || type == F64 ? 1 : 4 / size_of(type); }
 
     Address real(double value);
     Address int32(int64_t value) { return g.constant({static_cast<uint32_t>(value)}); }
@@ -106,6 +109,8 @@ class Vec {
     void widen(const Reg& to, const Source& from, Type type, bool tail);
     void to_lanes(const Reg& r, Type type, bool integer);
     void to_int32(const Reg& r, Type type, bool integer);
+    void round_to_bfloat16(const Reg& r);
+    void zero_nan(const Reg& r);
     void store_bfloat16(const RegExp& to, const Reg& from, bool tail);
     void store_low_bits(const RegExp& to, const Reg& from, int size, bool tail);
     void store_part(const RegExp& to, const Reg& from, int size, bool tail);

@@ -3,6 +3,8 @@
 
 namespace dnnlx {
 
+constexpr int DENORMAL = 0x20;  // a class of vfpclassps
+
 void Vec::load_bits(const Reg& to, const RegExp& from, bool tail) {
     if (!tail || evex)
         return wide ? g.vmovupd(masked(to, tail), g.ptr[from]) : g.vmovups(masked(to, tail), g.ptr[from]);
@@ -47,6 +49,7 @@ void Vec::for_tail_lanes(const std::function<void(int)>& body) {
 void Vec::widen(const Reg& to, const Source& from, Type type, bool tail) {
     switch (type) {
         case F32: return g.vcvtps2pd(masked(to, tail), from);
+        case S32: return g.vcvtdq2pd(masked(to, tail), from);
         case F16: return g.vcvtph2ps(masked(to, tail), from);
         case S16: return g.vpmovsxwd(masked(to, tail), from);
         case S8: return g.vpmovsxbd(masked(to, tail), from);
@@ -56,10 +59,9 @@ void Vec::widen(const Reg& to, const Source& from, Type type, bool tail) {
 }
 
 void Vec::to_lanes(const Reg& r, Type type, bool integer) {
-    if (wide != (type == F64) && type != F32) throw Unsupported();
-    if (integer && !is_integer(type)) throw Unsupported();
+    if (wide ? size_of(type) < 4 || integer : type == F64 || (integer && !is_integer(type))) throw Unsupported();
     if (type == BF16) g.vpslld(r, r, 16);
-    if (is_integer(type) && !integer) g.vcvtdq2ps(r, r);
+    if (is_integer(type) && !integer && !wide) g.vcvtdq2ps(r, r);
 }
 
 void Vec::load(const Reg& to, const RegExp& from, Type type, bool integer, bool tail) {
@@ -95,20 +97,23 @@ void Vec::broadcast(const Reg& to, const RegExp& from, Type type, bool integer) 
     to_lanes(to, type, integer);
 }
 
+void Vec::zero_nan(const Reg& r) {
+    const Generator::Scope scope(g);
+    const Reg zeros = g.reg();
+    zero(zeros);
+    select(r, r, UNORDERED, r, zeros, r);
+}
+
 // Leaves int32 values within the range of `type`.
 void Vec::to_int32(const Reg& r, Type type, bool integer) {
     const Generator::Scope scope(g);
     const bool is_signed = type != U8 && type != U16;
     const int64_t span = int64_t{1} << 8 * size_of(type), low = is_signed ? -span / 2 : 0, high = low + span - 1;
-    if (!integer && is_signed) {
-        const Reg zeros = g.reg();
-        zero(zeros);
-        select(r, r, UNORDERED, r, zeros, r);
-    }
-    if (type != S32) {
+    if (!integer && is_signed) zero_nan(r);
+    if (type != S32 || wide) {
         max(r, r, integer ? int32(low) : real(low), integer);
         min(r, r, integer ? int32(high) : real(high), integer);
-        if (!integer) g.vcvtps2dq(r, r);
+        if (!integer) wide ? g.vcvtpd2dq(part(r, 4 * lanes), r) : g.vcvtps2dq(r, r);
     } else if (!integer) {  // the conversion gives the lowest int32 for an overflow either way
         const Reg converted = g.reg(), highest = g.reg();
         g.vcvtps2dq(converted, r);
@@ -140,11 +145,24 @@ void Vec::store_low_bits(const RegExp& to, const Reg& from, int size, bool tail)
     store_part(to, from, size, tail);
 }
 
+// Leaves the bits in the low half of each lane.
+void Vec::round_to_bfloat16(const Reg& r) {
+    const Generator::Scope scope(g);
+    const Reg rounded = g.reg();
+    g.vpsrld(rounded, r, 16);
+    g.vandps(rounded, rounded, int32(1));
+    add(rounded, rounded, int32(0x7fff), true);
+    add(rounded, rounded, r, true);
+    const Reg quiet = g.reg();
+    g.vorps(quiet, r, int32(0x00400000));
+    select(r, r, UNORDERED, r, quiet, rounded);
+    g.vpsrld(r, r, 16);
+}
+
 void Vec::store_bfloat16(const RegExp& to, const Reg& from, bool tail) {
     const Generator::Scope scope(g);
     Label emulate, done;
     if (g.isa >= AVX512_BF16) {  // the instruction flushes denormals, so a vector that holds one goes the long way
-        constexpr int DENORMAL = 0x20;
         g.vfpclassps(g.k2, from, DENORMAL);
         g.kortestw(g.k2, g.k2);
         g.jnz(emulate);
@@ -153,22 +171,14 @@ void Vec::store_bfloat16(const RegExp& to, const Reg& from, bool tail) {
         g.jmp(done);
     }
     g.L(emulate);
-    const Reg rounded = g.reg();
-    g.vpsrld(rounded, from, 16);
-    g.vandps(rounded, rounded, int32(1));
-    add(rounded, rounded, int32(0x7fff), true);
-    add(rounded, rounded, from, true);
-    const Reg quiet = g.reg();
-    g.vorps(quiet, from, int32(0x00400000));
-    select(from, from, UNORDERED, from, quiet, rounded);
-    g.vpsrld(from, from, 16);
+    round_to_bfloat16(from);
     store_low_bits(to, from, 2, tail);
     g.L(done);
 }
 
 void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail, bool stream) {
-    if (wide && type == F32) {
-        g.vcvtpd2ps(part(from, 4 * lanes), from);
+    if (wide && size_of(type) == 4 && !integer) {
+        type == F32 ? g.vcvtpd2ps(part(from, 4 * lanes), from) : to_int32(from, type, false);
         return store_part(to, from, 4, tail);
     }
     if (wide != (type == F64)) throw Unsupported();
@@ -183,6 +193,48 @@ void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool
     if (!stream || tail) return store_bits(to, from, tail);
     g.vmovntps(g.ptr[to], from);
     g.streamed = true;
+}
+
+// Packing saturates, and a float that is too low converts to the lowest int32, so only the top needs a clamp.
+void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type, bool integer, bool stream) {
+    const Generator::Scope scope(g);
+    const Reg& all = from[0];
+    Label emulate, done;
+    if (type == BF16) {
+        for (const Reg& r : from)
+            if (integer) g.vcvtdq2ps(r, r);
+        if (g.isa >= AVX512_BF16) {
+            g.vfpclassps(g.k2, from[0], DENORMAL);
+            g.vfpclassps(g.k3, from[1], DENORMAL);
+            g.kortestw(g.k2, g.k3);
+            g.jnz(emulate);
+            g.vcvtne2ps2bf16(all, from[1], from[0]);
+            g.jmp(done);
+        }
+        g.L(emulate);
+        for (const Reg& r : from) round_to_bfloat16(r);
+    } else if (!integer) {
+        const Reg top = g.reg();
+        set(top, 0x1p16);
+        for (const Reg& r : from) {
+            if (type == S8 || type == S16) zero_nan(r);
+            min(r, top, r);  // NaN stays, and converts to the lowest int32
+            g.vcvtps2dq(r, r);
+        }
+    }
+    type == U16 || type == BF16 ? g.vpackusdw(all, all, from[1]) : g.vpackssdw(all, all, from[1]);
+    if (size_of(type) == 1) {
+        g.vpackssdw(from[2], from[2], from[3]);
+        type == U8 ? g.vpackuswb(all, all, from[2]) : g.vpacksswb(all, all, from[2]);
+    }
+    // Each 16 bytes now hold four elements of each vector.
+    const int size = size_of(type), words = lanes * size / 4;
+    std::vector<int> order(lanes);
+    for (int i = 0; i < lanes; ++i) order[i] = i % words / size * 4 + i / words * size + i % size;
+    permute(all, all, order);
+    g.L(done);
+    stream ? g.vmovntps(g.ptr[to], all) : store_bits(to, all);
+    g.streamed |= stream;
 }
 
 }  // namespace dnnlx
