@@ -127,6 +127,9 @@ class ResampleSpec(NamedTuple):
     n: int
     window: int
     lanes: int
+    carried: int
+    pace: int
+    paced_by_taps: bool
     epilogue: EpilogueSpec
 
 

@@ -121,7 +121,8 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
         Type src_type
         flag weighted
         int64_t row_taps, pixel_taps, src_row_stride, src_pixel_stride, dst_pixel_stride, n
-        int window, lanes
+        int window, lanes, carried, pace
+        flag paced_by_taps
         EpilogueDesc epilogue
 
 

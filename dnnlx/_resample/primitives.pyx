@@ -11,10 +11,10 @@ from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
 from .._core.native cimport NativeKernel, Output
 from .._core.primitive cimport Binding, Primitive, cached, remember
 from .._core.values cimport Quant, as_post_ops, key_values
-from .tables cimport Axis, Piece, ResampleArgs
+from .tables cimport Axis, Piece, Range, ResampleArgs, Run
 
 from .._core import cpu, kernels
-from .._core.dtypes import S32
+from .._core.dtypes import S16, S32
 from .._core.epilogue import DRIVER_OPERANDS, Reach
 from .._core.kernels import ResampleSpec, Spread
 from .desc import GradientDesc, ResampleDesc
@@ -64,6 +64,22 @@ cdef void run_stage(const Stage* stage, const Piece* pieces, const int64_t* exte
         args.output.offset += stage.dst_strides[D]
 
 
+cdef Run* list_runs(const char* plane, Range d, Range h, Range w, const int64_t* strides, Run* last) noexcept nogil:
+    """Appends the memory of a block to the list that ends with `last`, and returns the new last."""
+    cdef int64_t sheet, row, length = w.count * strides[W]
+    cdef const char* start
+    if length == strides[H]:
+        h.count, length = 1, h.count * length
+    for sheet in range(d.first, d.first + d.count):
+        for row in range(h.first, h.first + h.count):
+            start = plane + sheet * strides[D] + row * strides[H] + w.first * strides[W]
+            if last.end != start:
+                last += 1
+                last.start, last.next = start - <size_t>start % 64, last + 1
+            last.end = start + length
+    return last
+
+
 cdef void tile_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Call* call = <const Call*>context
     (<Resampler>call.primitive).run_tile(call, index, scratch)
@@ -76,12 +92,16 @@ cdef class Resampler(Primitive):
     cdef Stage stages[MOST_STAGES]
     cdef int stage_count
     cdef int64_t tasks, channels, src_plane_bytes, dst_plane, buffer_bytes, groups, period, operand_run
+    cdef int64_t dst_itemsize, runs_at
+    cdef int64_t dst_byte_strides[3]
+    cdef bint fetches_src, fetches_dst
     cdef double nanoseconds
     cdef tuple repeated
 
     descriptor = ResampleDesc
 
     def _prepare(self, desc):
+        cdef Axis cut
         src, dst, problem = reduce(desc)
         self._expect({"dy" if desc.adjoint else "x": src}, desc.epilogue, dst)
         self.algorithm = "empty"
@@ -98,9 +118,14 @@ cdef class Resampler(Primitive):
         self.channels, self.groups, self.period = problem.channels, problem.groups, problem.period
         self.nanoseconds = cpu.machine().nanoseconds(plan.cycles)
         self.scratch_bytes = self.buffer_bytes = plan.buffer_bytes
-        for axis in (self.depth, self.height, self.width):
-            self.scratch_bytes += (<Axis>axis).scratch_bytes
-            self.table_bytes += (<Axis>axis).tables.size() + 8 * (<Axis>axis).starts.size()
+        for cut in (self.depth, self.height, self.width):
+            self.scratch_bytes += cut.scratch_bytes
+            self.table_bytes += cut.tables.size() + 8 * cut.starts.size()
+        self.fetches_src, self.fetches_dst, self.runs_at = plan.lookahead.src, plan.lookahead.dst, self.scratch_bytes
+        self.scratch_bytes += (plan.lookahead.runs + 2) * sizeof(Run)
+        self.dst_itemsize = problem.dst_type.itemsize
+        for axis in range(3):
+            self.dst_byte_strides[axis] = plan.stages[-1].dst_strides[axis] * self.dst_itemsize
         for stage in plan.stages:
             self._add_stage(problem, plan, stage)
         self.operand_run = self.channels * (1 if W in stage.axes and not stage.window else self.width.form.tile)
@@ -114,22 +139,48 @@ cdef class Resampler(Primitive):
         self.stage_count += 1
         outer = H if W in stage.axes else D
         last, row_stride = self.stage_count == len(plan.stages), stage.dst_strides[outer]
-        if last and problem.sum_type != S32:
+        if last and problem.sum_type not in (S32, S16):
             channel = Spread.PER_CALL if problem.period == 1 else Spread.PER_COLUMN
             epilogue = self.desc.epilogue.spec(row_stride, channel=channel)
         else:
             epilogue = kernels.plain_store(problem.sum_type, problem.dst_type if last else problem.sum_type, row_stride)
+        epilogue = epilogue._replace(stream=stage.streams)
         taps = [form.taps if axis in stage.axes else 0 for axis, form in enumerate(plan.forms)]
         strides = [stride * stage.src_type.itemsize for stride in stage.src_strides]
         cdef Kernel kernel = kernels.make(ResampleSpec(
             stage.src_type, problem.weighted and bool(stage.axes), taps[outer], taps[outer + 1], strides[outer],
             strides[outer + 1], stage.dst_strides[outer + 1], stage.n, stage.window,
-            cpu.machine().lanes(problem.sum_type), epilogue,
+            plan.lanes, stage.carried,
+            *plan.lookahead.paces[self.stage_count - 1], epilogue,
         ))
         native.kernel, native.picks, native.buffer = &kernel.native, stage.window, stage.buffer
         for axis in range(3):
             native.changes[axis] = axis in stage.axes
             native.src_strides[axis], native.dst_strides[axis] = strides[axis], stage.dst_strides[axis]
+
+    @cython.final
+    cdef int64_t locate(self, int64_t index, Piece* pieces) noexcept nogil:
+        """Finds a task's tile, and returns its plane."""
+        pieces[W], index = self.width.piece(index % self.width.tiles), index // self.width.tiles
+        pieces[H], index = self.height.piece(index % self.height.tiles), index // self.height.tiles
+        pieces[D] = self.depth.piece(index % self.depth.tiles)
+        return index // self.depth.tiles
+
+    @cython.final
+    cdef Run memory_of(self, const Call* call, int64_t index, Run* runs) noexcept nogil:
+        """Lists what is to be prefetched for a task, between two empty runs, and returns the first."""
+        cdef Piece p[3]
+        cdef int64_t plane = self.locate(index, p)
+        cdef const char* src = call.src + plane * self.src_plane_bytes
+        cdef const char* dst = call.binding.dst + plane * self.dst_plane * self.dst_itemsize
+        cdef Run* last = runs
+        runs[0] = Run(<char*>runs, <char*>runs, runs + 1)
+        if self.fetches_src:
+            last = list_runs(src, p[D].read, p[H].read, p[W].read, self.stages[0].src_strides, last)
+        if self.fetches_dst:
+            last = list_runs(dst, p[D].written, p[H].written, p[W].written, self.dst_byte_strides, last)
+        last[1] = Run(<char*>runs, <char*>runs, last + 1)
+        return runs[0]
 
     @cython.final
     cdef void run_tile(self, const Call* call, int64_t index, char* scratch) noexcept nogil:
@@ -138,17 +189,16 @@ cdef class Resampler(Primitive):
         cdef ResampleArgs args
         cdef const Stage* stage
         cdef int axis, number
-        cdef char* tables = scratch + self.buffer_bytes
-        pieces[W], index = self.width.piece(index % self.width.tiles, tables), index // self.width.tiles
-        tables += self.width.scratch_bytes
-        pieces[H], index = self.height.piece(index % self.height.tiles, tables), index // self.height.tiles
-        tables += self.height.scratch_bytes
-        pieces[D], index = self.depth.piece(index % self.depth.tiles, tables), index // self.depth.tiles
-        cdef int64_t group = index % self.groups
+        if self.fetches_src or self.fetches_dst:
+            args.ahead = self.memory_of(call, min(index + 1, self.tasks - 1), <Run*>(scratch + self.runs_at))
+        cdef int64_t plane = self.locate(index, pieces)
+        cdef char* tables = self.depth.supply_table(&pieces[D], scratch + self.buffer_bytes)
+        self.width.supply_table(&pieces[W], self.height.supply_table(&pieces[H], tables))
+        cdef int64_t group = plane % self.groups
         cdef Output result = Output(
-            call.binding.dst, &call.binding.operands[0], index * self.dst_plane, group, group * self.operand_run
+            call.binding.dst, &call.binding.operands[0], plane * self.dst_plane, group, group * self.operand_run
         )
-        args.src = call.src + index * self.src_plane_bytes
+        args.src = call.src + plane * self.src_plane_bytes
         for axis in range(3):
             extents[axis] = pieces[axis].read.count
             args.src += pieces[axis].read.first * self.stages[0].src_strides[axis]

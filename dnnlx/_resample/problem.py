@@ -4,12 +4,13 @@ import math
 from typing import NamedTuple
 
 from .._core.arrays import TensorDesc
-from .._core.dtypes import NATIVE, S32, U8, U16, DType
+from .._core.dtypes import BYTES, NATIVE, S16, S32, U8, U16, DType
 from .._core.epilogue import Reach
 from .bands import Band, Curve
 from .desc import ResampleDesc
 
 WIDEST_FOLDED_PIXEL = 1024  # elements
+FIXED_POINT_ERROR = 0.1  # the most that fixed point may add to the error of rounding
 
 
 class Problem(NamedTuple):
@@ -17,7 +18,7 @@ class Problem(NamedTuple):
     bands: tuple[Band, ...]  # three
     channels: int
     src_type: DType
-    sum_type: DType  # int32 if bits are only moved
+    sum_type: DType  # int32 if bits are only moved, int16 for fixed point
     dst_type: DType
     weighted: bool
     # The planes take turns among `groups` groups, each with `period` values of a per-channel operand.
@@ -45,6 +46,18 @@ def stored(tensor: TensorDesc, dtype: DType, order: tuple[int, ...]) -> TensorDe
     return tensor.stored_as(dtype, None if _same_memory(tensor, order) else order)
 
 
+def fits_fixed_point(desc: ResampleDesc) -> bool:
+    """Whether 6 bits after the point and weights of 15 bits are enough for any 8-bit image."""
+    error, spread = 0.0, 127.5
+    for band in desc.bands:
+        if band.adjoint or (band.curve == Curve.CUBIC and (band.unit != band.spacing or band.reads <= 4)):
+            return False
+        if band.curve != Curve.NEAREST:
+            gain = 1.375 if band.curve == Curve.CUBIC else 1  # the largest sum of the weights' magnitudes
+            error, spread = error * gain + band.most_taps * (2**-7 + spread * 2**-16), spread * gain
+    return error < FIXED_POINT_ERROR
+
+
 def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
     """The forms in which the driver reads the source and writes the result, and the problem between them."""
     axes, epilogue, order = desc.axes, desc.epilogue, memory_order(desc)
@@ -67,10 +80,13 @@ def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
     weighted = any(band.changes and (band.adjoint or band.curve != Curve.NEAREST) for band in bands)
     src = stored(desc.src, desc.src.dtype, order)
     dst = stored(epilogue.dst, epilogue.dst.dtype, order)
-    if not weighted and src.dtype == dst.dtype and not epilogue.slots and not epilogue.steps:
+    plain = src.dtype == dst.dtype and not epilogue.slots and not epilogue.steps
+    if plain and not weighted:
         word = next(word for word in (S32, U16, U8) if channels * src.dtype.itemsize % word.itemsize == 0)
-        words = channels * src.dtype.itemsize // word.itemsize
-        return src, dst, Problem(planes, tuple(bands), words, word, S32, word, False, 1, 1)
+        words, sums = channels * src.dtype.itemsize // word.itemsize, S16 if word == U8 else S32
+        return src, dst, Problem(planes, tuple(bands), words, word, sums, word, sums == S16, 1, 1)
+    if plain and src.dtype in BYTES and fits_fixed_point(desc):
+        return src, dst, Problem(planes, tuple(bands), channels, src.dtype, S16, dst.dtype, True, 1, 1)
     src = src if src.dtype in NATIVE else src.stored_as(epilogue.sums)
     types = src.dtype, epilogue.sums, dst.dtype
     return src, dst, Problem(planes, tuple(bands), channels, *types, weighted, groups, period)

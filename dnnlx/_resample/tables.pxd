@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int16_t, int32_t, int64_t
 from libcpp.vector cimport vector
 
 from .._core.native cimport Output
@@ -12,10 +12,16 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
         int64_t offset
         float f32
         double f64
+        int16_t fixed[2]
 
     struct Window:
         int64_t offset
         int32_t rounds, last
+
+    struct Run:
+        const char* start
+        const char* end
+        const Run* next
 
     struct ResampleArgs:
         const char* src
@@ -23,6 +29,7 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
         const char* pixel_table
         int64_t rows, pixels, n
         Output output
+        Run ahead
 
 
 cdef enum Curve:
@@ -38,8 +45,8 @@ cdef struct Band:  # as in bands.py
 
 
 cdef struct Form:  # as in plan.py
-    int64_t tile, taps, stride, itemsize, window, lanes, taps_bytes, windows_bytes
-    bint wide, bounded, kept, repeats
+    int64_t tile, taps, stride, itemsize, weight_bytes, window, lanes, round_bytes, taps_bytes, windows_bytes
+    bint bounded, kept, repeats
 
 
 cdef struct Range:
@@ -60,5 +67,5 @@ cdef class Axis:
     cdef vector[char] tables
     cdef vector[int64_t] starts
 
-    cdef Piece ranges(self, int64_t tile) noexcept nogil
-    cdef Piece piece(self, int64_t tile, char* scratch) noexcept nogil
+    cdef Piece piece(self, int64_t tile) noexcept nogil
+    cdef char* supply_table(self, Piece* piece, char* scratch) noexcept nogil

@@ -1,12 +1,13 @@
 """Writes the part of an axis's matrix that one tile needs, with offsets from the first cell that the tile reads."""
 
 cimport cython
-from libc.math cimport fabs
-from libc.stdint cimport INT64_MAX, int64_t, uint8_t
-from libc.string cimport memset
+from libc.math cimport fabs, rint
+from libc.stdint cimport INT64_MAX, int16_t, int64_t, uint8_t
+from libc.string cimport memmove, memset
 
 cdef enum:
-    MOST_LANES = 16
+    MOST_LANES = 32
+    ONE = 1 << 15  # as a weight in fixed point
     REMEMBERED = 8  # more than the outputs that share an input when an image shrinks
 
 
@@ -75,6 +76,30 @@ cdef inline double weight(const Band* b, int64_t o, int64_t i, Totals* totals) n
     return value
 
 
+cdef void to_fixed_point(Tap* entry) noexcept nogil:
+    """Rounds the weights by largest remainders, which keeps their sum at one."""
+    cdef int64_t t, largest, weight, lack = ONE
+    for t in range(1, 1 + entry.offset):
+        entry[t].f64 *= ONE
+        lack -= <int64_t>rint(entry[t].f64)
+    cdef int64_t step = 1 if lack > 0 else -1
+    for _ in range(lack * step):
+        largest = 1
+        for t in range(2, 1 + entry.offset):
+            if (entry[t].f64 - rint(entry[t].f64)) * step > (entry[largest].f64 - rint(entry[largest].f64)) * step:
+                largest = t
+        entry[largest].f64 = rint(entry[largest].f64) + step
+    t = 0
+    while t < entry.offset:
+        t += 1
+        weight = <int64_t>rint(entry[t].f64)
+        if weight > ONE:  # only where an edge cuts a cubic short, which leaves room to split the tap
+            memmove(entry + t + 1, entry + t, (entry.offset - t + 1) * sizeof(Tap))
+            entry.offset += 1
+            entry[t + 1].f64, weight = weight // 2, weight - weight // 2
+        entry[t].fixed[0] = entry[t].fixed[1] = min(weight, ONE - 1)  # no product can tell that from ONE
+
+
 cdef void write_taps(const Band* b, const Form* form, const Piece* piece, Totals* totals, Tap* entry) noexcept nogil:
     cdef int64_t result, cell
     cdef Range cells
@@ -87,11 +112,13 @@ cdef void write_taps(const Band* b, const Form* form, const Piece* piece, Totals
             if value:
                 tap += 1
                 tap.offset = (cell - piece.read.first) * form.stride
-                if form.wide:
-                    tap.f64 = value
-                else:
-                    tap.f32 = <float>value
+                tap.f64 = value
         entry.offset = tap - entry
+        if form.weight_bytes == 4:
+            for cell in range(1, 1 + entry.offset):
+                entry[cell].f32 = <float>entry[cell].f64
+        elif form.weight_bytes == 2:
+            to_fixed_point(entry)
         entry += 1 + form.taps
 
 
@@ -108,18 +135,19 @@ cdef inline int64_t next_offset(const Lane* lane) noexcept nogil:
 
 cdef inline int64_t write_round(const Form* form, Lane* lanes, int64_t start, char* table) noexcept nogil:
     """Gives each lane its next tap, if that is in the window at `start`. Returns the lowest offset that is left."""
-    cdef int64_t j, place, lowest = INT64_MAX, words = 1 + form.wide, end = start + form.window * form.itemsize
-    cdef uint8_t* picks = <uint8_t*>table + 4 * words * form.lanes
-    memset(table, 0, 5 * words * form.lanes)
+    cdef int64_t j, place, lowest = INT64_MAX, end = start + form.window * form.itemsize
+    cdef uint8_t* picks = <uint8_t*>table + form.lanes * form.weight_bytes
+    memset(table, 0, form.round_bytes)
     for j in range(form.lanes):
         if next_offset(lanes + j) < end:
             place = <unsigned>(next_offset(lanes + j) - start) // <unsigned>form.itemsize
-            if form.wide:
+            if form.weight_bytes == 8:
                 (<double*>table)[j] = lanes[j].tap.f64
                 picks[2 * j], picks[2 * j + 1] = PICKED + 2 * place, PICKED + 2 * place + 1
+            elif form.weight_bytes == 4:
+                (<float*>table)[j], picks[j] = lanes[j].tap.f32, PICKED + place
             else:
-                (<float*>table)[j] = lanes[j].tap.f32
-                picks[j] = PICKED + place
+                (<int16_t*>table)[j], picks[j] = lanes[j].tap.fixed[0], PICKED + place
             lanes[j].tap += 1
         lowest = min(lowest, next_offset(lanes + j))
     return lowest
@@ -136,7 +164,7 @@ cdef char* write_vector(const Form* form, Lane* lanes, int64_t last_start, char*
         window.offset, window.rounds = min(0 if lowest == INT64_MAX else lowest, last_start), 0
         while lowest < window.offset + form.window * form.itemsize:
             lowest = write_round(form, lanes, window.offset, table)
-            table += 5 * (1 + form.wide) * form.lanes
+            table += form.round_bytes
             window.rounds += 1
         window.last = lowest == INT64_MAX
         if window.last:
@@ -195,7 +223,7 @@ cdef class Axis:
         memory.resize(self.form.taps_bytes + self.form.windows_bytes)
         memset(&totals, -1, sizeof(totals))
         for tile in range(self.tiles):
-            piece = self.ranges(tile)
+            piece = self.piece(tile)
             repeats = self.form.repeats and is_inside(&self.band, &self.form, &piece)
             if repeats and shared >= 0:
                 self.starts.push_back(shared)
@@ -206,7 +234,7 @@ cdef class Axis:
             self.tables.insert(self.tables.end(), <char*>piece.table, <char*>piece.table + size)
         self.tables.shrink_to_fit()
 
-    cdef Piece ranges(self, int64_t tile) noexcept nogil:
+    cdef Piece piece(self, int64_t tile) noexcept nogil:
         cdef Piece piece
         cdef int64_t first = tile * self.form.tile
         piece.written = Range(first, min(self.form.tile, self.band.writes - first))
@@ -219,12 +247,12 @@ cdef class Axis:
         piece.table = NULL
         return piece
 
-    cdef Piece piece(self, int64_t tile, char* scratch) noexcept nogil:
-        cdef Piece piece = self.ranges(tile)
+    cdef char* supply_table(self, Piece* piece, char* scratch) noexcept nogil:
+        """Returns the end of the scratch memory that it may have used."""
         cdef Totals totals
         if self.form.kept:
-            piece.table = self.tables.data() + self.starts[tile]
+            piece.table = self.tables.data() + self.starts[piece.written.first // self.form.tile]
         elif self.form.taps:
             memset(&totals, -1, sizeof(totals))
-            write_table(&self.band, &self.form, &piece, &totals, scratch)
-        return piece
+            write_table(&self.band, &self.form, piece, &totals, scratch)
+        return scratch + self.scratch_bytes

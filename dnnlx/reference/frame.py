@@ -35,6 +35,7 @@ class Sums(NamedTuple):
     written: Array | None = None  # broadcasts to the result; where it is False, `out` keeps its value
     exact: bool = False  # the values are copied, not computed, so the fast path may make no error in them
     magnitude: float = 0  # of the terms, where they can cancel: errors are judged against no less than this
+    error: float = 0  # that the family allows itself beyond the usual
 
 
 Oracle = Callable[[Call], Sums | list[Sums]]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core.dtypes import BYTES
 from .._core.layout import triple
 from .._resample.desc import GradientDesc, ResampleDesc
 from .._resample.primitives import Resample, ResampleBackward
@@ -29,7 +30,8 @@ def resample_sums(call: Call) -> Sums:
             before, after = x.shape[:axis], x.shape[axis + 1 :]
             lines = x.reshape(math.prod(before), x.shape[axis], math.prod(after))
             x = along(lines, extent, mode, align_corners, antialias, desc.adjoint).reshape(*before, extent, *after)
-    return Sums(x, desc.axes, magnitude=magnitude)
+    image = desc.src.dtype == desc.dst_dtype and desc.dst_dtype in BYTES and not (desc.adjoint or desc.epilogue.slots)
+    return Sums(x, desc.axes, magnitude=magnitude, error=0.1 if image else 0)  # fixed point
 
 
 def resample(x: Any, size: Any = None, *, out: Any = None, **options: Any) -> Any:

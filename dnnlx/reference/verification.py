@@ -64,7 +64,7 @@ def permitted(part: Pending, fpmath: str | None) -> Bounds:
     epilogue = part.epilogue
     tolerance = TOLERANCES["bf16" if fpmath == "bf16" and epilogue.sums == F32 else epilogue.sums]
     sums = first_value(part.values, epilogue)
-    error = 0 if part.sums.exact else tolerance.sums * max(largest(sums), part.sums.magnitude)
+    error = 0 if part.sums.exact else tolerance.sums * max(largest(sums), part.sums.magnitude) + part.sums.error
     bounds = Bounds(sums - error, sums + error, np.isnan(sums))
     for step in part.steps:
         if not step.wraps:

@@ -5,22 +5,34 @@
 
 namespace dnnlx {
 
+// With sums of S16, 8-bit images are computed in fixed point, with no epilogue: values have this many bits after the
+// point, weights 15, and each product is rounded half up.
+constexpr int FRACTION_BITS = 6;
+
 // A table of taps has 1 + most of these for each output. The offset of the first counts the taps that follow.
 struct Tap {
     int64_t offset;  // in bytes
     union {
         float f32;
         double f64;
+        int16_t fixed[2];  // the same twice
     };
 };
 
 // A table of windows has one or more of these for each vector of outputs, each followed by its rounds. A round is a
-// vector of weights, then a byte for each 32 bits of a vector: PICKED + the word of the window to take, or 0 for none.
+// vector of weights, then a byte for each word of a vector: PICKED + the word of the window to take, or 0 for none.
+// A word is a lane, or half a lane of float64.
 struct Window {
     int64_t offset;  // in bytes
     int32_t rounds, last;
 };
 constexpr int PICKED = 128;
+
+// A run of memory that is needed soon. The last of a list is its own successor.
+struct Run {
+    const char *start, *end;
+    const Run* next;
+};
 
 struct ResampleSpec {
     Type src_type;
@@ -29,8 +41,11 @@ struct ResampleSpec {
     int64_t src_row_stride, src_pixel_stride;  // in bytes
     int64_t dst_pixel_stride;                  // in elements
     int64_t n;                                 // 0 if each call tells
-    int window;  // if not 0, a row is one run of n outputs, picked from windows of this many elements
-    int lanes;   // of the vectors in a table of windows
+    int window;          // if not 0, a row is one run of n outputs, picked from windows of this many elements
+    int lanes;           // of the vectors in a table of windows
+    int carried;         // if not 0, so many vectors of a pixel at a time go along the row, keeping the sums over r
+    int pace;            // bytes of ResampleArgs::ahead to prefetch at each tile of sums, or at each window
+    bool paced_by_taps;  // or rather at each of the outer taps, or at each round
     EpilogueDesc epilogue;
 };
 
@@ -38,6 +53,7 @@ struct ResampleArgs {
     const char *src, *row_table, *pixel_table;
     int64_t rows, pixels, n;
     Output output;
+    Run ahead;  // the kernel moves it on
 };
 
 Kernel make_kernel(Isa isa, const ResampleSpec& spec);

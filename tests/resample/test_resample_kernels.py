@@ -6,8 +6,8 @@ from helpers import assert_same, full_range, guarded, poisoned
 
 import dnnlx
 from dnnlx import post, reference
-from dnnlx._core.dtypes import BF16, NATIVE
-from dnnlx._resample import plan
+from dnnlx._core.dtypes import BF16, F32, NATIVE, U8
+from dnnlx._resample import costs, plan
 
 OPTIONS = [{"mode": "nearest"}] + [
     {"mode": mode, "align_corners": align, "antialias": antialias}
@@ -48,7 +48,8 @@ def any_plan(monkeypatch):
 
     def choose(planner):
         tile = tuple(int(rng.integers(1, whole + 1)) if rng.random() < 0.5 else whole for whole in planner.whole)
-        monkeypatch.setattr(plan, "MOST_KEPT_BYTES", pick(rng, (0, 1 << 20, 1 << 20)))
+        monkeypatch.setattr(costs, "MOST_KEPT_BYTES", pick(rng, (0, 1 << 20, 1 << 20)))
+        planner.costs.far = planner.costs.streams = rng.random() < 0.4
         return 1e5, tile, pick(rng, list(planner.routes()))
 
     monkeypatch.setattr(plan.Planner, "choose", choose)
@@ -58,7 +59,7 @@ def check_random_problems(seed, count):
     rng = np.random.default_rng(seed)
     for _ in range(count):
         layout, size, src_shape, dst_shape = random_problem(rng)
-        src_type = pick(rng, NATIVE + NATIVE[:1] * 3)
+        src_type = pick(rng, NATIVE + (F32, F32, U8, U8))
         dst_type = pick(rng, NATIVE) if rng.random() < 0.25 else src_type
         side = pick(rng, ("start", "end"))
         x, out = guarded(data(rng, src_shape, src_type), side), poisoned(dst_shape, dst_type, side)

@@ -8,20 +8,53 @@ namespace dnnlx {
 namespace portable {
 namespace {
 
-// Calls `body(offset, weight)` for each tap of an output. An axis with no table has one, at its stride.
+// A value or a weight in fixed point.
+struct Fixed {
+    int16_t bits;
+
+    Fixed(int value = 0) : bits(static_cast<int16_t>(value)) {}
+    Fixed operator+(Fixed other) const { return bits + other.bits; }
+    Fixed operator*(Fixed other) const { return (bits * other.bits + (1 << 14)) >> 15; }
+};
+
+template <class Sum>
+void end(const ResampleSpec& s, const Output& output, int64_t row, int64_t column, Lanes& sums, int n) {
+    if constexpr (std::is_same_v<Sum, Fixed>) {
+        const Type type = s.epilogue.dst_type;
+        char* to =
+            static_cast<char*>(output.dst) + (output.offset + row * s.epilogue.row_stride + column) * size_of(type);
+        if (type == S16) return void(std::memcpy(to, &sums, n * sizeof(Fixed)));
+        const int16_t low = type == U8 ? 0 : -128, high = low + 255;
+        for (int j = 0; j < n; ++j) {
+            const int16_t sum = sums.as<int16_t>()[j], half = (1 << FRACTION_BITS) / 2 - 1 + (sum >> FRACTION_BITS & 1);
+            to[j] = static_cast<char>(std::clamp<int16_t>((sum + half) >> FRACTION_BITS, low, high));
+        }
+    } else {
+        finish(s.epilogue, output, row, column, sums, n);
+    }
+}
+
+// Calls `body(offset, weight)` for each tap of an output. An axis with no table has one, at its stride and
+// with no weight.
 template <class Sum, class Body>
 void for_taps(const char* table, int64_t most, int64_t stride, int64_t output, Body body) {
-    if (!most) return body(output * stride, Sum(1));
+    if (!most) return body(output * stride, Sum());
     const Tap* entry = reinterpret_cast<const Tap*>(table) + output * (1 + most);
     for (const Tap* tap = entry + 1; tap <= entry + entry->offset; ++tap)
-        body(tap->offset, static_cast<Sum>(sizeof(Sum) == 8 ? tap->f64 : tap->f32));
+        body(tap->offset, *reinterpret_cast<const Sum*>(&tap->f64));
 }
 
 // n elements as sums: where they lie if they need no conversion, else in `converted`.
 template <class Sum>
 const Sum* read(const ResampleSpec& s, const char* from, int n, Lanes& converted) {
     if (s.src_type == s.epilogue.sum_type) return reinterpret_cast<const Sum*>(from);
-    load(converted, s.epilogue.sum_type, from, s.src_type, n);
+    if constexpr (std::is_same_v<Sum, Fixed>) {
+        const int sign = s.src_type == S8 ? 128 : 0;
+        for (int j = 0; j < n; ++j)
+            converted.as<Fixed>()[j] = ((static_cast<uint8_t>(from[j]) ^ sign) - sign) * (1 << FRACTION_BITS);
+    } else {
+        load(converted, s.epilogue.sum_type, from, s.src_type, n);
+    }
     return converted.as<Sum>();
 }
 
@@ -37,17 +70,18 @@ void blend_pixel(const ResampleArgs& args, const ResampleSpec& s, int64_t row, i
             for_taps<Sum>(args.pixel_table, s.pixel_taps, s.src_pixel_stride, pixel, [&](int64_t t, Sum b) {
                 const Sum* values = read<Sum>(s, args.src + r + t + column * size_of(s.src_type), n, converted);
                 if (!s.weighted) return void(std::copy_n(values, n, sums.as<Sum>()));
-                for (int j = 0; j < n; ++j) sums.as<Sum>()[j] += a * b * values[j];
+                const Sum weight = !s.pixel_taps ? a : !s.row_taps ? b : a * b;
+                for (int j = 0; j < n; ++j) sums.as<Sum>()[j] = sums.as<Sum>()[j] + weight * values[j];
             });
         });
-        finish(s.epilogue, output, row, column, sums, n);
+        end<Sum>(s, output, row, column, sums, n);
     }
 }
 
 // Sums one vector of outputs, and returns the next one's place in the table.
 template <class Sum>
 const char* pick_vector(const ResampleSpec& s, const char* line, const char* table, Sum* sums) {
-    constexpr int WORDS = sizeof(Sum) / 4;
+    constexpr int WORDS = sizeof(Sum) == 8 ? 2 : 1;
     for (Window window{}; !window.last;) {
         std::memcpy(&window, table, sizeof window);
         table += sizeof window;
@@ -75,12 +109,12 @@ void pick_row(const ResampleArgs& args, const ResampleSpec& s, int64_t row) {
         std::fill_n(sums.as<Sum>(), RUN, 0);
         for (int j = 0; j < n; j += s.lanes)
             table = pick_vector(s, args.src + row * s.src_row_stride, table, sums.as<Sum>() + j);
-        finish(s.epilogue, args.output, row, column, sums, n);
+        end<Sum>(s, args.output, row, column, sums, n);
     }
 }
 
 void resample(const ResampleArgs& args, const ResampleSpec& s) {
-    with_sum_type(s.epilogue.sum_type, [&](auto sum) {
+    const auto run = [&](auto sum) {
         for (int64_t row = 0; row < args.rows; ++row) {
             if (s.window) {
                 pick_row<decltype(sum)>(args, s, row);
@@ -88,7 +122,8 @@ void resample(const ResampleArgs& args, const ResampleSpec& s) {
                 for (int64_t pixel = 0; pixel < args.pixels; ++pixel) blend_pixel<decltype(sum)>(args, s, row, pixel);
             }
         }
-    });
+    };
+    s.epilogue.sum_type == S16 ? run(Fixed()) : with_sum_type(s.epilogue.sum_type, run);
 }
 
 }  // namespace

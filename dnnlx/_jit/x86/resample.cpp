@@ -3,14 +3,19 @@
 #include <algorithm>
 
 #include "epilogue.hpp"
+#include "fixed_vec.hpp"
 
 namespace dnnlx {
 namespace {
 
+constexpr int LINE = 64;          // bytes
 constexpr int MOST_SUMS = 8;      // vectors: enough to hide the latency of a sum
 constexpr int MOST_UNROLLED = 4;  // taps
 
+template <class Vectors>
 class ResampleGenerator : public Generator {
+    static constexpr bool FIXED = std::is_same_v<Vectors, FixedVec>;
+
   public:
     ResampleGenerator(Isa isa, const ResampleSpec& spec)
         : Generator(isa),
@@ -20,13 +25,18 @@ class ResampleGenerator : public Generator {
           size(size_of(s.src_type)) {
         mov(row, 0);
         for_row_tiles(0, arg(offsetof(ResampleArgs, rows)), rows_at_once(), [&](int rows) {
-            s.window ? pick_rows(rows) : blend_rows(rows);
+            s.window ? pick_rows(rows) : s.carried ? carry_row() : blend_rows(rows);
             s.row_taps ? advance(row_taps, entry_bytes(s.row_taps)) : advance(src, rows * s.src_row_stride);
             add(row, rows);
         });
     }
 
   private:
+    struct Carried {
+        Tile sums;
+        Address offset;  // of the tap whose sums these are
+    };
+
     static int64_t entry_bytes(int64_t taps) { return (1 + taps) * sizeof(Tap); }
 
     // Rows that have no table of their own share the reading of the pixels' table.
@@ -35,63 +45,216 @@ class ResampleGenerator : public Generator {
         return s.row_taps || !s.n || s.n > 2 * vec.lanes ? 1 : 4;
     }
 
+    // Prefetches a little at every step, so that memory is busy during all the passes and not just the outer ones.
+    void look_ahead() {
+        if (!s.pace) return;
+        const Scope scope(*this);
+        const size_t ahead = offsetof(ResampleArgs, ahead);
+        const Gpr at = fetch(arg(ahead + offsetof(Run, start)));
+        for (int byte = 0; byte < s.pace; byte += 64) prefetcht1(ptr[at + byte]);
+        add(at, s.pace);
+        Label within;
+        cmp(at, arg(ahead + offsetof(Run, end)));
+        jb(within);
+        mov(spare, arg(ahead + offsetof(Run, next)));
+        for (const size_t field : {offsetof(Run, next), offsetof(Run, end)}) {
+            mov(at, ptr[spare + field]);
+            mov(arg(ahead + field), at);
+        }
+        mov(at, ptr[spare + offsetof(Run, start)]);
+        L(within);
+        mov(arg(ahead + offsetof(Run, start)), at);
+    }
+
     void blend_rows(int rows) {
-        const Gpr pixels = fetch(arg(offsetof(ResampleArgs, pixels))), position = gpr();
+        const Gpr pixels = fetch(arg(offsetof(ResampleArgs, pixels)));
         s.pixel_taps ? mov(pixel, arg(offsetof(ResampleArgs, pixel_table))) : xor_(pixel, pixel);
         xor_(position, position);
         repeat(pixels, [&] {
-            for_tiles(rows, [&](const Tile& sums) {
-                blend(sums);
-                Epilogue epilogue(*this, vec, s.epilogue, offsetof(ResampleArgs, output), row, column);
-                add(epilogue.offset, position);
-                epilogue.store(sums);
-            });
+            xor_(column, column);
+            s.n ? blend_pixel(rows) : blend_run();
             advance(pixel, s.pixel_taps ? entry_bytes(s.pixel_taps) : s.src_pixel_stride);
             advance(position, s.dst_pixel_stride);
         });
     }
 
-    // Emits `body` for tiles of zeros that cover the columns, with `column` at the start of each.
-    void for_tiles(int rows, const std::function<void(const Tile&)>& body) {
-        const auto tile = [&](int columns) {
-            const Scope scope(*this);
-            body(vec.take_tile(rows, columns));
-            add(column, columns);
-        };
+    void blend_pixel(int rows) {
         const int widest = MOST_SUMS * vec.lanes;
-        xor_(column, column);
-        if (s.n) {
-            repeat(s.n / widest, [&] { tile(widest); });
-            if (s.n % widest) tile(static_cast<int>(s.n % widest));
-            return;
+        repeat(s.n / widest, [&] { blend_tile(rows, widest); });
+        if (s.n % widest) blend_tile(rows, static_cast<int>(s.n % widest));
+    }
+
+    // A run whose length the call tells. One that is streamed first goes up to the start of a line.
+    void blend_run() {
+        const Address n = arg(offsetof(ResampleArgs, n));
+        const auto tile = [&](int vectors, bool tail) { blend(zeros(1, vectors, tail)); };
+        if (s.epilogue.stream) {
+            const Scope scope(*this);
+            const Address head = variable();
+            load_dst_address();
+            neg(spare);
+            and_(spare, LINE - 1);
+            shr(spare, __builtin_ctz(size_of(s.epilogue.dst_type)));
+            cmp(spare, n);
+            cmovg(spare, n);
+            mov(head, spare);
+            for_columns(head, vec.lanes, tile);
         }
+        for_columns(n, MOST_SUMS * vec.lanes, tile);
+    }
+
+    // Emits `body(vectors, tail)` for tiles from `column` up to `end`, none wider than `widest` columns.
+    void for_columns(const Address& end, int widest, const std::function<void(int, bool)>& body) {
         for (int columns = widest; columns >= vec.lanes; columns /= 2) {
             Label narrower;
             const Label again = L();
             lea(spare, ptr[column + columns]);
-            cmp(spare, arg(offsetof(ResampleArgs, n)));
+            cmp(spare, end);
             jg(narrower);
-            tile(columns);
+            const Scope scope(*this);
+            body(columns / vec.lanes, false);
+            add(column, columns);
             if (columns == widest) jmp(again);
             L(narrower);
         }
         Label done;
         {
             const Scope scope(*this);
-            const Gpr left = fetch(arg(offsetof(ResampleArgs, n)));
+            const Gpr left = fetch(end);
             sub(left, column);
             jz(done);
             vec.set_tail(left);
         }
         const Scope scope(*this);
-        body(zeros(rows, true));
+        body(1, true);
+        mov(column, end);
         L(done);
     }
 
-    Tile zeros(int rows, bool tail) {
-        Tile tile = vec.take_tile(rows, vec.lanes);
-        tile.tail = tail;
+    void blend_tile(int rows, int columns) {
+        const Scope scope(*this);
+        blend(zeros(rows, columns));
+        add(column, columns);
+    }
+
+    // Into `spare`.
+    void load_dst_address() {
+        const Scope scope(*this);
+        const Gpr index = gpr();
+        mov(index, s.epilogue.row_stride);
+        imul(index, row);
+        add(index, arg(offsetof(ResampleArgs, output.offset)));
+        add(index, position);
+        add(index, column);
+        mov(spare, arg(offsetof(ResampleArgs, output.dst)));
+        lea(spare, ptr[spare + index * size_of(s.epilogue.dst_type)]);
+    }
+
+    // Only a tile that is aligned can bypass the cache.
+    void store(const Tile& sums) {
+        const int64_t row_bytes = s.epilogue.row_stride * size_of(s.epilogue.dst_type);
+        const auto emit = [&](const EpilogueDesc& desc) {
+            const Scope scope(*this);
+            if constexpr (FIXED) {
+                load_dst_address();
+                const Gpr to = fetch(spare);
+                for (int m = 0; m < sums.rows; ++m) vec.store(to + m * row_bytes, sums, m, desc.dst_type, desc.stream);
+            } else {
+                Epilogue epilogue(*this, vec, desc, offsetof(ResampleArgs, output), row, column);
+                add(epilogue.offset, position);
+                epilogue.store(sums);
+            }
+        };
+        EpilogueDesc cached = s.epilogue;
+        cached.stream = false;
+        Label unaligned, done;
+        if (s.epilogue.stream && (sums.rows == 1 || row_bytes % vector_bytes == 0)) {
+            load_dst_address();
+            test(spare, vector_bytes - 1);
+            jnz(unaligned);
+            emit(s.epilogue);
+            jmp(done);
+        }
+        L(unaligned);
+        emit(cached);
+        L(done);
+    }
+
+    Tile zeros(int rows, int vectors, bool tail) {
+        const Tile tile{rows, vectors, tail, vec.take(rows * vectors)};
+        for (const Reg& r : tile.regs) vec.zero(r);
         return tile;
+    }
+
+    // Also sets the tail, if the columns end within a vector.
+    Tile zeros(int rows, int columns) {
+        if (columns % vec.lanes) vec.set_tail(columns % vec.lanes);
+        return zeros(rows, (columns + vec.lanes - 1) / vec.lanes, columns % vec.lanes);
+    }
+
+    void carry_row() {
+        const int widest = s.carried * vec.lanes;
+        xor_(column, column);
+        repeat(s.n / widest, [&] { carry_along_row(widest); });
+        if (s.n % widest) carry_along_row(static_cast<int>(s.n % widest));
+    }
+
+    // Neighbouring pixels share taps, so the sums over r of the latest taps stay in registers.
+    void carry_along_row(int columns) {
+        const Scope scope(*this);
+        std::vector<Carried> taps;
+        for (int t = 0; t < s.pixel_taps; ++t) {
+            taps.push_back({zeros(1, columns), variable()});
+            mov(taps[t].offset, -1);
+        }
+        const Gpr pixels = fetch(arg(offsetof(ResampleArgs, pixels)));
+        mov(pixel, arg(offsetof(ResampleArgs, pixel_table)));
+        xor_(position, position);
+        repeat(pixels, [&] {
+            look_ahead();
+            const Tile sums = zeros(1, taps[0].sums.vectors, taps[0].sums.tail);
+            int t = 0;
+            for_taps(pixel, s.pixel_taps, [&](const RegExp& tap) {
+                renew(taps, t, tap);
+                const Reg b = reg();
+                vec.broadcast_bits(b, tap + offsetof(Tap, f32));
+                for (int v = 0; v < sums.vectors; ++v) vec.dot(product(), sums(0, v), b, taps[t].sums(0, v));
+                ++t;
+            });
+            store(sums);
+            advance(pixel, entry_bytes(s.pixel_taps));
+            advance(position, s.dst_pixel_stride);
+        });
+        add(column, columns);
+    }
+
+    // Makes taps[t] the sum over r for `tap`: it may be so already, or a later one may, or else it is computed.
+    void renew(const std::vector<Carried>& taps, size_t t, const RegExp& tap) {
+        const Scope scope(*this);
+        const Tile& sums = taps[t].sums;
+        const Gpr offset = fetch(qword[tap]);
+        Label done;
+        cmp(offset, taps[t].offset);
+        je(done);
+        mov(taps[t].offset, offset);
+        for (size_t later = t + 1; later < taps.size(); ++later) {
+            Label another;
+            cmp(offset, taps[later].offset);
+            jne(another);
+            for (int v = 0; v < sums.vectors; ++v) vec.move(sums(0, v), taps[later].sums(0, v));
+            jmp(done);
+            L(another);
+        }
+        for (const Reg& r : sums.regs) vec.zero(r);
+        add(offset, src);
+        lea(offset, ptr[offset + column * size]);
+        const Reg a = reg();
+        for_taps(row_taps, s.row_taps, [&](const RegExp& row_tap) {
+            mov(spare, ptr[row_tap]);
+            vec.broadcast_bits(a, row_tap + offsetof(Tap, f32));
+            accumulate(sums, offset + spare, a);
+        });
+        L(done);
     }
 
     // Emits `body(tap)` for the taps of the table entry at `entry`; absent ones are jumped over.
@@ -116,14 +279,21 @@ class ResampleGenerator : public Generator {
         L(done);
     }
 
-    // sums += a[r] * b[t] * src[r][t], over the taps r of the row and t of the pixel.
     void blend(const Tile& sums) {
+        if (!s.paced_by_taps) look_ahead();
+        sum_taps(sums);
+        store(sums);
+    }
+
+    // sums += a[r] * b[t] * src[r][t], over the taps r of the row and t of the pixel.
+    void sum_taps(const Tile& sums) {
         const Scope scope(*this);
         const Gpr line = gpr();
         const Reg a = reg(), b = reg();
         const auto over_pixels = [&] {
             if (!s.pixel_taps) return accumulate(sums, line + pixel, a);
             for_taps(pixel, s.pixel_taps, [&](const RegExp& tap) {
+                if (s.paced_by_taps && !s.row_taps) look_ahead();
                 mov(spare, ptr[tap]);
                 if (s.weighted) vec.broadcast_bits(b, tap + offsetof(Tap, f32));
                 if (s.weighted && s.row_taps) vec.mul(b, b, a);
@@ -135,6 +305,7 @@ class ResampleGenerator : public Generator {
             return over_pixels();
         }
         for_taps(row_taps, s.row_taps, [&](const RegExp& tap) {
+            if (s.paced_by_taps) look_ahead();
             lea(line, ptr[src + column * size]);
             add(line, ptr[tap]);
             if (s.weighted) vec.broadcast_bits(a, tap + offsetof(Tap, f32));
@@ -163,12 +334,15 @@ class ResampleGenerator : public Generator {
     void pick_rows(int rows) {
         if (s.lanes != vec.lanes) throw Unsupported();
         mov(pixel, arg(offsetof(ResampleArgs, pixel_table)));
-        vec.for_columns(column, arg(offsetof(ResampleArgs, n)), true, [&](bool tail) {
-            const Tile sums = zeros(rows, tail);
+        xor_(position, position);
+        xor_(column, column);
+        for_columns(arg(offsetof(ResampleArgs, n)), vec.lanes, [&](int vectors, bool tail) {
+            const Tile sums = zeros(rows, vectors, tail);
             const Label next = L();
+            if (!s.paced_by_taps) look_ahead();
             pick_from_window(sums);
             jz(next);
-            Epilogue(*this, vec, s.epilogue, offsetof(ResampleArgs, output), row, column).store(sums);
+            store(sums);
         });
     }
 
@@ -187,6 +361,7 @@ class ResampleGenerator : public Generator {
         mov(last.cvt32(), ptr[pixel + offsetof(Window, last)]);
         add(pixel, sizeof(Window));
         repeat(rounds, [&] {
+            if (s.paced_by_taps) look_ahead();
             const Vec::Picks picks = vec.take_picks(pixel + vector_bytes);
             const Reg weights = reg(), value = reg();
             if (s.weighted) vec.load_bits(weights, pixel);
@@ -194,7 +369,7 @@ class ResampleGenerator : public Generator {
                 vec.pick(value, windows[m], picks);
                 s.weighted ? vec.dot(product(), sums(m, 0), weights, value) : vorps(sums(m, 0), sums(m, 0), value);
             }
-            add(pixel, vector_bytes + vector_bytes / 4);
+            add(pixel, vector_bytes + vector_bytes / (FIXED ? 2 : 4));
         });
         test(last, last);
     }
@@ -202,11 +377,12 @@ class ResampleGenerator : public Generator {
     Dot product() const { return vec.wide ? DOT_F64 : DOT_F32; }
 
     const ResampleSpec& s;
-    Vec vec;
+    Vectors vec;
     const bool integer;
     const int size;
     const Gpr src = fetch(arg(offsetof(ResampleArgs, src))), row_taps = fetch(arg(offsetof(ResampleArgs, row_table)));
-    const Gpr pixel = gpr();  // its place in the table, or else its offset in the source
+    const Gpr pixel = gpr();     // its place in the table, or else its offset in the source
+    const Gpr position = gpr();  // of the pixel in the result
     const Gpr column = gpr();
     const Address row = variable();
 };
@@ -215,7 +391,8 @@ class ResampleGenerator : public Generator {
 
 template <>
 Kernel generate(Isa isa, const ResampleSpec& spec) {
-    return run_generator<ResampleGenerator>(isa, spec);
+    if (spec.epilogue.sum_type == S16) return run_generator<ResampleGenerator<FixedVec>>(isa, spec);
+    return run_generator<ResampleGenerator<Vec>>(isa, spec);
 }
 
 }  // namespace dnnlx

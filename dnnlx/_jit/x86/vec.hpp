@@ -48,7 +48,10 @@ class Vec {
     void store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail = false, bool stream = false);
     // As `store`, for the adjacent vectors that fill one whole vector of a narrow type; there are packed_count().
     void store_packed(const RegExp& to, const std::vector<Reg>& from, Type type, bool integer, bool stream);
-    int packed_count(Type type) const { return wide || type == F16 || type == F64 ? 1 : 4 / size_of(type); }
+    // Packing instructions work within 16 bytes; this puts what they made of `count` vectors in order.
+    void order_packed(const Reg& r, int count);
+    void store_whole(const RegExp& to, const Reg& from, bool stream);
+    int packed_count(Type type) const { return wide || type == F64 ? 1 : 4 / size_of(type); }
 
     Address real(double value);
     Address int32(int64_t value) { return g.constant({static_cast<uint32_t>(value)}); }

@@ -99,9 +99,14 @@ void Vec::broadcast(const Reg& to, const RegExp& from, Type type, bool integer) 
 
 void Vec::zero_nan(const Reg& r) {
     const Generator::Scope scope(g);
-    const Reg zeros = g.reg();
-    zero(zeros);
-    select(r, r, UNORDERED, r, zeros, r);
+    constexpr int ORDERED = 0x07;
+    if (evex) {
+        wide ? g.vcmppd(g.k2, r, r, ORDERED) : g.vcmpps(g.k2, r, r, ORDERED);
+        return wide ? g.vmovapd(r | g.k2 | g.T_z, r) : g.vmovaps(r | g.k2 | g.T_z, r);
+    }
+    const Reg ordered = g.reg();
+    wide ? g.vcmppd(ordered, r, r, ORDERED) : g.vcmpps(ordered, r, r, ORDERED);
+    g.vandps(r, r, ordered);
 }
 
 // Leaves int32 values within the range of `type`.
@@ -190,9 +195,7 @@ void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool
         return store_part(to, from, 2, tail);
     }
     if (size_of(type) < 4) return store_low_bits(to, from, size_of(type), tail);
-    if (!stream || tail) return store_bits(to, from, tail);
-    g.vmovntps(g.ptr[to], from);
-    g.streamed = true;
+    tail ? store_bits(to, from, true) : store_whole(to, from, stream);
 }
 
 // Packing saturates, and a float that is too low converts to the lowest int32, so only the top needs a clamp.
@@ -200,15 +203,25 @@ void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type
     const Generator::Scope scope(g);
     const Reg& all = from[0];
     Label emulate, done;
+    const auto join_halves = [&] {
+        const Xbyak::Zmm both(all.getIdx());
+        evex ? g.vinserti64x4(both, both, part(from[1], 32), 1) : g.vinserti128(all, all, part(from[1], 16), 1);
+    };
+    for (const Reg& r : from)
+        if (integer && !is_integer(type)) g.vcvtdq2ps(r, r);
+    if (type == F16) {
+        for (const Reg& r : from) g.vcvtps2ph(part(r, 2 * lanes), r, 0);
+        join_halves();
+        return store_whole(to, all, stream);
+    }
     if (type == BF16) {
-        for (const Reg& r : from)
-            if (integer) g.vcvtdq2ps(r, r);
         if (g.isa >= AVX512_BF16) {
             g.vfpclassps(g.k2, from[0], DENORMAL);
             g.vfpclassps(g.k3, from[1], DENORMAL);
             g.kortestw(g.k2, g.k3);
             g.jnz(emulate);
-            g.vcvtne2ps2bf16(all, from[1], from[0]);
+            for (const Reg& r : from) g.vcvtneps2bf16(part(r, 32), r);
+            join_halves();
             g.jmp(done);
         }
         g.L(emulate);
@@ -227,13 +240,20 @@ void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type
         g.vpackssdw(from[2], from[2], from[3]);
         type == U8 ? g.vpackuswb(all, all, from[2]) : g.vpacksswb(all, all, from[2]);
     }
-    // Each 16 bytes now hold four elements of each vector.
-    const int size = size_of(type), words = lanes * size / 4;
-    std::vector<int> order(lanes);
-    for (int i = 0; i < lanes; ++i) order[i] = i % words / size * 4 + i / words * size + i % size;
-    permute(all, all, order);
+    order_packed(all, packed_count(type));
     g.L(done);
-    stream ? g.vmovntps(g.ptr[to], all) : store_bits(to, all);
+    store_whole(to, all, stream);
+}
+
+void Vec::order_packed(const Reg& r, int count) {
+    const int share = 4 / count, each = lanes / count;  // words of one source in 16 bytes, and in all
+    std::vector<int> order(lanes);
+    for (int i = 0; i < lanes; ++i) order[i] = i % each / share * 4 + i / each * share + i % share;
+    permute(r, r, order);
+}
+
+void Vec::store_whole(const RegExp& to, const Reg& from, bool stream) {
+    stream ? g.vmovntps(g.ptr[to], from) : store_bits(to, from);
     g.streamed |= stream;
 }
 

@@ -1,0 +1,135 @@
+#include "fixed_vec.hpp"
+
+#include "dnnlx/resample.hpp"
+
+namespace dnnlx {
+
+FixedVec::FixedVec(Generator& g, bool)
+    : lanes(g.vector_bytes / 2),
+      g(g),
+      words(g, false),
+      evex(g.isa >= AVX512),
+      staged(g.local(32)),
+      tail_count(g.variable()) {}
+
+void FixedVec::set_tail(int count) {
+    if (!evex) return g.mov(tail_count, count);
+    g.mov(g.spare, (1u << count) - 1);
+    g.kmovd(g.k1, g.spare.cvt32());
+}
+
+void FixedVec::set_tail(const Gpr& count) {
+    if (!evex) return g.mov(tail_count, count);
+    g.mov(g.spare, -1);
+    g.bzhi(g.spare, g.spare, count);
+    g.kmovd(g.k1, g.spare.cvt32());
+}
+
+void FixedVec::copy_tail(const RegExp& array, int size, bool in) {
+    const Generator::Scope scope(g);
+    const Gpr address = g.gpr(), left = g.fetch(tail_count);
+    const Xbyak::Xmm element(g.reg().getIdx());
+    g.lea(address, g.ptr[array]);
+    const Address outside = g.ptr[address + left * size - size], inside = g.ptr[staged + left * size - size];
+    const Address &from = in ? outside : inside, &to = in ? inside : outside;
+    const Label top = g.L();
+    size == 1 ? g.vpbroadcastb(element, from) : g.vpbroadcastw(element, from);
+    size == 1 ? g.vpextrb(to, element, 0) : g.vpextrw(to, element, 0);
+    g.dec(left);
+    g.jnz(top);
+}
+
+void FixedVec::load(const Reg& to, const RegExp& from, Type type, bool, bool tail) {
+    if (tail && !evex) {
+        copy_tail(from, size_of(type), true);
+        return load(to, staged, type, false);
+    }
+    const Reg target = tail ? to | g.k1 | g.T_z : to;
+    if (type == S16) return tail ? g.vmovdqu16(target, g.ptr[from]) : load_bits(to, from);
+    type == U8 ? g.vpmovzxbw(target, g.ptr[from]) : g.vpmovsxbw(target, g.ptr[from]);
+    g.vpsllw(to, to, FRACTION_BITS);
+}
+
+// The product rounds half up, so one unit comes off first where the integer part is even.
+void FixedVec::round(const Reg& r) {
+    const Generator::Scope scope(g);
+    if (evex) {
+        g.vptestnmw(g.k2, r, every(1 << FRACTION_BITS));
+        g.vpsubw(r | g.k2, r, every(1));
+    } else {
+        const Reg even = g.reg();
+        g.vpsrlw(even, r, FRACTION_BITS);
+        g.vpandn(even, even, every(1));
+        g.vpsubw(r, r, even);
+    }
+    mul(r, r, every(1 << (15 - FRACTION_BITS)));
+}
+
+// Stores the low half of a vector of bytes.
+void FixedVec::store_bytes(const RegExp& to, const Reg& from, bool tail) {
+    if (evex) return g.vmovdqu8(tail ? g.ptr[to] | g.k1 : g.ptr[to], Xbyak::Ymm(from.getIdx()));
+    g.vmovdqu(g.ptr[tail ? staged : to], Xbyak::Xmm(from.getIdx()));
+    if (tail) copy_tail(to, 1, false);
+}
+
+void FixedVec::store(const RegExp& to, const Tile& tile, int m, Type type, bool stream) {
+    for (int v = 0; v < tile.vectors; ++v) {
+        const Reg& r = tile(m, v);
+        const RegExp at = to + v * lanes * size_of(type);
+        if (type == S16 && !tile.is_tail(v)) {
+            words.store_bits(at, r);
+        } else if (type == S16 && evex) {
+            g.vmovdqu16(g.ptr[at] | g.k1, r);
+        } else if (type == S16) {
+            words.store_bits(staged, r);
+            copy_tail(at, 2, false);
+        } else {
+            const bool pair = v + 1 < tile.vectors - tile.tail;
+            const Reg& second = tile(m, v + pair);
+            round(r);
+            if (pair) round(second);
+            type == U8 ? g.vpackuswb(r, r, second) : g.vpacksswb(r, r, second);
+            words.order_packed(r, 2);
+            pair ? words.store_whole(at, r, stream) : store_bytes(at, r, tile.is_tail(v));
+            v += pair;
+        }
+    }
+}
+
+void FixedVec::dot(Dot, const Reg& acc, const Reg& a, const Vec::Source& b) {
+    const Generator::Scope scope(g);
+    const Reg product = g.reg();
+    mul(product, a, b);
+    g.vpaddw(acc, acc, product);
+}
+
+// AVX2 shuffles bytes within halves: `words` serves the lanes whose pick is in their own half, `present` the others.
+Vec::Picks FixedVec::take_picks(const RegExp& bytes) {
+    const Vec::Picks picks{g.reg(), evex ? Reg() : g.reg()};
+    g.vpmovzxbw(picks.words, g.ptr[bytes]);
+    if (evex) return picks;
+    g.vpand(picks.words, picks.words, every(lanes - 1));
+    g.vpmullw(picks.words, picks.words, every(0x0202));
+    constexpr uint32_t LOW = 0x01000100, HIGH = LOW | 0x10101010;
+    g.vpxor(picks.words, picks.words, g.constant({LOW, LOW, LOW, LOW, HIGH, HIGH, HIGH, HIGH}));
+    g.vpaddb(picks.words, picks.words, every(0x7070));
+    g.vpxor(picks.present, picks.words, every(0x8080));
+    return picks;
+}
+
+void FixedVec::pick(const Reg& to, const std::vector<Reg>& from, const Vec::Picks& picks) {
+    if (from.size() > (evex ? 2 : 1)) throw Unsupported();
+    if (from.size() == 2) {
+        move(to, picks.words);
+        return g.vpermi2w(to, from[0], from[1]);
+    }
+    if (evex) return g.vpermw(to, picks.words, from[0]);
+    const Generator::Scope scope(g);
+    const Reg other = g.reg();
+    g.vpermq(other, from[0], 0x4e);
+    g.vpshufb(other, other, picks.present);
+    g.vpshufb(to, from[0], picks.words);
+    g.vpor(to, to, other);
+}
+
+}  // namespace dnnlx

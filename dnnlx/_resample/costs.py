@@ -1,0 +1,198 @@
+"""A model of the cycles that a tile takes, given the passes that it goes through."""
+
+import math
+from typing import NamedTuple
+
+from .._core.cpu import Machine
+from .._core.dtypes import F64, S16, DType
+from .._core.panels import ceil_div, round_up
+from .problem import Problem
+
+D, H, W = range(3)
+Extents = tuple[int, ...]
+
+LINE = 64  # bytes
+TAP_BYTES = WINDOW_BYTES = 16
+MOST_KEPT_BYTES = 8 << 20  # of one axis's tables
+WIDEST_REWRITTEN_MEAN = 1024  # cells; each task that writes a table sums the weights of the means that it meets
+LAST_CACHE_BYTES = 32 << 20
+SHORTEST_UNALIGNED_STREAM = 32 * LINE  # its ends go through the cache, and wait for their lines
+
+CALL_CYCLES = 50
+TASK_CYCLES = 200
+TAP_WRITING_CYCLES = 40
+SPARE_TASKS = 1  # threads end about this many tasks apart
+
+
+class Memory(NamedTuple):
+    """Cycles to read a line and to write one, and until prefetching has found a new run of lines."""
+
+    read: float
+    write: float
+    run: float
+
+
+L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(1.2, 1.8, 0), Memory(2.5, 3, 60), Memory(6.5, 9, 400)
+STREAMED = MAIN._replace(write=5, run=100)
+
+
+class Pass(NamedTuple):
+    axes: tuple[int, ...]  # none for a copy
+    window: int = 0  # in elements, if lanes are picked
+    carried: int = 0  # in vectors, if the sums over the height stay in registers along the width
+
+
+Route = tuple[Pass, ...]
+
+
+class Costs:
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        self.p, self.machine = problem, machine
+        self.lanes = machine.vector_bytes // problem.sum_type.itemsize
+        self.round_bytes = machine.vector_bytes + self.lanes * (2 if problem.sum_type == F64 else 1)
+        self.source = tuple(band.reads for band in problem.bands)
+        self.whole = tuple(band.writes for band in problem.bands)
+        self.taps = tuple(band.mean_taps for band in problem.bands)
+        src_bytes = problem.planes * self.nbytes(self.source, problem.src_type)
+        dst_bytes = problem.planes * self.nbytes(self.whole, problem.dst_type)
+        self.far = src_bytes + dst_bytes > LAST_CACHE_BYTES
+        self.streams = dst_bytes > LAST_CACHE_BYTES / 2 and src_bytes + dst_bytes > 1.5 * LAST_CACHE_BYTES
+        self.skips_rows = any(self.taps[axis] * self.whole[axis] < 0.8 * self.source[axis] for axis in (D, H))
+
+    def nbytes(self, extents: Extents, dtype: DType) -> int:
+        return math.prod(extents) * self.p.channels * dtype.itemsize
+
+    def extents(self, route: Route, tile: Extents) -> list[Extents]:
+        """Of a tile, before each pass and after the last."""
+        sizes = [tuple(b.reads if t == b.writes else b.span(t) for b, t in zip(self.p.bands, tile, strict=True))]
+        for step in route:
+            sizes.append(tuple(tile[axis] if axis in step.axes else sizes[-1][axis] for axis in (D, H, W)))
+        return sizes
+
+    def row_length(self, extents: Extents) -> int:
+        """Of a buffer."""
+        return round_up(extents[W] * self.p.channels, self.lanes)
+
+    def buffer_bytes(self, extents: Extents) -> int:
+        return extents[D] * extents[H] * self.row_length(extents) * self.p.sum_type.itemsize
+
+    def windows(self, window: int) -> tuple[int, int]:
+        """The most windows for one vector of results, and the most rounds in one window."""
+        band, channels = self.p.bands[W], self.p.channels
+        pixels = ceil_div(self.lanes - math.gcd(self.lanes, channels), channels) + 1
+        count = min(ceil_div(band.span(pixels) * channels, window), self.lanes * band.most_taps)
+        split_taps = self.p.sum_type == S16
+        return count, min(band.most_taps, ceil_div(window, channels) + split_taps)
+
+    def table_bytes(self, axis: int, tile: int, window: int) -> tuple[int, int]:
+        """Of one tile's taps, and at most of its windows."""
+        taps_bytes = tile * (1 + self.p.bands[axis].most_taps) * TAP_BYTES
+        if not window:
+            return taps_bytes, 0
+        windows, rounds = self.windows(window)
+        vectors = ceil_div(tile * self.p.channels, self.lanes)
+        return taps_bytes, round_up(vectors * windows * (WINDOW_BYTES + rounds * self.round_bytes), TAP_BYTES)
+
+    def keeps(self, axis: int, tile: int, window: int) -> bool:
+        """Whether the primitive keeps the tables of an axis."""
+        band = self.p.bands[axis]
+        tiles = ceil_div(band.writes, tile)
+        distinct = min(tiles, 5) if tile % band.period == 0 else tiles
+        wide_means = band.antialias and (band.high - band.low) // band.spacing > WIDEST_REWRITTEN_MEAN
+        return wide_means or distinct * self.table_bytes(axis, tile, window)[bool(window)] <= MOST_KEPT_BYTES
+
+    def runs(self, step: Pass, after: Extents) -> tuple[int, int]:
+        """How many runs of adjacent results a pass writes, and their length."""
+        d, h, w = after
+        return (d * h * w, self.p.channels) if W in step.axes and not step.window else (d * h, w * self.p.channels)
+
+    def steps(self, step: Pass, after: Extents) -> float:
+        """How often the kernel's outer loop runs: once for each tile of sums, or for each window."""
+        runs, n = self.runs(step, after)
+        vectors = ceil_div(n, self.lanes)
+        if step.window:
+            rows = min(after[H], 6 if self.machine.has("avx512") else 4)
+            return runs / rows * vectors * self.windows(step.window)[0]
+        rows = min(after[H], 4) if step.axes == (W,) and vectors <= 2 else 1
+        return runs / rows * ceil_div(vectors, step.carried or 8)
+
+    def arithmetic(self, step: Pass, before: Extents, after: Extents, src: DType, dst: DType) -> float:
+        runs, n = self.runs(step, after)
+        vectors, steps = runs * ceil_div(n, self.lanes), self.steps(step, after)
+        load = 0.55 if src == self.p.sum_type else 1.0
+        store = 0.5 if dst == self.p.sum_type else 1.0 if n >= 2 * self.lanes and not step.window else 2.0
+        unmasked = not self.machine.has("avx512") and min(src.itemsize, dst.itemsize) < 4
+        tails = runs * (n % self.lanes) * (1 if step.window else 3) * unmasked
+        if step.window:
+            windows, rounds = self.windows(step.window)
+            rounds = min(windows * rounds, round(self.lanes * self.taps[W]) + 1)
+            picks = windows * step.window / self.lanes + 0.7 * rounds
+            return vectors * (picks + store) + steps * (5 + 2 * rounds / windows) + tails
+        load += 0.4 if n % self.lanes and W in step.axes else 0  # vectors straddle lines
+        if step.carried:
+            loads = self.taps[H] * min(self.taps[W], before[W] / after[W])
+            return vectors * (loads * load + 0.5 * self.taps[W] + store) + steps * (3 + loads + self.taps[W]) + tails
+        taps = math.prod(self.taps[axis] for axis in step.axes)
+        return vectors * (taps * load + store) + steps * (2 + taps) + tails
+
+    def can_stream(self, step: Pass) -> bool:
+        """Whether the last pass writes whole aligned vectors of the result."""
+        size = self.p.dst_type.itemsize
+        run = self.runs(step, self.whole)[1] * size
+        if step.window and size != self.p.sum_type.itemsize:
+            return False
+        return self.streams and (run % LINE == 0 or (W not in step.axes and run >= SHORTEST_UNALIGNED_STREAM))
+
+    def run_count(self, extents: Extents, whole: Extents, step: Pass) -> float:
+        d, h, w = extents
+        pieces = ceil_div(self.p.channels, step.carried * self.lanes) if step.carried else 1
+        short_pieces = d * h * w * pieces / 40 if pieces > 1 else 0
+        return short_pieces + (d * h if w < whole[W] or self.skips_rows else d if h < whole[H] else 1)
+
+    def rereading(self, step: Pass, before: Extents, after: Extents, dtype: DType) -> float:
+        """A row that serves several results comes from L2 again, unless it has stayed in L1."""
+        taps = math.prod(self.taps[axis] for axis in step.axes if axis != W)
+        row, written = self.nbytes(before[W:], dtype), self.nbytes(after[W:], dtype)
+        if D not in step.axes and taps * row + written <= 0.75 * self.machine.l1_bytes:
+            return 0
+        return max(taps * after[D] * after[H] - before[D] * before[H], 0) * row / LINE * L2.read
+
+    def moving(self, route: Route, sizes: list[Extents], number: int, buffers: Memory) -> float:
+        step, before, after = route[number], sizes[number], sizes[number + 1]
+        outside = MAIN if self.far else L3
+        if number == 0:
+            share = math.prod(min(1, self.taps[a] * after[a] / before[a]) for a in step.axes if a != W)
+            lines = self.nbytes(before, self.p.src_type) * share / LINE
+            cycles = lines * outside.read + self.run_count(before, self.source, step) * share * outside.run
+        else:
+            cycles = self.buffer_bytes(before) / LINE * buffers.read
+        cycles += self.rereading(step, before, after, self.p.sum_type if number else self.p.src_type)
+        if number < len(route) - 1:
+            return cycles + self.buffer_bytes(after) / LINE * buffers.write
+        outside = STREAMED if self.can_stream(step) else outside
+        lines = self.nbytes(after, self.p.dst_type) / LINE
+        return cycles + lines * outside.write + self.run_count(after, self.whole, step) * outside.run
+
+    def efforts(self, route: Route, sizes: list[Extents]) -> list[float]:
+        types = [self.p.src_type, *[self.p.sum_type] * (len(route) - 1), self.p.dst_type]
+        return [self.arithmetic(step, sizes[n], sizes[n + 1], types[n], types[n + 1]) for n, step in enumerate(route)]
+
+    def passes(self, route: Route, sizes: list[Extents], buffers: Memory) -> float:
+        """Within a pass, arithmetic and the moving of lines mostly overlap."""
+        pairs = [(effort, self.moving(route, sizes, n, buffers)) for n, effort in enumerate(self.efforts(route, sizes))]
+        return sum(max(pair) + 0.4 * min(pair) for pair in pairs)
+
+    def job(self, route: Route, tile: Extents) -> float:
+        sizes = self.extents(route, tile)
+        buffer_bytes = sum(map(self.buffer_bytes, sizes[1:-1]))
+        task = TASK_CYCLES + self.passes(route, sizes, L1 if buffer_bytes <= self.machine.l1_bytes / 2 else L2)
+        written = 0 if self.can_stream(route[-1]) else self.nbytes(tile, self.p.dst_type)
+        held = buffer_bytes + 2 * self.far * (self.nbytes(sizes[0], self.p.src_type) + written)  # with the next tile
+        task *= 1 + 0.3 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)
+        for step, after in zip(route, sizes[1:], strict=True):
+            task += CALL_CYCLES * (after[D] if W in step.axes and tile[H] < self.whole[H] else 1)
+            for axis in step.axes:
+                if not self.keeps(axis, tile[axis], step.window):
+                    spill = sum(self.table_bytes(axis, tile[axis], step.window)) / self.machine.l2_bytes
+                    task += tile[axis] * self.taps[axis] * TAP_WRITING_CYCLES * (1 + spill)
+        return task * (self.p.planes * math.prod(w / t for w, t in zip(self.whole, tile, strict=True)) + SPARE_TASKS)
