@@ -35,7 +35,7 @@ def test_every_conversion(src):
     values = guarded(awkward_values(src).reshape(8, 25))
     for dst in NATIVE:
         if (src, dst) != (S32, BF16):  # through float32, as in every kernel, it is rounded twice
-            check(values, dst, generated=F64 not in (src, dst) or {src, dst} <= {F32, F64})
+            check(values, dst, generated=F64 not in (src, dst) or {src, dst} <= {F32, F64, S32})
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)

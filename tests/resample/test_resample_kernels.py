@@ -59,7 +59,7 @@ def check_random_problems(seed, count):
     rng = np.random.default_rng(seed)
     for _ in range(count):
         layout, size, src_shape, dst_shape = random_problem(rng)
-        src_type = pick(rng, NATIVE + (F32, F32, U8, U8))
+        src_type = pick(rng, (*NATIVE, F32, F32, U8, U8))
         dst_type = pick(rng, NATIVE) if rng.random() < 0.25 else src_type
         side = pick(rng, ("start", "end"))
         x, out = guarded(data(rng, src_shape, src_type), side), poisoned(dst_shape, dst_type, side)

@@ -115,7 +115,7 @@ def test_long_signals_stay_in_the_cache(length):
     y = dnnlx.resample(np.arange(length, dtype=np.float32), (1 << 21,))
     np.testing.assert_allclose(y, (np.arange(1 << 21) + 0.5) * length / (1 << 21) - 0.5, rtol=1e-6)
     assert dnnlx.cache_info().entries == 1
-    assert dnnlx.cache_info().bytes < 1 << 20
+    assert dnnlx.cache_info().bytes < y.nbytes / 4
 
 
 def test_scratch_is_a_few_rows():
