@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from libcpp.string cimport string
 
 from .._core.dnnlx_jit cimport Kernel
@@ -7,6 +7,11 @@ from .moves cimport Box
 
 cdef enum:
     LONGEST_SIDE = 64  # inputs of a tile along one axis
+
+cdef enum:  # as the bits of a float32
+    HUGE = 0x6f000000  # 4e28: the transforms might overflow
+    TINY = 0x0f000000  # 6e-30: they might underflow
+    OUTLIER = 6 << 23  # a factor of 64
 
 
 cdef struct Side:
@@ -40,5 +45,9 @@ cdef class Tiler:
 
     cdef void first(self, const Box* box, Cursor* tile) noexcept nogil
     cdef bint next(self, const Box* box, Cursor* tile) noexcept nogil
+    cdef const char* locate(self, const char* src, const Cursor* tile, int64_t* table) noexcept nogil
     cdef bint transform(self, const char* src, const Cursor* tile, int64_t* table, char* to) noexcept nogil
     cdef void place(self, const Cursor* tile, const int64_t* steps, int64_t absent, int64_t* table) noexcept nogil
+
+
+cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, uint32_t least) noexcept nogil

@@ -10,11 +10,6 @@ from .._core.dtypes import BF16, F16, F32
 cdef enum:
     FLOAT32, BFLOAT16, FLOAT16, UNGUARDED
 
-# As the bits of a float32.
-cdef uint32_t HUGE = 0x6f000000  # 4e28: the transforms might overflow
-cdef uint32_t TINY = 0x0f000000  # 6e-30: they might underflow
-cdef uint32_t OUTLIER = 6 << 23  # a factor of 64
-
 
 @cython.final
 cdef class Tiler:
@@ -51,15 +46,13 @@ cdef class Tiler:
         tile.n += 1
         return tile.n < box.count[0]
 
-    cdef bint transform(self, const char* src, const Cursor* tile, int64_t* table, char* to) noexcept nogil:
-        """Transforms one tile of the window at `src`, with `table` as room. False if the guard refuses it."""
+    cdef const char* locate(self, const char* src, const Cursor* tile, int64_t* table) noexcept nogil:
+        """The tile's address in the window at `src`. Fills `table` with the offsets of its inputs from there."""
         cdef const Side* s = &tile.sides[0]
         cdef const char* zeros = self.zeros.data()
         cdef int64_t* entry = table
         cdef int64_t row, pixel = self.dilation[2] * self.src_strides[2]
         cdef int axis, z, y, x, low, high
-        cdef uint32_t magnitude = 0
-        cdef TransformArgs args
         src += self.origin_bytes + tile.n * self.n_bytes
         for axis in range(3):
             src += s[axis].start * self.stride[axis] * self.src_strides[axis]
@@ -70,6 +63,14 @@ cdef class Tiler:
                 for x in range(self.inputs[2]):
                     entry[x] = row + x * pixel if (low <= x) & (x < high) else zeros - src
                 entry += self.inputs[2]
+        return src
+
+    cdef bint transform(self, const char* src, const Cursor* tile, int64_t* table, char* to) noexcept nogil:
+        """Transforms one tile of the window at `src`, with `table` as room. False if the guard refuses it."""
+        cdef const Side* s = &tile.sides[0]
+        cdef uint32_t magnitude = 0
+        cdef TransformArgs args
+        src = self.locate(src, tile, table)
         args.src, args.src_offsets, args.n, args.magnitude = src, table, self.channels, &magnitude
         args.output = Output(to, NULL, 0, 0, 0)
         self.forward.native.call(&args)
@@ -104,7 +105,7 @@ cdef inline void start_side(Tiler t, const Box* box, int axis, int64_t start, Si
         side.high = min(side.high, steps_to_cover(t.src_size[axis] - first, t.dilation[axis]))
 
 
-cdef inline bint is_loud(Tiler t, const char* pixel, uint32_t least) noexcept nogil:
+cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, uint32_t least) noexcept nogil:
     """Whether a channel of the pixel is at least as large as the float32 with these bits."""
     cdef const uint32_t* singles = <const uint32_t*>pixel
     cdef const uint16_t* halves = <const uint16_t*>pixel
@@ -112,8 +113,8 @@ cdef inline bint is_loud(Tiler t, const char* pixel, uint32_t least) noexcept no
     cdef bint loud = False
     if t.kind != FLOAT32:
         least = least >> 16 if t.kind == BFLOAT16 else (max(least, 113u << 23) - (112u << 23)) >> 13
-    while c < t.channels and not loud:
-        for i in range(c, min(c + 8, t.channels)):  # some at a time, since a branch on each would often mispredict
+    while c < channels and not loud:
+        for i in range(c, min(c + 8, channels)):  # some at a time, since a branch on each would often mispredict
             loud |= (singles[i] & 0x7fffffffu if t.kind == FLOAT32 else halves[i] & 0x7fffu) >= least
         c += 8
     return loud
@@ -141,7 +142,7 @@ cdef bint is_even(Tiler t, const char* src, const int64_t* table, const Side* s,
         for y in range(count[1]):
             first = (anchors[0][z] * t.inputs[1] + anchors[1][y]) * t.inputs[2]
             for x in range(count[2]):
-                settled = settled and is_loud(t, src + table[first + anchors[2][x]], least)
+                settled = settled and is_loud(t, src + table[first + anchors[2][x]], t.channels, least)
     if settled:
         return True
     for z in range(s[0].outputs):
@@ -158,6 +159,6 @@ cdef bint window_is_loud(Tiler t, const char* src, const int64_t* table, uint32_
     for z in range(t.taps[0]):
         for y in range(t.taps[1]):
             for x in range(t.taps[2]):
-                if is_loud(t, src + table[(z * t.inputs[1] + y) * t.inputs[2] + x], least):
+                if is_loud(t, src + table[(z * t.inputs[1] + y) * t.inputs[2] + x], t.channels, least):
                     return True
     return False

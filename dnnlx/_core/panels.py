@@ -37,11 +37,13 @@ def even_part(total: int, most: int, unit: int = 1) -> int:
 
 
 @cache
-def _interleaving(group: int) -> TransformAxis:
+def interleaving(group: int) -> TransformSpec:
+    """Joins an element from each of `group` rows into one 32-bit word."""
     word = read(0, True)
     for member in range(1, group):
         word = word + (read(member, True) << 32 // group * member)
-    return TransformAxis(group, 1, lower([word]))
+    axis = TransformAxis(group, 1, lower([word]))
+    return TransformSpec(U8 if group == 4 else U16, (axis,), 0, 1, plain_store(S32, S32, 0), ragged=True)
 
 
 class Panels(NamedTuple):
@@ -139,8 +141,7 @@ class Panels(NamedTuple):
             return TransformSpec(self.dtype, self.transform, 0, stride, store, measure=not is_integer(self.dtype))
         if self.group == 1:
             return None
-        unsigned = U8 if self.group == 4 else U16
-        return TransformSpec(unsigned, (_interleaving(self.group),), 0, 1, plain_store(S32, S32, 0), ragged=True)
+        return interleaving(self.group)
 
     def survey_spec(self) -> BrgemmSpec | None:
         """One row of A, the same at every k, times a panel."""
