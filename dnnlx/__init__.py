@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import post
 from ._conv.descriptors import ConvBackwardDataDesc, ConvDesc, ConvTransposeDesc
+from ._conv.gradient.descriptor import ConvBackwardWeightsDesc
+from ._conv.gradient.primitives import ConvBackwardWeights, conv_backward_weights
 from ._conv.primitives import Conv, ConvBackwardData, conv, conv_backward_data, conv_transpose
 from ._core import verbose as _verbose
 from ._core.arrays import TensorDesc, Weights
@@ -38,6 +40,8 @@ __all__ = [
     "Conv",
     "ConvBackwardData",
     "ConvBackwardDataDesc",
+    "ConvBackwardWeights",
+    "ConvBackwardWeightsDesc",
     "ConvDesc",
     "ConvTransposeDesc",
     "Lrn",
@@ -62,6 +66,7 @@ __all__ = [
     "cache_info",
     "conv",
     "conv_backward_data",
+    "conv_backward_weights",
     "conv_transpose",
     "flush_denormals",
     "get_include",

@@ -50,6 +50,8 @@ class ConvBackwardDataDesc(ProductDesc):
     def __init__(
         self, dy: Tensor, w: Tensor, x_shape: Sequence[int], bias: Tensor | None = None, **options: Unpack[Options]
     ) -> None: ...
+    @staticmethod
+    def of(forward: ConvDesc) -> ConvBackwardDataDesc: ...
 
 class ConvTransposeDesc(ProductDesc):
     def __init__(

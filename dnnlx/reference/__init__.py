@@ -13,7 +13,7 @@ with an oracle for each primitive, which gives the sums; `frame` and `epilogue` 
         return answer(pool_sums, PoolDesc(x, size, out=out, **options), x, out=out)
 """
 
-from .convolution import conv, conv_backward_data, conv_transpose
+from .convolution import conv, conv_backward_data, conv_backward_weights, conv_transpose
 from .gemm import brdgmm, brgemm, matmul
 from .normalization import lrn, lrn_backward
 from .pooling import pool, pool_backward
@@ -27,6 +27,7 @@ __all__ = [
     "brgemm",
     "conv",
     "conv_backward_data",
+    "conv_backward_weights",
     "conv_transpose",
     "lrn",
     "lrn_backward",

@@ -8,6 +8,8 @@ import math
 import numpy as np
 
 from .._conv.descriptors import ConvBackwardDataDesc, ConvDesc, ConvTransposeDesc
+from .._conv.gradient.descriptor import ConvBackwardWeightsDesc
+from .._conv.gradient.primitives import ConvBackwardWeights
 from .._conv.primitives import Conv, ConvBackwardData
 from .._core.layout import triple
 from .frame import Sums, answer, largest, oracle, planes, widened
@@ -84,15 +86,16 @@ def product_sums(call):
     return Sums(values, g.layout, magnitude=largest(src) * largest(w))
 
 
-def weight_sums(g, x, dy):
-    """dw and dbias in float64, for a `Geometry`, and the magnitudes of their terms."""
+@oracle(ConvBackwardWeights)
+def weight_sums(call):
+    g, (x, dy) = call.desc.geometry, call.inputs
     x, dy = by_pixel(x, g, g.ic, g.x_size), by_pixel(dy, g, g.oc, g.y_size)
     dw = np.zeros((math.prod(g.kernel), g.groups, g.oc // g.groups, g.ic // g.groups))
     for tap, (y_pixels, x_pixels) in enumerate(meetings(g)):
         add_outer_products(dw[tap], dy, y_pixels, x, x_pixels)
     return [
         Sums(np.moveaxis(dw, 0, -1).reshape(g.w_shape), magnitude=largest(x) * largest(dy)),
-        Sums(dy.sum(axis=(0, 1)).reshape(g.oc), magnitude=largest(dy)),
+        Sums(dy.sum(axis=(0, 1)).reshape(g.oc), epilogue=call.desc.bias_epilogue, magnitude=largest(dy)),
     ]
 
 
@@ -110,3 +113,8 @@ def conv_backward_data(dy, w, x_shape, bias=None, *, out=None, **options):
 def conv_transpose(x, w, bias=None, *, out=None, **options):
     """As `dnnlx.conv_transpose`."""
     return answer(product_sums, ConvTransposeDesc(x, w, bias, out=out, **options), x, w, bias=bias, out=out)
+
+
+def conv_backward_weights(x, dy, w_shape, *, out=None, **options):
+    """As `dnnlx.conv_backward_weights`."""
+    return answer(weight_sums, ConvBackwardWeightsDesc(x, dy, w_shape, out=out, **options), x, dy, out=out)

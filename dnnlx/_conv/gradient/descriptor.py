@@ -1,0 +1,79 @@
+"""The descriptor of the weight gradient."""
+
+from typing import Any
+
+from ..._core import checks
+from ..._core.arrays import TensorDesc
+from ..._core.dtypes import FLOATS, S32, product_types
+from ..._core.epilogue import Epilogue, Result
+from ..._core.primitive import Descriptor
+from ..descriptors import ConvBackwardDataDesc, ConvDesc
+from ..geometry import ALGORITHMS, check_gradient, forward_geometry
+
+
+def as_pair(out: Any) -> tuple[Any, Any]:
+    if out is None:
+        return None, None
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        came = f"{len(out)} items" if isinstance(out, (tuple, list)) else type(out).__name__
+        raise TypeError(f"out must be a pair (dw, dbias), either of which may be None; got {came}")
+    return out[0], out[1]
+
+
+class ConvBackwardWeightsDesc(Descriptor):
+    """A weight gradient. Takes the arguments of `conv_backward_weights`, with a `TensorDesc` or array for each tensor.
+
+    `epilogue` describes dw, and `bias_epilogue` dbias.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        dy: Any,
+        w_shape: Any,
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        algorithm: str = "auto",
+        layout: str | None = None,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> None:
+        self._begin()
+        x, dy, w_shape = TensorDesc.of(x, "x"), TensorDesc.of(dy, "dy"), checks.shape(w_shape, "w_shape")
+        g = forward_geometry(x.shape, w_shape, stride, padding, dilation, groups, layout)
+        check_gradient(g, dy)
+        sums = product_types(x.dtype, dy.dtype)[0]
+        sums = FLOATS[0] if sums == S32 else sums
+        results = Result(w_shape, tuple(range(len(w_shape))), g.oc, 0), Result((g.oc,), (0,), g.oc, 0)
+        dw, dbias = (Epilogue(r, sums, sums, dtype=dtype, out=o) for r, o in zip(results, as_pair(out), strict=True))
+        for result in (dw, dbias):
+            if result.dst.dtype not in FLOATS:
+                name = "out" if dtype is None else "dtype"
+                raise TypeError(f"{name} must be one of {', '.join(map(str, FLOATS))}; got {result.dst.dtype}")
+        algorithm = checks.choice(algorithm, "algorithm", ALGORITHMS)
+        vars(self).update(geometry=g, bias_epilogue=dbias)
+        same_type = dw.dst.dtype if dw.dst.dtype == dbias.dst.dtype else None
+        outs = (dw.out, dbias.out) if dw.out or dbias.out else None
+        self._end(
+            dw,
+            x=x,
+            dy=dy,
+            w_shape=w_shape,
+            padding=g.padding,
+            **g.options(),
+            algorithm=algorithm,
+            dtype=same_type,
+            out=outs,
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a descriptor cannot be changed")
+
+    @classmethod
+    def of(cls, forward: ConvDesc) -> "ConvBackwardWeightsDesc":
+        """The gradient of `forward`'s sums: its bias, post-ops and scales play no part."""
+        g, dy = forward.geometry, ConvBackwardDataDesc.of(forward).src
+        return cls(forward.src, dy, g.w_shape, padding=g.padding, **g.options(), algorithm=forward.algorithm)

@@ -1,0 +1,200 @@
+"""Winograd's minimal filters, transposed: F(3, 4) where the forward pass has F(4, 3).
+
+A task transforms a box's tiles of x and of dy, sums their products over the tiles at each point, and transforms that
+sum back into taps.
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from ..._core import kernels
+from ..._core.dtypes import F32
+from ..._core.kernels import BrgemmSpec, Dot, TransformSpec, plain_store, tile_rows
+from ..._core.panels import ceil_div, round_up
+from .. import staging
+from ..problem import Box, Problem
+from ..request import CALL, Request
+from ..tiles import Tiler
+from ..toom_cook import POINTS, Filter, Matrix, minimal_filter
+from ..winograd import MOST_POINTS, Sizes
+from ..winograd import _axes as transform_axes
+from ..winograd import _transform_cycles as transform_cycles
+from . import split
+from .split import Plan, Sums, dy_problem
+from .winograd_core import WinogradCore
+
+LARGEST_ERROR = 60  # times that of a direct sum over as many tiles
+TILE_COUNTS = (24, 32, 48, 64, 96, 128, 192)  # in a box
+LARGEST_SCRATCH = 5 << 20
+
+
+class Axis(NamedTuple):
+    """taps = back @ m, where m[k] sums (x_rows @ x)[i] * (dy_rows @ dy)[j] over the pairs (i, j) of terms[k]."""
+
+    x_rows: Matrix
+    dy_rows: Matrix
+    back: Matrix
+    terms: tuple[tuple[tuple[int, int], ...], ...]
+    error: float
+
+
+class Detail(NamedTuple):
+    sizes: Sizes  # pixels of dy in a tile, along z, y and x
+    tiles: int  # in a box
+    rows: int  # input channels that are multiplied and transformed back at a time
+    block: int  # input channels that lie together in V
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    return tuple(zip(*matrix, strict=True))
+
+
+@cache
+def _axis(size: int, taps: int, stride: int) -> Axis:
+    """Equal rows for dy are computed once, and products that go back alike share a sum."""
+    forward = minimal_filter(size, taps, stride)
+    f = Filter(forward.inputs, _transposed(forward.outputs), _transposed(forward.weights))
+    dy_rows, columns = f.distinct_weights, forward.distinct_weights
+    terms = tuple(
+        tuple((i, dy_rows.index(f.weights[i])) for i, row in enumerate(forward.weights) if row == column)
+        for column in columns
+    )
+    return Axis(f.inputs, dy_rows, _transposed(columns), terms, f.error)
+
+
+def _axes(p: Problem, sizes: Sizes) -> list[Axis]:
+    return [_axis(*axis) for axis in zip(sizes, p.phases[0].kernel, p.stride, strict=True)]
+
+
+def _axis_sizes(taps: int, stride: int, dilation: int) -> range:
+    longest = ceil_div(taps, stride)
+    return range(1, 2 if longest < 2 or (stride > 1 and dilation > 1) else max(max(POINTS) + 2 - longest, 2))
+
+
+def _tile_sizes(p: Problem) -> list[Sizes]:
+    """The accurate enough tile sizes, roughly the fastest first."""
+    ranked = []
+    for sizes in product(*map(_axis_sizes, p.phases[0].kernel, p.stride, p.dilation)):
+        if max(sizes) > 1 and p.taps <= MOST_POINTS and all(map(operator.le, sizes, p.extent[1:])):
+            axes = _axes(p, sizes)
+            points = math.prod(len(axis.x_rows) for axis in axes)
+            if math.prod(axis.error for axis in axes) <= LARGEST_ERROR and points <= MOST_POINTS:
+                ranked.append((points * (_tiles(p, p.extent, sizes) + 8), sizes))
+    return [sizes for _, sizes in sorted(ranked)]
+
+
+def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
+    p, axes, vectors, l2 = r.problem, _axes(r.problem, sizes), sums.panel // r.lanes, r.machine.l2_bytes
+    inputs, taps = [len(a.x_rows[0]) for a in axes], list(p.phases[0].kernel)
+    v, u, m = ([len(getattr(a, name)) for a in axes] for name in ("x_rows", "dy_rows", "terms"))
+    x_vector, dy_vector = transform_cycles(inputs, v), transform_cycles(list(sizes), u) + math.prod(sizes)
+    back_vector = transform_cycles(m, taps) + p.taps
+    v_points, u_points, m_points = map(math.prod, (v, u, m))
+    n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
+    for box in dict.fromkeys(r.fit(tiles * math.prod(sizes), (n, z, y, x)) for tiles in TILE_COUNTS):
+        tiles, all_tiles = (_tiles(p, extent, sizes) for extent in (box, p.extent))
+        for part in split.parts(sums, r.lanes, 256):
+            oc, rows = part.oc(sums), min(part.ic, 16 if vectors > 2 else 32)
+            block = min(round_up(part.ic, 16), 64)
+            v_bytes, u_bytes = 4 * tiles * v_points * part.ic, 4 * tiles * u_points * oc
+            m_bytes, u_panel_bytes = 4 * m_points * rows * sums.panel, u_bytes / part.panels
+            if v_bytes + u_bytes > LARGEST_SCRATCH:
+                continue
+            per_tile = ceil_div(part.ic, r.lanes) * x_vector + ceil_div(oc, r.lanes) * dy_vector
+            per_tile += 3 * math.prod(inputs) + (3 + ceil_div(part.ic, block) + 2 * part.panels) * CALL
+            multiply = m_points * r.gemm_cycles(Dot.F32, rows, vectors, tiles * v_points / m_points, 1.2)
+            blocks = part.ic / rows * oc / sums.widths[0]
+            cycles = tiles * per_tile + blocks * (multiply + rows * vectors * back_vector)
+            # What does not stay in L2 is written out, and read back for each use.
+            spilled = _spill(v_bytes + u_bytes + m_bytes + 4 * p.taps * part.ic * oc, l2)
+            traffic = spilled * (v_bytes * (1 + part.panels) + 2 * u_bytes)
+            traffic += _spill(u_panel_bytes + m_bytes + v_bytes * rows / part.ic, l2) * u_panel_bytes * blocks
+            cycles = (cycles + traffic * 0.02) * part.groups
+            windows = []
+            for q, channels in zip((p, dy_problem(p)), part.channels(sums), strict=True):
+                base = staging.in_place(q)
+                windows.append(
+                    base if q.src.channels_last else staging.staged(base, box, F32, channels, False, False, False)
+                )
+                cycles += split.fetch_cycles(r, q, box, windows[-1], channels)
+            if split.fits(*windows):
+                cycles *= (0.8 * all_tiles / tiles + 0.2 * r.boxes(box)) * part.count(sums)
+                name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
+                yield Plan(
+                    name,
+                    box,
+                    windows[0],
+                    windows[1],
+                    sums,
+                    part,
+                    _core,
+                    Detail(sizes, tiles, rows, block),
+                    True,
+                    cycles,
+                )
+
+
+def _spill(nbytes: float, cache_bytes: int) -> float:
+    return min(max(nbytes / cache_bytes - 0.7, 0), 1)
+
+
+def _tiles(p: Problem, box: Box, sizes: Sizes) -> int:
+    counts = (c // (s * d) * d + min(c % (s * d), d) for c, s, d in zip(box[1:], sizes, p.dilation, strict=True))
+    return box[0] * math.prod(counts)
+
+
+def candidates(r: Request) -> Iterator[Plan]:
+    p = r.problem
+    if r.sums != F32:
+        return
+    merge = split.merges(p, r.lanes)[-1]
+    ic, oc = merge * p.ic, merge * p.oc
+    sums = Sums(F32, p.groups // merge, ic, oc, p.taps, split.panel_vectors(r, 48, oc) * r.lanes, merge)
+    for sizes in _tile_sizes(p)[:3]:
+        yield from _plans(r, sums, sizes)
+
+
+def _core(r: Request, plan: Plan) -> WinogradCore:
+    p, sums, part, (sizes, tiles, rows, block) = r.problem, plan.sums, plan.part, plan.detail
+    axes, panel = _axes(p, sizes), sums.panel
+
+    # V[block][point][tile][ic], U[panel][point][tile][oc] and M[point][ic][oc]. An odd number of cache lines between
+    # points spreads them over L1.
+    v_point, u_point, m_point = ((ceil_div(size, 16) | 1) * 16 for size in (tiles * block, tiles * panel, rows * panel))
+    v, u = ([len(getattr(axis, name)) for axis in axes] for name in ("x_rows", "dy_rows"))
+    terms = [
+        [
+            (((z[0] * v[1] + y[0]) * v[2] + x[0]) * 4 * v_point, ((z[1] * u[1] + y[1]) * u[2] + x[1]) * 4 * u_point)
+            for z, y, x in product(*point)
+        ]
+        for point in product(*(axis.terms for axis in axes))
+    ]
+
+    def transform(image: staging.Image, matrices: list[Matrix], stride: int, channels: int) -> TransformSpec:
+        store = plain_store(F32, F32, 0)
+        return TransformSpec(image.dtype, transform_axes(r, matrices), 0, stride, store, channels % r.lanes != 0, True)
+
+    forward = transform(plan.x.image, [axis.x_rows for axis in axes], v_point, math.gcd(sums.ic, part.ic))
+    dy_forward = transform(plan.dy.image, [axis.dy_rows for axis in axes], u_point, sums.oc)
+    total = transform(plan.dy.image, [((1.0,) * size,) for size in sizes], 1, sums.oc)._replace(measure=False)
+    back = TransformSpec(F32, transform_axes(r, [a.back for a in axes]), 4 * m_point, sums.ic * panel, sums.adding())
+    tall = min(tile_rows(r.machine, Dot.F32, panel // r.lanes), rows)
+    store = plain_store(F32, F32, panel)
+    multiply = BrgemmSpec(Dot.F32, 0, panel, 0, tall, panel, 4, 4 * block, 4 * panel, 0, store, offsets=True)
+    specs = [total, back, *(multiply._replace(n=width) for width in sums.widths)]
+    specs += [sums.column_sum(Dot.F32, width, 4 * panel, False) for width in sums.widths]
+    tilers = [
+        Tiler(
+            q._replace(groups=1, src=q.src._replace(channels=channels)), window, q.phases[0], sizes, kernels.make(spec)
+        )
+        for q, window, channels, spec in (
+            (p, plan.x, part.ic, forward),
+            (dy_problem(p), plan.dy, part.oc(sums), dy_forward),
+        )
+    ]
+    strides = (4 * v_point * math.prod(v), 4 * u_point, 4 * u_point * (math.prod(u) + 1), 4 * m_point)
+    return WinogradCore(plan, *tilers, list(map(kernels.make, specs)), terms, strides)

@@ -1,0 +1,6 @@
+from typing import Any
+
+from .cores import Core
+
+class WinogradCore(Core):
+    def __init__(self, *arguments: Any) -> None: ...
