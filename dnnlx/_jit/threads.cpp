@@ -33,6 +33,7 @@ constexpr double THREAD_SHARE = 1200;  // nanoseconds of work that repay handing
 constexpr double CLAIM_SHARE = 500;    // nanoseconds of work that repay an atomic claim
 constexpr int PATIENT_TURNS = 20000;   // of the caller's wait: about a millisecond
 constexpr int FOLLOWERS = 4;           // that each thread wakes
+constexpr int CONTEXT_LINES = 3;       // of a job's context, that a worker is likely to read
 constexpr size_t HUGE_PAGE = 2 << 20;
 
 #if defined(__x86_64__)
@@ -97,6 +98,7 @@ struct Work {
             while (share.next.load(std::memory_order_relaxed) < share.end) {
                 const int64_t first = share.next.fetch_add(chunk, std::memory_order_relaxed);
                 const int64_t last = std::min(first + chunk, share.end);
+                if (last == share.end) __builtin_prefetch(shares[(thread + t + 1) % threads]);
                 for (int64_t i = first; i < last; ++i) job.task(job.context, i, scratch.data());
                 if (!polls || Clock::now() < next_poll) continue;
                 if (const Outcome outcome = poll(); outcome != FINISHED) {
@@ -151,6 +153,7 @@ class Pool {
         work.shares = shares_.data();
         work.deal();
         work_ = work;
+        context_.store(work.job.context, std::memory_order_relaxed);
         needed_.store(work.threads, std::memory_order_relaxed);
         ++epoch_;
         wake_followers(0);
@@ -191,6 +194,15 @@ class Pool {
         }
     }
 
+    // The caller has just written all these lines. Asked for together, they cost one trip between cores, not one each.
+    void fetch_job(const Worker& self) const {
+        const auto context = reinterpret_cast<uintptr_t>(context_.load(std::memory_order_relaxed));
+        for (int line = 0; line < CONTEXT_LINES; ++line)
+            __builtin_prefetch(reinterpret_cast<void*>(context + 64 * line));
+        __builtin_prefetch(&work_.flush);
+        __builtin_prefetch(&self.share);
+    }
+
     void serve(int thread, Worker* self) {
         sigset_t asynchronous;
         sigfillset(&asynchronous);
@@ -198,6 +210,7 @@ class Pool {
         pthread_sigmask(SIG_BLOCK, &asynchronous, nullptr);
         for (uint64_t seen = 0;;) {
             seen = await_job(thread, *self, seen);
+            fetch_job(*self);
             ++inside_;
             // The caller cannot leave while a worker is inside, and a late worker finds the epoch changed.
             if (epoch_ == seen && thread < work_.threads) {
@@ -228,6 +241,7 @@ class Pool {
 
     alignas(128) std::atomic<uint64_t> epoch_{0};  // odd while a job is open
     std::atomic<int> needed_{0};                   // threads; unlike work_, it may be read at any time
+    std::atomic<const void*> context_{nullptr};
     const int cores_ = count_cores();
     Work work_{};
     alignas(128) std::atomic<int> inside_{0};
