@@ -14,9 +14,11 @@ LONGEST_RUN = 1024  # steps added one after another; a longer sum has two levels
 MOST_TERMS = 128  # in one kernel call; as in driver.pxd
 FOLD_SUMS = 12  # about as many as a folded tile holds
 FOLD_CYCLES = 20  # to start and end one
+STREAMS = 16  # rows that hardware prefetchers follow at once
+FAR_ROW_CYCLES = 30  # until they do
 TASK_CYCLES = 80
 FAR_BYTE_CYCLES = 1 / 64  # what a byte from beyond L2 costs after prefetching has hidden the rest
-MERGE_CYCLES = 12  # for each vector of a slice's sums, which another core may have written
+MERGE_CYCLES = 36  # for each vector of a slice's sums, which another core may have written
 THREAD_CYCLES = 4000  # the least work worth a thread
 # Plans never see the thread count, so they weigh the core time that several counts would take.
 THREAD_WEIGHTS = ((1, 1), (2, 1), (8, 0.04), (64, 0.005))
@@ -41,6 +43,8 @@ class Work(NamedTuple):
     deepest: int  # the most steps in one kernel call
     a_staging: float  # cycles for each vector; 0 if the operand is read in place
     b_staging: float
+    b_row_cycles: float  # to start reading a row of B that lies far from the last
+    dst_row_cycles: float
     may_slice: bool
     diagonal: bool
 
@@ -114,9 +118,11 @@ def _sizes(total: int, unit: int) -> list[int]:
 
 def _cut_sum(work: Work, slices: int) -> tuple[int, int]:
     """The depth and the terms of a kernel call."""
-    depth = even_part(work.steps, min(work.deepest, ceil_div(work.steps, ceil_div(slices, work.batch))))
-    if depth < work.steps:
+    most = min(work.deepest, ceil_div(work.steps, ceil_div(slices, work.batch)))
+    depth = even_part(work.steps, most, work.tile.fold)
+    if max(depth, most) < work.steps:
         return depth, 1
+    depth = work.steps
     return depth, even_part(ceil_div(work.batch, slices), min(work.deepest // depth, MOST_TERMS))
 
 
@@ -135,8 +141,9 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
         return float("inf")
     passes = 1 if a_fits or work.diagonal else ceil_div(columns, work.tile.columns)
     far = (a_vectors * passes + vectors) * machine.vector_bytes * FAR_BYTE_CYCLES
-    staging = a_vectors * work.a_staging + vectors * work.b_staging
+    staging = a_vectors * work.a_staging + vectors * work.b_staging + work.b_row_cycles
     endings = rows * vectors * (calls + MERGE_CYCLES * (slices > 1))
+    endings += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > STREAMS else 1)
     return TASK_CYCLES + endings + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
 
 

@@ -31,6 +31,7 @@ cdef struct Loops:
     Side a, b
     int64_t m, k, group, width, row_stride
     int64_t depth, pieces  # k is cut into `pieces` of `depth` elements
+    int64_t rows_at_once  # of B, while it is staged
     int64_t terms  # in one kernel call
     int64_t slices  # of the sum, which different tasks take
     int64_t run  # matrices of the stack in one task

@@ -223,9 +223,9 @@ cdef void find_terms(Driver driver, const Call* call, const Block* block, Chunk*
     cdef const Loops* loops = &driver.loops
     cdef int64_t along_a = block.columns.first if loops.diagonal else chunk.k, i
     cdef const char* a_base = block.a + block.rows.offset + along_a * loops.a.k_stride
-    cdef const char* b_base = block.b + (0 if loops.b.staged_bytes else block.columns.offset + chunk.k * loops.b.k_stride)
+    cdef int64_t b_offset = 0 if loops.b.staged_bytes else block.columns.offset + chunk.k * loops.b.k_stride
     list_terms(call, loops.swapped, a_base, chunk.term, chunk.terms, chunk.offsets)
-    list_terms(call, not loops.swapped, b_base, chunk.term, chunk.terms, chunk.offsets + 1)
+    list_terms(call, not loops.swapped, block.b + b_offset, chunk.term, chunk.terms, chunk.offsets + 1)
     for i in range(chunk.terms if loops.a.staged_bytes else 0):
         chunk.offsets[2 * i] = <uintptr_t>stage_a(driver, call, block, chunk, i, <char*>chunk.offsets[2 * i])
     for i in range(chunk.terms if loops.b.staged_bytes else 0):
@@ -267,7 +267,7 @@ cdef const char* stage_b(
     cdef int64_t row_bytes = loops.width * driver.packer.size
     cdef int64_t panel_bytes = row_bytes if loops.diagonal else loops.panel_bytes
     while k < chunk.depth:
-        depth = min(driver.packer.fetch_depth, chunk.depth - k)
+        depth = min(loops.rows_at_once, chunk.depth - k)
         for panel in range(panels):
             driver.packer.pack_block(
                 b, call.zero_point[not loops.swapped], first + panel, chunk.k + k, depth,
@@ -342,7 +342,8 @@ cdef void add_rows(
     else:
         args.a, args.b, args.offsets, args.batch, args.m = a, b, offsets, terms, bottom - top
         args.k = chunk.depth if loops.group == 1 else (chunk.depth + loops.group - 1) // loops.group
-        args.resume, args.suspend, args.prefetch, args.stack, args.output = resume, suspend, b, block.matrices, output
+        args.resume, args.suspend, args.stack, args.output = resume, suspend, block.matrices, output
+        args.prefetch = <const char*>offsets[1] + chunk.depth * loops.b.k_stride if terms else b
     cdef bint full = block.columns.count == loops.b.step
     if driver.streams and <uintptr_t>call.dst % 64 == 0:
         (<Kernel>(<void*>driver.full_streaming if full else <void*>driver.last_streaming)).native.call(arguments)

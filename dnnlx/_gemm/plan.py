@@ -24,16 +24,29 @@ from .._core.kernels import (
 )
 from .._core.panels import Panels, ceil_div, round_up
 from .._core.program import Value, lower, read
-from .blocking import LONGEST_RUN, WIDEST_TILE, Blocks, Tile, Work, choose_blocks, choose_tile, last_columns
+from .blocking import (
+    FAR_ROW_CYCLES,
+    LONGEST_RUN,
+    STREAMS,
+    WIDEST_TILE,
+    Blocks,
+    Tile,
+    Work,
+    choose_blocks,
+    choose_tile,
+    last_columns,
+)
 from .problem import Along, Problem
 
 C, COLUMN_SUMS, ZERO_POINT = range(3)  # the driver's operands of the epilogue; as in driver.pxd
 SHIFT = 128  # makes s8 data u8
 PACK_AHEAD_ROWS = 512  # from this many rows of A on, a plain B is packed once rather than by each task
-STREAMED_ROWS = 16  # of a wide B that is read in place: as many as hardware prefetchers follow
+PAIRING_ROWS = 5  # of A, that repay interleaving the rows of a plain bfloat16 B
 STACK_CYCLES = 20000  # of small matrices in one task
 MOST_UNROLLED = 16
 TINY_TEMPORARIES = 5  # registers
+LAST_CACHE_SHARE = 12  # times L2: what weights can expect to keep of the last cache
+FEW_TILES = 48
 PAGE = 4096
 
 
@@ -125,7 +138,7 @@ class Plan:
         self.lanes = machine.lanes(p.sums)
         self._orient()
         self._choose_arithmetic()
-        self.tiny_rows = self._tiny_rows()
+        self.tiny_rows, self.far_rows, self.far_dst = self._tiny_rows(), False, False
         if self.tiny_rows:
             self._choose_tiny()
         elif self.dst.size:
@@ -178,6 +191,8 @@ class Plan:
             offset = a.zero_point != Along.ABSENT or a.dtype == S8
             wide = b.zero_point != Along.ABSENT or a.zero_point == Along.K or (offset and p.skips_rows)
             self.dot = choose_dot(self.machine, a.dtype, b.dtype, p.sums, p.k, p.fpmath, wide)
+        if self.dot == Dot.BF16 and a.extent < PAIRING_ROWS and not self.weights:
+            self.dot = Dot.F32
         self.group = 1 if p.diagonal else self.dot.group
         self.steps = ceil_div(p.k, self.group)
         self.shift = SHIFT if self.dot == Dot.U8S8 and a.dtype == S8 else 0
@@ -230,21 +245,28 @@ class Plan:
             may_fold=self.stages_a or a.k_stride == 1,
         )
         room = self.machine.l2_bytes // 4
-        self.deepest = min(room // (self.tile.columns * size), LONGEST_RUN)
+        self.deepest = min(
+            room // (self.panel_width * size), LONGEST_RUN * (self.tile.fold if b.extent <= self.lanes else 1)
+        )
         depth = min(self.steps, self.deepest)
         if self.group == 1 and abs(a.k_stride) * depth * size > room and b.extent > 2 * self.tile.columns:
             self.stages_a = True
         readable_b = self.group == 1 and b.dtype == self.dot.b_dtype and b.line_stride == 1 and not b.zero_point
-        scattered = abs(b.k_stride) * depth * size > room and abs(b.k_stride) > self.tile.columns
+        scattered = (
+            abs(b.k_stride) * depth * b.dtype.itemsize * self.group > room and abs(b.k_stride) > self.tile.columns
+        )
         one_b = p.batch is None and not any(axis.b for axis in self.stack)
         if readable_b and not scattered and not (self.weights and b.extent > self.tile.columns):
             self.source = Source.IN_PLACE
         elif self.weights or (one_b and a.extent * self.copies >= PACK_AHEAD_ROWS):
             self.source = Source.PACKED
         elif readable_b and a.extent <= 2 * self.tile.rows:
-            self.source, self.deepest = Source.IN_PLACE, STREAMED_ROWS
+            self.source, self.deepest = Source.IN_PLACE, STREAMS
         else:
             self.source = Source.STAGED
+        self.far_rows = scattered and b.line_stride == 1 and self.source != Source.PACKED
+        if self.far_rows:  # shallow blocks can be wide
+            self.deepest = min(self.deepest, max(STREAMS, 4 * a.extent))
 
     @property
     def copies(self) -> int:
@@ -259,12 +281,22 @@ class Plan:
         p, a, b = self.problem, self.a, self.b
         a_staging = self.stages_a * self.group * (2 if a.k_stride == 1 else 5)
         b_staging = (self.source == Source.STAGED) * self.group * ((2 if b.line_stride == 1 else 5) + (self.group > 1))
+        self.far_dst = self.dst.nbytes > self.machine.l2_bytes and b.extent > 4 * self.tile.columns
         copies = self.copies * a.blocks * b.blocks
         work = Work(
             *(a.extent, b.extent, max(self.steps, 1), p.batch or 1, copies, self.lanes, self.tile, self.deepest),
-            *(a_staging, b_staging, not self.sums_columns, p.diagonal),
+            *(
+                a_staging,
+                b_staging,
+                self.far_rows * self.group * FAR_ROW_CYCLES,
+                self.far_dst * FAR_ROW_CYCLES,
+                not self.sums_columns,
+                p.diagonal,
+            ),
         )
         self.blocks = choose_blocks(self.machine, work)
+        if self._far_panels:
+            self.blocks = self.blocks._replace(rows=a.extent, columns=min(self.tile.columns, b.extent))
         self._follow_hints()
 
     def _follow_hints(self) -> None:
@@ -361,7 +393,13 @@ class Plan:
         return {
             **dict(a=a, b=b, m=p.m, k=p.k, group=self.group, width=self.panel_width, row_stride=self.row_stride),
             **dict(depth=blocks.depth * self.group, pieces=ceil_div(self.steps, blocks.depth), terms=blocks.terms),
-            **dict(slices=blocks.slices, run=self.run, stacked=self.stacked, tiny=bool(self.tiny_rows)),
+            **dict(
+                slices=blocks.slices,
+                run=self.run,
+                rows_at_once=STREAMS if self.far_rows else panels.fetch_depth if panels else 0,
+                stacked=self.stacked,
+                tiny=bool(self.tiny_rows),
+            ),
             **dict(rows_inside=order == "nm", swapped=self.swapped, diagonal=p.diagonal, a_row_bytes=self.a_row_bytes),
             **dict(compensates=self.compensates, sums_columns=self.sums_columns, staged_size=self.staged_type.itemsize),
             **dict(panel_bytes=self.staged_panel_bytes, partial_row_bytes=self.partial_row_bytes),
@@ -458,11 +496,24 @@ class Plan:
             return self.b.k_stride * size, self.tile.columns * size
         return panels.step_bytes, panels.panel_bytes if self.source == Source.PACKED else self.staged_panel_bytes
 
+    def _prefetch_lines(self) -> int:
+        """While a piece of a panel serves all row tiles, the next piece is fetched: these lines every four steps."""
+        tiles = ceil_div(self.blocks.rows, self.tile.rows)
+        return ceil_div(4 * self.tile.columns * self.problem.sums.itemsize // 64, tiles) if self._far_panels else 0
+
+    @property
+    def _far_panels(self) -> bool:
+        """Whether packed weights come from main memory, and the rows that share them are too few to hide that."""
+        tiles = ceil_div(self.a.extent, self.tile.rows)
+        large = self.b_form.size * self.dot.b_dtype.itemsize > LAST_CACHE_SHARE * self.machine.l2_bytes
+        plain = self.source == Source.PACKED and self.problem.batch is None and not self.stages_a
+        return plain and large and 1 < tiles <= FEW_TILES
+
     def kernel(self, n: int, stream: bool = False) -> BrgemmSpec | BrdgmmSpec | TinyGemmSpec:
         p, blocks, size = self.problem, self.blocks, self.problem.sums.itemsize
         m = 0 if p.skips_rows or p.masks_rows or self.a.extent % blocks.rows else blocks.rows
         partial_stride, epilogue = self.partial_row_bytes * self._suspends, self._epilogue(stream)
-        stack = {f"{name}_stack_stride": self.axes()[0][name] for name in ("a", "b", "dst")}
+        stack: dict[str, Any] = {f"{name}_stack_stride": self.axes()[0][name] for name in ("a", "b", "dst")}
         if self.tiny_rows:
             a, b = self.a, self.b
             strides = a.line_stride, a.k_stride, b.k_stride, b.line_stride
@@ -478,7 +529,8 @@ class Plan:
             b_padded=self._b_padded,
             offsets=True,
             partial_stride=partial_stride,
-            prefetch_dst=bool(p.hints.prefetch),
+            prefetch_dst=self.far_dst if p.hints.prefetch is None else p.hints.prefetch,
+            prefetch_lines=self._prefetch_lines(),
             batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
             fold=self.tile.fold if last_columns(n, self.lanes) == last_columns(self.b.extent, self.lanes) else 1,
             **(stack if self.stacked else {}),

@@ -34,7 +34,7 @@ class BrgemmHints(NamedTuple):
     block_rows: int | None = None  # of the part of the result that a thread takes at a time
     block_columns: int | None = None
     loop_order: str | None = None  # "mn" walks the blocks along rows, "nm" down columns
-    prefetch: bool | None = None  # the result, and packed weights
+    prefetch: bool | None = None  # the result and the operands that lie like it
     non_temporal: bool | None = None  # an aligned result bypasses the cache
     unroll_batch: int | None = None
 
