@@ -30,6 +30,7 @@ cdef class Weights:
     cdef object __weakref__
 
 
+cpdef bint on_gpu(object value) except -1
 cpdef cnp.ndarray as_array(object value, str name)
 cdef cnp.ndarray as_writable(object out, str name)
 cdef object as_operand(object value, str name)

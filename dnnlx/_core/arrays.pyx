@@ -10,6 +10,8 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 import math
 import operator
 import sys
+from functools import cache, partial
+from importlib import import_module
 
 import numpy as np
 
@@ -203,6 +205,7 @@ cdef class Weights:
     """An immutable copy of `w`, converted to `dtype`, that keeps its packed forms between calls."""
 
     def __cinit__(self, w, dtype=None):
+        w = gpu_package().to_host(w) if on_gpu(w) else w
         source = w.array if isinstance(w, Weights) else as_array(w, "w")
         given = TensorDesc.of(source, "w")
         stored = given.stored_as(None if dtype is None else real_dtype(dtype, "dtype"), range(given.ndim))
@@ -257,12 +260,26 @@ class DisguisedExporter:
         return self.source.__dlpack_device__()
 
 
+gpu_package = cache(partial(import_module, "dnnlx._gpu"))  # CPU calls never pay for importing it
+
+
+cpdef bint on_gpu(object value) except -1:
+    """Whether `value` is a PyTorch, CUDA or PyOpenCL array in a device's memory."""
+    if value is None or type(value) is cnp.ndarray or type(value) is Weights:
+        return False
+    if (is_cuda := getattr(value, "is_cuda", None)) is not None:
+        return is_cuda
+    return hasattr(type(value), "__cuda_array_interface__") or hasattr(value, "base_data")
+
+
 cpdef cnp.ndarray as_array(object value, str name):
     """A NumPy view of anything array-like."""
     if type(value) is cnp.ndarray:
         return <cnp.ndarray>value
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass {name}.filled(value) instead")
+    if on_gpu(value):
+        raise TypeError(f"{name} is on a GPU, but this call runs on the CPU; copy it to main memory")
     try:
         if isinstance(value, cnp.ndarray) or not hasattr(value, "__dlpack__"):
             array = np.asarray(value)

@@ -145,7 +145,7 @@ class Epilogue:
             elif isinstance(value, float):
                 self.slots.append(Slot(name, step, index, Reach.SCALAR, self.real, None))
             elif value is not None:
-                given = real_dtype(value.dtype, name)
+                given = TensorDesc.of(value, name).dtype
                 if index == 0 and given in BYTES and self.scaled and op.values[1] is None:
                     raise ValueError(
                         f"{name} has an 8-bit operand in a call with scales; give its scale= (1 if it has none)"

@@ -5,6 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t
 from libcpp.string cimport string
 
+import sys
 from collections import namedtuple
 from functools import partial
 
@@ -311,4 +312,6 @@ def cache_clear():
     global hits, misses, held
     hits = misses = held = 0
     entries.clear()
+    if gpu := sys.modules.get("dnnlx._gpu"):
+        gpu.cache_clear()
     dnnlx_jit.free_spare_memory()

@@ -7,7 +7,7 @@ from libcpp.string cimport string
 
 import numpy as np
 
-from .arrays cimport as_array, key_int, key_option
+from .arrays cimport as_array, key_int, key_option, on_gpu
 
 from .dtypes import F32, F64, S32, real_dtype
 
@@ -19,7 +19,7 @@ QUANT_FIELDS = ("src_scale", "src_zero_point", "weight_scale", "weight_zero_poin
 cdef int key_form(string& key, object value) except -1:
     cdef int axis
     if type(value) is not cnp.ndarray:
-        key.push_back(c"N" if value is None else c"f")
+        key.push_back(c"N" if value is None else c"f" if type(value) is float else c"G")  # G: on a GPU
         return 0
     key.push_back(c"A")
     key_int(key, cnp.PyArray_TYPE(<cnp.ndarray>value))
@@ -100,7 +100,10 @@ cpdef object checked_zero_point(object value, str name):
 
 def binary(str name, operand, scale, zero_point):
     """The post-op `name` on an operand. An array is not copied: each call reads it afresh."""
-    value = float(operand) if isinstance(operand, (int, float)) else as_array(operand, "operand")
+    if isinstance(operand, (int, float)):
+        value = float(operand)
+    else:
+        value = operand if on_gpu(operand) else as_array(operand, "operand")
     values = (value, checked_scale(scale, "scale"), checked_zero_point(zero_point, "zero_point"))
     return PostOp.__new__(PostOp, name, values, True)
 

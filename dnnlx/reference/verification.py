@@ -104,7 +104,8 @@ def observe(
     proceed: Callable[[], Any],
 ) -> Any:
     """The reference goes first, since `out` may overlap anything that it reads."""
-    function = next((ORACLES[cls] for cls in type(primitive).__mro__ if cls in ORACLES), None)
+    kind = getattr(primitive, "counterpart", type(primitive))
+    function = next((ORACLES[cls] for cls in kind.__mro__ if cls in ORACLES), None)
     if function is None:
         raise NotImplementedError(f"{type(primitive).__name__} has no reference to be verified against")
     fpmath = primitive.desc.arguments.get("fpmath")
