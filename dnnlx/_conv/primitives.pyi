@@ -32,16 +32,20 @@ class ConvBackwardData(Primitive):
         out: Any = None,
     ) -> NDArray[Any]: ...
 
+class CallOptions(Options, total=False):
+    device: Any
+    stream: Any
+
 def conv(
     x: ArrayLike,
     w: ArrayLike,
     bias: ArrayLike | None = None,
     *,
     padding_mode: PaddingMode = "zeros",
-    **options: Unpack[Options],
+    **options: Unpack[CallOptions],
 ) -> NDArray[Any]: ...
 def conv_backward_data(
-    dy: ArrayLike, w: ArrayLike, x_shape: Sequence[int], bias: ArrayLike | None = None, **options: Unpack[Options]
+    dy: ArrayLike, w: ArrayLike, x_shape: Sequence[int], bias: ArrayLike | None = None, **options: Unpack[CallOptions]
 ) -> NDArray[Any]: ...
 def conv_transpose(
     x: ArrayLike,
@@ -49,5 +53,5 @@ def conv_transpose(
     bias: ArrayLike | None = None,
     *,
     output_padding: int | Sequence[int] = 0,
-    **options: Unpack[Options],
+    **options: Unpack[CallOptions],
 ) -> NDArray[Any]: ...

@@ -9,12 +9,13 @@ from libcpp.vector cimport vector
 
 import numpy as np
 
-from .._core.arrays cimport Weights, as_array, as_operand, as_writable, data_of, key_array, key_option
+from .._core.arrays cimport Weights, as_array, as_operand, as_writable, data_of, key_array, key_option, on_gpu
 from .._core.primitive cimport Binding, Primitive, cached, remember
 from .._core.values cimport Quant, as_post_ops, key_values
 from .sweep cimport Call, Sweep
 
 from .._core import cpu, kernels
+from .._core.arrays import gpu_package
 from .._core.dtypes import S8, readable
 from .._core.epilogue import DRIVER_OPERANDS, Reach
 from .._core.kernels import Spread
@@ -188,34 +189,44 @@ cdef class ConvBackwardData(Product):
 
 cdef object dispatch(
     object descriptor, tuple own, src, w, bias, stride, padding, dilation, groups, algorithm, layout, post_ops, quant,
-    dtype, out, fpmath,
+    dtype, out, fpmath, device, stream,
 ):
     """`own` is the name and value of the one argument that only this function has."""
     cdef string key
     cdef Primitive primitive
+    cdef bint gpu = stream is not None or (
+        on_gpu(src) or on_gpu(w) or on_gpu(bias) or on_gpu(out) if device is None else str(device) != "cpu"
+    )
     key.reserve(192)
-    src, w = as_array(src, "dy" if descriptor is ConvBackwardDataDesc else "x"), as_operand(w, "w")
-    bias, post_ops = bias if bias is None else as_array(bias, "bias"), as_post_ops(post_ops)
-    target = out if out is None else as_writable(out, "out")
+    src = src if gpu and on_gpu(src) else as_array(src, "dy" if descriptor is ConvBackwardDataDesc else "x")
+    w = w if gpu and on_gpu(w) else as_operand(w, "w")
+    bias = bias if bias is None or gpu and on_gpu(bias) else as_array(bias, "bias")
+    target = out if out is None or gpu and on_gpu(out) else as_writable(out, "out")
+    post_ops = as_post_ops(post_ops)
     key.append(<char*>(b"conv" if descriptor is ConvDesc else b"dx" if descriptor is ConvBackwardDataDesc else b"convT"))
-    for array in (src, w, bias, target):
-        key_array(key, array)
     for option in (own[1], stride, padding, dilation, groups, algorithm, layout, dtype, fpmath):
         key_option(key, option)
     key_values(key, post_ops, quant)
-    primitive = cached(key)
-    if primitive is None:
-        desc = descriptor(
-            src, w, bias=bias, stride=stride, padding=padding, dilation=dilation, groups=groups, algorithm=algorithm,
-            layout=layout, post_ops=post_ops, quant=quant, dtype=dtype, out=target, fpmath=fpmath, **dict([own]),
-        )
-        primitive = remember(key, (Conv if descriptor is ConvDesc else ConvBackwardData)(desc))
+    if not gpu:
+        for array in (src, w, bias, target):
+            key_array(key, array)
+        if (primitive := cached(key)) is not None:
+            return primitive.run((src, w), bias, post_ops, quant, out)
+    options = {
+        own[0]: own[1], "stride": stride, "padding": padding, "dilation": dilation, "groups": groups,
+        "algorithm": algorithm, "layout": layout, "dtype": dtype, "fpmath": fpmath,
+    }
+    if gpu:
+        result = gpu_package().call(key, descriptor, options, [src, w, target, bias], post_ops, quant, device, stream)
+        return result if out is None else out
+    desc = descriptor(src, w, bias=bias, post_ops=post_ops, quant=quant, out=target, **options)
+    primitive = remember(key, (Conv if descriptor is ConvDesc else ConvBackwardData)(desc))
     return primitive.run((src, w), bias, post_ops, quant, out)
 
 
 def conv(
     x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1, algorithm="auto", padding_mode="zeros", layout=None,
-    post_ops=(), quant=None, dtype=None, out=None, fpmath="strict",
+    post_ops=(), quant=None, dtype=None, out=None, fpmath="strict", device=None, stream=None,
 ):
     """Cross-correlates `x` (N, IC, *spatial) with `w` (OC, IC / groups, *kernel), and applies the epilogue.
 
@@ -224,13 +235,13 @@ def conv(
     """
     return dispatch(
         ConvDesc, ("padding_mode", padding_mode), x, w, bias, stride, padding, dilation, groups, algorithm, layout,
-        post_ops, quant, dtype, out, fpmath,
+        post_ops, quant, dtype, out, fpmath, device, stream,
     )
 
 
 def conv_backward_data(
     dy, w, x_shape, bias=None, *, stride=1, padding=0, dilation=1, groups=1, algorithm="auto", layout=None, post_ops=(),
-    quant=None, dtype=None, out=None, fpmath="strict",
+    quant=None, dtype=None, out=None, fpmath="strict", device=None, stream=None,
 ):
     """The gradient of `conv(x, w)` with respect to `x`, given that of its result, and then the epilogue.
 
@@ -239,13 +250,13 @@ def conv_backward_data(
     """
     return dispatch(
         ConvBackwardDataDesc, ("x_shape", x_shape), dy, w, bias, stride, padding, dilation, groups, algorithm, layout,
-        post_ops, quant, dtype, out, fpmath,
+        post_ops, quant, dtype, out, fpmath, device, stream,
     )
 
 
 def conv_transpose(
     x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1, algorithm="auto", output_padding=0, layout=None,
-    post_ops=(), quant=None, dtype=None, out=None, fpmath="strict",
+    post_ops=(), quant=None, dtype=None, out=None, fpmath="strict", device=None, stream=None,
 ):
     """The transposed convolution of `x` (N, IC, *spatial) with `w` (IC, OC / groups, *kernel), and the epilogue.
 
@@ -254,5 +265,5 @@ def conv_transpose(
     """
     return dispatch(
         ConvTransposeDesc, ("output_padding", output_padding), x, w, bias, stride, padding, dilation, groups, algorithm,
-        layout, post_ops, quant, dtype, out, fpmath,
+        layout, post_ops, quant, dtype, out, fpmath, device, stream,
     )

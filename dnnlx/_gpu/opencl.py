@@ -1,0 +1,127 @@
+"""The OpenCL engine, through PyOpenCL."""
+
+import math
+import threading
+import warnings
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from .engine import Engine, Kernels, Launcher, Memory
+from .plan import Plan, Target
+from .source import PACK_THREADS, source
+
+Pointer = tuple[Any, int]
+
+
+class OpenClEngine(Engine):
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        nvidia = "cl_nv_device_attribute_query" in device.extensions
+        capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0
+        self.context, self.device = context, device
+        self.name = f"opencl:{all_devices().index(device)}" if device in all_devices() else "opencl"
+        # Compilers keep a little local memory for themselves.
+        shared = min(device.local_mem_size, 64 << 10) - 1024
+        self.target = Target(device.max_compute_units, shared, device.max_work_group_size, capability)
+        self.default_stream = cl.CommandQueue(context, device)
+        self.options = ["-w"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if "cl_khr_integer_dot_product" in device.extensions and device.version.startswith("OpenCL 3"):
+            self.options.append("-cl-std=CL3.0")
+
+    def __exit__(self, *error: object) -> None:
+        if isinstance(error[1], cl.MemoryError):
+            raise MemoryError(f"{self.name} is out of memory; free some arrays or use a smaller batch") from error[1]
+
+    def stream(self, given: Any) -> cl.CommandQueue:
+        if not isinstance(given, cl.CommandQueue):
+            raise TypeError(f"stream must be a pyopencl.CommandQueue, got {given!r}")
+        if given.context != self.context or given.device != self.device:
+            raise ValueError("stream must be a queue on the context and device of the call's PyOpenCL arrays")
+        if given.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+            raise ValueError("stream, or else the array's queue, must be an in-order queue")
+        return given
+
+    def build(self, plan: Plan) -> Kernels:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's driver always writes a log
+                program = cl.Program(self.context, source(plan)).build(self.options, [self.device])
+        except cl.RuntimeError as error:
+            raise RuntimeError(
+                f"{self.device.name} could not build {plan.name}; update its driver, or use another device:\n{error}"
+            ) from error
+
+        def launcher(name: str, blocks: int, threads: int) -> Launcher:
+            kernel, lock = cl.Kernel(program, name), threading.Lock()
+
+            def launch(queue: cl.CommandQueue, arguments: Sequence[Any]) -> None:
+                flat = [part for a in arguments for part in ((a[0], np.int64(a[1])) if type(a) is tuple else (a,))]
+                with lock:  # a kernel holds its arguments until it is enqueued
+                    kernel(queue, (blocks * threads,), (threads,), *flat)
+
+            return launch
+
+        return Kernels(launcher("pack", plan.slots, PACK_THREADS), launcher("convolve", plan.blocks, plan.threads))
+
+    def allocate(self, size: int, stream: Any = None) -> Memory:
+        if size > (most := self.device.max_mem_alloc_size):
+            raise MemoryError(f"{self.name} allows arrays of {most} bytes, but one needs {size}; use a smaller batch")
+        return Memory((cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1)), 0))
+
+    def moved(self, pointer: Pointer, distance: int) -> Pointer:
+        return pointer[0], pointer[1] + distance
+
+    def distance(self, start: Pointer, end: Pointer) -> float:
+        return end[1] - start[1] if start[0] is not None and start[0] == end[0] else math.inf
+
+    def copy(self, to: Pointer | np.ndarray, source: Pointer | np.ndarray, size: int, stream: Any) -> None:
+        if not size:
+            return
+        if isinstance(to, np.ndarray):
+            cl.enqueue_copy(stream, to.ravel("K").view("u1"), source[0], src_offset=source[1])
+        elif isinstance(source, np.ndarray):
+            cl.enqueue_copy(stream, to[0], source.ravel("K").view("u1"), dst_offset=to[1])
+        else:
+            cl.enqueue_copy(stream, to[0], source[0], byte_count=size, src_offset=source[1], dst_offset=to[1])
+
+    def synchronize(self, stream: cl.CommandQueue) -> None:
+        stream.finish()
+
+    def await_arrays(self, arrays: Sequence[Any], stream: cl.CommandQueue) -> None:
+        if events := [event for array in arrays if isinstance(array, Array) for event in array.events]:
+            cl.enqueue_barrier(stream, events)
+
+    def mark_written(self, array: Array, stream: cl.CommandQueue) -> None:
+        array.add_event(cl.enqueue_marker(stream))
+
+
+@cache
+def all_devices() -> list[cl.Device]:
+    """GPUs first."""
+    try:
+        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except cl.LogicError as error:
+        raise RuntimeError(f"no OpenCL device was found; install your GPU's OpenCL driver ({error})") from error
+    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
+
+
+def device_names() -> list[str]:
+    return [f"{device.name} ({device.platform.name})" for device in all_devices()]
+
+
+@lru_cache(16)
+def engine_on(context: cl.Context, device: cl.Device) -> OpenClEngine:
+    """For a context of the caller's."""
+    return OpenClEngine(context, device)
+
+
+@cache
+def engine(index: int) -> OpenClEngine:
+    device = all_devices()[index]
+    return OpenClEngine(cl.Context([device]), device)
