@@ -203,7 +203,7 @@ cdef object dispatch(
     bias = bias if bias is None or gpu and on_gpu(bias) else as_array(bias, "bias")
     target = out if out is None or gpu and on_gpu(out) else as_writable(out, "out")
     post_ops = as_post_ops(post_ops)
-    key.append(<char*>(b"conv" if descriptor is ConvDesc else b"dx" if descriptor is ConvBackwardDataDesc else b"convT"))
+    key.append(<char*>(b"conv" if descriptor is ConvDesc else b"dx" if descriptor is ConvBackwardDataDesc else b"cT"))
     for option in (own[1], stride, padding, dilation, groups, algorithm, layout, dtype, fpmath):
         key_option(key, option)
     key_values(key, post_ops, quant)
