@@ -26,8 +26,8 @@ def works():
     return (dnnlx.conv(x, w) == expected).all()
 
 def long_call():
-    "Minutes of work on little memory."
-    dnnlx.conv(np.ones((1, 1, 3000, 3000), np.float32), np.ones((1, 1, 1500, 1500), np.float32))
+    "Three million million operations, quickly planned."
+    dnnlx.conv(np.ones((4, 32, 512, 512), np.float32), np.ones((32, 32, 41, 41), np.float32), algorithm="direct")
 
 def within(handler):
     "Makes the long call, in which a signal arrives for this handler once the work is under way."
