@@ -303,6 +303,11 @@ cdef cnp.ndarray as_writable(object out, str name):
     return array
 
 
+def writable(out, str name):
+    """A NumPy view of `out`, for Python code."""
+    return as_writable(out, name)
+
+
 cdef object as_operand(object value, str name):
     """An ndarray, or the `Weights` or None that `value` is."""
     return value if value is None or type(value) is Weights else as_array(value, name)

@@ -12,6 +12,7 @@ from .program import Value, lower, read
 from .values import QUANT_FIELDS, PostOp, Quant
 
 MOST_POST_OPS = 32
+ADDRESS_SPACE = 2**47  # bytes; a larger result is refused before any time goes into planning it
 DRIVER_OPERANDS = 4  # the first operands of every kernel are left to its driver
 
 
@@ -82,6 +83,8 @@ class Epilogue:
         if products and default == S32 and (self.scaled or bias is not None or post_ops):
             default = F32
         self.dst = TensorDesc(result.shape, self._dst_dtype(dtype, default), (self.out or result).order)
+        if self.dst.nbytes >= ADDRESS_SPACE:
+            raise MemoryError(f"a result of shape {result.shape} is too large for memory")
         self.steps = tuple((op.name, op.has_operand, len(op.values)) for op in post_ops)
         self.slots: list[Slot] = []
         self._add_bias()

@@ -125,7 +125,9 @@ cdef class Primitive:
 
     def __init__(self, desc):
         if not isinstance(desc, self.descriptor):
-            raise TypeError(f"{type(self).__name__} is built from a {self.descriptor.__name__}, got {desc!r}")
+            kinds = self.descriptor if isinstance(self.descriptor, tuple) else (self.descriptor,)
+            names = " or ".join([kind.__name__ for kind in kinds])
+            raise TypeError(f"{type(self).__name__} is built from a {names}, got {desc!r}")
         if self.desc is not None:
             raise TypeError("a primitive cannot be changed")
         self.desc, self.kernels, self.isa = desc, set(), cpu.machine().isa
@@ -174,7 +176,7 @@ cdef class Primitive:
         """Appends the inputs in their forms. Returns how many of them, from the first, `out` must not even be."""
         cdef Py_ssize_t i
         for i in range(len(inputs)):
-            if type(inputs[i]) is Weights:
+            if type(inputs[i]) is Weights and self.names[i] == "w":
                 (<TensorDesc>self.inputs[i]).check((<Weights>inputs[i]).array, self.names[i])
                 arrays.append(inputs[i])
             else:

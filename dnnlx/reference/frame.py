@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.arrays import as_array
+from .._core.arrays import as_array, writable
 from .._core.epilogue import Epilogue
 from .._core.layout import Layout, triple
 from .._core.values import PostOp, Quant
@@ -90,7 +90,7 @@ class Pending:
         self.dst = self.epilogue.dst
         if out is None and (self.epilogue.needs_out or sums.written is not None):
             raise ValueError("out must be given: post.sum and row_mask keep what it holds")
-        self.previous = None if out is None else widened(out, self.dst.dtype)
+        self.previous = None if out is None else widened(writable(out, "out"), self.dst.dtype)
         values = np.asarray(sums.values)
         self.values = arranged(values, sums.layout, self.dst.shape) if sums.layout else values.reshape(self.dst.shape)
         self.steps: list[Step] = steps_of(
