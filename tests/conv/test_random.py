@@ -1,0 +1,120 @@
+"""Random convolutions against the reference. Every array touches an inaccessible page."""
+
+import zlib
+
+import numpy as np
+import pytest
+from helpers import assert_same, full_range, guarded, small_integers
+
+import dnnlx
+from dnnlx import Quant, post, reference
+from dnnlx._conv import plan
+from dnnlx._core import cpu
+
+from .cases import (
+    BYTE_PAIRS,
+    FLOAT_PAIRS,
+    MIXED_PAIRS,
+    exact_epilogue,
+    normal,
+    operands,
+    pick,
+    random_case,
+    zero_points,
+)
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name, so that each instruction set meets other cases."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def any_plan(isa, seed, rng, monkeypatch):
+    """For odd seeds, any candidate may win, on a CPU whose caches may be tiny: every plan must be right."""
+    if seed % 2 == 0:
+        return
+    monkeypatch.setattr(plan, "min", lambda *terms, key=None: pick(rng, *terms) if key else min(*terms), raising=False)
+    l1_bytes, l2_bytes = pick(rng, [(4 << 10, 16 << 10), (32 << 10, 256 << 10), (48 << 10, 2 << 20)])
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l1_bytes=l1_bytes, l2_bytes=l2_bytes))
+
+
+def assert_exact(case, src, w, out=None, algorithm="direct", **options):
+    outs = [None if out is None else guarded(out, case.side) for _ in range(2)]
+    print(case, src.dtype, w, options)
+    expected = case.run(reference, src, w, out=outs[0], **options)
+    assert_same(case.run(dnnlx, src, w, out=outs[1], algorithm=algorithm, **options), expected)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_small_integers_are_exact(any_plan, rng):
+    case, types = random_case(rng), pick(rng, FLOAT_PAIRS * 3 + MIXED_PAIRS)
+    assert_exact(case, *operands(rng, case, types, small_integers), fpmath=pick(rng, ["strict", "strict", "bf16"]))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_bytes_are_exact_over_their_whole_range(any_plan, rng):
+    case, types = random_case(rng), pick(rng, BYTE_PAIRS)
+    quant = pick(rng, [None, Quant(**zero_points(rng, case, types)), Quant(src_zero_point=rng.integers(-300, 300))])
+    assert_exact(case, *operands(rng, case, types, full_range), quant=quant, algorithm="auto")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_epilogues_are_exact(any_plan, rng):
+    case, types = random_case(rng, work=3e5), pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
+    options, out = exact_epilogue(rng, case, types)
+    assert_exact(case, *operands(rng, case, types, small_integers), out, **options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_large_problems_are_exact(any_plan, rng):
+    case, types = random_case(rng, channels=600, work=4e7), pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
+    assert_exact(case, *operands(rng, case, types, small_integers))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_winograd_keeps_the_promised_accuracy(any_plan, rng):
+    while True:
+        case, types = random_case(rng, kernels=(1, 2, 3, 3, 3, 3, 4, 5, 7)), pick(rng, FLOAT_PAIRS)
+        src, w = operands(rng, case, types, normal)
+        options, out = exact_epilogue(rng, case, types) if rng.random() < 0.5 else ({}, None)
+        print(case, src.dtype, w, options)
+        try:
+            with dnnlx.verify():
+                result = case.run(dnnlx, src, w, algorithm="winograd", out=out, **options)
+        except ValueError as error:
+            assert "algorithm 'winograd'" in str(error)
+        else:
+            assert np.isfinite(result.astype(np.float64)).all()
+            return
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_nan_and_inf_spoil_only_the_windows_that_hold_them(any_plan, rng):
+    def spotted(rng, shape, dtype):
+        values = normal(rng, shape, dtype)
+        values.flat[rng.integers(values.size, size=pick(rng, [0, 1, 2]))] = pick(rng, [np.nan, np.inf, -np.inf])
+        return values
+
+    case = random_case(rng)
+    src, w = operands(rng, case, pick(rng, FLOAT_PAIRS), spotted)
+    print(case, src.dtype, w)
+    with dnnlx.verify():
+        result = case.run(dnnlx, src, w, post_ops=pick(rng, [[], [post.relu()], [post.silu()]]))
+    assert result.dtype == src.dtype
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_equal_bits_at_any_thread_count(isa, seed, rng):
+    case = random_case(rng, channels=150, work=1e8)
+    src, w = operands(rng, case, pick(rng, FLOAT_PAIRS), normal)
+    before, results = dnnlx.get_num_threads(), set()
+    try:
+        for threads in (1, 2, 3, 5):
+            dnnlx.set_num_threads(threads)
+            dnnlx.cache_clear()
+            results.add(case.run(dnnlx, src, w).tobytes())
+    finally:
+        dnnlx.set_num_threads(before)
+    assert len(results) == 1, case
