@@ -39,6 +39,7 @@ cdef extern from * namespace "dnnlx":
     int64_t cache_bytes(int level)
     NativeKernel make_kernel(Isa, native.BrgemmSpec) except +
     NativeKernel make_kernel(Isa, native.BrdgmmSpec) except +
+    NativeKernel make_kernel(Isa, native.CorrelateSpec) except +
     NativeKernel make_kernel(Isa, native.PoolSpec) except +
     NativeKernel make_kernel(Isa, native.PoolRowsSpec) except +
     NativeKernel make_kernel(Isa, native.PoolBackwardSpec) except +
@@ -65,6 +66,8 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.BrgemmSpec>fields)
         elif family == "BrdgmmSpec":
             self.native = make_kernel(<Isa>isa, <native.BrdgmmSpec>fields)
+        elif family == "CorrelateSpec":
+            self.native = make_kernel(<Isa>isa, <native.CorrelateSpec>fields)
         elif family == "PoolSpec":
             self.native = make_kernel(<Isa>isa, <native.PoolSpec>fields)
         elif family == "PoolRowsSpec":

@@ -109,6 +109,31 @@ class BrdgmmSpec(NamedTuple):
     prefetch_distance: int = 0
 
 
+class CorrelateTap(NamedTuple):
+    offset: int
+    low: int
+    high: int
+
+
+class CorrelateSpec(NamedTuple):
+    a_type: DType
+    b_type: DType
+    sum_type: DType
+    pixels: int
+    bands: int
+    taps: tuple[CorrelateTap, ...]
+    a_row_stride: int
+    a_band_stride: int
+    a_pixel_stride: int
+    b_row_stride: int
+    b_pixel_stride: int
+    sum_band_stride: int
+    sum_tap_stride: int
+    ragged: bool
+    a_prefetch: int
+    b_prefetch: int
+
+
 class ReorderSpec(NamedTuple):
     src_type: DType
     row_stride: int

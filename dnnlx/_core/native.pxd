@@ -104,6 +104,30 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         Output output
 
 
+cdef extern from "dnnlx/correlate.hpp" namespace "dnnlx" nogil:
+    struct CorrelateTap:
+        int64_t offset, low, high
+
+    struct CorrelateSpec:
+        Type a_type, b_type, sum_type
+        int64_t pixels
+        int bands
+        vector[CorrelateTap] taps
+        int64_t a_row_stride, a_band_stride, a_pixel_stride, b_row_stride, b_pixel_stride
+        int64_t sum_band_stride, sum_tap_stride
+        flag ragged
+        int a_prefetch, b_prefetch
+
+    struct CorrelateArgs:
+        const char* a
+        const char* b
+        int64_t rows, n
+        char* sums
+        char* totals
+        const char* a_ahead
+        const char* b_ahead
+
+
 cdef extern from "dnnlx/reorder.hpp" namespace "dnnlx" nogil:
     struct ReorderSpec:
         Type src_type

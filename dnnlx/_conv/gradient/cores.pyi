@@ -10,3 +10,6 @@ class Pairer:
 
 class PairedCore(DirectCore):
     def pairing(self, *arguments: Any) -> PairedCore: ...
+
+class DepthwiseCore(Core):
+    def __init__(self, *arguments: Any) -> None: ...

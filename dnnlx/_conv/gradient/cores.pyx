@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 import numpy as np
 
 from ..._core.dnnlx_jit cimport Kernel
-from ..._core.native cimport BrgemmArgs, TransformArgs
+from ..._core.native cimport BrgemmArgs, CorrelateArgs, TransformArgs
 from ..moves cimport Held, Source
 
 from .. import staging
@@ -47,25 +47,33 @@ cdef inline int64_t clip(const Tap* tap, const Box* box, int axis, int64_t* low)
     return max(min(tap.high - box.first[axis], box.count[axis]) - low[0], 0)
 
 
-cdef class DirectCore(Core):
-    """One brgemm call for each tap and panel, whose batch is the rows of the box."""
+cdef class TapCore(Core):
+    """Reads the windows `x` and `dy` tap by tap."""
 
     cdef vector[Tap] taps[3]
     cdef int64_t x_steps[4]
     cdef int64_t dy_steps[4]
-    cdef int64_t run_length  # taps along x that one call covers
-    cdef string one
 
-    def __init__(self, sums, box, x, dy, taps, bint folds, dot, kernels):
+    def __init__(self, sums, x, dy, taps, kernels=()):
         Core.__init__(self, sums, kernels)
         for axis in range(3):
             for offset, low, high in taps[axis]:
                 self.taps[axis].push_back(Tap(offset, low, high))
-        self.x_steps = [step * self.size for step in x.steps]
-        self.dy_steps = [step * self.size for step in dy.steps]
+        self.x_steps = [step * x.image.dtype.itemsize for step in x.steps]
+        self.dy_steps = [step * dy.image.dtype.itemsize for step in dy.steps]
+        self.table_bytes = sizeof(Tap) * sum(map(len, taps))
+
+
+cdef class DirectCore(TapCore):
+    """One brgemm call for each tap and panel, whose batch is the rows of the box."""
+
+    cdef int64_t run_length  # taps along x that one call covers
+    cdef string one
+
+    def __init__(self, sums, box, x, dy, taps, bint folds, dot, kernels):
+        TapCore.__init__(self, sums, x, dy, taps, kernels)
         self.run_length, self.one = len(taps[2]) if folds else 1, np.ones(dot.group, dot.a_dtype).tobytes()
         self.scratch_bytes = (16 * box[0] * box[1] * box[2] + 63) // 64 * 64
-        self.table_bytes = sizeof(Tap) * sum(map(len, taps))
 
     cdef bint run(self, const Work* work) noexcept nogil:
         cdef BrgemmArgs args
@@ -90,9 +98,8 @@ cdef class DirectCore(Core):
         for n in range(work.box.count[0]):
             for z in range(z_low, z_low + depth):
                 for y in range(y_low, y_low + height):
-                    pair[0] = n * self.x_steps[0] + z * self.x_steps[1] + y * self.x_steps[2] if with_x else 0
-                    pair[0] += z_tap.offset + y_tap.offset
-                    pair[1] = n * self.dy_steps[0] + z * self.dy_steps[1] + y * self.dy_steps[2]
+                    pair[0] = dot(self.x_steps, n, z, y) + z_tap.offset + y_tap.offset if with_x else 0
+                    pair[1] = dot(self.dy_steps, n, z, y)
                     pair += 2
         return work.box.count[0] * depth * height
 
@@ -235,3 +242,63 @@ cdef class PairedCore(DirectCore):
             self.transposer.stage(paired.x, &paired.box, 0, work.ic, NULL, 0, &held, work.scratch + self.transposed_at)
             paired.x = work.scratch + self.transposed_at
         return DirectCore.run(self, &paired)
+
+
+@cython.final
+cdef class DepthwiseCore(TapCore):
+    """One call for a block of taps and a few rows of dy that meet x at the same taps."""
+
+    cdef vector[NativeKernel] kernels  # by stretch of boxes along x, block of taps along x, and number of bands
+    cdef vector[int64_t] stretches
+    cdef int64_t bands, together, blocks, most_rows
+
+    def __init__(self, sums, x, dy, taps, block, stretches, kernels):
+        cdef Kernel kernel
+        TapCore.__init__(self, sums, x, dy, taps)
+        self.bands, self.together, self.most_rows = block
+        self.stretches, self.blocks = stretches, (len(taps[2]) + self.together - 1) // self.together
+        for kernel in kernels:
+            self.kernels.push_back(kernel.native)
+
+    cdef bint run(self, const Work* work) noexcept nogil:
+        cdef int64_t stretch = self.stretches.size() - 1, n, z, y
+        while self.stretches[stretch] > work.box.first[3]:
+            stretch -= 1
+        for n in range(work.box.count[0]):
+            for z in range(work.box.count[1]):
+                y = 0
+                while y < work.box.count[2]:
+                    y += self.sum_rows(work, &self.kernels[stretch * self.blocks * (self.bands + 1)], n, z, y)
+        return True
+
+    cdef int64_t sum_rows(self, const Work* work, const NativeKernel* kernels, int64_t n, int64_t z, int64_t y) noexcept nogil:
+        """Returns how many rows it took."""
+        cdef int64_t height = self.taps[1].size(), low = height, high = 0, row = work.box.first[2] + y
+        cdef int64_t k, band, bands, block
+        cdef const char* x = work.x + dot(self.x_steps, n, z, y)
+        cdef const Tap* tap
+        cdef CorrelateArgs args
+        args.rows, args.n, args.b = min(self.most_rows, work.box.count[2] - y), work.oc, work.dy + dot(self.dy_steps, n, z, y)
+        for k in range(height):
+            tap = &self.taps[1][k]
+            if tap.low <= row < tap.high:
+                low, high = min(low, k), k + 1
+            if row < max(tap.low, tap.high):
+                args.rows = min(args.rows, (tap.low if row < tap.low else tap.high) - row)
+        args.totals = work.sums + (self.panel_size - self.panel) * self.size
+        args.a_ahead, args.b_ahead = x, args.b + args.rows * self.dy_steps[2]
+        for k in range(<int64_t>self.taps[0].size()):
+            tap, band = &self.taps[0][k], low
+            while band < high and tap.low <= work.box.first[1] + z < tap.high:
+                bands, args.a = min(self.bands, high - band), x + tap.offset + self.taps[1][band].offset
+                args.a_ahead = x + tap.offset + self.taps[1][height - 1].offset + args.rows * self.x_steps[2]
+                for block in range(self.blocks):
+                    args.sums = work.sums + self.panel * self.size * (
+                        (k * height + band) * self.taps[2].size() + block * self.together
+                    )
+                    kernels[block * (self.bands + 1) + bands].call(&args)
+                    args.totals = NULL
+                band += bands
+        if args.totals:
+            kernels[0].call(&args)
+        return args.rows

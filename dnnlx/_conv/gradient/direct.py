@@ -114,7 +114,6 @@ def stand_in(r: Request, plan: Plan) -> Plan:
 
 def _core(r: Request, plan: Plan) -> DirectCore:
     p, sums, (dot, folds) = r.problem, plan.sums, plan.detail
-    (phase,) = p.phases
     x, dy, box = plan.x, plan.dy, plan.box
     if dot == Dot.BF16:
         axis, box = _halves(box)
@@ -124,19 +123,13 @@ def _core(r: Request, plan: Plan) -> DirectCore:
         ]
         transposer = None
         if r.machine.has("amx") and not folds:  # a tile of A needs adjacent k
-            words, base = x.image, x._replace(before=(0, 0, 0))
-            x, phase = staging.staged(base, box, S32, plan.part.ic, True, True, False), phase._replace(before=(0, 0, 0))
-            transposer = Source(words, x, "zeros", lambda stride, _: plain_store(S32, S32, stride))
+            words, x = x.image, staging.staged(x, box, S32, plan.part.ic, True, True, False)
+            unshifted = x._replace(before=(0, 0, 0))  # the words hold the padding already
+            transposer = Source(words, unshifted, "zeros", lambda stride, _: plain_store(S32, S32, stride))
 
     size = sums.dtype.itemsize
     skips = [dot != Dot.BF16 and not (folds and axis == 2) and p.pads(axis) for axis in range(3)]
-    taps = [
-        [
-            (offset * size, *(split.reached(p, a, k) if skips[a] else (0, 2**62)))
-            for k, offset in enumerate(x.tap_offsets(phase, a))
-        ]
-        for a in range(3)
-    ]
+    taps = split.taps(p, x, skips)
     multiply = BrgemmSpec(
         dot,
         m=0,

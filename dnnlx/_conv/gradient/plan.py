@@ -4,7 +4,7 @@ from heapq import nsmallest
 
 from ..request import Request
 from ..winograd import MANY_CHANNELS
-from . import direct, split, winograd
+from . import depthwise, direct, split, winograd
 from .split import Plan
 
 
@@ -14,7 +14,7 @@ def choose(r: Request, algorithm: str) -> Plan:
     if algorithm == "winograd" or (algorithm == "auto" and min(r.problem.ic, r.problem.oc) >= MANY_CHANNELS):
         plans += winograd.candidates(r)
     if algorithm != "winograd":
-        plans += direct.candidates(r)
+        plans += [*direct.candidates(r), *depthwise.candidates(r)]
     if not plans:
         raise ValueError(
             "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "

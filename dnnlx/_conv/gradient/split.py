@@ -1,11 +1,11 @@
 """How the sums are laid out and shared among tasks, whichever algorithm fills them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._core.dtypes import DType
-from ..._core.kernels import BrgemmSpec, Dot, EpilogueSpec, Operand, Spread
+from ..._core.kernels import BrgemmSpec, CorrelateTap, Dot, EpilogueSpec, Operand, Spread
 from ..._core.panels import ceil_div
 from ..._core.program import lower, read
 from .. import staging
@@ -165,6 +165,17 @@ def reached(p: Problem, axis: int, tap: int) -> tuple[int, int]:
     """The range of outputs for which this tap reads x and not its padding."""
     start, stride = tap * p.dilation[axis] - p.phases[0].before[axis], p.stride[axis]
     return max(ceil_div(-start, stride), 0), max(ceil_div(p.src.size[axis] - start, stride), 0)
+
+
+def taps(p: Problem, x: Window, skips: Sequence[bool]) -> list[list[CorrelateTap]]:
+    """For each axis, where its taps lie in the window, in bytes. They skip the padding on the axes that `skips` says."""
+    return [
+        [
+            CorrelateTap(offset * x.image.dtype.itemsize, *(reached(p, axis, tap) if skips[axis] else (0, 2**62)))
+            for tap, offset in enumerate(x.tap_offsets(p.phases[0], axis))
+        ]
+        for axis in range(3)
+    ]
 
 
 def panel_vectors(r: Request, rows: int, oc: int) -> int:

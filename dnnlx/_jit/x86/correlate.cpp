@@ -1,0 +1,122 @@
+#include "dnnlx/correlate.hpp"
+
+#include <algorithm>
+
+#include "vec.hpp"
+
+namespace dnnlx {
+namespace {
+
+constexpr int LONGEST_RUN = 8, LINE = 64;
+
+// One vector of columns at a time. A run of B's pixels waits in registers, so that each A is loaded once for all its
+// taps.
+class CorrelateGenerator : public Generator {
+  public:
+    CorrelateGenerator(Isa isa, const CorrelateSpec& spec) : Generator(isa), s(spec), vec(*this, s.sum_type == F64) {
+        vec.for_columns(column, arg(offsetof(CorrelateArgs, n)), s.ragged, [&](bool tail) {
+            const Tile sums{s.bands, static_cast<int>(s.taps.size()), tail, vec.take(s.bands * s.taps.size())};
+            const Reg total = reg();
+            for (const Reg& r : sums.regs) vec.zero(r);
+            vec.zero(total);
+            sum_rows(sums, total);
+            add_to_memory(sums, total);
+        });
+    }
+
+  private:
+    Gpr at_column(size_t pointer, Type type) {
+        const Gpr address = fetch(arg(pointer));
+        lea(address, ptr[address + column * size_of(type)]);
+        return address;
+    }
+
+    void sum_rows(const Tile& sums, const Reg& total) {
+        const Scope scope(*this);
+        const Gpr a = at_column(offsetof(CorrelateArgs, a), s.a_type),
+                  b = at_column(offsetof(CorrelateArgs, b), s.b_type);
+        const int length = std::min(free_regs() - 1, LONGEST_RUN) / 2 * 2;
+        if (!length) throw Unsupported();
+        repeat(fetch(arg(offsetof(CorrelateArgs, rows))), [&] {
+            for (int64_t first = 0; first < s.pixels;) {
+                const int64_t runs = std::max<int64_t>(pixels_alike(first) / length, 1);
+                const int count = static_cast<int>(std::min<int64_t>(length, s.pixels - first));
+                repeat(runs, [&] { sum_run(sums, total, a, b, first, count); });
+                first += runs * count;
+            }
+            advance(a, s.a_row_stride - s.pixels * s.a_pixel_stride);
+            advance(b, s.b_row_stride - s.pixels * s.b_pixel_stride);
+        });
+    }
+
+    // How many pixels from `first` on have the same taps.
+    int64_t pixels_alike(int64_t first) const {
+        int64_t end = s.pixels;
+        for (const CorrelateTap& tap : s.taps)
+            for (const int64_t change : {tap.low, tap.high})
+                if (change > first) end = std::min(end, change);
+        return end - first;
+    }
+
+    void sum_run(const Tile& sums, const Reg& total, const Gpr& a, const Gpr& b, int64_t first, int count) {
+        const Scope scope(*this);
+        const auto b_lanes = vec.take(count);
+        const Reg a_lanes = reg();
+        std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // offset into A -> (pixel, tap)
+        for (int p = 0; p < count; ++p) {
+            vec.load(b_lanes[p], b + p * s.b_pixel_stride, s.b_type, false, sums.tail);
+            for (int t = 0; t < sums.vectors; ++t)
+                if (s.taps[t].low <= first + p && first + p < s.taps[t].high)
+                    uses[p * s.a_pixel_stride + s.taps[t].offset].emplace_back(p, t);
+        }
+        prefetch(b_ahead, count * s.b_prefetch * vec.lanes * size_of(s.b_type));
+        for (const auto& [offset, users] : uses) {
+            for (int band = 0; band < s.bands; ++band) {
+                vec.load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, false, sums.tail);
+                for (const auto& [p, t] : users) vec.fma(sums(band, t), a_lanes, b_lanes[p], sums(band, t));
+            }
+        }
+        prefetch(a_ahead, count * s.a_prefetch * vec.lanes * size_of(s.a_type));
+        for (int gap = 1; gap < count; gap *= 2)
+            for (int p = 0; p + gap < count; p += 2 * gap) vec.add(b_lanes[p], b_lanes[p], b_lanes[p + gap]);
+        vec.add(total, total, b_lanes[0]);
+        advance(a, count * s.a_pixel_stride);
+        advance(b, count * s.b_pixel_stride);
+    }
+
+    void prefetch(const Gpr& ahead, int bytes) {
+        for (int at = 0; at < bytes; at += LINE) prefetcht1(ptr[ahead + at]);
+        advance(ahead, bytes);
+    }
+
+    void add_to_memory(const Tile& sums, const Reg& total) {
+        const auto add_to = [&](const RegExp& at, const Reg& sum) {
+            vec.add(sum, sum, ptr[at]);
+            vec.store_bits(at, sum);
+        };
+        const Gpr to = at_column(offsetof(CorrelateArgs, sums), s.sum_type);
+        for (int band = 0; band < s.bands; ++band)
+            for (int t = 0; t < sums.vectors; ++t)
+                add_to(to + band * s.sum_band_stride + t * s.sum_tap_stride, sums(band, t));
+        Label unwanted;
+        cmp(arg(offsetof(CorrelateArgs, totals)), 0);
+        je(unwanted);
+        add_to(at_column(offsetof(CorrelateArgs, totals), s.sum_type), total);
+        L(unwanted);
+    }
+
+    const CorrelateSpec& s;
+    Vec vec;
+    const Gpr column = gpr();
+    const Gpr a_ahead = fetch(arg(offsetof(CorrelateArgs, a_ahead))),
+              b_ahead = fetch(arg(offsetof(CorrelateArgs, b_ahead)));
+};
+
+}  // namespace
+
+template <>
+Kernel generate(Isa isa, const CorrelateSpec& spec) {
+    return run_generator<CorrelateGenerator>(isa, spec);
+}
+
+}  // namespace dnnlx
