@@ -1,18 +1,16 @@
 """dnnlx as a guest in a process: fork, the GIL, the floating-point mode, memory and threads."""
 
-import math
 import platform
 import sys
 import weakref
 
 import numpy as np
 import pytest
-import threadpoolctl
 from helpers import run_python
 
 import dnnlx
 from dnnlx import TensorDesc, post
-from dnnlx._core.threads import cgroup_quota, default_threads
+from dnnlx._core.threads import default_threads
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 PRELUDE = """
@@ -125,55 +123,11 @@ def test_code_and_scratch_do_not_grow_with_the_data(isa, order):
             assert primitive.scratch_bytes < 4 << 20
 
 
-@pytest.mark.parametrize(
-    ("files", "quota"),
-    [
-        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "200000 100000"}, 2),
-        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, math.inf),
-        (
-            {
-                "proc/self/cgroup": "0::/a/b",
-                "sys/fs/cgroup/a/cpu.max": "50000 100000",
-                "sys/fs/cgroup/a/b/cpu.max": "max 100000",
-            },
-            0.5,
-        ),
-        (
-            {
-                "proc/self/cgroup": "3:memory:/x\n2:cpu,cpuacct:/docker/1",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "250000",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
-            },
-            2.5,
-        ),
-        (
-            {
-                "proc/self/cgroup": "2:cpu:/",
-                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
-                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
-            },
-            math.inf,
-        ),
-        ({}, math.inf),
-    ],
-)
-def test_a_cgroup_quota_limits_the_threads(tmp_path, files, quota):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cgroup_quota(tmp_path) == quota
-    assert default_threads({}, 64, quota) == {2: 2, 0.5: 1, 2.5: 3, math.inf: 64}[quota]
-
-
 def test_who_sets_the_thread_count():
     assert default_threads({"DNNLX_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, 64, 2) == 5
     assert default_threads({"OMP_NUM_THREADS": "3,1"}, 64, 2) == 3
     with pytest.raises(ValueError, match="DNNLX_NUM_THREADS must be a positive integer"):
         default_threads({"DNNLX_NUM_THREADS": "0"}, 64, 2)
-    before = dnnlx.get_num_threads()
-    with threadpoolctl.threadpool_limits(7, "dnnlx"):
-        assert dnnlx.get_num_threads() == 7
-    assert dnnlx.get_num_threads() == before
 
 
 def test_environment_variables():

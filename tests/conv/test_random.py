@@ -105,6 +105,21 @@ def test_nan_and_inf_spoil_only_the_windows_that_hold_them(any_plan, rng):
     assert result.dtype == src.dtype
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_fill_value_spoils_only_the_windows_that_hold_it(any_plan, rng):
+    case = random_case(rng, channels=96, work=1e7, kernels=(2, 3, 3, 3, 3, 5))
+    src, w = (
+        pick(rng, [normal(rng, case.src_shape, "f4"), rng.random(case.src_shape, "f4")]),
+        normal(rng, case.w_shape, "f4"),
+    )
+    block = tuple(slice(at := rng.integers(extent), at + pick(rng, [1, 1, 3, extent])) for extent in src.shape)
+    src[block] = fill = np.float32(pick(rng, [-1e3, 1e4, 1e6, 1e30]))
+    print(case, block, fill)
+    clean = case.run(reference, case.arrange(src == fill), np.ones(w.shape)) == 0
+    y, exact = (case.run(module, case.arrange(src), w)[clean] for module in (dnnlx, reference))
+    assert np.abs(y - exact).max(initial=0) <= 2e-5 * np.abs(exact).max(initial=0)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_equal_bits_at_any_thread_count(isa, seed, rng):
     case = random_case(rng, channels=150, work=1e8)
