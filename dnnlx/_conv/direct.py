@@ -92,14 +92,14 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
         merged = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not skips_columns
         merged &= window.staged or p.ic % dot.group == 0
         runs = max(p.taps / phases / (max(f.kernel[2] for f in p.phases) or 1 if merged else 1), 1)
-        k = runs * (math.ceil(p.taps / phases / runs * p.ic / dot.group) + 0.15)
+        depth, amx = math.ceil(p.taps / phases / runs * p.ic / dot.group), kernels.uses_amx(r.machine, dot, box[3])
+        k = runs * (kernels.amx_paid_steps(depth) if amx else depth + 0.15)
         k *= _useful_share(r, (0, 1)) if can_skip else 1
         row = _panel_cycles(r, dot, box[3], vectors, k)
         if skips_columns:
             edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], box[3])
-            row = (
-                row * _useful_share(r, (2,)) + edges * _panel_cycles(r, dot, 1, vectors, k) * 0.6 * box[3] / p.extent[3]
-            )
+            edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, vectors, k)  # AMX reconfigures its tiles
+            row = row * _useful_share(r, (2,)) + edges * edge * 0.6 * box[3] / p.extent[3]
         cycles = row * p.groups * phases * r.boxes(box) * math.prod(box[:3])
         cycles += r.moving_cycles(box, window, tile, p.groups / groups)
         cycles += r.packing_cycles(p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)

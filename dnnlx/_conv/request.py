@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._core import kernels
 from .._core.cpu import Machine
 from .._core.dtypes import F64, S32, DType
 from .._core.epilogue import DRIVER_OPERANDS, Epilogue, Reach
@@ -97,6 +98,8 @@ class Request(NamedTuple):
 
     def gemm_cycles(self, dot: Dot, rows: int, vectors: int, k: float, b_load: float = 0.5) -> float:
         """For a brgemm call on one panel. `b_load` is the cost of a vector of B, which may be unaligned or in L2."""
+        if kernels.uses_amx(self.machine, dot, rows):
+            return k * kernels.amx_step_cycles(rows, vectors) + 1.2 * rows * vectors + kernels.AMX_CALL_CYCLES
         tiles = ceil_div(rows, tile_rows(self.machine, dot, vectors))
         sums = rows / tiles * vectors
         product = 0.75 if dot == Dot.S16 and not self.machine.vnni else 0.5

@@ -207,6 +207,26 @@ def tile_rows(machine: cpu.Machine, dot: Dot, vectors: int) -> int:
     return min((machine.registers - vectors - temporaries) // vectors, 14)
 
 
+# AMX works on blocks of 2 x 2 tiles. A tile has 16 rows, a vector's columns, and 16 steps of k.
+AMX_SIDE, AMX_BLOCK = 16, 32
+AMX_CALL_CYCLES = 300  # the wait for the last block's sums, which no products hide
+
+
+def uses_amx(machine: cpu.Machine, dot: Dot, rows: int) -> bool:
+    """Whether products of this many rows go to tiles. The generator still gives very small ones to vectors."""
+    return machine.has("amx") and dot in (Dot.BF16, Dot.U8S8) and rows >= 4
+
+
+def amx_step_cycles(rows: int, vectors: int) -> float:
+    """Of one step of k: a tile takes a cycle however few its rows, and one without a neighbour waits for loads."""
+    return -(-rows // AMX_SIDE) * (vectors + vectors % 2 / 2)
+
+
+def amx_paid_steps(steps: int) -> int:
+    """What a term of this depth costs: whole tiles, or if it is very shallow the time that vectors take."""
+    return steps + -steps % AMX_SIDE if steps >= 4 else 8 * steps
+
+
 @cache
 def _identity(integer: bool) -> Program:
     sums = read(0, integer)

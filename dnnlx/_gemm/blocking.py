@@ -5,7 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from .._core.cpu import Machine
-from .._core.kernels import Dot, tile_rows
+from .._core.kernels import AMX_BLOCK, AMX_SIDE, Dot, amx_step_cycles, tile_rows, uses_amx
 from .._core.panels import ceil_div, even_part, round_up
 
 WIDEST_TILE = 4  # vectors
@@ -28,6 +28,10 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     fold: int = 1  # steps of k that share the last vector of columns
+
+    @property
+    def is_amx(self) -> bool:
+        return self.rows == AMX_BLOCK  # more than registers could hold
 
 
 class Work(NamedTuple):
@@ -80,6 +84,8 @@ def _fold_cycles(m: int, columns: int, tile: Tile, lanes: int) -> float:
 @cache
 def step_cycles(m: int, n: int, tile: Tile, lanes: int) -> float:
     """Of one step of k for m by n results."""
+    if tile.is_amx:
+        return amx_step_cycles(m, ceil_div(n, lanes))
     folded = last_columns(n, lanes) if tile.fold > 1 else 0
     panels, rest = divmod(n - folded, tile.columns)
     wide, narrow = tile.columns // lanes, ceil_div(rest, lanes)
@@ -92,6 +98,8 @@ def choose_tile(
 ) -> Tile:
     lanes = machine.lanes(dot.sum_dtype)
     last = last_columns(n, lanes)
+    if uses_amx(machine, dot, m) and steps * batch >= AMX_SIDE:
+        return Tile(AMX_BLOCK, min(round_up(n, lanes), AMX_BLOCK))
 
     def cycles(tile: Tile) -> float:
         """Steps left over by a fold are done one at a time, and its lanes must be added up in the end."""
@@ -119,7 +127,7 @@ def _sizes(total: int, unit: int) -> list[int]:
 def _cut_sum(work: Work, slices: int) -> tuple[int, int]:
     """The depth and the terms of a kernel call."""
     most = min(work.deepest, ceil_div(work.steps, ceil_div(slices, work.batch)))
-    depth = even_part(work.steps, most, work.tile.fold)
+    depth = even_part(work.steps, most, AMX_SIDE if work.tile.is_amx else work.tile.fold)
     if max(depth, most) < work.steps:
         return depth, 1
     depth = work.steps

@@ -376,16 +376,16 @@ class AmxGenerator : public Generator {
 
 bool tiles_can_serve(const BrgemmSpec& s) {
     const bool whole_vectors = s.tile_columns % SIDE == 0 && (s.b_padded || s.n % SIDE == 0);
-    const bool one_result = s.n > 0 && !s.dst_stack_stride;
-    return (s.dot == DOT_BF16 || s.dot == DOT_U8S8) && s.a_k_stride == 4 && one_result && whole_vectors;
+    return (s.dot == DOT_BF16 || s.dot == DOT_U8S8) && s.a_k_stride == 4 && s.n > 0 && whole_vectors;
 }
 
 // A product takes 16 cycles however few its rows and groups, and a call waits some hundreds for its first sums.
-// An extent that only the call tells is taken to be ample.
+// An extent that only the call tells is taken to be ample, unless the plan asks for very few rows at a time.
 bool tiles_pay(const BrgemmSpec& s) {
     constexpr int64_t AMPLE = 1024, LEAST_VECTOR_DOTS = 1024, LIKELY_BATCH = 4;
     const auto extent = [&](int64_t given) { return given ? std::min(given, AMPLE) : AMPLE; };
-    const int64_t m = extent(s.m), k = extent(s.k), batch = s.offsets || s.a_batch_stride ? LIKELY_BATCH : 1;
+    const int64_t m = extent(s.m || s.tile_rows >= 4 ? s.m : s.tile_rows), k = extent(s.k);
+    const int64_t batch = s.offsets || s.a_batch_stride ? LIKELY_BATCH : 1;
     const int64_t dots_in_a_product = std::min<int64_t>(m, SIDE) * depth_for(k);
     return dots_in_a_product >= 64 && k * batch >= 8 && m * k * batch * ((s.n + SIDE - 1) / SIDE) >= LEAST_VECTOR_DOTS;
 }
