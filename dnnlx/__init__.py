@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import post
+from ._config import show_config
 from ._conv.descriptors import ConvBackwardDataDesc, ConvDesc, ConvTransposeDesc
 from ._conv.gradient.descriptor import ConvBackwardWeightsDesc
 from ._conv.gradient.primitives import ConvBackwardWeights, conv_backward_weights
@@ -83,6 +84,7 @@ __all__ = [
     "resample",
     "resample_backward",
     "set_num_threads",
+    "show_config",
     "verify",
 ]
 
