@@ -1,0 +1,115 @@
+"""Times a contender in its own process, so that no thread pool disturbs another and a crash costs one problem."""
+
+import json
+import math
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from benchmarks.problems import Call, Problem
+
+from dnnlx._core.primitive import observers
+
+from .applications import Application
+from .native import CXX_RUNTIME
+
+# The module that holds the function of each peer's name.
+PEERS = {
+    "onednn": "native",
+    "libxsmm": "native",
+    "pytorch": "pytorch",
+    "onnxruntime": "runtimes",
+    "openvino": "runtimes",
+    "ncnn": "runtimes",
+    "numpy": "scientific",
+    "scipy": "scientific",
+    "opencv": "scientific",
+}
+EVERYDAY = (
+    "pytorch",
+    "numpy",
+    "scipy",
+    "opencv",
+)  # they take fresh arrays on every call, so `plain` problems are theirs
+JUDGE = "judge"
+SECONDS = 0.04  # for each way of solving a problem
+MARK = "answer: "  # peers print lines of their own
+
+
+def seconds_per_call(call: Call) -> float:
+    """The median of warm calls."""
+    call()
+    samples, repeats, start = [], 1, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < SECONDS or (len(samples) < 5 and elapsed < 25 * SECONDS):
+        before = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        samples.append((time.perf_counter() - before) / repeats)
+        repeats = math.ceil(3e-4 / samples[-1])
+    return statistics.median(samples)
+
+
+def implementations(call: Call) -> str:
+    seen = {}
+    observers.append(lambda primitive, *rest: seen.setdefault(primitive.impl.split(":")[0]) or rest[-1]())
+    try:
+        call()
+    finally:
+        observers.pop()
+    return " ".join(seen)
+
+
+def ways(name: str, p: Problem) -> Iterable[Call]:
+    if isinstance(p, Application):
+        return getattr(p, name, tuple)()
+    if p.plain and name not in EVERYDAY:
+        return ()
+    return getattr(import_module(f".{PEERS[name]}", __package__), name)(p)
+
+
+def answer(name: str, p: Problem) -> dict[str, Any]:
+    if name == JUDGE:
+        is_right = type(p).is_right if isinstance(p, Application) else import_module(".pytorch", __package__).is_right
+        return {"right": is_right(p)}
+    if name == "dnnlx":
+        call = p.call()
+        return {"impl": implementations(call), "seconds": seconds_per_call(call)}
+    return {"seconds": min(map(seconds_per_call, ways(name, p)), default=None)}
+
+
+def ask(name: str, problems: list[Problem], threads: int) -> list[dict[str, Any]]:
+    """An answer for each problem; one that failed holds "error"."""
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
+    environment |= dict.fromkeys(("OMP_NUM_THREADS", "DNNLX_NUM_THREADS"), str(threads))
+    if PEERS.get(name) == "native" and CXX_RUNTIME.exists():
+        environment["LD_PRELOAD"] = str(CXX_RUNTIME)
+    answers: list[dict[str, Any]] = []
+    while len(answers) < len(problems):
+        done = subprocess.run(
+            [sys.executable, "-m", __name__, name],
+            input=pickle.dumps(problems[len(answers) :]),
+            stdout=subprocess.PIPE,
+            cwd=Path(__file__).parents[1],
+            env=environment,
+        )
+        lines = done.stdout.decode(errors="replace").splitlines()
+        answers += [json.loads(line.partition(MARK)[2]) for line in lines if MARK in line]
+        if len(answers) < len(problems):
+            answers.append({"error": f"the process ended with status {done.returncode}"})
+    return answers
+
+
+if __name__ == "__main__":
+    for problem in pickle.load(sys.stdin.buffer):
+        try:
+            reply = answer(sys.argv[1], problem)
+        except Exception as error:
+            reply = {"error": f"{type(error).__name__}: {error}"[:300]}
+        print(MARK + json.dumps(reply), flush=True)
