@@ -14,7 +14,7 @@ from .._core.primitive import Descriptor
 def _finite(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not (value < 2**127 and -value < 2**127):
+    if not value < 2**127 or value <= -(2**127):
         raise ValueError(f"{name} must be finite and within float32's range, got {value!r}")
     return float(value)
 
