@@ -14,6 +14,7 @@ class Machine(NamedTuple):
     isa: str
     l1_bytes: int
     l2_bytes: int
+    l3_bytes: int = 8 << 20
 
     def has(self, isa: str) -> bool:
         return ISAS.index(self.isa) >= ISAS.index(isa)
@@ -51,7 +52,7 @@ def machine() -> Machine:
 def use_isa(isa: str) -> None:
     """Plans and kernels made from now on target `isa`, whether or not the CPU has it. For tests."""
     global _machine
-    _machine = Machine(isa, dnnlx_jit.data_cache_bytes(1), dnnlx_jit.data_cache_bytes(2))
+    _machine = Machine(isa, *map(dnnlx_jit.data_cache_bytes, (1, 2, 3)))
 
 
 def _cap() -> str:

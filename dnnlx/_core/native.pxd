@@ -201,6 +201,8 @@ cdef extern from "dnnlx/lrn.hpp" namespace "dnnlx" nogil:
         vector[Type] arrays
         int inputs, vectors
         Program program, interleaved
+        flag stream
+        vector[int64_t] ahead
 
     struct LrnArgs:
         const char* src
@@ -208,6 +210,7 @@ cdef extern from "dnnlx/lrn.hpp" namespace "dnnlx" nogil:
         const char* positions
         int64_t slack
         char* arrays[4]
+        const char** cursors
 
 
 cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:

@@ -11,7 +11,7 @@
 
 namespace dnnlx {
 
-constexpr int64_t MODEST_CACHE[] = {32 << 10, 512 << 10};
+constexpr int64_t MODEST_CACHE[] = {32 << 10, 512 << 10, 8 << 20};
 
 #if defined(__x86_64__)
 using Xbyak::util::Cpu;

@@ -2,7 +2,8 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport INT64_MAX, int64_t
+from libc.stdint cimport INT64_MAX, int64_t, uintptr_t
+from libc.string cimport memset
 from libcpp.string cimport string
 
 from .._core.arrays cimport as_array, data_of, key_array, key_option
@@ -18,8 +19,13 @@ from .plan import Planner
 cnp.import_array()
 
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch" (const void*)
+
+
 cdef enum:
     X, DY, DST, TENSORS
+    CACHE_LINE = 64
 
 
 cdef struct Axis:
@@ -29,6 +35,7 @@ cdef struct Axis:
 cdef struct Pass:
     Axis axis
     NativeKernel* kernel
+    NativeKernel* streaming  # may be NULL
     char* positions  # NULL if the kernel's taps are given
 
 
@@ -39,7 +46,7 @@ cdef struct Stage:
 
 cdef struct Geometry:
     Axis rows
-    int64_t outer, band, step, width, ring, pitch, block, real_size, g, t
+    int64_t outer, band, step, width, ring, pitch, lead, block, real_size, g, t
     int64_t sizes[3]
     int64_t partial[2]
     int64_t gathered[3]
@@ -49,6 +56,7 @@ cdef struct Recipe:
     Geometry geometry
     Stage stages[2]
     NativeKernel* copies[3]
+    NativeKernel* streaming
     bint backward
 
 
@@ -66,7 +74,8 @@ cdef struct Rows:
 cdef struct Task:
     Geometry* geometry
     char* scratch
-    int64_t width
+    int64_t outer, width
+    const char* cursors[3]
 
 
 cdef inline Rows plain_rows(char* data, int64_t itemsize, int64_t pitch, int64_t origin) noexcept nogil:
@@ -78,52 +87,79 @@ cdef inline char* address(const Rows* rows, int64_t row) noexcept nogil:
     return rows.data + (row if row < rows.ring else row % rows.ring) * rows.pitch * rows.itemsize
 
 
+cdef inline int64_t unaligned_bytes(const char* start) noexcept nogil:
+    return -<uintptr_t>start % CACHE_LINE
+
+
+cdef void call_with_given_taps(
+    const Pass* along, LrnArgs* args, const Rows* source, const Rows* arrays, int count
+) noexcept nogil:
+    """A streaming kernel takes over where the result becomes aligned."""
+    cdef int64_t n = args.n
+    cdef int i
+    if along.streaming:
+        args.n = min(unaligned_bytes(args.arrays[count - 1]) // arrays[count - 1].itemsize, n)
+    if args.n:
+        along.kernel.call(args)
+    if args.n < n:
+        args.src += args.n * source.itemsize
+        for i in range(count):
+            args.arrays[i] += args.n * arrays[i].itemsize
+        args.n = n - args.n
+        along.streaming.call(args)
+
+
 cdef void sum_rows(
-    const Pass* along, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t end, int64_t width
+    Task* task, const Pass* along, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t end,
+    int64_t width,
 ) noexcept nogil:
     """A pass whose taps are rows. Those with a whole window go in one call."""
     cdef const Axis* axis = &along.axis
     cdef LrnArgs args
     cdef int64_t low, rows
     cdef int i
-    args.src, args.stride = source.data, source.pitch * source.itemsize
+    args.cursors, args.stride = &task.cursors[0], source.pitch * source.itemsize
     args.ring = INT64_MAX if source.ring == INT64_MAX else source.ring * args.stride
     while row < end:
         low = max(row - axis.before, 0)
         args.first, args.count = address(source, low) - source.data, min(row + axis.after + 1, axis.length) - low
         rows = min(end, axis.length - axis.after) - row if args.count > axis.before + axis.after else 1
-        args.n = rows * width
+        args.src, args.n = source.data, rows * width
         for i in range(count):
             args.arrays[i] = address(&arrays[i], row)
-        along.kernel.call(&args)
+        call_with_given_taps(along, &args, source, arrays, count)
         row += rows
 
 
 cdef void sum_within_rows(
-    const Pass* along, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t n, int64_t slack
+    Task* task, const Pass* along, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t n,
+    int64_t slack,
 ) noexcept nogil:
     """A pass over n elements from `row` on, along an axis that lies within the rows."""
     cdef LrnArgs args
     cdef Rows cells[LRN_ARRAYS]
     cdef Rows terms
     cdef int64_t inner = along.axis.inner, start = 0
+    cdef bint streams
     cdef int i
     for i in range(count):
         args.arrays[i] = address(&arrays[i], row)
     args.src, args.n, args.positions, args.slack = address(source, row), n, along.positions, slack
     if along.positions:
-        along.kernel.call(&args)
+        args.cursors = &task.cursors[0]
+        streams = along.streaming != NULL and unaligned_bytes(args.arrays[count - 1]) == 0
+        (along.streaming if streams else along.kernel).call(&args)
         return
     while start < n:
         for i in range(count):
             cells[i] = plain_rows(args.arrays[i] + start * arrays[i].itemsize, arrays[i].itemsize, inner, 0)
         terms = plain_rows(address(source, row) + start * source.itemsize, source.itemsize, inner, 0)
-        sum_rows(along, &terms, cells, count, 0, along.axis.length, inner)
+        sum_rows(task, along, &terms, cells, count, 0, along.axis.length, inner)
         start += along.axis.length * inner
 
 
 cdef void run_stage(
-    const Task* task, const Stage* stage, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t end
+    Task* task, const Stage* stage, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t end
 ) noexcept nogil:
     """Each pass but the last leaves its sums in scratch memory, for the next."""
     cdef Geometry* g = task.geometry
@@ -137,13 +173,37 @@ cdef void run_stage(
         if number == stage.count - 1:
             targets, used = arrays, count
         if number or stage.passes[0].positions:
-            sum_within_rows(&stage.passes[number], source, targets, used, row, (end - row) * task.width, slack)
+            sum_within_rows(task, &stage.passes[number], source, targets, used, row, (end - row) * task.width, slack)
         else:
-            sum_rows(&stage.passes[0], source, targets, used, row, end, task.width)
+            sum_rows(task, &stage.passes[0], source, targets, used, row, end, task.width)
         source, slack = targets, INT64_MAX
 
 
-cdef void run_band(Recipe* recipe, const Task* task, Rows* tensors, int64_t row, int64_t end) noexcept nogil:
+cdef inline int64_t index_in_blocks(Task* task, int64_t block, int64_t pixel) noexcept nogil:
+    cdef Geometry* g = task.geometry
+    return (task.outer * g.width + block * g.block) * g.rows.length + pixel * g.block
+
+
+cdef inline void aim_at_block(Job* job, Task* task, int64_t block, int64_t pixel) noexcept nogil:
+    """A band has a step for each block, and each step fetches that block of the next band."""
+    cdef int i
+    for i in range(TENSORS):
+        task.cursors[i] = job.tensors[i] + index_in_blocks(task, block, pixel) * task.geometry.sizes[i]
+
+
+cdef inline void aim_at_row(Task* task, int tensor, const Rows* rows, int64_t row) noexcept nogil:
+    """Kernels neither fetch nor stream the cache lines that a row shares with its neighbours."""
+    cdef const char* start = address(rows, row + task.geometry.lead)
+    cdef const char* end = start + task.geometry.step * task.width * rows.itemsize
+    task.cursors[tensor] = start
+    if unaligned_bytes(start):
+        prefetch(start)
+    if unaligned_bytes(end):
+        prefetch(end)
+
+
+cdef void run_band(Job* job, Task* task, Rows* tensors, int64_t row, int64_t end) noexcept nogil:
+    cdef Recipe* recipe = job.recipe
     cdef Geometry* g = &recipe.geometry
     cdef int64_t ready = max(row - g.rows.after, 0), stop, needed
     cdef Rows first[4]
@@ -154,8 +214,16 @@ cdef void run_band(Recipe* recipe, const Task* task, Rows* tensors, int64_t row,
     second[0], second[1], second[2] = tensors[X], first[2], tensors[DST]
     while row < end:
         stop = min(row + g.step, end)
+        needed = stop + g.rows.before * recipe.backward
+        if g.block:
+            aim_at_block(job, task, (row - tensors[<int>X].origin) // g.step, end)
+        else:
+            aim_at_row(task, X, &tensors[X], needed + g.rows.after)
+            aim_at_row(task, DST, &tensors[DST], stop)
+            if recipe.backward:
+                aim_at_row(task, DY, &tensors[DY], needed)
         if recipe.backward:
-            needed = min(stop + g.rows.before, g.rows.length)
+            needed = min(needed, g.rows.length)
             while ready < needed:
                 run_stage(task, &recipe.stages[0], first, first, 4, ready, min(ready + g.step, needed))
                 ready = min(ready + g.step, needed)
@@ -165,14 +233,14 @@ cdef void run_band(Recipe* recipe, const Task* task, Rows* tensors, int64_t row,
         row = stop
 
 
-cdef void copy_blocks(Job* job, int tensor, int64_t image, int64_t pixel, int64_t pixels, char* rows) noexcept nogil:
+cdef void copy_blocks(Job* job, Task* task, int tensor, int64_t pixel, int64_t pixels, char* rows) noexcept nogil:
     """Gathers the channels of some pixels from their blocks into rows, or scatters those of the result."""
     cdef Geometry* g = &job.recipe.geometry
     cdef ReorderArgs args
     cdef int64_t block, in_tensor
     args.m, args.n = pixels, g.block
     for block in range(g.width // g.block):
-        in_tensor = (image * g.width + block * g.block) * g.rows.length + pixel * g.block
+        in_tensor = index_in_blocks(task, block, pixel)
         if tensor == DST:
             args.src = rows + block * g.block * g.real_size
             args.output = Output(job.tensors[DST], NULL, in_tensor, 0, 0)
@@ -193,19 +261,24 @@ cdef void normalize(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef int64_t row = index % bands * g.band, end = min(row + g.band, g.rows.length)
     cdef int64_t column = index // bands % strips * g.width, outer = index // bands // strips
     cdef int64_t start = outer * g.rows.length * g.rows.inner + column
-    cdef Task task = Task(g, scratch, min(g.width, g.rows.inner - column))
+    cdef Task task
+    cdef LrnArgs fence
     cdef Rows tensors[TENSORS]
     cdef int i
+    task.geometry, task.scratch, task.outer, task.width = g, scratch, outer, min(g.width, g.rows.inner - column)
     for i in range(TENSORS):
         if not g.block:
             tensors[i] = plain_rows(job.tensors[i] + start * g.sizes[i], g.sizes[i], g.rows.inner, 0)
             continue
         tensors[i] = plain_rows(scratch + g.gathered[i], g.real_size, g.width, row)
         if i == X or (i == DY and job.recipe.backward):
-            copy_blocks(job, i, outer, row, end - row, tensors[i].data)
-    run_band(job.recipe, &task, tensors, row, end)
+            copy_blocks(job, &task, i, row, end - row, tensors[i].data)
+    run_band(job, &task, tensors, row, end)
     if g.block:
-        copy_blocks(job, DST, outer, row, end - row, tensors[<int>DST].data)
+        copy_blocks(job, &task, DST, row, end - row, tensors[<int>DST].data)
+    if job.recipe.streaming:
+        memset(&fence, 0, sizeof(fence))
+        job.recipe.streaming.call(&fence)
 
 
 cdef NativeKernel* native(spec) except NULL:
@@ -222,7 +295,7 @@ cdef class LrnPrimitive(Primitive):
     descriptor = LrnDesc
 
     def _adopt(self, desc, bint backward):
-        cdef Pass* target
+        cdef Pass* target = NULL
         cdef int s, p
         plan = Planner(desc, cpu.machine(), backward).plan()
         self._expect(plan.inputs, desc.epilogue, plan.dst)
@@ -237,6 +310,8 @@ cdef class LrnPrimitive(Primitive):
                     target.positions = data_of(positions)
                     self.tables.append(positions)
                     self.table_bytes += positions.nbytes
+        if plan.streaming:
+            self.recipe.streaming = target.streaming = native(plan.streaming)
         for s, spec in enumerate(plan.copies):
             self.recipe.copies[s] = native(spec)
 

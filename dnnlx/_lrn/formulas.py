@@ -40,15 +40,12 @@ def _fitted(function: Callable[[float], float], middle: float, radius: float, de
 
 
 def _by_estimates(u: Value, beta: float) -> Value:
-    """For beta 1/4, 1/2 or 3/4: from a rough root w, by one step of Newton's method. `unit` is 1 if w is exact."""
-    w = rough_rsqrt(u)
-    if beta == 0.5:
-        unit, rough = u * w * w, w
-    else:
-        w = w * rough_rsqrt(w)
-        square = w * w
-        unit, rough = u * square * square, square * w if beta == 0.75 else w
-    return rough * fma(unit, -beta, 1 + beta)
+    """For beta 1/4, 1/2 or 3/4: an odd power of a rough root w, refined by one step of Newton's method."""
+    base, odd = (u, 1) if beta == 0.5 else (sqrt(u), 4 * beta)
+    w = rough_rsqrt(base)
+    square = w * w if odd == 3 else None
+    correction = fma(base * square if square else base * w * w, -odd / 2, 1 + odd / 2)
+    return minimum(correction, 2) * (square * w if square else w)  # where u is Inf, w is 0 and the correction NaN
 
 
 def _by_polynomials(u: Value, beta: float) -> Value:
@@ -57,7 +54,8 @@ def _by_polynomials(u: Value, beta: float) -> Value:
     z = fma(e, beta, polynomial(fma(u, pow2(e), -3), [-beta * c for c in _fitted(np.log2, 3, 1, 7)]))
     whole = rint(z)
     fraction = polynomial(z - whole, _fitted(np.exp2, 0, 0.5, 5))
-    return fraction * pow2(whole if abs(beta) < 0.98 else minimum(128, maximum(-127, whole)))
+    finite = fraction * pow2(whole if abs(beta) < 0.98 else minimum(128, maximum(-127, whole)))
+    return if_equal(u, math.inf, 0 if beta > 0 else math.inf, finite)
 
 
 def _by_roots(u: Value, beta: float) -> Value:
@@ -74,8 +72,7 @@ def _factor(sums: Value, desc: LrnDesc) -> tuple[Value, Value]:
     if beta == 0:
         return u, to_float(1)
     if single_and_normal and abs(beta) <= LARGEST_FITTED_BETA and beta not in (1, 1.5, 2):
-        finite = (_by_estimates if beta in (0.25, 0.5, 0.75) else _by_polynomials)(u, beta)
-        return u, if_equal(u, math.inf, 0 if beta > 0 else math.inf, finite)
+        return u, (_by_estimates if beta in (0.25, 0.5, 0.75) else _by_polynomials)(u, beta)
     if min(desc.scale, desc.k) < 0:
         return u, power(u, to_float(-beta), real)
     return u, _by_roots(u, beta) if 0 < beta <= 2 and 4 * beta % 1 == 0 else exp(log(u, real) * -beta, real)

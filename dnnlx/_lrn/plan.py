@@ -16,15 +16,19 @@ from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
 from .._core.dtypes import DType, readable
 from .._core.kernels import ReorderSpec, plain_store
-from .._core.program import MOST_SLOTS, Program, Value, lower, read, schedule
+from .._core.panels import ceil_div
+from .._core.program import Program, Value, lower, read, schedule
 from . import formulas
 from .descriptor import LrnDesc
 
 LONGEST_MASKED = 4096  # elements in a period; it bounds the table of positions
 NARROWEST_ROW = 256  # elements that repay a call of their own
 ROWS_PER_HALO = 8  # a task repeats no more than this share of its neighbour's work
+MOST_STEPS = 32  # in a task
+LEAD_BYTES = 4096  # how far ahead memory must be asked for, to arrive in time
+RAGGED_STREAM_BYTES = 4096  # a row that repays streaming although its ends are not aligned
 TASKS = 32  # enough to share out evenly
-MOST_VECTORS = 4
+SKEW = 2  # steps of a program by which each vector of a block follows the last
 
 Formula = Callable[[Value, LrnDesc], list[Value]]
 
@@ -50,6 +54,8 @@ class LrnSpec(NamedTuple):
     program: Program
     vectors: int
     interleaved: Program
+    stream: bool = False
+    ahead: tuple[int, ...] = ()
 
 
 class Axis(NamedTuple):
@@ -88,6 +94,7 @@ class Geometry(NamedTuple):
     width: int
     ring: int
     pitch: int  # of a row of the ring
+    lead: int  # rows between the next step and those being fetched
     block: int  # if not 0, rows are gathered from blocks of this many channels
     real_size: int
     sizes: list[int]  # of an element of x, dy and the result
@@ -103,26 +110,27 @@ class Plan(NamedTuple):
     inputs: dict[str, TensorDesc]
     dst: TensorDesc
     stages: list[list[Pass]]
+    streaming: LrnSpec | None  # the last pass, for a result that is aligned
     copies: list[ReorderSpec]  # between blocks and rows, for x, dy and the result
     scratch_bytes: int
     nanoseconds: float
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
+def _operations(each: Pass) -> int:
+    return len(each.spec.program.code) + 2 * each.axis.halo
 
 
 def interleaved(outputs: list[Value], sums: Value, vectors: int) -> Program:
-    """The program for several vectors in lock step, which hides its latency. They share each constant."""
-    copies: dict[Value, list[Value]] = {}
-    for value in schedule(outputs, sums):
-        if value.op == "constant":
-            copies[value] = [value] * vectors
-        elif value.op == "input":
-            copies[value] = [read(int(value.value) * vectors + v) for v in range(vectors)]
-        elif value.op != "output":
-            copies[value] = [Value(value.op, tuple(copies[a][v] for a in value.args)) for v in range(vectors)]
-    return lower([copy for output in outputs for copy in copies[output]], *copies[sums])
+    """The program for several vectors, each some steps behind the last, which hides latency. They share constants."""
+    values = [value for value in schedule(outputs, sums) if value.op != "output"]
+    steps = [value for value in values if value.args]
+    copies = [
+        {value: read(int(value.value) * vectors + v) if value.op == "input" else value for value in values}
+        for v in range(vectors)
+    ]
+    for _, v, step in sorted((step + SKEW * v, v, step) for v in range(vectors) for step in range(len(steps))):
+        copies[v][steps[step]] = Value(steps[step].op, tuple(copies[v][arg] for arg in steps[step].args))
+    return lower([copy[output] for output in outputs for copy in copies], *(copy[sums] for copy in copies))
 
 
 class Planner:
@@ -161,21 +169,30 @@ class Planner:
             return Taps.GIVEN
         return Taps.SHIFTED if max(axis.before, axis.after) * axis.inner < self.lanes else Taps.MASKED
 
+    def vector_counts(self, axis: Axis, taps: Taps) -> list[int]:
+        """For a block, best first. Shifted taps need no masks if blocks keep step with the period."""
+        period, ragged = divmod(axis.period, self.lanes)
+        in_step = [n for n in (4, 3, 5, 6, 7, 2) if not ragged and (period % n == 0 or n % period == 0)]
+        return [*(in_step if taps == Taps.SHIFTED else []), 4, 2, 1]
+
     def one_pass(
         self, axis: Axis, taps: Taps, source: DType, squares: bool, formula: Formula, arrays: tuple[DType, ...]
     ) -> Pass:
         sums = read(0)
         outputs = formula(sums, self.desc)
         single = interleaved(outputs, sums, 1)
-        for vectors in range(min(MOST_VECTORS, MOST_SLOTS // single.slots), 0, -1):
-            program = interleaved(outputs, sums, vectors)
+        for vectors in self.vector_counts(axis, taps):
             summing = {Taps.GIVEN: vectors + 1, Taps.MASKED: 2 * vectors + 2, Taps.SHIFTED: 3 * vectors + 5}[taps]
-            converting = 1 if arrays[-1] == self.real else 4
-            if max(summing, program.slots + converting + 2 * (taps == Taps.SHIFTED)) <= self.machine.registers:
+            others = (1 if arrays[-1] == self.real else 3) + 2 * (taps == Taps.SHIFTED)
+            try:
+                program = interleaved(outputs, sums, vectors)
+            except ValueError:  # more slots than any back end has
+                continue
+            if max(summing, program.slots + others) <= self.machine.registers:
                 break
         shape, positions = (0, 0, 0, 0, 0), None
         if taps != Taps.GIVEN:
-            cycle = _ceil(vectors * self.lanes, axis.period) * axis.period
+            cycle = ceil_div(vectors * self.lanes, axis.period) * axis.period
             shape, positions = (*axis, cycle), TensorDesc((cycle + vectors * self.lanes,), self.real).empty()
             positions[:] = np.arange(positions.size) // axis.inner % axis.length
         inputs = len(arrays) - len(outputs)
@@ -194,28 +211,44 @@ class Planner:
             passes.append(self.one_pass(axis.mirrored() if mirrored else axis, taps, *reading, *ending))
         return passes
 
-    def cut(self) -> tuple[int, int, int, int]:
+    def cut(self, passes: list[Pass]) -> tuple[int, int, int, int]:
         """The band, step, width and ring of a task."""
         rows, elements = self.rows, self.machine.l1_bytes // self.real.itemsize
         least_band = max(ROWS_PER_HALO * rows.halo, 1)
         if not rows.halo:
-            whole_blocks = MOST_VECTORS * self.lanes // math.gcd(rows.inner, MOST_VECTORS * self.lanes)
+            block = math.lcm(*(each.spec.vectors for each in passes)) * self.lanes
+            whole_blocks = block // math.gcd(rows.inner, block)
             step = max(elements // 8 // rows.inner, 1)
+            if self.block:
+                step = ceil_div(step * 3, ceil_div(rows.inner, self.block))
             step = min(step // whole_blocks * whole_blocks or step, rows.length)
-            return step, step, rows.inner, step
+            steps = ceil_div(rows.inner, self.block) if self.block else min(rows.length // step // TASKS, MOST_STEPS)
+            return step * max(steps, 1), step, rows.inner, step
         if rows.inner < NARROWEST_ROW:
-            band = _ceil(rows.length, max(rows.length // max(elements // 4 // rows.inner, least_band), 1))
+            band = ceil_div(rows.length, max(rows.length // max(elements // 4 // rows.inner, least_band), 1))
             return band, band, rows.inner, min(band + rows.halo, rows.length)
         width = rows.inner
         if not self.others:
-            most = max(self.machine.l2_bytes // self.real.itemsize // (8 * rows.halo + 16), NARROWEST_ROW)
-            width = min(_ceil(_ceil(width, _ceil(width, most)), 64) * 64, width)
-        bands = min(_ceil(TASKS, self.outer * _ceil(rows.inner, width)), max(rows.length // least_band, 1))
-        return _ceil(rows.length, bands), 1, width, min(rows.halo + 1, rows.length)
+            live_rows = (rows.halo + 4) * (3 if self.backward else 1)  # those being fetched included
+            most = max(elements // live_rows, NARROWEST_ROW)
+            width = min(ceil_div(ceil_div(width, ceil_div(width, most)), 64) * 64, width)
+        bands = min(ceil_div(TASKS, self.outer * ceil_div(rows.inner, width)), max(rows.length // least_band, 1))
+        return ceil_div(rows.length, bands), 1, width, min(rows.halo + 1, rows.length)
+
+    def fetching_ahead(self, stages: list[list[Pass]], streams: bool) -> list[list[Pass]]:
+        """Each pass fetches its share of the next step's rows, so that memory is busy all the time."""
+        total = sum(_operations(each) for passes in stages for each in passes)
+        sizes = (self.x.dtype.itemsize, self.dy.dtype.itemsize * self.backward, self.dst.dtype.itemsize * (not streams))
+
+        def sharing(each: Pass) -> Pass:
+            elements = each.spec.vectors * self.lanes * _operations(each)
+            return each._replace(spec=each.spec._replace(ahead=tuple(ceil_div(elements * n, total) for n in sizes)))
+
+        return [[sharing(each) for each in passes] for passes in stages]
 
     def reserve(self, elements: int, margin: int = 0) -> int:
         """A place in scratch memory, with `margin` readable elements on each side."""
-        margin, size = (_ceil(count * self.real.itemsize, 64) * 64 for count in (margin, elements))
+        margin, size = (ceil_div(count * self.real.itemsize, 64) * 64 for count in (margin, elements))
         start = self.scratch_bytes + margin
         self.scratch_bytes = start + size + margin
         return start
@@ -230,26 +263,39 @@ class Planner:
             ]
         else:
             stages = [self.stage(x, formulas.normalized, (x, dst))]
-        band, step, width, ring = self.cut()
+        band, step, width, ring = self.cut([each for passes in stages for each in passes])
+        moved = self.x.nbytes + self.dy.nbytes * self.backward + self.dst.nbytes
+        ragged = self.rows.inner * real.itemsize % 64 and step * width * real.itemsize < RAGGED_STREAM_BYTES
+        streams = moved > self.machine.l3_bytes and not ragged and not self.block and self.dst.dtype == real
+        if moved > self.machine.l2_bytes:
+            stages = self.fetching_ahead(stages, streams)
+        last = stages[-1][-1]
+        if streams:  # it serves where the result is not aligned
+            ahead = (*last.spec.ahead[:2], last.spec.vectors * self.lanes * real.itemsize)
+            stages[-1][-1] = last._replace(spec=last.spec._replace(ahead=ahead))
         reach = max((p.axis.halo * p.axis.inner for p in stages[0] if p.spec.taps == Taps.MASKED), default=0)
         partial = [self.reserve(step * width * (len(stages[0]) > i), reach + self.lanes) for i in (1, 2)]
-        pitch = width if step > 1 else _ceil(width, self.lanes) * self.lanes
+        pitch = width if step > 1 else ceil_div(width, self.lanes) * self.lanes
         g, t = (self.reserve(ring * pitch * self.backward, self.lanes) for _ in "gt")
-        gathered = [self.reserve(step * width * bool(self.block)) for _ in tensors]
+        gathered = [self.reserve(band * width * bool(self.block)) for _ in tensors]
         copies = []
         if self.block:
             copies = [ReorderSpec(given.dtype, self.block, 1, plain_store(real, real, width)) for given in tensors[:2]]
             copies.append(ReorderSpec(real, width, 1, plain_store(real, self.dst.dtype, self.block)))
         sizes = [tensor.dtype.itemsize for tensor in tensors]
+        lead = LEAD_BYTES // (width * real.itemsize) if step == 1 else 0
         rows, places = self.rows._asdict(), (partial, g, t, gathered)
-        geometry = Geometry(self.outer, rows, band, step, width, ring, pitch, self.block, real.itemsize, sizes, *places)
-        operations = sum(len(p.spec.program.code) + 2 * p.axis.halo for passes in stages for p in passes)
+        geometry = Geometry(
+            self.outer, rows, band, step, width, ring, pitch, lead, self.block, real.itemsize, sizes, *places
+        )
+        operations = sum(_operations(p) for passes in stages for p in passes)
         return Plan(
             "+".join(p.spec.taps.name.lower() for p in stages[0]),
             geometry,
             {"x": self.x, "dy": self.dy} if self.backward else {"x": self.x},
             self.dst,
             stages,
+            last.spec._replace(stream=True) if streams else None,
             copies,
             self.scratch_bytes,
             self.machine.nanoseconds(self.x.size / self.lanes * operations / 3),

@@ -16,6 +16,7 @@ from .._core.dtypes import F64, S32, DType, readable
 from .._core.epilogue import Reach
 from .._core.kernels import EpilogueSpec, ReorderSpec, Spread, plain_store
 from .._core.layout import Image, Triple, triple
+from .._core.panels import ceil_div
 from .descriptor import Axis, PoolDesc
 
 LONGEST_PLAIN_SUM = 512
@@ -108,10 +109,6 @@ class Plan(NamedTuple):
     nanoseconds: float
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _taps(axis: Axis) -> int:
     return min(axis.window, axis.cells)
 
@@ -128,7 +125,9 @@ def _span(axis: Axis, windows: int) -> int:
 def _box(extents: list[int], pitch: int, dtype: DType, start: int) -> tuple[Grid, int]:
     """A box in scratch memory, and where it ends."""
     strides = (extents[1] * extents[2] * pitch, extents[2] * pitch, pitch)
-    return Grid(dtype.itemsize, strides, start=start), start + _ceil(extents[0] * strides[0] * dtype.itemsize, 64) * 64
+    return Grid(dtype.itemsize, strides, start=start), start + ceil_div(
+        extents[0] * strides[0] * dtype.itemsize, 64
+    ) * 64
 
 
 class Planner:
@@ -160,11 +159,11 @@ class Planner:
         def task_bytes() -> int:
             spans = (min(tile * axis.stride, axis.cells) for axis, tile in zip(self.axes, self.tiles, strict=True))
             cells = max(math.prod(spans), self.taps)
-            return cells * (_ceil(self.group, self.lanes) * self.lanes if halos else self.group) * self.sums.itemsize
+            return cells * (ceil_div(self.group, self.lanes) * self.lanes if halos else self.group) * self.sums.itemsize
 
         def narrow_group() -> None:
             while task_bytes() > budget and self.group > least_group and not self.image.blocked:
-                self.group = _ceil(self.group, 2 * least_group) * least_group
+                self.group = ceil_div(self.group, 2 * least_group) * least_group
 
         if self.planar:
             self.group = min(self.group, self.channels) or 1
@@ -172,7 +171,7 @@ class Planner:
         for number, axis in enumerate(self.axes):
             least = max(WINDOWS_PER_HALO * _halo(axis) * halos, 8 if number == 2 else 1)
             while task_bytes() > budget and self.tiles[number] >= 2 * least:
-                self.tiles[number] = _ceil(self.tiles[number], 2)
+                self.tiles[number] = ceil_div(self.tiles[number], 2)
         narrow_group()
 
     def budget(self, most: int) -> int:
@@ -193,8 +192,8 @@ class Planner:
         return self.axes[2].stride * grid.strides[2] * grid.itemsize
 
     def windows_in(self, grid: Grid, dtype: DType, n: int, accumulators: int) -> Windows:
-        vectors = _ceil(n, self.lanes)
-        vectors = _ceil(vectors, _ceil(vectors, accumulators))
+        vectors = ceil_div(n, self.lanes)
+        vectors = ceil_div(vectors, ceil_div(vectors, accumulators))
         rows = max(min(accumulators // vectors, self.tiles[2], 4), 1)
         return Windows(self.desc.average, dtype, n, rows, vectors, self.cell_strides(grid), self.step(grid))
 
@@ -208,7 +207,7 @@ class Planner:
 
     def geometry(self, transposed: bool, packing: int = 1, **grids: Grid) -> Geometry:
         axes = [
-            axis._asdict() | {"tile": tile, "tiles": _ceil(axis.outputs, tile), "halo": _halo(axis)}
+            axis._asdict() | {"tile": tile, "tiles": ceil_div(axis.outputs, tile), "halo": _halo(axis)}
             for axis, tile in zip(self.axes, self.tiles, strict=True)
         ]
         places = (grids.get(name, Grid(0, (0, 0, 0)))._asdict() for name in Geometry._fields[-6:])
@@ -249,11 +248,11 @@ class ForwardPlanner(Planner):
             return []
         ways = []
         for pixels in range(1, min(self.lanes // channels, row.outputs) + 1):
-            vectors = _ceil(((pixels - 1) * row.stride + row.window) * channels, self.lanes)
+            vectors = ceil_div(((pixels - 1) * row.stride + row.window) * channels, self.lanes)
             if vectors <= self.machine.registers // 2:
-                picks = row.window * (1 + _ceil(pixels * row.stride * channels, self.lanes))
+                picks = row.window * (1 + ceil_div(pixels * row.stride * channels, self.lanes))
                 block = vectors * self.taps // _taps(row) + picks * 0.7 + 4
-                cycles = self.windows // row.outputs * _ceil(row.outputs, pixels) * block + 120
+                cycles = self.windows // row.outputs * ceil_div(row.outputs, pixels) * block + 120
                 ways.append((cycles / channels, pixels))
         return ways
 
@@ -261,7 +260,7 @@ class ForwardPlanner(Planner):
         self.group = self.row_channels
         self.cut(self.budget(self.machine.l2_bytes // 4), self.group, halos=False)
         row, x = self.axes[2], self.grid(self.image)
-        self.tiles[2] = tile = max(self.tiles[2], _ceil(row.outputs, TASKS))
+        self.tiles[2] = tile = max(self.tiles[2], ceil_div(row.outputs, TASKS))
         epilogue = self.epilogue.spec(self.y_image.strides[1], channel=Spread.PER_CALL)
         strides = (*self.cell_strides(x)[:2], self.axes[1].stride * x.strides[1] * x.itemsize)
         specs = []
@@ -328,7 +327,7 @@ class BackwardPlanner(Planner):
         self.cut(self.budget(self.machine.l2_bytes // 8), self.lanes * (1 if self.planar else 4), halos=True)
         windows = [min(tile + _halo(axis), axis.outputs) for axis, tile in zip(self.axes, self.tiles, strict=True)]
         spans = [_span(axis, count + 1) for axis, count in zip(self.axes, windows, strict=True)]
-        pitch = _ceil(self.group, self.lanes) * self.lanes
+        pitch = ceil_div(self.group, self.lanes) * self.lanes
         if math.prod(spans) * pitch * self.sums.itemsize > self.machine.l2_bytes:
             pitch = self.group
         sums, scratch = _box(spans, pitch, self.sums, 0)

@@ -24,7 +24,7 @@ bool request_tiles();
 // Kernels leave their tiles configured for the next call. This ends that, so the system need not save them.
 void release_tiles();
 
-// Bytes of data cache of one core at level 1 or 2; a modest guess where the CPU does not tell.
+// Bytes of data cache that one core can use at level 1, 2 or 3; a modest guess where the CPU does not tell.
 int64_t cache_bytes(int level);
 
 struct Kernel {

@@ -27,6 +27,10 @@ struct LrnSpec {
     // The same for `vectors` at once: number i of vector v is i * vectors + v, and its sum is in slot v.
     int vectors;
     Program interleaved;
+    // The last array is aligned, and its whole vectors bypass the cache. A fence is slow: only a call with no
+    // elements has one, and other threads need not see the stores before that.
+    bool stream;
+    std::vector<int64_t> ahead;  // bytes that each block of `vectors` fetches at each cursor
 };
 
 struct LrnArgs {
@@ -37,6 +41,7 @@ struct LrnArgs {
     const char* positions;  // each element's cell, as `real`, for `cycle` elements and `vectors` more
     int64_t slack;          // elements of the source after the n that may be read
     char* arrays[LRN_ARRAYS];
+    const char** cursors;  // the next bytes to fetch into the cache; a kernel may move them on
 };
 
 Kernel make_kernel(Isa isa, const LrnSpec& spec);

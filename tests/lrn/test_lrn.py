@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import channels_last, guarded, guarded_like
+from helpers import assert_same, channels_last, guarded, guarded_like
 from ml_dtypes import bfloat16
 
 import dnnlx
+from dnnlx._core import cpu
 
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
 BETAS = [0.75, 0.5, 0.25, 0.6, 1, 1.25, 1.5, 2, 0, -0.4, 3.3, 11]
@@ -23,7 +24,7 @@ def check_both_directions(rng, x, **options):
 def random_problem(rng, dtype):
     axes = rng.integers(1, 4)
     extents = rng.integers(1, (70, 14, 7)[axes - 1], axes)
-    shape, layout = (rng.integers(1, 3), rng.choice([1, 2, 3, 9, 16, 17, 24, 48, 70]), *extents), None
+    shape, layout = (rng.integers(1, 3), rng.choice([1, 2, 3, 9, 16, 17, 32, 48, 70, 192]), *extents), None
     order = rng.choice(["first", "last", "blocked"], p=[0.35, 0.45, 0.2])
     if order == "blocked":
         block = rng.choice([8, 16])
@@ -65,6 +66,20 @@ def test_problems_of_many_tasks(isa, name, arrange):
     rng, (shape, within) = np.random.default_rng(0), LARGE[name]
     x = arrange(rng.standard_normal(shape).astype(bfloat16 if isa.endswith("vnni") else np.float32))
     check_both_directions(rng, x, size=4, alpha=3.0, within_channel=within)
+
+
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+@pytest.mark.parametrize("name", LARGE)
+def test_streaming_and_fetching_ahead_change_nothing(isa, monkeypatch, name, arrange):
+    shape, within = LARGE[name]
+    x = guarded(arrange(np.random.default_rng(0).standard_normal(shape, np.float32)))
+    options = {"alpha": 3.0, "within_channel": within}
+    y, dx = dnnlx.lrn(x, **options), dnnlx.lrn_backward(x, x, **options)
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=0, l3_bytes=0))
+    dnnlx.cache_clear()
+    for side in ("start", "end"):
+        assert_same(dnnlx.lrn(x, out=guarded_like(x, side), **options), y)
+        assert_same(dnnlx.lrn_backward(x, x, out=guarded_like(x, side), **options), dx)
 
 
 @pytest.mark.parametrize("k", [1.0, 1e-30, 0.0])

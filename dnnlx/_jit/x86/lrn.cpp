@@ -1,5 +1,7 @@
 #include "dnnlx/lrn.hpp"
 
+#include <utility>
+
 #include "epilogue.hpp"
 
 namespace dnnlx {
@@ -8,6 +10,9 @@ namespace {
 class LrnGenerator : public Generator {
   public:
     LrnGenerator(Isa isa, const LrnSpec& spec) : Generator(isa), s(spec), vec(*this, s.real == F64) {
+        Label empty, done;
+        test(left, left);
+        jz(empty);
         for (size_t i = 0; i < s.arrays.size(); ++i) arrays.push_back(fetch(arg(offsetof(LrnArgs, arrays) + 8 * i)));
         xor_(column, column);
         xor_(phase, phase);
@@ -17,7 +22,11 @@ class LrnGenerator : public Generator {
             vec.set_tail(left);
             load_term(carried[1], src, true);
         }
-        const int width = s.vectors * vec.lanes;
+        const int64_t period = s.length * s.inner / vec.lanes;  // in vectors
+        if (s.taps == SHIFTED_TAPS && period * vec.lanes == s.length * s.inner &&
+            (period % s.vectors == 0 || s.vectors % period == 0))
+            whole_period = period;
+        const int64_t width = std::max<int64_t>(s.vectors, whole_period) * vec.lanes;
         const Gpr enough = gpr();
         mov(enough, width);
         if (s.taps == SHIFTED_TAPS) {  // a block reads the vector after it
@@ -25,12 +34,23 @@ class LrnGenerator : public Generator {
             cmp(arg(offsetof(LrnArgs, slack)), vec.lanes);
             cmovl(enough, spare);
         }
-        while_left(enough, [&] { block(s.interleaved, s.vectors, false); });
+        while_left(enough, [&] {
+            const int64_t blocks = width / vec.lanes / s.vectors;
+            whole_block(0);
+            repeat(blocks - 2, [&] { whole_block(s.vectors); });
+            if (blocks > 1) whole_block((blocks - 1) * s.vectors);
+        });
         mov(enough, 1);
-        while_left(enough, [&] { block(s.program, 1, true); });
+        while_left(enough, [&] { block(s.program, 1, true, ANYWHERE); });
+        jmp(done);
+        L(empty);
+        if (std::exchange(streamed, false)) sfence();
+        L(done);
     }
 
   private:
+    static constexpr int64_t ANYWHERE = -1;  // a block whose place in the period is known only from the positions
+
     void while_left(const Gpr& enough, const std::function<void()>& body) {
         Label test;
         jmp(test);
@@ -50,13 +70,29 @@ class LrnGenerator : public Generator {
         if (s.squares) vec.mul(to, to, to);
     }
 
-    void block(const Program& program, int vectors, bool tail) {
+    void whole_block(int64_t place) { block(s.interleaved, s.vectors, false, whole_period ? place : ANYWHERE); }
+
+    void fetch_ahead(int vectors) {
         const Scope scope(*this);
+        const Gpr cursors = fetch(arg(offsetof(LrnArgs, cursors)));
+        for (size_t i = 0; i < s.ahead.size(); ++i) {
+            const int64_t bytes = (s.ahead[i] * vectors + s.vectors - 1) / s.vectors;
+            if (!bytes) continue;
+            mov(spare, ptr[cursors + 8 * i]);
+            for (int64_t line = 0; line < bytes; line += 64) prefetcht0(ptr[spare + line]);
+            advance(spare, bytes);
+            mov(ptr[cursors + 8 * i], spare);
+        }
+    }
+
+    void block(const Program& program, int vectors, bool tail, int64_t place) {
+        const Scope scope(*this);
+        fetch_ahead(vectors);
         std::vector<Reg> slots = vec.take(vectors);
         if (tail && s.taps != SHIFTED_TAPS) vec.set_tail(left);
         s.taps == GIVEN_TAPS    ? sum_given(slots, tail)
         : s.taps == MASKED_TAPS ? sum_masked(slots)
-                                : sum_shifted(slots, tail);
+                                : sum_shifted(slots, tail, place);
         if (tail && s.taps == SHIFTED_TAPS) vec.set_tail(left);
         for (const Reg& r : vec.take(program.slots - vectors)) slots.push_back(r);
         const auto type = [&](int number) { return s.arrays[number / vectors - 1]; };
@@ -68,7 +104,8 @@ class LrnGenerator : public Generator {
         };
         const auto output = [&](int number, const Reg& r, bool) {
             number += (1 + s.inputs) * vectors;
-            vec.store(at(number), r, type(number), false, tail);
+            const bool last = number / vectors == static_cast<int>(s.arrays.size());
+            vec.store(at(number), r, type(number), false, tail, s.stream && last);
         };
         emit_program(*this, vec, program, slots, input, output);
         add(column, vectors * vec.lanes);
@@ -135,7 +172,7 @@ class LrnGenerator : public Generator {
         }
     }
 
-    void sum_shifted(const std::vector<Reg>& sums, bool tail) {
+    void sum_shifted(const std::vector<Reg>& sums, bool tail, int64_t place) {
         const Scope scope(*this);
         const int vectors = static_cast<int>(sums.size());
         std::vector<Reg> terms = carried;  // terms[v + 1] is vector v
@@ -148,25 +185,47 @@ class LrnGenerator : public Generator {
             terms.push_back(reg());
             load_term(terms.back(), element(src, s.src_type, v), tail);
         }
-        const auto positions = load_positions(vectors);
-        const Reg limit = reg(), term = reg();
         for (int v = 0; v < vectors; ++v) vec.move(sums[v], terms[v + 1]);
+        place == ANYWHERE ? add_masked_shifts(sums, terms) : add_shifts(sums, terms, place);
+        for (const int i : {0, 1}) vec.move(carried[i], terms[vectors + i]);
+    }
+
+    void shift_to_tap(const Reg& to, const Reg& own, const Reg& neighbour, int64_t tap) {
+        const int distance = static_cast<int>(tap * s.inner);
+        tap > 0 ? vec.shift(to, own, neighbour, distance) : vec.shift(to, neighbour, own, vec.lanes + distance);
+    }
+
+    void add_masked_shifts(const std::vector<Reg>& sums, const std::vector<Reg>& terms) {
+        const auto positions = load_positions(static_cast<int>(sums.size()));
+        const Reg limit = reg(), term = reg();
         for (int64_t tap = -s.before; tap <= s.after; ++tap) {
             if (!tap) continue;
-            const int distance = static_cast<int>(tap * s.inner), later = tap > 0;
             vec.set(limit, static_cast<double>(limit_of(tap)));
-            for (int v = 0; v < vectors; ++v) {
-                vec.shift(term, terms[v + later], terms[v + later + 1], later ? distance : vec.lanes + distance);
-                add_tap(sums[v], term, positions[v], limit, !later);
+            for (size_t v = 0; v < sums.size(); ++v) {
+                shift_to_tap(term, terms[v + 1], terms[tap > 0 ? v + 2 : v], tap);
+                add_tap(sums[v], term, positions[v], limit, tap < 0);
             }
         }
-        for (const int i : {0, 1}) vec.move(carried[i], terms[vectors + i]);
+    }
+
+    // Periods of whole vectors need no masks: zeros stand in for the neighbours beyond their ends.
+    void add_shifts(const std::vector<Reg>& sums, const std::vector<Reg>& terms, int64_t place) {
+        const Reg zeros = reg(), term = reg();
+        vec.zero(zeros);
+        for (int64_t tap = -s.before; tap <= s.after; ++tap) {
+            for (size_t v = 0; tap && v < sums.size(); ++v) {
+                const bool at_end = (place + v + (tap > 0)) % whole_period == 0;
+                shift_to_tap(term, terms[v + 1], at_end ? zeros : terms[tap > 0 ? v + 2 : v], tap);
+                vec.add(sums[v], sums[v], term);
+            }
+        }
     }
 
     const LrnSpec& s;
     Vec vec;
     const Gpr src = fetch(arg(offsetof(LrnArgs, src))), left = fetch(arg(offsetof(LrnArgs, n)));
     const Gpr column = gpr(), phase = gpr();
+    int64_t whole_period = 0;  // its vectors, if blocks keep step with it
     std::vector<Gpr> arrays;
     std::vector<Reg> carried;  // the terms of the vector before `column`, and of the one at it
 };
