@@ -104,7 +104,7 @@ class Request(NamedTuple):
         sums = rows / tiles * vectors
         product = 0.75 if dot == Dot.S16 and not self.machine.vnni else 0.5
         step = max(sums * product, rows / tiles / 2 + vectors * min(b_load, 1), vectors * b_load, 4)
-        return tiles * (k * (step + 0.1 * vectors * b_load) + 1.2 * sums + 15) + CALL
+        return tiles * (k * (step + 0.03 * vectors * b_load + 0.05 * rows / tiles) + 1.2 * sums + 15) + CALL
 
     def store(self, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:
         """A core's epilogue: all of it, or into a tile only the compensation for the source's zero point."""

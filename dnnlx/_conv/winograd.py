@@ -20,8 +20,10 @@ from .winograd_core import WinogradCore
 
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
 MOST_POINTS = 512  # in a tile
-LARGEST_ERROR = 60  # times that of a direct sum of one slice; see docs/architecture.md
-SLICE = 256  # input channels in one accumulator
+# On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
+# one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
+ERROR_BUDGET = 460
+SLICES = (256, 128, 64)  # input channels in one accumulator
 LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile
 
 Sizes = tuple[int, ...]
@@ -55,11 +57,22 @@ def _axis_options(extent: int, taps: int, stride: int, dilation: int) -> list[tu
     return options
 
 
+def _error_budget(r: Request, longest_slice: int) -> float:
+    steps = even_part(r.problem.ic, longest_slice)
+    rounded_anyway = r.problem.src.dtype.itemsize == r.problem.dst.dtype.itemsize == 2
+    return ERROR_BUDGET * (4 if rounded_anyway else 1) / math.sqrt(24 + steps + r.problem.ic / steps)
+
+
+def _slice(r: Request, filters: list[Filter]) -> int:
+    error = math.prod(f.error for f in filters)
+    return even_part(r.problem.ic, next((s for s in SLICES if error <= _error_budget(r, s)), SLICES[-1]))
+
+
 def _tile_sizes(r: Request) -> list[Sizes]:
     """The accurate enough tile sizes, roughly the fastest first."""
     p, ranked = r.problem, []
     kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
-    budget = LARGEST_ERROR * (8 if p.dst.dtype.itemsize < 4 else 1) * math.sqrt(SLICE / min(max(p.ic, 32), SLICE))
+    budget = _error_budget(r, SLICES[-1])
     streaming = 28 if r.fresh_weights else 5  # tiles whose arithmetic takes as long as their weights
     for z, y, x in product(*map(_axis_options, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
@@ -165,7 +178,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         r.store(plan.tile, 0, Spread.PER_COLUMN),
         ragged_out,
     )
-    slice_steps = even_part(p.ic, SLICE)
+    slice_steps = _slice(r, filters)
     tall = tile_rows(r.machine, Dot.F32, vectors)
     streams = panels.nbytes > r.machine.l2_bytes // 2
     multiply = BrgemmSpec(
