@@ -92,13 +92,14 @@ cdef struct Chunk:
 @cython.final
 cdef class DirectCore(Core):
     cdef Kernel whole, last  # the last panel or, along rows, the last box may be narrower
-    cdef bint along_rows
+    cdef bint along_rows, stacks  # a kernel that stacks does all the rows of a plane
     cdef int64_t steps, slice_steps, chunk_taps, src_k_bytes, partial_row_bytes, partial_stride
 
-    def finish(self, kernels, along_rows, steps, slice_steps, chunk_taps, src_k_bytes, partial_row_bytes, partial_stride):
+    def finish(self, kernels, spec, along_rows, chunks, src_k_bytes, partial_row_bytes):
         self.whole, self.last = kernels
-        self.along_rows, self.steps, self.slice_steps, self.chunk_taps = along_rows, steps, slice_steps, chunk_taps
-        self.src_k_bytes, self.partial_row_bytes, self.partial_stride = src_k_bytes, partial_row_bytes, partial_stride
+        self.steps, self.slice_steps, self.chunk_taps = chunks
+        self.along_rows, self.stacks, self.partial_stride = along_rows, spec.dst_stack_stride != 0, spec.partial_stride
+        self.src_k_bytes, self.partial_row_bytes = src_k_bytes, partial_row_bytes
         return self
 
     cdef bint run(self, const Work* work) noexcept nogil:
@@ -137,12 +138,12 @@ cdef class DirectCore(Core):
         cdef const char* src
         cdef BrgemmArgs args
         cdef Taps taps
-        args.k, args.output = chunk.steps, work.output
+        args.k, args.stack, args.output = chunk.steps, work.box.count[2], work.output
         args.output.row = args.output.column = work.output.column + chunk.channel
         for n in range(work.box.count[0]):
             for z in range(work.box.count[1]):
                 find_taps(self, 0, work.box.first[1] + z, &taps)
-                for y in range(work.box.count[2]):
+                for y in range(1 if self.stacks else work.box.count[2]):
                     find_taps(self, 1, work.box.first[2] + y, &taps)
                     src = chunk.src + n * self.src_steps[0] + z * self.src_steps[1] + y * self.src_steps[2]
                     offset = n * self.dst_steps[0] + z * self.dst_steps[1] + y * self.dst_steps[2]

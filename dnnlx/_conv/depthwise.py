@@ -51,9 +51,14 @@ def _staged_dtype(r: Request) -> DType:
     return S16 if r.sums == S32 else r.sums
 
 
+def _tall(r: Request) -> int:
+    """About how many outputs the kernel slides over at a time."""
+    return 16 if r.machine.registers > 16 else 10
+
+
 def _vector_cycles(r: Request, axis: int, rows: int, unaligned: bool) -> float:
     """For one vector of each phase's output, if the kernel slides over `rows` outputs."""
-    p, cycles, rows = r.problem, 0.0, min(rows, 14 if r.machine.registers > 16 else 8)
+    p, cycles, rows = r.problem, 0.0, min(rows, _tall(r))
     for phase in p.phases:
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
         loads = min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (2 if unaligned else 1) + taps / rows
@@ -99,12 +104,9 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     p = r.problem
     channels = p.dst.channels if flat or (p.src.c_stride == 1 and p.dst.channels <= r.lanes) else 1
     row_channels = channels if flat else 1
-    pixels = r.machine.l1_bytes // 2 // (4 * channels * math.prod(p.stride))
-    box = r.fit(
-        min(pixels, max(r.task_pixels(p.dst.channels * p.taps / r.lanes) * p.dst.channels // channels, 1024)),
-        (1, 1, 1, r.lanes),
-        max(pixels // 12, r.lanes),
-    )
+    pixels, tall = r.machine.l1_bytes * 5 // 8 // (4 * channels * math.prod(p.stride)), min(_tall(r), p.extent[2])
+    shared_out = r.task_pixels(p.dst.channels * p.taps / r.lanes) * p.dst.channels // channels
+    box = r.fit(min(pixels, max(shared_out, 4096)), (1, 1, tall, r.lanes))
     if not flat and channels == 1 and p.src.planar and p.dst.planar:  # small planes go several at a time
         channels = even_part(
             p.dst.channels, max(min(pixels // math.prod(box) // 2, p.dst.channels * r.boxes(box) // 16), 1)
@@ -167,10 +169,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         ((offsets[0][z] + offsets[1][y] + offsets[2][x]) * size, ((z * ky + y) * kx + x) * point_bytes)
         for z, y, x in places
     ]
-    if axis == 1:  # a group is one channel here, so the taps along y may lie any distance apart
-        tap_stride = kx * point_bytes
-    else:
-        tap_stride = panels.step_bytes
+    tap_stride = kx * point_bytes if axis == 1 else panels.step_bytes
     spread = Spread.PER_CALL if period == 1 else Spread.PER_COLUMN
     subtracts = r.src_zero_point is not None and not window.staged
     common = BrdgmmSpec(
@@ -187,6 +186,8 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         b_period=period,
         group=p.ic,
         zero_points=subtracts,
+        a_ahead=window.steps[2] * size if axis == 2 and not window.staged else 0,
+        dst_ahead=tile.steps[2] * p.dst.dtype.itemsize if axis == 2 and not tile.staged else 0,
     )
     length, extent = plan.box[1 + axis], phase.size[axis]
     count = ceil_div(extent, length)

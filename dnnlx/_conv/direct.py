@@ -44,6 +44,13 @@ def _useful_share(r: Request, axes: tuple[int, ...]) -> float:
     return share
 
 
+def _skips_rows(r: Request, window: Window, compensated: bool, box: Box) -> bool:
+    """Even where padding is staged, a long row gains more from leaving it out than a call of its own costs."""
+    p = r.problem
+    products = box[3] * p.taps * p.ic * min(ceil_div(p.oc, r.lanes), 4) / len(p.phases)
+    return p.padding_mode == "zeros" and not compensated and (not window.padded or products > 120 * p.extent[2])
+
+
 def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, unit: Box = (1, 1, 1, 1)) -> Box:
     """Input and output of a box share the L2 cache with the weights, which should serve enough pixels to stream in."""
     p = r.problem
@@ -94,7 +101,7 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
         runs = max(p.taps / phases / (max(f.kernel[2] for f in p.phases) or 1 if merged else 1), 1)
         depth, amx = math.ceil(p.taps / phases / runs * p.ic / dot.group), kernels.uses_amx(r.machine, dot, box[3])
         k = runs * (kernels.amx_paid_steps(depth) if amx else depth + 0.15)
-        k *= _useful_share(r, (0, 1)) if can_skip else 1
+        k *= _useful_share(r, (0, 1)) if _skips_rows(r, window, compensated, box) else 1
         row = _panel_cycles(r, dot, box[3], vectors, k)
         if skips_columns:
             edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], box[3])
@@ -166,7 +173,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     chunked = slice_steps < panels.steps or chunk_taps < len(pairs)
     rows, columns = (plan.panel, plan.box[3]) if along_rows else (plan.box[3], plan.panel)
     partial_stride = round_up(columns * r.sums.itemsize, 64) if chunked else 0
-    src_k_stride = (1 if merged else window.image.c_stride) * size * dot.group  # one channel may have any stride
+    src_k_stride = size * (window.image.c_stride if along_rows else dot.group)
     common = BrgemmSpec(
         dot,
         m=0,
@@ -186,27 +193,21 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
         partial_stride=partial_stride,
         prefetch_dst=not tile.staged and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
     )
-    last = (phase.size[2] if along_rows else p.oc) % columns or columns
-    specs = [common._replace(n=n) for n in (columns, last)]
-    if not along_rows and p.oc < columns:
-        specs[0] = specs[1]
-    zeros = p.padding_mode == "zeros" and not plan.compensated and not along_rows
-    return DirectCore(
+    skips_rows = _skips_rows(r, window, plan.compensated, plan.box) and not along_rows
+    if not chunked and not (skips_rows and p.pads(1, 2)) and plan.box[2] > 1:
+        input_step = {"b_stack_stride" if along_rows else "a_stack_stride": window.steps[2] * size}
+        common = common._replace(dst_stack_stride=tile.steps[2], **input_step)  # type: ignore[arg-type]
+    total = phase.size[2] if along_rows else p.oc
+    specs = [common._replace(n=n) for n in (min(columns, total), total % columns or columns)]
+    core = DirectCore(
         r,
         plan,
         phase,
         Packer(panels),
         [pair[::-1] if along_rows else pair for pair in pairs],
         places,
-        skips=(zeros, zeros, zeros and not window.padded and not merged),
+        skips=(skips_rows, skips_rows, skips_rows and not window.padded),
         scratch_bytes=math.prod(plan.box[:3]) * rows * partial_stride,
-    ).finish(
-        [kernels.make(spec) for spec in specs],
-        along_rows,
-        panels.steps,
-        slice_steps,
-        chunk_taps,
-        src_k_stride,
-        rows * partial_stride,
-        partial_stride,
     )
+    chunks = (panels.steps, slice_steps, chunk_taps)
+    return core.finish(list(map(kernels.make, specs)), common, along_rows, chunks, src_k_stride, rows * partial_stride)

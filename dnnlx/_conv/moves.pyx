@@ -52,7 +52,7 @@ cdef class Mover:
     ) noexcept nogil:
         """`src` and `dst[offset]` are the first pixel's channel 0; `channel` is the first one's number for operands."""
         cdef int64_t extent[3]
-        cdef int64_t c = 0, y
+        cdef int64_t c = 0, _y
         cdef ReorderArgs args
         if width * self.src.axes[3] == self.src.axes[2] and width * self.dst.axes[3] == self.dst.axes[2]:
             width, height = width * height, 1
@@ -68,7 +68,7 @@ cdef class Mover:
             args.output = Output(
                 dst, operands, offset + channel_offset(&self.dst, dst_channel + c), channel + c, channel + c
             )
-            for y in range(1 if self.rows == ROW else height):
+            for _y in range(1 if self.rows == ROW else height):
                 self.kernel.native.call(&args)
                 args.src += self.src.axes[2] * self.src_size
                 args.output.offset += self.dst.axes[2]

@@ -8,14 +8,14 @@ def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
     p = r.problem
     many_channels = min(p.ic, p.oc) >= winograd.MANY_CHANNELS
-    plans = []
+    plans: list[Plan] = []
     if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
         plans += winograd.candidates(r)
     if algorithm != "winograd":
         plans += [*direct.candidates(r), *depthwise.candidates(r)]
     if not plans:
         raise ValueError(
-            "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "
-            "8 taps to a stride; use 'auto' or 'direct'"
+            "algorithm 'winograd' needs an axis with several outputs and, for floats of 16 or 32 bits, 2 to 8 taps to a "
+            "stride; for bytes, 3 taps, stride 1, even channels and int8 weights with no zero point; use 'auto' or 'direct'"
         )
     return min(plans, key=lambda plan: plan.cycles)

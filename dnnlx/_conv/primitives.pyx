@@ -16,7 +16,7 @@ from .sweep cimport Call, Sweep
 
 from .._core import cpu, kernels
 from .._core.arrays import gpu_package
-from .._core.dtypes import S8, readable
+from .._core.dtypes import S8, S32, readable
 from .._core.epilogue import DRIVER_OPERANDS, Reach
 from .._core.kernels import Spread
 from . import plan, problem
@@ -30,7 +30,7 @@ cdef enum:
     FRESH_WEIGHTS = 1
     WEIGHT_ZERO_POINT = 2  # is not zero
     WIDE_ZERO_POINT = 4  # the source's is not one byte for all channels
-    NOT_FINITE = 8  # a weight is not, so it must meet no padding and no transform
+    NOT_FINITE = 8  # a weight is not, or is too large, so it must meet no padding and no transform
     REDO = 16  # for the boxes that Winograd's guard refused
     VARIANTS = 32
 
@@ -80,7 +80,7 @@ cdef class Product(Primitive):
         if variant & WIDE_ZERO_POINT:
             r = r._replace(src_zero_point=Spread.PER_COLUMN)
         if variant & NOT_FINITE:
-            r = r._replace(skip_padding=r.problem.padding_mode == "zeros")
+            r = r._replace(skip_padding=r.problem.padding_mode == "zeros" and r.sums != S32)
         if variant & REDO:
             r = r._replace(box=self.sweep(variant & ~REDO).plan.box)
         with kernels.recording(self.kernels):
@@ -96,7 +96,6 @@ cdef class Product(Primitive):
         cdef int variant = 0
         cdef int64_t i
         if not self.has_zero_points:
-            keep += (None, None)
             return 0
         src = per_channel(quant.values[1], self.src_channels, "src_zero_point")
         weights = per_channel(quant.values[3], self.desc.epilogue.result.channels, "weight_zero_point")
@@ -118,7 +117,7 @@ cdef class Product(Primitive):
         cdef Call call = Call(data_of(arrays[0]), binding, NULL, self.byte_shift, NULL, False)
         cdef vector[uint8_t] refused
         cdef int variant = self.read_zero_points(quant, &call, arrays)
-        w, weight_zero_point = arrays[1], arrays[-1]
+        w, weight_zero_point = arrays[1], arrays[-1] if self.has_zero_points else None
         variant |= 0 if type(w) is Weights else FRESH_WEIGHTS
         cdef Sweep sweep = self.sweep(variant)
         if sweep.guarded:
@@ -187,40 +186,60 @@ cdef class ConvBackwardData(Product):
         return self.call((dy, w), bias, post_ops, quant, out)
 
 
+cdef enum:
+    CONV, BACKWARD_DATA, TRANSPOSE
+
+# For each function: its descriptor and primitive, the name of its source, and the one argument that only it has.
+cdef tuple FUNCTIONS = (
+    (ConvDesc, Conv, "x", "padding_mode"),
+    (ConvBackwardDataDesc, ConvBackwardData, "dy", "x_shape"),
+    (ConvTransposeDesc, ConvBackwardData, "x", "output_padding"),
+)
+
+
 cdef object dispatch(
-    object descriptor, tuple own, src, w, bias, stride, padding, dilation, groups, algorithm, layout, post_ops, quant,
-    dtype, out, fpmath, device, stream,
+    int function, own, src, w, bias, stride, padding, dilation, groups, algorithm, layout, post_ops, quant, dtype, out,
+    fpmath, device, stream,
 ):
-    """`own` is the name and value of the one argument that only this function has."""
     cdef string key
     cdef Primitive primitive
     cdef bint gpu = stream is not None or (
         on_gpu(src) or on_gpu(w) or on_gpu(bias) or on_gpu(out) if device is None else str(device) != "cpu"
     )
-    key.reserve(192)
-    src = src if gpu and on_gpu(src) else as_array(src, "dy" if descriptor is ConvBackwardDataDesc else "x")
+    descriptor, build, src_name, own_name = <tuple>FUNCTIONS[function]
+    src = src if gpu and on_gpu(src) else as_array(src, src_name)
     w = w if gpu and on_gpu(w) else as_operand(w, "w")
     bias = bias if bias is None or gpu and on_gpu(bias) else as_array(bias, "bias")
     target = out if out is None or gpu and on_gpu(out) else as_writable(out, "out")
     post_ops = as_post_ops(post_ops)
-    key.append(<char*>(b"conv" if descriptor is ConvDesc else b"dx" if descriptor is ConvBackwardDataDesc else b"cT"))
-    for option in (own[1], stride, padding, dilation, groups, algorithm, layout, dtype, fpmath):
-        key_option(key, option)
+    key.append(<char*>"conv", 4)
+    key.push_back(function)
+    key_option(key, own)
+    key_option(key, stride)
+    key_option(key, padding)
+    key_option(key, dilation)
+    key_option(key, groups)
+    key_option(key, algorithm)
+    key_option(key, layout)
+    key_option(key, dtype)
+    key_option(key, fpmath)
     key_values(key, post_ops, quant)
     if not gpu:
-        for array in (src, w, bias, target):
-            key_array(key, array)
+        key_array(key, src)
+        key_array(key, w)
+        key_array(key, bias)
+        key_array(key, target)
         if (primitive := cached(key)) is not None:
             return primitive.run((src, w), bias, post_ops, quant, out)
     options = {
-        own[0]: own[1], "stride": stride, "padding": padding, "dilation": dilation, "groups": groups,
+        own_name: own, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups,
         "algorithm": algorithm, "layout": layout, "dtype": dtype, "fpmath": fpmath,
     }
     if gpu:
         result = gpu_package().call(key, descriptor, options, [src, w, target, bias], post_ops, quant, device, stream)
         return result if out is None else out
     desc = descriptor(src, w, bias=bias, post_ops=post_ops, quant=quant, out=target, **options)
-    primitive = remember(key, (Conv if descriptor is ConvDesc else ConvBackwardData)(desc))
+    primitive = remember(key, build(desc))
     return primitive.run((src, w), bias, post_ops, quant, out)
 
 
@@ -234,7 +253,7 @@ def conv(
     array([[[21., 32.]]])
     """
     return dispatch(
-        ConvDesc, ("padding_mode", padding_mode), x, w, bias, stride, padding, dilation, groups, algorithm, layout,
+        CONV, padding_mode, x, w, bias, stride, padding, dilation, groups, algorithm, layout,
         post_ops, quant, dtype, out, fpmath, device, stream,
     )
 
@@ -249,7 +268,7 @@ def conv_backward_data(
     array([[[ 1., 12., 20.]]])
     """
     return dispatch(
-        ConvBackwardDataDesc, ("x_shape", x_shape), dy, w, bias, stride, padding, dilation, groups, algorithm, layout,
+        BACKWARD_DATA, x_shape, dy, w, bias, stride, padding, dilation, groups, algorithm, layout,
         post_ops, quant, dtype, out, fpmath, device, stream,
     )
 
@@ -264,6 +283,6 @@ def conv_transpose(
     array([[[ 1., 10.,  2., 20.]]])
     """
     return dispatch(
-        ConvTransposeDesc, ("output_padding", output_padding), x, w, bias, stride, padding, dilation, groups, algorithm,
+        TRANSPOSE, output_padding, x, w, bias, stride, padding, dilation, groups, algorithm,
         layout, post_ops, quant, dtype, out, fpmath, device, stream,
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._core import kernels
 from .._core.cpu import Machine
 from .._core.dtypes import F64, S32, DType
-from .._core.epilogue import DRIVER_OPERANDS, Epilogue, Reach
+from .._core.epilogue import Epilogue, Reach
 from .._core.kernels import Dot, EpilogueSpec, Operand, Spread, tile_rows
 from .._core.panels import Panels, ceil_div, even_part
 from .._core.program import Value, lower, read
@@ -46,9 +46,9 @@ class Request(NamedTuple):
 
     def panels(self, phase: Phase, dtype: DType, group: int, width: int, **more: Any) -> Panels:
         p = self.problem
-        form = {"columns": p.oc, "depth": p.ic, "matrices": p.groups, **p.weight_strides(), **more}
-        taps = {"stored_taps": p.stored_taps, "taps": phase.taps}
-        return Panels(self.w_dtype, dtype, group, width=width, zero_point=self.weight_zero_point, **taps, **form)
+        form: dict[str, Any] = {"columns": p.oc, "depth": p.ic, "matrices": p.groups, **p.weight_strides(), **more}
+        form |= {"stored_taps": p.stored_taps, "taps": phase.taps}
+        return Panels(self.w_dtype, dtype, group, width=width, zero_point=self.weight_zero_point, **form)
 
     def packing_cycles(self, packed_bytes: float) -> float:
         """Making the weights, if each call must, and the wait for those that come from beyond the L2 cache."""
@@ -59,13 +59,13 @@ class Request(NamedTuple):
         task = max(self.problem.pixels * cycles_per_pixel / WANTED_TASKS, SMALLEST_TASK)
         return max(int(task / cycles_per_pixel), 1)
 
-    def fit(self, pixels: int, unit: Box = (1, 1, 1, 1), widest: int = 2**62) -> Box:
+    def fit(self, pixels: int, unit: Box = (1, 1, 1, 1)) -> Box:
         """A box of about `pixels`, in whole units, that cuts the output evenly and takes whole rows first."""
         if self.box:
             return self.box
         box, room = [], max(pixels // math.prod(unit), 1)
-        for extent, step, most in zip(self.problem.extent[::-1], unit[::-1], (widest, *[2**62] * 3), strict=True):
-            size = even_part(extent, min(room * step, most), step)
+        for extent, step in zip(self.problem.extent[::-1], unit[::-1], strict=True):
+            size = even_part(extent, room * step, step)
             box.append(min(size, extent))
             room = max(room // (size // step), 1)
         return (box[3], box[2], box[1], box[0])
@@ -115,7 +115,7 @@ class Request(NamedTuple):
         if not tile.staged:
             return self.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands)
         sums = read(0, self.sums == S32)
-        return EpilogueSpec(lower([prologue(sums)], sums), operands[:DRIVER_OPERANDS], self.sums, self.sums, row_stride)
+        return EpilogueSpec(lower([prologue(sums)], sums), operands, self.sums, self.sums, row_stride)
 
 
 class Plan(NamedTuple):

@@ -94,7 +94,7 @@ def staged(base: Window, box: Box, dtype: DType, channels: int, planar: bool, pa
     x_phases = base.stride[2] if planar else 1
     pitch = ceil_div(extent[2], x_phases)
     pitch = x_phases * (round_up(pitch, 64 // dtype.itemsize) if pitch > 16 else pitch)
-    image = buffer(dtype, channels, (box[0], *triple(tuple(extent))), planar, pitch)
+    image = buffer(dtype, channels, (box[0], extent[0], extent[1], extent[2]), planar, pitch)
     return base._replace(image=image, staged=True, padded=padded, strip=triple(tuple(strip)), x_phases=x_phases)
 
 

@@ -79,17 +79,18 @@ cdef class Sweep:
         cdef PhaseCall only
         cdef vector[PhaseCall] several
         cdef PhaseCall* phases = &only
-        cdef list packs = []
+        cdef list earlier = None  # keeps their memory
         cdef Packed packed
         cdef size_t i
         if self.core_pointers.size() > 1:
             several.resize(self.core_pointers.size())
-            phases = several.data()
+            phases, earlier = several.data(), []
         for i in range(self.core_pointers.size()):
             packed = (<Core>self.core_pointers[i]).packer.pack(w, weight_zero_point)
             if not packed.finite:
                 return 0
-            packs.append(packed)
+            if earlier is not None:
+                earlier.append(packed)
             phases[i].weights = packed.data
             if self.compensated:
                 memcpy(phases[i].operands, call.binding.operands, sizeof(call.binding.operands))
@@ -104,29 +105,35 @@ cdef void task(void* context, int64_t index, char* scratch) noexcept nogil:
     run_task(<Sweep>job.sweep, job.call, job.phases, index, scratch)
 
 
+cdef inline int64_t quotient(int64_t a, int64_t b) noexcept nogil:
+    """A small job would notice its divisions, and most are trivial."""
+    return 0 if a < b else a if b == 1 else a // b
+
+
 cdef inline int64_t channel_of(Sweep s, int64_t panel) noexcept nogil:
-    return panel // s.panels_in_group * s.oc + panel % s.panels_in_group * s.panel
+    cdef int64_t group = quotient(panel, s.panels_in_group)
+    return group * s.oc + (panel - group * s.panels_in_group) * s.panel
 
 
 cdef void run_task(Sweep s, const Call* call, PhaseCall* phases, int64_t index, char* scratch) noexcept nogil:
     cdef Held* held = <Held*>scratch
-    cdef int64_t number = index // s.parts, rest = number, group, groups, region, channel, offset
+    cdef int64_t number = quotient(index, s.parts), rest = number, group, groups, region, channel, offset
     cdef char* dst = scratch + s.tile_at if s.sink.staged else call.binding.dst
     cdef size_t i
     cdef int axis
     cdef Box box
     cdef Work work
-    work.first_panel = index % s.parts * s.per_task
+    work.first_panel = (index - number * s.parts) * s.per_task
     work.panels = min(s.per_task, s.groups * s.panels_in_group - work.first_panel)
-    group, channel = work.first_panel // s.panels_in_group, channel_of(s, work.first_panel)
-    groups = (work.first_panel + work.panels - 1) // s.panels_in_group - group + 1
+    group, channel = quotient(work.first_panel, s.panels_in_group), channel_of(s, work.first_panel)
+    groups = quotient(work.first_panel + work.panels - 1, s.panels_in_group) - group + 1
     region = number * s.groups + group
     if call.redo and not call.refused[region]:
         return
     for axis in range(3, -1, -1):
-        box.first[axis] = rest % s.boxes[axis] * s.box[axis]
+        box.first[axis] = (rest - quotient(rest, s.boxes[axis]) * s.boxes[axis]) * s.box[axis]
         box.count[axis] = min(s.box[axis], s.extent[axis] - box.first[axis])
-        rest //= s.boxes[axis]
+        rest = quotient(rest, s.boxes[axis])
     work.fresh = held.key != region + 1
     if work.fresh and s.source.staged:
         s.source.stage(

@@ -24,6 +24,7 @@ cdef class Tiler:
         self.src_size, self.src_strides = problem.src.size, [stride * item for stride in image.strides]
         self.n_bytes, self.padded, self.zeros = image.n_stride * item, window.padded, bytes(problem.ic * item)
         self.origin_bytes = sum([window.tap_offsets(phase, axis)[0] for axis in range(3)]) * item
+        self.channels //= 1 if image.dtype in (F32, BF16, F16) else 2  # integers go in pairs
         self.kind = (F32, BF16, F16).index(image.dtype) if image.dtype in (F32, BF16, F16) else UNGUARDED
 
     cdef void first(self, const Box* box, Cursor* tile) noexcept nogil:
@@ -77,7 +78,7 @@ cdef class Tiler:
         return magnitude == 0 or (TINY <= magnitude < HUGE and is_even(self, src, table, s, magnitude - OUTLIER))
 
     cdef void place(self, const Cursor* tile, const int64_t* steps, int64_t absent, int64_t* table) noexcept nogil:
-        """The offsets of the tile's outputs, given the `steps` along n, z, y and x; `absent` for those beyond the box."""
+        """The offsets of the tile's outputs, given the `steps` along n, z, y and x; `absent` beyond the box."""
         cdef const Side* s = &tile.sides[0]
         cdef int64_t row, pixel = self.step[2] * steps[3]
         cdef int z, y, x, present
@@ -91,18 +92,19 @@ cdef class Tiler:
                 table += self.size[2]
 
 
-cdef inline int64_t steps_to_cover(int64_t length, int64_t step) noexcept nogil:
-    return max(length if step == 1 else (length + step - 1) // step, 0)
+cdef inline int64_t steps_within(int64_t length, int64_t step, int64_t most) noexcept nogil:
+    """How many of 0, step, 2 * step... are below `length`, up to `most`."""
+    return 0 if length <= 0 else most if length > (most - 1) * step else (length + step - 1) // step
 
 
 cdef inline void start_side(Tiler t, const Box* box, int axis, int64_t start, Side* side) noexcept nogil:
     cdef int64_t first = (box.first[1 + axis] + start) * t.stride[axis] - t.before[axis]
     side.start = start
-    side.outputs = min(t.size[axis], steps_to_cover(box.count[1 + axis] - start, t.step[axis]))
+    side.outputs = steps_within(box.count[1 + axis] - start, t.step[axis], t.size[axis])
     side.low, side.high = 0, (side.outputs - 1) * t.stride[axis] + t.taps[axis]
     if not t.padded:
-        side.low = min(side.high, steps_to_cover(-first, t.dilation[axis]))
-        side.high = min(side.high, steps_to_cover(t.src_size[axis] - first, t.dilation[axis]))
+        side.low = steps_within(-first, t.dilation[axis], side.high)
+        side.high = steps_within(t.src_size[axis] - first, t.dilation[axis], side.high)
 
 
 cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, uint32_t least) noexcept nogil:

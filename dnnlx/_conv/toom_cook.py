@@ -1,7 +1,7 @@
 """The matrices of Winograd's minimal filters along one axis, their rounding error, and their programs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -62,13 +62,13 @@ def _polynomial(roots: Iterable[float], length: int) -> tuple[float, ...]:
     return terms
 
 
-def _toom_cook(size: int, taps: int) -> Filter:
+def toom_cook(size: int, taps: int, positive_points: tuple[float, ...] = ()) -> Filter:
     """Evaluates both polynomials at `size + taps - 1` points, and interpolates, transposed."""
     n = size + taps - 1
     if size == 1 or taps == 1:
         eye = tuple(_unit(i, n) for i in range(n))
         return Filter(eye, eye, ((1.0,) * n,)) if size == 1 else Filter(eye, ((1.0,),) * n, eye)
-    points = [0.0] * (1 - n % 2) + [sign * point for point in POINTS[n] for sign in (1.0, -1.0)]
+    points = [0.0] * (1 - n % 2) + [sign * point for point in positive_points or POINTS[n] for sign in (1.0, -1.0)]
     others = [[q for q in points if q != p] for p in points]
     inputs = (*(_polynomial(rest, n) for rest in others), _polynomial(points, n))
     weights = (
@@ -90,7 +90,7 @@ def minimal_filter(size: int, taps: int, stride: int) -> Filter:
     weights: Matrix = ()
     outputs: Matrix = ((),) * size
     for first in range(min(stride, taps)):
-        part = _toom_cook(size, len(range(first, taps, stride)))
+        part = toom_cook(size, len(range(first, taps, stride)))
         inputs += spread(part.inputs, first, (size - 1) * stride + taps)
         weights += spread(part.weights, first, taps)
         outputs = tuple(so_far + row for so_far, row in zip(outputs, part.outputs, strict=True))
@@ -103,24 +103,46 @@ def _mirrored(a: Iterable[float], b: Iterable[float]) -> bool:
     return all(abs(x) == abs(y) for x, y in pairs) and len({x == y for x, y in pairs}) == 2
 
 
+Step = Callable[[Value], Value] | None
+
+
+def _combine_floats(terms: list[tuple[float, Value]], constant: Callable[[float], Value]) -> Value:
+    (first, total), *rest = terms
+    total = total if first == 1 else total * constant(first)
+    for factor, x in rest:
+        total = total + x if factor == 1 else total - x if factor == -1 else fma(x, constant(factor), total)
+    return total
+
+
+def _combine_integers(terms: list[tuple[float, Value]]) -> Value:
+    def times(x: Value, n: int) -> Value:
+        return x if n == 1 else x << n.bit_length() - 1 if n > 0 and n & (n - 1) == 0 else x * n
+
+    (first, x), *rest = sorted(terms, key=lambda term: term[0] < 0)
+    total = times(x, int(first))
+    for factor, x in rest:
+        total = total + times(x, int(factor)) if factor > 0 else total - times(x, -int(factor))
+    return total
+
+
 @cache
-def transform_axis(matrix: Matrix, hold_constants: bool) -> TransformAxis:
-    """The program for `matrix @ x`. Constants stay in registers if `hold_constants`, and are otherwise reloaded."""
+def transform_axis(
+    matrix: Matrix, hold_constants: bool, integer: bool = False, before: Step = None, after: Step = None
+) -> TransformAxis:
+    """The program for `after(matrix @ before(x))`. Constants are reloaded at each use unless `hold_constants`."""
     held: dict[float, Value] = {}
 
     def constant(value: float) -> Value:
         return held.setdefault(value, to_float(value)) if hold_constants else to_float(value)
 
     def combine(terms: Iterable[tuple[float, Value]]) -> Value:
-        (first, total), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
-        total = total if first == 1 else total * constant(first)
-        for factor, value in rest:
-            total = (
-                total + value if factor == 1 else total - value if factor == -1 else fma(value, constant(factor), total)
-            )
-        return total
+        present = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+        return _combine_integers(present) if integer else _combine_floats(present, constant)
 
-    values = [read(i) for i in range(len(matrix[0]))]
+    def finish(value: Value) -> Value:
+        return after(value) if after else value
+
+    values = [before(read(i, integer)) if before else read(i, integer) for i in range(len(matrix[0]))]
     columns = [list(column) for column in zip(*matrix, strict=True)]
     for i in range(len(values) - 1):
         if _mirrored(a := columns[i], b := columns[i + 1]) and len(matrix) < len(values):
@@ -137,7 +159,7 @@ def transform_axis(matrix: Matrix, hold_constants: bool) -> TransformAxis:
                 combine((x, v) for x, y, v in zip(row, below[0], values, strict=True) if (x == y) == same)
                 for same in (True, False)
             )
-            results += [even + odd, even - odd]
+            results += [finish(even + odd), finish(even - odd)]
         else:
-            results.append(combine(zip(row, values, strict=True)))
+            results.append(finish(combine(zip(row, values, strict=True))))
     return TransformAxis(len(values), len(rows), lower(results))

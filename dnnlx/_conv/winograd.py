@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator
 from functools import cache
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 from .._core import kernels
-from .._core.dtypes import F32
+from .._core.dtypes import F32, S8, S32, U8, U16
 from .._core.kernels import BrgemmSpec, Dot, Spread, TransformAxis, TransformSpec, plain_store, tile_rows
 from .._core.packing import Packer
 from .._core.panels import ceil_div, even_part, round_up
-from . import staging
-from .problem import Phase, Problem
+from . import exact, staging
+from .problem import Box, Phase
 from .request import CALL, Plan, Request
 from .tiles import Tiler
-from .toom_cook import POINTS, Filter, Matrix, minimal_filter, transform_axis
+from .toom_cook import POINTS, Filter, Matrix, Step, minimal_filter, transform_axis
 from .winograd_core import WinogradCore
 
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
@@ -36,22 +36,36 @@ class Detail(NamedTuple):
 
 def applies(r: Request) -> bool:
     p = r.problem
-    return r.sums == F32 and p.ic > 0 and all(phase.taps for phase in p.phases) and bool(_tile_sizes(r))
+    in_int16 = r.w_dtype == S8 and p.ic % 2 == 0 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
+    return (r.sums == F32 or (r.sums == S32 and in_int16)) and all(phase.taps for phase in p.phases)
 
 
-def _filters(p: Problem, phase: Phase, sizes: Sizes) -> list[Filter]:
-    return [minimal_filter(*axis) for axis in zip(sizes, phase.kernel, p.stride, strict=True)]
+def _dot(r: Request) -> Dot:
+    return Dot.S16 if r.sums == S32 else Dot.F32
+
+
+def _filters(r: Request, phase: Phase, sizes: Sizes) -> list[Filter]:
+    make = exact.integer_filter if r.sums == S32 else minimal_filter
+    return [make(*axis) for axis in zip(sizes, phase.kernel, r.problem.stride, strict=True)]
+
+
+def _tiles_along(extent: int, size: int, dilation: int) -> int:
+    blocks, rest = divmod(extent, size * dilation)
+    return blocks * dilation + min(rest, dilation)
+
+
+def _tiles(r: Request, box: Box, sizes: Sizes) -> int:
+    return box[0] * math.prod(map(_tiles_along, box[1:], sizes, r.problem.dilation))
 
 
 @cache
-def _axis_options(extent: int, taps: int, stride: int, dilation: int) -> list[tuple[int, int, int, float]]:
+def _axis_options(integer: bool, extent: int, taps: int, stride: int, dilation: int) -> list[tuple[int, int, int, float]]:
     """(size, tiles, products, error) of each tile size that needs fewer products than all smaller ones."""
     longest, options = ceil_div(taps, stride), [(1, extent, taps, 1.0)]
-    if longest < 2 or (stride > 1 and dilation > 1):
+    if longest < 2 or (stride > 1 and dilation > 1) or (integer and (taps, stride) != (3, 1)):
         return options
-    for size in range(2, max(POINTS) + 2 - longest):
-        blocks, rest = divmod(extent, size * dilation)
-        tiles, products = blocks * dilation + min(rest, dilation), taps + (size - 1) * min(stride, taps)
+    for size in exact.SIZES if integer else range(2, max(POINTS) + 2 - longest):
+        tiles, products = _tiles_along(extent, size, dilation), taps + (size - 1) * min(stride, taps)
         if tiles * products < options[-1][1] * options[-1][2]:
             options.append((size, tiles, products, minimal_filter(size, taps, stride).error))
     return options
@@ -68,17 +82,19 @@ def _slice(r: Request, filters: list[Filter]) -> int:
     return even_part(r.problem.ic, next((s for s in SLICES if error <= _error_budget(r, s)), SLICES[-1]))
 
 
-def _tile_sizes(r: Request) -> list[Sizes]:
-    """The accurate enough tile sizes, roughly the fastest first."""
-    p, ranked = r.problem, []
+def _tile_sizes(r: Request) -> Iterator[Sizes]:
+    """The tile sizes that are accurate enough, or for integers exact; roughly the fastest first."""
+    p, integer, ranked = r.problem, r.sums == S32, []
+    if integer and len(p.phases) > 1:
+        return
     kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
-    budget = _error_budget(r, SLICES[-1])
+    budget = math.inf if integer else _error_budget(r, SLICES[-1])
     streaming = 28 if r.fresh_weights else 5  # tiles whose arithmetic takes as long as their weights
-    for z, y, x in product(*map(_axis_options, p.extent[1:], kernel, p.stride, p.dilation)):
+    for z, y, x in product(*map(_axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
         if z[0] * y[0] * x[0] > 1 and z[3] * y[3] * x[3] <= budget and points <= MOST_POINTS:
             ranked.append((points * (p.extent[0] * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
-    return [sizes for _, sizes in sorted(ranked)]
+    yield from (sizes for _, sizes in sorted(ranked) if not integer or exact.fits_int16(_filters(r, p.phases[0], sizes)))
 
 
 def _transform_cycles(ins: list[int], outs: list[int]) -> float:
@@ -89,16 +105,26 @@ def _transform_cycles(ins: list[int], outs: list[int]) -> float:
     return 0.7 * sum(passes) + math.prod(ins) + math.prod(outs)
 
 
+def _sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
+    """For integer layers so deep that some weights would make results too large to recover."""
+    p, limit = r.problem, exact.result_limit(sizes) if r.sums == S32 else None
+    if limit is None or 255 * 128 * p.ic * p.taps < limit:
+        return None
+    shape = (p.groups, *((p.ic, p.oc) if p.transposed else (p.oc, p.ic)), p.stored_taps)
+    return exact.SmallSums(shape, 1 if p.transposed else 2, limit)
+
+
 def _plan(r: Request, sizes: Sizes) -> Plan | None:
-    p, l2 = r.problem, r.machine.l2_bytes
-    filters = [_filters(p, phase, sizes) for phase in p.phases]
+    p, l2, dot = r.problem, r.machine.l2_bytes, _dot(r)
+    steps = p.ic // dot.group
+    filters = [_filters(r, phase, sizes) for phase in p.phases]
     points = sum(math.prod(f.products for f in axes) for axes in filters)
-    weight_bytes = sum(math.prod(len(f.distinct_weights) for f in axes) for axes in filters) * p.ic * p.oc * 4
+    weight_bytes = sum(math.prod(len(f.distinct_weights) for f in axes) for axes in filters) * steps * p.oc * 4
     unit = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
     widest = min(ceil_div(p.oc, r.lanes), 4 if r.machine.registers > 16 else 2)
 
     # Transformed tiles should stay in L2 beside the weights; weights that cannot stay need many tiles to pay for them.
-    tile_bytes = points * (p.ic + widest * r.lanes) * 4
+    tile_bytes = points * (steps + widest * r.lanes) * 4
     tiles = (
         max((l2 * 3 // 4 - weight_bytes) // tile_bytes, 12)
         if weight_bytes < l2 // 2
@@ -108,20 +134,21 @@ def _plan(r: Request, sizes: Sizes) -> Plan | None:
     )
     tiles = max(min(tiles, 3 * l2 // tile_bytes, 96), 6)
     box = r.fit(tiles * math.prod(sizes), unit)  # type: ignore[arg-type]
-    counts = (c // u * (u // s) + min(c % u, u // s) for c, u, s in zip(box[1:], unit[1:], sizes, strict=True))
-    tiles = box[0] * math.prod(counts)
+    tiles = _tiles(r, box, sizes)
     if tiles * tile_bytes > 8 << 20:
         return None
 
     base = staging.in_place(p)
     padded = p.padding_mode != "zeros" and p.pads()
-    window = base if p.src.channels_last and not padded else staging.staged(base, box, F32, p.ic, False, padded, False)
+    readable = dot == Dot.F32 or (p.src.dtype == U8 and r.src_zero_point is None)
+    as_it_lies = p.src.channels_last and readable and not padded
+    window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic, False, padded, False)
     if window.staged and staging.buffer_bytes(window.image) > 4 << 20:
         return None
 
     def product_cycles(vectors: int) -> float:
         whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
-        return sum(n * r.gemm_cycles(Dot.F32, tiles, v, p.ic, 2) for n, v in ((whole, vectors), (1, rest)) if v)
+        return sum(n * r.gemm_cycles(dot, tiles, v, steps, 2) for n, v in ((whole, vectors), (1, rest)) if v)
 
     vectors = min(range(widest + (r.machine.registers == 16), 0, -1), key=product_cycles)
     panel = vectors * r.lanes
@@ -131,7 +158,7 @@ def _plan(r: Request, sizes: Sizes) -> Plan | None:
     per_tile = 0.0
     for axes in filters:
         ins, products = [len(f.inputs[0]) for f in axes], [f.products for f in axes]
-        per_tile += ceil_div(p.ic, r.lanes) * _transform_cycles(ins, products) + 3 * math.prod(ins) + 2 * CALL
+        per_tile += ceil_div(steps, r.lanes) * dot.group**0.5 * _transform_cycles(ins, products) + 3 * math.prod(ins) + 2 * CALL
         per_tile += ceil_div(p.oc, r.lanes) * _transform_cycles(products, list(sizes)) + ceil_div(p.oc, panel) * CALL
     per_box = (
         tiles * per_tile + points * product_cycles(vectors) + weight_bytes * (0.01 if weight_bytes > l2 // 2 else 0)
@@ -139,69 +166,86 @@ def _plan(r: Request, sizes: Sizes) -> Plan | None:
     cycles = p.groups * (r.boxes(box) * per_box + r.packing_cycles(weight_bytes)) + r.moving_cycles(
         box, window, tile, p.groups
     )
+    cycles += 3 * p.groups * p.ic * p.oc * p.taps * (r.fresh_weights and _sum_check(r, sizes) is not None)
     name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
     return Plan(name, cycles, box, window, tile, panel, 1, _core, Detail(sizes, vectors))
 
 
 def candidates(r: Request) -> Iterator[Plan]:
-    yield from filter(None, (_plan(r, sizes) for sizes in _tile_sizes(r)[:3]))
+    yield from filter(None, (_plan(r, sizes) for sizes in islice(_tile_sizes(r), 4)))
 
 
-def _axes(r: Request, matrices: list[Matrix]) -> tuple[TransformAxis, ...]:
-    axes = [transform_axis(matrix, r.machine.registers > 16) for matrix in matrices]
-    return tuple(axis for axis in axes if axis.inputs * axis.outputs > 1) or (axes[0],)
+def _axes(r: Request, matrices: list[Matrix], before: Step = None, after: Step = None) -> tuple[TransformAxis, ...]:
+    """The kernel takes the last axis first."""
+    used = [matrix for matrix in matrices if len(matrix) * len(matrix[0]) > 1] or matrices[:1]
+    hold, integer = r.machine.registers > 16, r.sums == S32
+    return tuple(
+        transform_axis(matrix, hold, integer, before if i == len(used) - 1 else None, None if i else after)
+        for i, matrix in enumerate(used)
+    )
+
+
+def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
+    p, window, matrices = r.problem, plan.window, [f.inputs for f in filters]
+    src_type, axes = window.image.dtype, _axes(r, matrices)
+    if r.sums == S32:
+        src_type, unpack = (S32, exact.from_words) if window.staged else (U16, exact.from_bytes)
+        axes = _axes(r, matrices, unpack, exact.to_words)
+    ahead = 0 if window.staged else _next_tile(r, filters) * window.steps[3] * window.image.dtype.itemsize
+    ragged, store = p.ic // _dot(r).group % r.lanes != 0, plain_store(r.sums, r.sums, 0)
+    return TransformSpec(src_type, axes, 0, point_stride, store, ragged, r.sums == F32, src_ahead=ahead)
+
+
+def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
+    tile = plan.tile
+    axes = _axes(r, [f.outputs for f in filters], after=exact.Unscale(plan.detail.sizes) if r.sums == S32 else None)
+    ahead = 0 if tile.staged else _next_tile(r, filters) * tile.steps[3] * tile.image.dtype.itemsize
+    store, ragged = r.store(tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0
+    return TransformSpec(r.sums, axes, 4 * point_stride, 0, store, ragged, dst_ahead=ahead)
+
+
+def _next_tile(r: Request, filters: list[Filter]) -> int:
+    """Outputs along x from a tile to one that comes soon after."""
+    return filters[2].size * r.problem.dilation[2]
 
 
 def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
-    p, window, (sizes, vectors) = r.problem, plan.window, plan.detail
-    filters = _filters(p, phase, sizes)
-    steps = [d if size > 1 else 1 for size, d in zip(sizes, p.dilation, strict=True)]
-    counts = (c // (s * d) * d + min(c % (s * d), d) for c, s, d in zip(plan.box[1:], sizes, steps, strict=True))
-    tiles = plan.box[0] * math.prod(counts)
+    p, dot, (sizes, vectors) = r.problem, _dot(r), plan.detail
+    filters, tiles, steps = _filters(r, phase, sizes), _tiles(r, plan.box, sizes), p.ic // dot.group
     distinct = [f.distinct_weights for f in filters]
-    panels = r.panels(phase, F32, 1, plan.panel, transform=_axes(r, distinct))
+    transform = (exact.pairing_axis(),) * (dot.group > 1) + _axes(r, distinct)
+    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, transform=transform, admits=_sum_check(r, sizes))
     rows = product(*([own.index(row) for row in f.weights] for f, own in zip(filters, distinct, strict=True)))
     weight_offsets = [((z * len(distinct[1]) + y) * len(distinct[2]) + x) * panels.point_bytes for z, y, x in rows]
 
     # V[point][tile][ic] and M[point][tile][panel]; an odd number of cache lines between points spreads them over L1.
-    v_row = round_up(p.ic, 16) + (16 if p.ic % 256 == 0 else 0)
+    v_row = round_up(steps, 16) + (16 if steps % 256 == 0 else 0)
     v_point, m_point = ((ceil_div(tiles * row, 16) | 1) * 16 for row in (v_row, plan.panel))
-    ragged_in, ragged_out = p.ic % r.lanes != 0, p.oc % r.lanes != 0
-    forward = TransformSpec(
-        window.image.dtype, _axes(r, [f.inputs for f in filters]), 0, v_point, plain_store(F32, F32, 0), ragged_in, True
-    )
-    back = TransformSpec(
-        F32,
-        _axes(r, [f.outputs for f in filters]),
-        4 * m_point,
-        0,
-        r.store(plan.tile, 0, Spread.PER_COLUMN),
-        ragged_out,
-    )
-    slice_steps = _slice(r, filters)
-    tall = tile_rows(r.machine, Dot.F32, vectors)
+    slice_steps = steps if dot.group > 1 else _slice(r, filters)
+    tall = tile_rows(r.machine, dot, vectors)
     streams = panels.nbytes > r.machine.l2_bytes // 2
     multiply = BrgemmSpec(
-        Dot.F32,
+        dot,
         m=0,
         n=plan.panel,
-        k=slice_steps if p.ic % slice_steps == 0 else 0,
+        k=slice_steps if steps % slice_steps == 0 else 0,
         tile_rows=min(tall, tiles),
         tile_columns=plan.panel,
         a_row_stride=4 * v_row,
         a_k_stride=4,
         b_k_stride=panels.step_bytes,
         b_tile_stride=0,
-        epilogue=plain_store(F32, F32, plan.panel),
+        epilogue=plain_store(r.sums, r.sums, plan.panel),
         b_padded=True,
-        partial_stride=4 * plan.panel if slice_steps < p.ic else 0,
+        partial_stride=4 * plan.panel if slice_steps < steps else 0,
         prefetch_lines=ceil_div(4 * panels.step_bytes // 64, ceil_div(tiles, tall)) if streams else 0,
     )
     widths = (round_up(n, r.lanes) for n in (min(p.oc, plan.panel), p.oc % plan.panel or plan.panel))
+    specs = (_output_transform(r, plan, filters, m_point), *(multiply._replace(n=n) for n in widths))
     return WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0).finish(
-        Tiler(p, window, phase, sizes, kernels.make(forward)),
-        [kernels.make(spec) for spec in (back, *(multiply._replace(n=n) for n in widths))],
+        Tiler(p, plan.window, phase, sizes, kernels.make(_input_transform(r, plan, filters, v_point))),
+        list(map(kernels.make, specs)),
         weight_offsets,
         (4 * v_row, 4 * v_point, 4 * m_point),
-        slice_steps,
+        (steps, slice_steps),
     )

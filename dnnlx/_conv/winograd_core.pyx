@@ -15,10 +15,10 @@ cdef class WinogradCore(Core):
     cdef Tiler tiler
     cdef Kernel back, whole, last
     cdef vector[int64_t] weight_offsets  # of each point
-    cdef int64_t v_row, v_point, m_point, slice_steps, v_at, m_at
+    cdef int64_t v_row, v_point, m_point, steps, slice_steps, v_at, m_at
 
-    def finish(self, Tiler tiler, kernels, weight_offsets, strides, slice_steps):
-        self.tiler, self.weight_offsets, self.slice_steps = tiler, weight_offsets, slice_steps
+    def finish(self, Tiler tiler, kernels, weight_offsets, strides, steps):
+        self.tiler, self.weight_offsets, (self.steps, self.slice_steps) = tiler, weight_offsets, steps
         self.back, self.whole, self.last = kernels
         self.v_row, self.v_point, self.m_point = strides
         # The scratch holds the count of tiles in V (0 if the guard refused one), a table of offsets, V and M.
@@ -59,13 +59,13 @@ cdef class WinogradCore(Core):
         for point in range(points):
             args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
             k = 0
-            while k < self.ic:
+            while k < self.steps:
                 args.a = work.scratch + self.v_at + point * self.v_point + 4 * k
                 args.b = weights + self.weight_offsets[point] + k * self.packer.step_bytes
-                args.k, args.resume = min(self.slice_steps, self.ic - k), args.output.dst if k else NULL
+                args.k, args.resume = min(self.slice_steps, self.steps - k), args.output.dst if k else NULL
                 k += args.k
                 args.prefetch = args.b + args.k * self.packer.step_bytes
-                if k == self.ic:
+                if k == self.steps:
                     args.prefetch = weights + (
                         self.weight_offsets[point + 1] if point + 1 < points else self.packer.panel_bytes
                     )

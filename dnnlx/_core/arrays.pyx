@@ -5,6 +5,7 @@ cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_INCREF
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 
 import math
@@ -356,21 +357,24 @@ cdef int key_int(string& key, int64_t value) except -1:
 cdef int key_option(string& key, object value) except -1:
     """Adds a keyword argument: None, a number, a string, a type or a sequence of those."""
     cdef int overflow = 0
+    cdef int64_t whole
+    cdef Py_ssize_t length
+    cdef const char* text
     cdef double real
     if value is None or value is True or value is False:
         key.push_back(c"N" if value is None else c"T" if value is True else c"F")
-    elif type(value) is int or isinstance(value, cnp.integer):
-        key.push_back(c"i")
-        key_int(key, PyLong_AsLongLongAndOverflow(value, &overflow))
-        key.push_back(overflow)
     elif type(value) is str:
+        text = PyUnicode_AsUTF8AndSize(value, &length)
         key.push_back(c"s")
-        key_int(key, len(<str>value))
-        for character in <str>value:
-            if <Py_UCS4>character < 128:
-                key.push_back(<char><Py_UCS4>character)
-            else:
-                key_int(key, <Py_UCS4>character)
+        key.append(text, length)
+        key.push_back(<char>0xff)  # never part of UTF-8
+    elif type(value) is int or isinstance(value, cnp.integer):
+        whole = PyLong_AsLongLongAndOverflow(value, &overflow)
+        if 0 <= whole < 32:  # below every tag
+            key.push_back(<char>whole)
+        else:
+            key.push_back(c"o" if overflow else c"i")
+            key_int(key, whole)
     elif isinstance(value, float):
         real = value
         key.push_back(c"f")
@@ -397,10 +401,10 @@ cdef int key_array(string& key, object array) except -1:
     if array is None:
         key.push_back(c"N")
         return 0
+    text[0] = c"W" if type(array) is Weights else c"A"
     if type(array) is Weights:
-        key.push_back(c"W")
         array = (<Weights>array).array
-    text[0], text[1] = c"A", cnp.PyArray_NDIM(<cnp.ndarray>array)
+    text[1] = cnp.PyArray_NDIM(<cnp.ndarray>array)
     end = write_int(text + 2, cnp.PyArray_TYPE(<cnp.ndarray>array))
     for axis in range(cnp.PyArray_NDIM(<cnp.ndarray>array)):
         end = write_int(end, cnp.PyArray_DIM(<cnp.ndarray>array, axis))

@@ -54,6 +54,7 @@ ctypedef void (*Function)(const void*, const void*) noexcept nogil
 
 cdef size_t LARGEST_SPARE = 64 << 20
 cdef double LONG_JOB = 5e6  # nanoseconds
+cdef double BRIEF = 2000  # nanoseconds: less than handing the GIL to another thread takes
 cdef uintptr_t runner = 0
 
 
@@ -153,8 +154,11 @@ cdef int parallel_for(Task task, void* context, int64_t count, size_t scratch_by
     # Only the main thread has signals to handle. Another that asked for the GIL at exit would die under its workers.
     if nanoseconds > LONG_JOB and threading.get_ident() == threading.main_thread().ident:
         job.interrupted = check_signals
-    with nogil:
+    if nanoseconds < BRIEF and not runner:
         outcome = run_job(job)
+    else:
+        with nogil:
+            outcome = run_job(job)
     if outcome == OUT_OF_MEMORY:
         raise MemoryError(f"cannot allocate {scratch_bytes} bytes of scratch memory")
     if outcome == FORKED:

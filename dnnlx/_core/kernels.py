@@ -106,7 +106,8 @@ class BrdgmmSpec(NamedTuple):
     group: int = 1
     zero_points: bool = False
     partial_stride: int = 0
-    prefetch_distance: int = 0
+    a_ahead: int = 0
+    dst_ahead: int = 0
 
 
 class CorrelateTap(NamedTuple):
@@ -189,6 +190,8 @@ class TransformSpec(NamedTuple):
     epilogue: EpilogueSpec
     ragged: bool = False
     measure: bool = False
+    src_ahead: int = 0
+    dst_ahead: int = 0
 
 
 def choose_dot(machine: cpu.Machine, a: DType, b: DType, sums: DType, k: int, fpmath: str, wide: bool = False) -> Dot:

@@ -90,7 +90,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int64_t stride, dilation, padding, a_rows, a_row_stride, b_tap_stride, b_period
         int group
         flag zero_points
-        int64_t partial_stride, prefetch_distance
+        int64_t partial_stride, a_ahead, dst_ahead
         EpilogueDesc epilogue
 
     struct BrdgmmArgs:
@@ -173,7 +173,7 @@ cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
     struct TransformSpec:
         Type src_type
         vector[TransformAxis] axes
-        int64_t src_point_stride, dst_point_stride
+        int64_t src_point_stride, dst_point_stride, src_ahead, dst_ahead
         flag ragged, measure
         EpilogueDesc epilogue
 

@@ -19,7 +19,7 @@ cdef class Packer:
     cdef readonly object panels
     cdef readonly int64_t step_bytes, point_bytes, panel_bytes, nbytes
     cdef str key
-    cdef object arrange
+    cdef object arrange, admits
     cdef Kernel fetch, finish, survey
     cdef vector[int64_t] taps
     cdef int64_t src_size, size, group, columns, depth, width, matrices, panel_count, stored_taps, merge, points

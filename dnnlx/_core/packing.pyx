@@ -45,6 +45,7 @@ cdef void survey_task(void* context, int64_t panel, char* scratch) noexcept nogi
 cdef class Packer:
     def __init__(self, panels):
         self.panels, self.key, self.arrange, self.taps = panels, repr(tuple(panels)), panels.arrange, panels.taps
+        self.admits = panels.admits
         self.src_size, self.size, self.group = panels.src_type.itemsize, panels.dtype.itemsize, panels.group
         self.columns, self.depth, self.width = panels.columns, panels.depth, panels.width
         self.column_stride, self.k_stride = panels.column_stride, panels.k_stride
@@ -57,7 +58,7 @@ cdef class Packer:
         self.sums_columns, self.fetch_depth = panels.survey == kernels.Dot.U8S8, max(panels.fetch_depth, 1)
         self.fetches = (self.depth + self.fetch_depth - 1) // self.fetch_depth if self.points else 0
         # Fetched rows, a row of zeros, and a table of rows.
-        self.scratch_bytes = (self.fetch_depth * self.stored_taps + 1) * self.width * 8 + 8 * (self.stored_taps + 16)
+        self.scratch_bytes = (self.fetch_depth * self.stored_taps + 1) * self.width * 8 + 32 * (self.stored_taps + 4)
         specs = panels.fetch_spec(), panels.finish_spec(), panels.survey_spec()
         self.fetch, self.finish, self.survey = [spec and kernels.make(spec) for spec in specs]
 
@@ -87,7 +88,7 @@ cdef class Packer:
         parallel_for(pack_task, &job, panels * self.fetches, self.scratch_bytes, self.nbytes * 0.04)
         if self.survey is not None:
             parallel_for(survey_task, &job, panels, self.scratch_bytes, self.nbytes * 0.01)
-        packed.finite = job.finite
+        packed.finite = job.finite and (self.admits is None or self.admits(array))
         if kept:
             (<Weights>w).packed[self.key] = packed
         return packed
@@ -176,11 +177,12 @@ cdef bint transform_rows(Packer p, const char* rows, int64_t depth, int64_t* tab
     cdef int64_t row_bytes = p.width * p.size, k
     cdef uint32_t magnitude = 0, largest = 0
     cdef TransformArgs args
-    for k in range(<int64_t>p.taps.size()):
-        table[k] = p.taps[k] * row_bytes
+    for k in range(p.group * <int64_t>p.taps.size()):
+        table[k] = (k // p.taps.size() * p.stored_taps + p.taps[k % p.taps.size()]) * row_bytes
     args.src_offsets, args.n, args.magnitude = table, p.width, &magnitude
-    for k in range(depth):
-        args.src, args.output = rows + k * p.stored_taps * row_bytes, Output(to + k * row_bytes, NULL, 0, 0, 0)
+    for k in range(depth // p.group):
+        args.src = rows + k * p.group * p.stored_taps * row_bytes
+        args.output = Output(to + k * p.step_bytes, NULL, 0, 0, 0)
         p.finish.native.call(&args)
         largest = max(largest, magnitude)
     return largest < HUGE_WEIGHT

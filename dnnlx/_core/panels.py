@@ -50,7 +50,7 @@ class Panels(NamedTuple):
     """Packs w[matrix][column][k][tap] as [matrix][panel][point][k // group][column in panel][k % group], zero-padded.
 
     A plain matrix has one tap and one point. A convolution's points are its `taps` in the order given, `merge` at a
-    time joined along k, or else the Winograd `transform` of those taps.
+    time joined along k, or else the Winograd `transform` of those taps, whose first axis joins a group.
     """
 
     src_type: DType
@@ -70,6 +70,7 @@ class Panels(NamedTuple):
     zero_point: Spread | None = None  # int32, subtracted: SCALAR, PER_COLUMN (across matrices) or PER_ROW (of k)
     shared_zero_point: bool = False  # PER_COLUMN starts again in each matrix
     survey: Dot | None = None  # finds whether floats are finite; for U8S8, appends each column's int32 sum
+    admits: Callable[[Any], bool] | None = None  # weights that it refuses count as not finite
     arrange: Callable[[Any], Any] | None = None  # rewrites w first, where no strides describe it
 
     @property
@@ -136,9 +137,9 @@ class Panels(NamedTuple):
         """From fetched rows to points, if that is more than a copy."""
         if self.transform:
             lanes = carrier(self.dtype, self.dtype)
-            store = plain_store(lanes, self.dtype, 0)
-            stride = self.point_bytes // self.dtype.itemsize
-            return TransformSpec(self.dtype, self.transform, 0, stride, store, measure=not is_integer(self.dtype))
+            stride, store = self.point_bytes // lanes.itemsize, plain_store(lanes, lanes, 0)
+            ahead = 2 * self.step_bytes  # the CPU cannot follow so many streams itself
+            return TransformSpec(self.dtype, self.transform, 0, stride, store, measure=lanes != S32, dst_ahead=ahead)
         if self.group == 1:
             return None
         return interleaving(self.group)

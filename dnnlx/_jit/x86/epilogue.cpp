@@ -167,11 +167,12 @@ void Epilogue::advance(int columns) {
         g.add(column_index, columns);
 }
 
-void Epilogue::prefetch(int rows, int columns) {
+void Epilogue::prefetch(int rows, int columns, int64_t ahead) {
+    const int64_t first = ahead / size_of(desc.dst_type);
     const auto fetch_tile = [&](const Gpr& base, Type type) {
         for (int m = 0; m < rows; ++m)
             for (int n = 0; n < columns; n += 64 / size_of(type))
-                g.prefetcht0(g.ptr[address(base, offset, m * desc.row_stride + n, type)]);
+                g.prefetcht1(g.ptr[address(base, offset, first + m * desc.row_stride + n, type)]);
     };
     if (!desc.stream) fetch_tile(dst, desc.dst_type);
     for (size_t i = 0; i < desc.operands.size(); ++i) {

@@ -21,7 +21,8 @@ class Epilogue {
     void store(const Reg& sum, int64_t m, int64_t n, bool tail);
     // If `rows` is given, it counts down the rows to store, from 1 or more, and may end the tile early.
     void store(const Tile& sums, const Gpr* rows = nullptr);
-    void prefetch(int rows, int columns);
+    // Fetches a tile of the result and of the operands like it, `ahead` bytes of the result past the position.
+    void prefetch(int rows, int columns, int64_t ahead = 0);
     // Moves the position along its row.
     void advance(int columns);
 

@@ -55,6 +55,7 @@ class TransformGenerator : public Generator {
             const bool overwrites = converts || s.epilogue.program.code.size() > 2;
             const Reg sum = overwrites ? reg() : from;
             vec.move(sum, from);
+            if (s.dst_ahead) epilogue.prefetch(1, 1, s.dst_ahead);
             epilogue.store(sum, 0, 0, tail);
             L(dropped);
         });
@@ -63,7 +64,9 @@ class TransformGenerator : public Generator {
     void load_point(const Gpr& src, const Gpr& table, int point, const Reg& to, bool integer, bool tail) {
         const Scope scope(*this);
         if (!s.src_point_stride) mov(spare, ptr[table + 8 * point]);
-        vec.load(to, s.src_point_stride ? src + point * s.src_point_stride : src + spare, s.src_type, integer, tail);
+        const RegExp at = s.src_point_stride ? src + point * s.src_point_stride : src + spare;
+        if (s.src_ahead) prefetcht1(ptr[at + s.src_ahead]);
+        vec.load(to, at, s.src_type, integer, tail);
         if (!s.measure) return;
         const Reg size = reg();
         vec.abs(size, to);
