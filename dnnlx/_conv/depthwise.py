@@ -186,8 +186,6 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         b_period=period,
         group=p.ic,
         zero_points=subtracts,
-        a_ahead=window.steps[2] * size if axis == 2 and not window.staged else 0,
-        dst_ahead=tile.steps[2] * p.dst.dtype.itemsize if axis == 2 and not tile.staged else 0,
     )
     length, extent = plan.box[1 + axis], phase.size[axis]
     count = ceil_div(extent, length)
