@@ -5,7 +5,10 @@ from itertools import product
 from typing import NamedTuple
 
 from .._core.layout import Image, Triple, triple
+from .._core.panels import ceil_div
 from .geometry import Geometry
+
+MOST_PHASES = 64  # of a data gradient, beyond which those that no tap reaches are left out
 
 Box = tuple[int, int, int, int]  # extents along n, z, y and x
 
@@ -44,8 +47,14 @@ class Problem(NamedTuple):
 
     @property
     def extent(self) -> Box:
-        """The first phase is the largest."""
-        return (self.dst.n, *self.phases[0].size)
+        """Of the largest phase."""
+        z, y, x = map(ceil_div, self.dst.size, self.interleave)
+        return (self.dst.n, z, y, x)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some outputs, whose sums are zero, belong to no phase."""
+        return len(self.phases) < math.prod(map(min, self.interleave, self.dst.size))
 
     @property
     def pixels(self) -> int:
@@ -97,7 +106,10 @@ def backward(g: Geometry, dy: Image, dx: Image) -> Problem:
     kernel, stride, dilation = triple(g.kernel), triple(g.stride), triple(g.dilation)
     before = triple(tuple(pair[0] for pair in g.padding), 0)
     phases = []
-    for axes in product(*map(_axis_phases, dx.size, kernel, stride, dilation, before)):
+    sides = list(map(_axis_phases, dx.size, kernel, stride, dilation, before))
+    if math.prod(map(len, sides)) > MOST_PHASES:
+        sides = [[phase for phase in side if phase[3]] or side[:1] for side in sides]
+    for axes in product(*sides):
         offset, size, pad, ks = zip(*axes, strict=True)
         taps = tuple((z * kernel[1] + y) * kernel[2] + x for z, y, x in product(*ks))
         phases.append(Phase(offset, size, triple(tuple(map(len, ks))), pad, taps))

@@ -77,7 +77,7 @@ class Request(NamedTuple):
         """The result itself if cores can write it as it lies, unless they are to work `apart` from it."""
         p = self.problem
         fits = p.dst.planar and p.interleave[2] == 1 and not p.dst.blocked if planar else p.dst.channels_last
-        if fits and not apart and (p.dst.dtype == F64) <= (self.sums == F64):
+        if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (self.sums == F64):
             return Tile(p.dst, False, p.interleave)
         return staging.tile(p, box, self.sums, channels, planar)
 

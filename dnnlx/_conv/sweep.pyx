@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from .._core.dnnlx_jit cimport parallel_for
 from .._core.native cimport Output
@@ -53,7 +53,7 @@ cdef class Sweep:
         cdef Core core
         cdef int64_t at
         p = request.problem
-        self.plan, self.extent, self.box = plan, p.extent, plan.box
+        self.plan, self.extent, self.box, self.has_gaps = plan, p.extent, plan.box, p.has_gaps
         self.boxes = [(extent + size - 1) // size for extent, size in zip(p.extent, plan.box)]
         self.ic, self.oc, self.groups, self.panel, self.per_task = p.ic, p.oc, p.groups, plan.panel, plan.per_task
         self.panels_in_group = (p.oc + plan.panel - 1) // plan.panel
@@ -134,6 +134,8 @@ cdef void run_task(Sweep s, const Call* call, PhaseCall* phases, int64_t index, 
         box.first[axis] = (rest - quotient(rest, s.boxes[axis]) * s.boxes[axis]) * s.box[axis]
         box.count[axis] = min(s.box[axis], s.extent[axis] - box.first[axis])
         rest = quotient(rest, s.boxes[axis])
+    if s.has_gaps and held.key == 0:
+        memset(dst, 0, s.sink.nbytes)
     work.fresh = held.key != region + 1
     if work.fresh and s.source.staged:
         s.source.stage(
