@@ -6,23 +6,26 @@ namespace dnnlx {
 namespace portable {
 namespace {
 
-// sums += one row of A times one tap of B, over n columns from `column` on.
+// sums += one row of A times one tap of B, over n columns. `zero_points` may be null.
 template <class Sum>
-void multiply(const BrdgmmSpec& s, const BrdgmmArgs& args, const char* a_row, const char* b_tap, int64_t column, int n,
-              Lanes& sums) {
+void multiply(const BrdgmmSpec& s, const char* a_run, const char* b_run, const int32_t* zero_points, int n, Sum* sums) {
     const Type lane_type = s.epilogue.sum_type;
-    Lanes a, b;
-    load(a, lane_type, a_row + column * size_of(s.a_type), s.a_type, n);
-    if (s.zero_points)
-        for (int j = 0; j < n; ++j) a.s32[j] -= args.zero_points[column + j];
-    const char* b_first = b_tap + (s.b_period ? column % s.b_period : column) * size_of(s.b_type);
-    for (int member = 0; member < s.group; ++member) {
-        load(b, lane_type, b_first + member * s.b_tap_stride, s.b_type, n, s.b_period != 1);
-        if (s.group == 1) {
-            for (int j = 0; j < n; ++j) sums.as<Sum>()[j] += a.as<Sum>()[j] * b.as<Sum>()[j];
-        } else {
-            for (int j = 0; j < n; ++j) sums.as<Sum>()[j] += a.as<Sum>()[(j & -s.group) + member] * b.as<Sum>()[j];
-        }
+    Lanes a_room, b_room, members;
+    const Sum* a = view<Sum>(a_room, lane_type, a_run, s.a_type, n);
+    if (zero_points) {
+#pragma omp simd
+        for (int j = 0; j < n; ++j) a_room.as<Sum>()[j] = a[j] - zero_points[j];
+        a = a_room.as<Sum>();
+    }
+    for (int member = 0; member < s.group; ++member, b_run += s.b_tap_stride) {
+        for (int j = 0; s.group > 1 && j < n; ++j) members.as<Sum>()[j] = a[(j & -s.group) + member];
+        const Sum* x = s.group > 1 ? members.as<Sum>() : a;
+        const Sum* b = view<Sum>(b_room, lane_type, b_run, s.b_type, s.b_period == 1 ? 1 : n);
+        const auto add = [=](auto weight) {
+#pragma omp simd
+            for (int j = 0; j < n; ++j) sums[j] = add_product(sums[j], x[j], weight(j));
+        };
+        s.b_period == 1 ? add([only = *b](int) { return only; }) : add([b](int j) { return b[j]; });
     }
 }
 
@@ -30,14 +33,17 @@ template <class Sum>
 void sum_row(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t row) {
     for (int64_t column = 0; column < s.n;) {
         const int n = run_length(column, s.b_period > 1 ? std::min(s.n, (column / s.b_period + 1) * s.b_period) : s.n);
+        const char* a = args.a + column * size_of(s.a_type);
+        const char* b = args.b + (s.b_period ? column % s.b_period : column) * size_of(s.b_type);
+        const int32_t* zero_points = s.zero_points ? args.zero_points + column : nullptr;
         Lanes sums;
         std::fill_n(sums.as<Sum>(), n, 0);
         for (int64_t i = 0; i < args.batch; ++i) {
             for (int t = 0; t < s.taps; ++t) {
                 const int64_t r = row * s.stride + t * s.dilation - s.padding;
                 if (s.a_rows && (r < 0 || r >= s.a_rows)) continue;
-                multiply<Sum>(s, args, args.a + args.offsets[2 * i] + r * s.a_row_stride,
-                              args.b + args.offsets[2 * i + 1] + t * s.group * s.b_tap_stride, column, n, sums);
+                multiply(s, a + args.offsets[2 * i] + r * s.a_row_stride,
+                         b + args.offsets[2 * i + 1] + t * s.group * s.b_tap_stride, zero_points, n, sums.as<Sum>());
             }
         }
         end_run<Sum>(s, args, row, column, sums, n);

@@ -8,6 +8,13 @@ namespace dnnlx {
 namespace portable {
 namespace {
 
+// Of a block's row. Four rows fill half the registers.
+#if defined(__aarch64__)
+constexpr int BLOCK_BYTES = 64;
+#else
+constexpr int BLOCK_BYTES = 32;
+#endif
+
 struct Bfloat16Bits {
     uint16_t bits;
 
@@ -36,25 +43,32 @@ void multiply(const BrgemmSpec& s, const BrgemmArgs& args, const char* a_rows, c
                 const B* right = reinterpret_cast<const B*>(b);
 #pragma omp simd
                 for (int n = 0; n < COLUMNS; ++n)
-                    for (int j = 0; j < GROUP; ++j) acc[m][n] += static_cast<Sum>(left[j] * right[n * GROUP + j]);
+                    for (int j = 0; j < GROUP; ++j) acc[m][n] = add_product(acc[m][n], left[j], right[n * GROUP + j]);
             }
         }
     }
     for (int m = 0; m < ROWS; ++m) std::copy_n(acc[m], COLUMNS, sums[m].as<Sum>() + at);
 }
 
+// Columns [at, n) of a run, in blocks of COLUMNS and then ever narrower ones.
+template <class A, class B, class Sum, int ROWS, int COLUMNS>
+void multiply_run(const BrgemmSpec& s, const BrgemmArgs& args, const char* a, const char* b, Lanes* sums, int at,
+                  int n) {
+    for (; at + COLUMNS <= n; at += COLUMNS)
+        multiply<A, B, Sum, ROWS, COLUMNS>(s, args, a, b + at * sizeof(Sum), sums, at);
+    if constexpr (COLUMNS > 1)
+        multiply_run<A, B, Sum, ROWS, COLUMNS == 4 ? 1 : COLUMNS / 2>(s, args, a, b, sums, at, n);
+}
+
 template <class A, class B, class Sum, int ROWS>
 void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
-    constexpr int WIDE = 8;
     const char* a = args.a + row * s.a_row_stride;
     for (int64_t column = 0; column < s.n;) {
         const int64_t tile = column / s.tile_columns;
         const int n = run_length(column, std::min(s.n, (tile + 1) * s.tile_columns));
         const char* b = args.b + tile * s.b_tile_stride + column % s.tile_columns * sizeof(Sum);
         Lanes sums[ROWS];
-        int at = 0;
-        for (; at + WIDE <= n; at += WIDE) multiply<A, B, Sum, ROWS, WIDE>(s, args, a, b + at * sizeof(Sum), sums, at);
-        for (; at < n; ++at) multiply<A, B, Sum, ROWS, 1>(s, args, a, b + at * sizeof(Sum), sums, at);
+        multiply_run<A, B, Sum, ROWS, BLOCK_BYTES / sizeof(Sum)>(s, args, a, b, sums, 0, n);
         for (int m = 0; m < ROWS; ++m) end_run<Sum>(s, args, row + m, column, sums[m], n);
         column += n;
     }

@@ -80,10 +80,32 @@ To convert(From value) {
         return static_cast<To>(
             std::clamp<int32_t>(value, std::numeric_limits<To>::min(), std::numeric_limits<To>::max()));
     } else {
-        const double real = value == value ? static_cast<double>(value) : 0.0;
-        const double clamped = std::clamp<double>(real, std::numeric_limits<To>::min(), std::numeric_limits<To>::max());
-        return static_cast<To>(clamped + 0x1.8p52 - 0x1.8p52);
+        using Real = std::conditional_t<sizeof(To) == 4, double, From>;  // holds both ends of the range
+        constexpr Real LOW = std::numeric_limits<To>::min(), HIGH = std::numeric_limits<To>::max();
+        constexpr Real ROUNDER = 1.5 / std::numeric_limits<Real>::epsilon();
+        const Real real = value == value ? value : 0, raised = real > LOW ? real : LOW;
+        return static_cast<To>(static_cast<int32_t>((raised < HIGH ? raised : HIGH) + ROUNDER - ROUNDER));
     }
+}
+
+// Without the instructions, std::fma and std::nearbyint are a library call for each lane.
+template <class Real>
+Real fused(Real a, Real b, Real c) {
+    if constexpr (!HAS_FMA && sizeof(Real) == 4) return static_cast<Real>(double{a} * b + c);  // the product is exact
+    return std::fma(a, b, c);
+}
+
+template <class Real>
+Real rounded(Real a) {
+    constexpr Real WHOLE = 1 / std::numeric_limits<Real>::epsilon();  // no larger number has a fraction
+    const Real size = std::fabs(a), whole = size + WHOLE - WHOLE;
+    return std::copysign(size < WHOLE ? whole : size, a);
+}
+
+// Takes both values, so that there is no load behind a branch.
+template <class Real>
+Real choose(bool condition, Real then, Real otherwise) {
+    return condition ? then : otherwise;
 }
 
 template <class Real>
@@ -91,33 +113,38 @@ void execute(const Instruction& i, Lanes* slots, int n) {
     using Bits = std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>;
     constexpr int MANTISSA = std::numeric_limits<Real>::digits - 1, BIAS = std::numeric_limits<Real>::max_exponent - 1;
     const Real *a = slots[i.a].as<Real>(), *b = slots[i.b].as<Real>();
+    const int32_t* whole = slots[i.a].s32;
+    const auto constant = static_cast<Real>(i.value);
     const Real *c = slots[i.c].as<Real>(), *d = slots[i.d].as<Real>();
-    const auto each = [&](auto formula) {
-        for (int j = 0; j < n; ++j) slots[i.to].as<Real>()[j] = formula(j);
+    const auto each = [to = slots[i.to].as<Real>(), n](auto formula) {
+#pragma omp simd  // `to` is often an operand, which would send the compiler's own check to a scalar loop
+        for (int j = 0; j < n; ++j) to[j] = formula(j);
     };
     switch (i.op) {
-        case OP_CONSTANT: return each([&](int) { return static_cast<Real>(i.value); });
-        case OP_ADD: return each([&](int j) { return a[j] + b[j]; });
-        case OP_SUB: return each([&](int j) { return a[j] - b[j]; });
-        case OP_MUL: return each([&](int j) { return a[j] * b[j]; });
-        case OP_DIV: return each([&](int j) { return a[j] / b[j]; });
-        case OP_FMA: return each([&](int j) { return std::fma(a[j], b[j], c[j]); });
-        case OP_MIN: return each([&](int j) { return a[j] < b[j] ? a[j] : b[j]; });
-        case OP_MAX: return each([&](int j) { return a[j] > b[j] ? a[j] : b[j]; });
-        case OP_ABS: return each([&](int j) { return std::fabs(a[j]); });
-        case OP_SQRT: return each([&](int j) { return std::sqrt(a[j]); });
-        case OP_ROUGH_RSQRT: return each([&](int j) { return 1 / std::sqrt(a[j]); });
-        case OP_ROUND: return each([&](int j) { return std::nearbyint(a[j]); });
+        case OP_CONSTANT: return each([=](int) { return constant; });
+        case OP_ADD: return each([=](int j) { return a[j] + b[j]; });
+        case OP_SUB: return each([=](int j) { return a[j] - b[j]; });
+        case OP_MUL: return each([=](int j) { return a[j] * b[j]; });
+        case OP_DIV: return each([=](int j) { return a[j] / b[j]; });
+        case OP_FMA: return each([=](int j) { return fused(a[j], b[j], c[j]); });
+        case OP_MIN: return each([=](int j) { return a[j] < b[j] ? a[j] : b[j]; });
+        case OP_MAX: return each([=](int j) { return a[j] > b[j] ? a[j] : b[j]; });
+        case OP_ABS: return each([=](int j) { return std::fabs(a[j]); });
+        case OP_SQRT: return each([=](int j) { return std::sqrt(a[j]); });
+        case OP_ROUGH_RSQRT: return each([=](int j) { return 1 / std::sqrt(a[j]); });
+        case OP_ROUND: return each([=](int j) { return rounded(a[j]); });
         case OP_POW2:
-            return each([&](int j) {
+            return each([=](int j) {
                 return bit_cast<Real>(bit_cast<Bits>(a[j] + static_cast<Real>((Bits{1} << MANTISSA) + BIAS))
                                       << MANTISSA);
             });
         case OP_EXPONENT:
-            return each([&](int j) { return static_cast<Real>(bit_cast<Bits>(a[j]) >> MANTISSA) - BIAS; });
-        case OP_IF_LESS: return each([&](int j) { return a[j] < b[j] ? c[j] : d[j]; });
-        case OP_IF_EQUAL: return each([&](int j) { return a[j] == b[j] ? c[j] : d[j]; });
-        case OP_TO_FLOAT: return each([&](int j) { return static_cast<Real>(slots[i.a].s32[j]); });
+            return each([=](int j) {
+                return static_cast<Real>(static_cast<int32_t>(bit_cast<Bits>(a[j]) >> MANTISSA) - BIAS);
+            });
+        case OP_IF_LESS: return each([=](int j) { return choose(a[j] < b[j], c[j], d[j]); });
+        case OP_IF_EQUAL: return each([=](int j) { return choose(a[j] == b[j], c[j], d[j]); });
+        case OP_TO_FLOAT: return each([=](int j) { return static_cast<Real>(whole[j]); });
         default: return;
     }
 }
@@ -125,18 +152,19 @@ void execute(const Instruction& i, Lanes* slots, int n) {
 void execute_integer(const Instruction& i, Lanes* slots, int n) {
     const uint32_t *a = slots[i.a].as<uint32_t>(), *b = slots[i.b].as<uint32_t>();
     const auto value = static_cast<uint32_t>(static_cast<int64_t>(i.value));
-    const auto each = [&](auto formula) {
-        for (int j = 0; j < n; ++j) slots[i.to].as<uint32_t>()[j] = formula(j);
+    const auto each = [to = slots[i.to].as<uint32_t>(), n](auto formula) {
+#pragma omp simd
+        for (int j = 0; j < n; ++j) to[j] = formula(j);
     };
     switch (i.op) {
-        case OP_CONSTANT: return each([&](int) { return value; });
-        case OP_ADD: return each([&](int j) { return a[j] + b[j]; });
-        case OP_SUB: return each([&](int j) { return a[j] - b[j]; });
-        case OP_MUL: return each([&](int j) { return a[j] * b[j]; });
-        case OP_MIN: return each([&](int j) { return std::min(slots[i.a].s32[j], slots[i.b].s32[j]); });
-        case OP_MAX: return each([&](int j) { return std::max(slots[i.a].s32[j], slots[i.b].s32[j]); });
-        case OP_SHIFT_LEFT: return each([&](int j) { return a[j] << value; });
-        case OP_SHIFT_RIGHT: return each([&](int j) { return static_cast<int32_t>(a[j]) >> value; });
+        case OP_CONSTANT: return each([=](int) { return value; });
+        case OP_ADD: return each([=](int j) { return a[j] + b[j]; });
+        case OP_SUB: return each([=](int j) { return a[j] - b[j]; });
+        case OP_MUL: return each([=](int j) { return a[j] * b[j]; });
+        case OP_MIN: return each([=](int j) { return std::min<int32_t>(a[j], b[j]); });
+        case OP_MAX: return each([=](int j) { return std::max<int32_t>(a[j], b[j]); });
+        case OP_SHIFT_LEFT: return each([=](int j) { return a[j] << value; });
+        case OP_SHIFT_RIGHT: return each([=](int j) { return static_cast<int32_t>(a[j]) >> value; });
         default: return;
     }
 }
@@ -148,7 +176,12 @@ void load(Lanes& to, Type lane_type, const void* from, Type type, int n, int64_t
         with_type(type, [&](auto element) {
             using Lane = decltype(lane);
             const auto* source = static_cast<const decltype(element)*>(from);
-            for (int i = 0; i < n; ++i) to.as<Lane>()[i] = static_cast<Lane>(source[i * step]);
+            const auto gather = [lanes = to.as<Lane>(), source, n](auto stride) {
+#pragma omp simd
+                for (int i = 0; i < n; ++i) lanes[i] = static_cast<Lane>(source[i * stride]);
+            };
+            if (step == 0 && n) return void(std::fill_n(to.as<Lane>(), n, static_cast<Lane>(*source)));
+            step == 1 ? gather(std::integral_constant<int, 1>()) : gather(step);
         });
     });
 }
@@ -158,7 +191,9 @@ void store(void* to, Type type, const Lanes& from, Type lane_type, int n) {
         with_type(type, [&](auto element) {
             using Element = decltype(element);
             const auto* source = reinterpret_cast<const decltype(lane)*>(&from);
-            for (int i = 0; i < n; ++i) static_cast<Element*>(to)[i] = convert<Element>(source[i]);
+            auto* const target = static_cast<Element*>(to);
+            const int count = n;  // a store of bytes might change `n` itself, for all the compiler knows
+            for (int i = 0; i < count; ++i) target[i] = convert<Element>(source[i]);
         });
     });
 }

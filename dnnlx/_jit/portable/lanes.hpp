@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "../generate.hpp"
@@ -10,6 +11,19 @@
 namespace dnnlx::portable {
 
 constexpr int RUN = 64;
+
+#if defined(__ARM_FEATURE_FMA) || defined(__FMA__) || defined(__FP_FAST_FMA)
+constexpr bool HAS_FMA = true;
+#else
+constexpr bool HAS_FMA = false;
+#endif
+
+// sum + a * b, in one instruction where the target has it. The compiler is told never to fuse by itself.
+template <class Sum, class A, class B>
+Sum add_product(Sum sum, A a, B b) {
+    if constexpr (HAS_FMA && std::is_floating_point_v<Sum>) return std::fma(Sum(a), Sum(b), sum);
+    return sum + static_cast<Sum>(a * b);
+}
 
 union Lanes {
     float f32[RUN];
@@ -24,6 +38,14 @@ union Lanes {
 
 // Reads n elements of `type`, `step` elements apart, as `lane_type` (F32, F64 or S32).
 void load(Lanes& to, Type lane_type, const void* from, Type type, int n, int64_t step = 1);
+
+// As `load` with a step of 1, but in place where there is nothing to convert.
+template <class Lane>
+const Lane* view(Lanes& room, Type lane_type, const void* from, Type type, int n) {
+    if (type == lane_type) return static_cast<const Lane*>(from);
+    load(room, lane_type, from, type, n);
+    return room.as<Lane>();
+}
 
 // Rounds half to even, saturates, and turns NaN into an integer 0.
 void store(void* to, Type type, const Lanes& from, Type lane_type, int n);
