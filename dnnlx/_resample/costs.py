@@ -1,4 +1,4 @@
-"""A model of the cycles that a tile takes, given the passes that it goes through."""
+"""A model of the cycles that a tile takes, given the passes that it goes through. Its constants fit Zen 5."""
 
 import math
 from typing import NamedTuple
@@ -18,10 +18,10 @@ WIDEST_REWRITTEN_MEAN = 1024  # cells; each task that writes a table sums the we
 LAST_CACHE_BYTES = 32 << 20
 SHORTEST_UNALIGNED_STREAM = 32 * LINE  # its ends go through the cache, and wait for their lines
 
-CALL_CYCLES = 50
-TASK_CYCLES = 200
+CALL_CYCLES = 25
+TASK_CYCLES = 150
 TAP_WRITING_CYCLES = 40
-SPARE_TASKS = 1  # threads end about this many tasks apart
+SPARE_TASKS = 2  # threads end about this many tasks apart
 
 
 class Memory(NamedTuple):
@@ -32,8 +32,8 @@ class Memory(NamedTuple):
     run: float
 
 
-L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(1.2, 1.8, 0), Memory(2.5, 3, 60), Memory(6.5, 9, 400)
-STREAMED = MAIN._replace(write=5, run=100)
+L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(0.9, 1.5, 0), Memory(1.6, 2.3, 80), Memory(6.5, 6.5, 200)
+STREAMED = MAIN._replace(write=4.5, run=60)
 
 
 class Pass(NamedTuple):
@@ -119,21 +119,21 @@ class Costs:
     def arithmetic(self, step: Pass, before: Extents, after: Extents, src: DType, dst: DType) -> float:
         runs, n = self.runs(step, after)
         vectors, steps = runs * ceil_div(n, self.lanes), self.steps(step, after)
-        load = 0.55 if src == self.p.sum_type else 1.0
-        store = 0.5 if dst == self.p.sum_type else 1.0 if n >= 2 * self.lanes and not step.window else 2.0
+        load = 0.45 if src == self.p.sum_type else 1.0
+        store = 0.8 if dst == self.p.sum_type else 2.0 if n >= 2 * self.lanes and not step.window else 3.2
         unmasked = not self.machine.has("avx512") and min(src.itemsize, dst.itemsize) < 4
         tails = runs * (n % self.lanes) * (1 if step.window else 3) * unmasked
         if step.window:
             windows, rounds = self.windows(step.window)
             rounds = min(windows * rounds, round(self.lanes * self.taps[W]) + 1)
-            picks = windows * step.window / self.lanes + 0.7 * rounds
-            return vectors * (picks + store) + steps * (5 + 2 * rounds / windows) + tails
-        load += 0.4 if n % self.lanes and W in step.axes else 0  # vectors straddle lines
+            picks = (windows + 0.4 * rounds) * step.window / self.lanes
+            return vectors * (picks + store) + steps * (1 + 1.4 * rounds / windows) + tails
+        load += 0.6 if n % self.lanes and W in step.axes else 0  # vectors straddle lines
         if step.carried:
             loads = self.taps[H] * min(self.taps[W], before[W] / after[W])
-            return vectors * (loads * load + 0.5 * self.taps[W] + store) + steps * (3 + loads + self.taps[W]) + tails
+            return vectors * (loads * load + 0.25 * self.taps[W] + store) + steps * (1.5 + loads + self.taps[W]) + tails
         taps = math.prod(self.taps[axis] for axis in step.axes)
-        return vectors * (taps * load + store) + steps * (2 + taps) + tails
+        return vectors * (taps * load + store) + steps * (1.5 + taps) + tails
 
     def can_stream(self, step: Pass) -> bool:
         """Whether the last pass writes whole aligned vectors of the result."""
@@ -146,16 +146,17 @@ class Costs:
     def run_count(self, extents: Extents, whole: Extents, step: Pass) -> float:
         d, h, w = extents
         pieces = ceil_div(self.p.channels, step.carried * self.lanes) if step.carried else 1
-        short_pieces = d * h * w * pieces / 40 if pieces > 1 else 0
+        short_pieces = d * h * w * pieces / 100 if pieces > 1 else 0
         return short_pieces + (d * h if w < whole[W] or self.skips_rows else d if h < whole[H] else 1)
 
     def rereading(self, step: Pass, before: Extents, after: Extents, dtype: DType) -> float:
         """A row that serves several results comes from L2 again, unless it has stayed in L1."""
         taps = math.prod(self.taps[axis] for axis in step.axes if axis != W)
         row, written = self.nbytes(before[W:], dtype), self.nbytes(after[W:], dtype)
-        if D not in step.axes and taps * row + written <= 0.75 * self.machine.l1_bytes:
-            return 0
-        return max(taps * after[D] * after[H] - before[D] * before[H], 0) * row / LINE * L2.read
+        fetched = taps * after[D] * after[H]
+        if taps * row + written <= 0.7 * self.machine.l1_bytes:
+            fetched = (self.taps[D] if D in step.axes else 1) * after[D] * before[H]
+        return max(fetched - before[D] * before[H], 0) * row / LINE * L2.read
 
     def moving(self, route: Route, sizes: list[Extents], number: int, buffers: Memory) -> float:
         step, before, after = route[number], sizes[number], sizes[number + 1]
@@ -180,7 +181,7 @@ class Costs:
     def passes(self, route: Route, sizes: list[Extents], buffers: Memory) -> float:
         """Within a pass, arithmetic and the moving of lines mostly overlap."""
         pairs = [(effort, self.moving(route, sizes, n, buffers)) for n, effort in enumerate(self.efforts(route, sizes))]
-        return sum(max(pair) + 0.4 * min(pair) for pair in pairs)
+        return sum(max(pair) + 0.45 * min(pair) for pair in pairs)
 
     def job(self, route: Route, tile: Extents) -> float:
         sizes = self.extents(route, tile)
@@ -188,7 +189,7 @@ class Costs:
         task = TASK_CYCLES + self.passes(route, sizes, L1 if buffer_bytes <= self.machine.l1_bytes / 2 else L2)
         written = 0 if self.can_stream(route[-1]) else self.nbytes(tile, self.p.dst_type)
         held = buffer_bytes + 2 * self.far * (self.nbytes(sizes[0], self.p.src_type) + written)  # with the next tile
-        task *= 1 + 0.3 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)
+        task *= 1 + 0.15 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)
         for step, after in zip(route, sizes[1:], strict=True):
             task += CALL_CYCLES * (after[D] if W in step.axes and tile[H] < self.whole[H] else 1)
             for axis in step.axes:

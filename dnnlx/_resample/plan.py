@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._core.cpu import Machine
 from .._core.dtypes import S16, DType
 from .._core.panels import ceil_div, round_up
-from .costs import L2, LINE, MAIN, SHORTEST_UNALIGNED_STREAM, Costs, D, Extents, H, Pass, Route, W
+from .costs import L2, LINE, SHORTEST_UNALIGNED_STREAM, Costs, D, Extents, H, Pass, Route, W
 from .problem import Problem
 
 ROUTES_TILED = 4  # of those that are cheapest without tiles
@@ -148,25 +148,19 @@ class Planner:
         by_taps = pace > LONGEST_BURST and bool(step.axes) and not step.carried
         if by_taps:
             pace /= self.costs.windows(step.window)[1] if step.window else max(self.costs.taps[step.axes[0]], 1)
-        return min(math.ceil(pace), 4 * LONGEST_BURST), by_taps
+        return min(math.ceil(pace), 8 * LONGEST_BURST), by_taps
 
     def lookahead(self, route: Route, sizes: list[Extents]) -> Lookahead:
-        """Spreads the prefetching of a tile in main memory over the passes that would leave the memory idle."""
+        """Spreads the prefetching of a tile in main memory evenly over the arithmetic of the one before."""
         costs, p = self.costs, self.p
-        moved = [0] * len(route)
-        moved[0] = src = costs.nbytes(sizes[0], p.src_type) * (costs.far and not costs.skips_rows)
-        moved[-1] += (dst := costs.nbytes(sizes[-1], p.dst_type) * (costs.far and not costs.can_stream(route[-1])))
-        efforts = [
-            effort if effort > 0.2 * nbytes / LINE * MAIN.read else 0
-            for effort, nbytes in zip(costs.efforts(route, sizes), moved, strict=True)
-        ]
-        if not any(efforts) or not src + dst:
-            return Lookahead(((0, False),) * len(route))
-        rate = min((src + dst) / sum(efforts), 4 * LINE / MAIN.read)
+        src = costs.nbytes(sizes[0], p.src_type) * (costs.far and not costs.skips_rows)
+        dst = costs.nbytes(sizes[-1], p.dst_type) * (costs.far and not costs.can_stream(route[-1]))
+        efforts = costs.efforts(route, sizes)
+        rate = (src + dst) / sum(efforts)
         paces = tuple(self.pace(step, sizes[n + 1], rate * efforts[n]) for n, step in enumerate(route))
         whole_rows = sizes[-1][W] == self.whole[W]
         runs = sum(d * (1 if whole_rows else h) for d, h, _ in (sizes[0], sizes[-1]))
-        return Lookahead(paces, src > 0, dst > 0, runs)
+        return Lookahead(paces, src > 0, dst > 0, runs * costs.far)
 
     def plan(self) -> Plan:
         p, costs = self.p, self.costs
