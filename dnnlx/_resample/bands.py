@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Curve(IntEnum):
-    """In the order of Curve in tables.pxd."""
+    """As Curve in tables.pxd. For the smooth ones, the value is also their reach in units."""
 
     NEAREST = 0
     LINEAR = 1

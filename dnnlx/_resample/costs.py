@@ -14,7 +14,6 @@ Extents = tuple[int, ...]
 LINE = 64  # bytes
 TAP_BYTES = WINDOW_BYTES = 16
 MOST_KEPT_BYTES = 8 << 20  # of one axis's tables
-WIDEST_REWRITTEN_MEAN = 1024  # cells; each task that writes a table sums the weights of the means that it meets
 LAST_CACHE_BYTES = 32 << 20
 SHORTEST_UNALIGNED_STREAM = 32 * LINE  # its ends go through the cache, and wait for their lines
 
@@ -98,8 +97,7 @@ class Costs:
         band = self.p.bands[axis]
         tiles = ceil_div(band.writes, tile)
         distinct = min(tiles, 5) if tile % band.period == 0 else tiles
-        wide_means = band.antialias and (band.high - band.low) // band.spacing > WIDEST_REWRITTEN_MEAN
-        return wide_means or distinct * self.table_bytes(axis, tile, window)[bool(window)] <= MOST_KEPT_BYTES
+        return distinct * self.table_bytes(axis, tile, window)[bool(window)] <= MOST_KEPT_BYTES
 
     def runs(self, step: Pass, after: Extents) -> tuple[int, int]:
         """How many runs of adjacent results a pass writes, and their length."""

@@ -76,7 +76,8 @@ class Planner:
         if len(axes) < 2 or self.p.sum_type != S16:  # a product of two weights would lose bits
             yield Pass(axes)
         if axes == (W,):
-            yield from (Pass(axes, vectors * lanes) for vectors in (1, 2)[: 1 + self.machine.has("avx512")])
+            windows = (lanes, 2 * lanes) if self.machine.has("avx512") else (lanes,)
+            yield from (Pass(axes, w) for w in windows if self.costs.table_bytes(W, 1, w)[1] < self.machine.l2_bytes)
         if axes == (H, W) and self.p.weighted and taps <= MOST_CARRIED_TAPS:
             vectors = min((self.machine.registers - 4) // (taps + 1), 8)
             yield Pass(axes, carried=1 << vectors.bit_length() - 1)

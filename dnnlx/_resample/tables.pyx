@@ -1,20 +1,13 @@
 """Writes the part of an axis's matrix that one tile needs, with offsets from the first cell that the tile reads."""
 
 cimport cython
-from libc.math cimport fabs, rint
+from libc.math cimport fabs, rint, sqrt
 from libc.stdint cimport INT64_MAX, int16_t, int64_t, uint8_t
 from libc.string cimport memmove, memset
 
 cdef enum:
     MOST_LANES = 32
     ONE = 1 << 15  # as a weight in fixed point
-    REMEMBERED = 8  # more than the outputs that share an input when an image shrinks
-
-
-cdef struct Totals:
-    # The sums of the latest outputs' antialiasing weights.
-    int64_t output[REMEMBERED]
-    double total[REMEMBERED]
 
 
 cdef inline int64_t floor_divide(int64_t a, int64_t b) noexcept nogil:
@@ -41,8 +34,8 @@ cdef inline Range reach(const Band* b, int64_t first, int64_t last) noexcept nog
     return solve(b.spacing * first - b.start + b.low, b.spacing * last - b.start + b.high, b.pitch, b.reads)
 
 
-cdef inline double curve(const Band* b, int64_t distance) noexcept nogil:
-    cdef double x = fabs(<double>distance) / b.unit, a = -0.5 if b.antialias else -0.75
+cdef inline double curve(const Band* b, double distance) noexcept nogil:
+    cdef double x = fabs(distance) / b.unit, a = -0.5 if b.antialias else -0.75
     if b.curve == LINEAR:
         return max(1 - x, 0.0)
     if x <= 1:
@@ -50,25 +43,31 @@ cdef inline double curve(const Band* b, int64_t distance) noexcept nogil:
     return a * (x - 1) * (x - 2) * (x - 2) if x < 2 else 0
 
 
-cdef double total_weight(const Band* b, int64_t o, Totals* totals) noexcept nogil:
-    cdef int64_t i, slot = o % REMEMBERED
+cdef double total_weight(const Band* b, int64_t o) noexcept nogil:
+    """Within each unit the curve is a cubic at most, so its mean over evenly spaced taps is that at two points."""
+    cdef int64_t piece, centre = b.pitch * o + b.start, inputs = b.writes if b.adjoint else b.reads
+    cdef double middle, deviation, total = 0
     cdef Range taps
-    if totals.output[slot] != o:
-        taps = inputs_of(b, o, o)
-        totals.output[slot], totals.total[slot] = o, 0
-        for i in range(taps.first, taps.first + taps.count):
-            totals.total[slot] += curve(b, b.pitch * o + b.start - b.spacing * i)
-    return totals.total[slot]
+    for piece in range(-<int64_t>b.curve, <int64_t>b.curve):
+        taps = solve(centre + piece * b.unit, centre + (piece + 1) * b.unit - 1, b.spacing, inputs)
+        if taps.count:
+            middle = centre - b.spacing * taps.first - b.spacing * (taps.count - 1) / 2.0
+            deviation = b.spacing * sqrt((<double>taps.count * taps.count - 1) / 12)
+            total += taps.count * (curve(b, middle - deviation) + curve(b, middle + deviation)) / 2
+    return total
 
 
-cdef inline double weight(const Band* b, int64_t o, int64_t i, Totals* totals) noexcept nogil:
-    """Taps beyond an edge are left out of an antialiased mean; otherwise they fall on the edge's cell."""
+cdef inline double weight(const Band* b, int64_t o, int64_t i) noexcept nogil:
+    """Taps beyond an edge are left out of an antialiased mean; otherwise they fall on the edge's cell.
+
+    Forward, the caller divides by the total, which is the same for all of a result's taps.
+    """
     if b.curve == NEAREST:
         return 1
     cdef int64_t distance = b.pitch * o + b.start - b.spacing * i
     cdef double value = curve(b, distance)
     if b.antialias:
-        return value / total_weight(b, o, totals)
+        return value / total_weight(b, o) if b.adjoint else value
     if i == 0:
         value += curve(b, distance + b.spacing) + curve(b, distance + 2 * b.spacing)
     if i == (b.writes if b.adjoint else b.reads) - 1:
@@ -100,15 +99,16 @@ cdef void to_fixed_point(Tap* entry) noexcept nogil:
         entry[t].fixed[0] = entry[t].fixed[1] = min(weight, ONE - 1)  # no product can tell that from ONE
 
 
-cdef void write_taps(const Band* b, const Form* form, const Piece* piece, Totals* totals, Tap* entry) noexcept nogil:
+cdef void write_taps(const Band* b, const Form* form, const Piece* piece, Tap* entry) noexcept nogil:
     cdef int64_t result, cell
     cdef Range cells
     cdef Tap* tap
-    cdef double value
+    cdef double value, total
     for result in range(piece.written.first, piece.written.first + piece.written.count):
         cells, tap = reach(b, result, result), entry
+        total = total_weight(b, result) if b.antialias and not b.adjoint else 1
         for cell in range(cells.first, cells.first + cells.count):
-            value = weight(b, cell, result, totals) if b.adjoint else weight(b, result, cell, totals)
+            value = weight(b, cell, result) if b.adjoint else weight(b, result, cell) / total
             if value:
                 tap += 1
                 tap.offset = (cell - piece.read.first) * form.stride
@@ -187,9 +187,9 @@ cdef char* write_windows(const Band* b, const Form* form, const Piece* piece, Ta
     return table
 
 
-cdef int64_t write_table(const Band* b, const Form* form, Piece* piece, Totals* totals, char* memory) noexcept nogil:
+cdef int64_t write_table(const Band* b, const Form* form, Piece* piece, char* memory) noexcept nogil:
     """Points the piece to its table, within `memory`, and returns the table's size."""
-    write_taps(b, form, piece, totals, <Tap*>memory)
+    write_taps(b, form, piece, <Tap*>memory)
     if not form.window:
         piece.table = memory
         return form.taps_bytes
@@ -212,7 +212,6 @@ cdef class Axis:
 
     def __init__(self, band, form):
         cdef vector[char] memory
-        cdef Totals totals
         cdef Piece piece
         cdef int64_t tile, size, shared = -1
         self.band, self.form = band._asdict(), form._asdict()
@@ -221,7 +220,6 @@ cdef class Axis:
             self.scratch_bytes = self.form.taps_bytes + self.form.windows_bytes
             return
         memory.resize(self.form.taps_bytes + self.form.windows_bytes)
-        memset(&totals, -1, sizeof(totals))
         for tile in range(self.tiles):
             piece = self.piece(tile)
             repeats = self.form.repeats and is_inside(&self.band, &self.form, &piece)
@@ -230,7 +228,7 @@ cdef class Axis:
                 continue
             self.starts.push_back(self.tables.size())
             shared = self.starts.back() if repeats else shared
-            size = write_table(&self.band, &self.form, &piece, &totals, memory.data())
+            size = write_table(&self.band, &self.form, &piece, memory.data())
             self.tables.insert(self.tables.end(), <char*>piece.table, <char*>piece.table + size)
         self.tables.shrink_to_fit()
 
@@ -249,10 +247,8 @@ cdef class Axis:
 
     cdef char* supply_table(self, Piece* piece, char* scratch) noexcept nogil:
         """Returns the end of the scratch memory that it may have used."""
-        cdef Totals totals
         if self.form.kept:
             piece.table = self.tables.data() + self.starts[piece.written.first // self.form.tile]
         elif self.form.taps:
-            memset(&totals, -1, sizeof(totals))
-            write_table(&self.band, &self.form, piece, &totals, scratch)
+            write_table(&self.band, &self.form, piece, scratch)
         return scratch + self.scratch_bytes

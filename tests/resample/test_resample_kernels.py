@@ -126,6 +126,34 @@ def test_a_constant_image_stays_constant(isa, dtype):
             assert_same(y, np.full((4, 23, 3), value, dtype))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_8_bit_images_are_within_0_6(isa, any_plan, dtype):
+    rng = np.random.default_rng(11)
+    for options in OPTIONS[1:]:
+        x = rng.choice([np.iinfo(dtype).min, np.iinfo(dtype).max], (23, 41, 3)).astype(dtype)
+        size = pick(rng, ((59, 97), (13, 23), (31, 30)))
+        exact = reference.resample(x, size, layout="hwc", dtype=np.float64, **options).clip(x.min(), x.max())
+        assert np.abs(dnnlx.resample(x, size, layout="hwc", **options) - exact).max() <= 0.6
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_doubling_and_halving_are_exact_at_ties(any_isa, dtype):
+    x = full_range(np.random.default_rng(12), (4, 50, 3), dtype)
+    for size in ((8, 100), (2, 25)):
+        assert_same(dnnlx.resample(x, size, layout="hwc"), reference.resample(x, size, layout="hwc"))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, U8])
+def test_streamed_results_at_any_alignment(isa, monkeypatch, dtype):
+    monkeypatch.setattr(costs, "LAST_CACHE_BYTES", 0)
+    x = data(np.random.default_rng(13), (3, 900), dtype)
+    for start, width in ((0, 2112), (1, 2112), (7, 2101)):
+        memory = poisoned(start + 8 * width + 64, dtype, "start")
+        with dnnlx.verify():
+            dnnlx.resample(x, (8, width), out=memory[start:-64].reshape(8, width))
+        assert_same(np.concatenate([memory[:start], memory[-64:]]), poisoned(start + 64, dtype))
+
+
 @pytest.mark.parametrize("dtype", ["?", "u1", "f2", BF16, "f4", "u4", "i8", "f8", np.longdouble])
 def test_nearest_copies_bits(isa, dtype):
     rng = np.random.default_rng(7)
