@@ -152,6 +152,13 @@ def candidates(r: Request) -> Iterator[Plan]:
         yield _along_rows(r, dot if dot.group == 1 else Dot.F32, base)
 
 
+def _fold(r: Request, columns: int, steps: int, batch: int) -> int:
+    """How many steps of k share the lanes of a last vector that few output channels would leave mostly empty."""
+    last = (columns - 1) % r.lanes + 1
+    folds = (fold for fold in (1, 2, 4, 8, 16) if fold == 1 or fold * last <= r.lanes)
+    return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
+
+
 def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     p, window, tile = r.problem, plan.window, plan.tile
     dot, along_rows, vectors, merged = plan.detail
@@ -199,6 +206,8 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
         common = common._replace(dst_stack_stride=tile.steps[2], **input_step)  # type: ignore[arg-type]
     total = phase.size[2] if along_rows else p.oc
     specs = [common._replace(n=n) for n in (min(columns, total), total % columns or columns)]
+    if not along_rows:
+        specs = [spec._replace(fold=_fold(r, spec.n, slice_steps, chunk_taps)) for spec in specs]
     core = DirectCore(
         r,
         plan,

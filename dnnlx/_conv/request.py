@@ -16,7 +16,7 @@ from .problem import Box, Phase, Problem
 from .staging import Tile, Window
 
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
-SMALLEST_TASK = 6000  # cycles
+SMALLEST_TASK = 12000  # cycles
 CALL = 40  # cycles from a core's loop into a kernel and back
 
 

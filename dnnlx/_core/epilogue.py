@@ -8,7 +8,7 @@ from .arrays import TensorDesc
 from .dtypes import BYTES, F32, F64, NATIVE, S32, DType, is_integer, readable, real_dtype
 from .formulas import EXACT_ON_INTEGERS, add, apply, subtract
 from .kernels import EpilogueSpec, Operand, Spread
-from .program import Value, lower, read
+from .program import Value, fma, lower, read
 from .values import QUANT_FIELDS, PostOp, Quant
 
 MOST_POST_OPS = 32
@@ -199,10 +199,9 @@ class Epilogue:
         if zero_point := quant("src_zero_point", x.integer and whole):
             x = subtract(x, zero_point)
         src_scale, weight_scale = quant("src_scale"), quant("weight_scale")
-        if scale := src_scale * weight_scale if src_scale and weight_scale else src_scale or weight_scale:
-            x = x * scale
-        if bias := operand(BIAS, 0, x.integer):
-            x = x + bias
+        scale = src_scale * weight_scale if src_scale and weight_scale else src_scale or weight_scale
+        bias = operand(BIAS, 0, x.integer and not scale)
+        x = fma(x, scale, bias) if scale and bias else x * scale if scale else x + bias if bias else x
         for step, (name, has_operand, count) in enumerate(self.steps):
             values = [operand(step, index) for index in range(count)]
             if has_operand:

@@ -117,6 +117,7 @@ class Vec {
     void store_bfloat16(const RegExp& to, const Reg& from, bool tail);
     void store_low_bits(const RegExp& to, const Reg& from, int size, bool tail);
     void store_part(const RegExp& to, const Reg& from, int size, bool tail);
+    int whole_tail_bytes() const;
     void for_tail_lanes(const std::function<void(int)>& body);
 
     Generator& g;

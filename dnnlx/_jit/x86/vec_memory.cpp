@@ -5,7 +5,14 @@ namespace dnnlx {
 
 constexpr int DENORMAL = 0x20;  // a class of vfpclassps
 
+// A tail that is a whole narrower register needs no mask, and then touches no cache line beyond it.
+int Vec::whole_tail_bytes() const {
+    const int bytes = static_tail_ * g.vector_bytes / lanes;
+    return bytes == 16 || bytes == 32 ? bytes : 0;
+}
+
 void Vec::load_bits(const Reg& to, const RegExp& from, bool tail) {
+    if (tail && whole_tail_bytes()) return g.vmovups(part(to, whole_tail_bytes()), g.ptr[from]);
     if (!tail || evex)
         return wide ? g.vmovupd(masked(to, tail), g.ptr[from]) : g.vmovups(masked(to, tail), g.ptr[from]);
     load_bits(to, tail_mask_);
@@ -14,6 +21,7 @@ void Vec::load_bits(const Reg& to, const RegExp& from, bool tail) {
 
 void Vec::store_bits(const RegExp& to, const Reg& from, bool tail) {
     if (!tail) return g.vmovups(g.ptr[to], from);
+    if (whole_tail_bytes()) return g.vmovups(g.ptr[to], part(from, whole_tail_bytes()));
     if (evex) return wide ? g.vmovupd(g.ptr[to] | g.k1, from) : g.vmovups(g.ptr[to] | g.k1, from);
     const Generator::Scope scope(g);
     const Reg mask = g.reg();
