@@ -4,7 +4,7 @@ from typing import Any
 
 from ..._core import checks
 from ..._core.arrays import TensorDesc
-from ..._core.dtypes import FLOATS, S32, product_types
+from ..._core.dtypes import F32, FLOATS, S32, DType, product_types, real_dtype
 from ..._core.epilogue import Epilogue, Result
 from ..._core.primitive import Descriptor
 from ..descriptors import ConvBackwardDataDesc, ConvDesc
@@ -18,6 +18,11 @@ def as_pair(out: Any) -> tuple[Any, Any]:
         came = f"{len(out)} items" if isinstance(out, (tuple, list)) else type(out).__name__
         raise TypeError(f"out must be a pair (dw, dbias), either of which may be None; got {came}")
     return out[0], out[1]
+
+
+def _check_float(dtype: DType, name: str) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} must be one of {', '.join(map(str, FLOATS))}; got {dtype}")
 
 
 class ConvBackwardWeightsDesc(Descriptor):
@@ -46,13 +51,13 @@ class ConvBackwardWeightsDesc(Descriptor):
         g = forward_geometry(x.shape, w_shape, stride, padding, dilation, groups, layout)
         check_gradient(g, dy)
         sums = product_types(x.dtype, dy.dtype)[0]
-        sums = FLOATS[0] if sums == S32 else sums
+        sums = F32 if sums == S32 else sums
+        if dtype is not None:
+            _check_float(real_dtype(dtype, "dtype"), "dtype")
+        for target in as_pair(out):
+            _check_float(sums if target is None else TensorDesc.of(target, "out").dtype, "out")
         results = Result(w_shape, tuple(range(len(w_shape))), g.oc, 0), Result((g.oc,), (0,), g.oc, 0)
         dw, dbias = (Epilogue(r, sums, sums, dtype=dtype, out=o) for r, o in zip(results, as_pair(out), strict=True))
-        for result in (dw, dbias):
-            if result.dst.dtype not in FLOATS:
-                name = "out" if dtype is None else "dtype"
-                raise TypeError(f"{name} must be one of {', '.join(map(str, FLOATS))}; got {result.dst.dtype}")
         algorithm = checks.choice(algorithm, "algorithm", ALGORITHMS)
         vars(self).update(geometry=g, bias_epilogue=dbias)
         same_type = dw.dst.dtype if dw.dst.dtype == dbias.dst.dtype else None

@@ -7,6 +7,8 @@ from ..winograd import MANY_CHANNELS
 from . import depthwise, direct, split, winograd
 from .split import Plan
 
+FINALISTS = 64  # candidates for which it is worth trying each number of slices
+
 
 def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
@@ -20,5 +22,5 @@ def choose(r: Request, algorithm: str) -> Plan:
             "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "
             "8 taps to a stride; use 'auto' or 'direct'"
         )
-    finalists = nsmallest(64, plans, key=lambda plan: plan.cycles)
+    finalists = nsmallest(FINALISTS, plans, key=lambda plan: plan.cycles)
     return min((split.sliced(r, plan) for plan in finalists), key=lambda plan: plan.rating)

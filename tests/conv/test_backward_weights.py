@@ -1,0 +1,197 @@
+"""The weight gradient on random geometry. Every array touches an inaccessible page."""
+
+import zlib
+
+import numpy as np
+import pytest
+from helpers import assert_same, channels_last, poisoned, small_integers
+
+import dnnlx
+from dnnlx import reference
+from dnnlx._conv.gradient import plan, split
+from dnnlx._core import cpu
+
+from .cases import BF16, FLOAT_PAIRS, MIXED_PAIRS, normal, pick, random_case
+
+PAIRS = [*FLOAT_PAIRS, (BF16, BF16), (BF16, BF16)]
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def any_plan(isa, seed, rng, monkeypatch):
+    """For odd seeds, any candidate may win with any number of slices, on a CPU whose caches may be tiny."""
+    if seed % 2 == 0:
+        return
+
+    def sliced(request, candidate):
+        slices = min(int(rng.integers(1, 6)), request.boxes(candidate.box))
+        return candidate._replace(slices=slices, rating=rng.random())
+
+    monkeypatch.setattr(split, "sliced", sliced)
+    monkeypatch.setattr(plan, "FINALISTS", 10_000)
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=pick(rng, [16 << 10, 256 << 10, 2 << 20])))
+
+
+def inputs(rng, case, types, draw):
+    """x and dy, from a case of the data gradient. Unused lanes of a blocked one hold rubbish."""
+    return [
+        case.arrange(draw(rng, shape, dtype), 77 if np.dtype(dtype).kind in "iub" else np.nan)
+        for shape, dtype in zip((case.dst_shape, case.src_shape), types, strict=True)
+    ]
+
+
+def gradients(module, case, x, dy, **options):
+    print(case, x.dtype, dy.dtype, options)
+    return module.conv_backward_weights(x, dy, case.w_shape, layout=case.layout, **case.options, **options)
+
+
+def assert_exact(case, x, dy, dtype=None, algorithm="direct"):
+    expected = gradients(reference, case, x, dy, dtype=dtype)
+    out = [poisoned(array.shape, array.dtype, case.side) for array in expected]
+    for actual, wanted in zip(gradients(dnnlx, case, x, dy, algorithm=algorithm, out=out), expected, strict=True):
+        assert_same(actual, wanted)
+
+
+def winograd_case(rng, **options):
+    while True:
+        case = random_case(rng, "conv_backward_data", kernels=(1, 2, 3, 3, 3, 3, 4, 5, 7), **options)
+        axes = zip(case.w_shape[2:], case.options["stride"], case.options["dilation"], case.src_shape[2:], strict=True)
+        if any(taps > stride and 1 in (stride, dilation) and size > 1 for taps, stride, dilation, size in axes):
+            return case
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_small_integers_are_exact(any_plan, rng):
+    case, types = random_case(rng, "conv_backward_data"), pick(rng, PAIRS * 3 + MIXED_PAIRS + [("u1", "i1")])
+    assert_exact(case, *inputs(rng, case, types, small_integers), pick(rng, [None, None, "f4", "f8", "f2", BF16]))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_large_problems_are_exact(any_plan, rng):
+    case = random_case(rng, "conv_backward_data", channels=600, work=4e7)
+    assert_exact(case, *inputs(rng, case, pick(rng, PAIRS), small_integers))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_winograd_keeps_the_promised_accuracy(any_plan, rng):
+    case = winograd_case(rng, channels=pick(rng, [40, 40, 150]), work=1e7)
+    x, dy = inputs(rng, case, pick(rng, [("f4", "f4"), ("f4", "f4"), ("f2", "f2"), (BF16, BF16)]), normal)
+    with dnnlx.verify():
+        dw, _ = gradients(dnnlx, case, x, dy, algorithm="winograd")
+    assert np.isfinite(dw).all()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_values_that_are_not_finite_reach_only_their_own_sums(any_plan, rng):
+    algorithm = pick(rng, ["direct", "direct", "winograd"])
+    case = winograd_case(rng, layouts=False, work=5e5)
+    x, dy = inputs(rng, case, pick(rng, [("f4", "f4"), (BF16, BF16)]), small_integers)
+    spoiled = pick(rng, [x, dy])
+    spoiled[tuple(pick(rng, [0, extent - 1]) for extent in spoiled.shape)] = pick(rng, [np.nan, np.inf, -np.inf])
+    with dnnlx.verify():
+        dw, _ = gradients(dnnlx, case, x, dy, algorithm=algorithm)
+    assert_same(np.isfinite(dw), np.isfinite(gradients(reference, case, x, dy)[0]))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_fill_value_spoils_only_its_own_sums(any_plan, rng):
+    """One pixel, or a whole face, on the border: some taps never meet it."""
+    case = winograd_case(rng, layouts=False, work=1e6)
+    x, dy = inputs(rng, case, ("f4", "f4"), normal)
+    before = gradients(reference, case, x, dy)[0]
+    filled = pick(rng, [x, dy])
+    place = [pick(rng, [0, -1, slice(None)]) for _ in filled.shape]
+    place[rng.integers(2, filled.ndim)] = pick(rng, [0, -1])
+    filled[tuple(place)] = 1e8
+    untouched = gradients(reference, case, x, dy)[0] == before
+    dw, _ = gradients(dnnlx, case, x, dy, algorithm="winograd")
+    np.testing.assert_allclose(dw[untouched], before[untouched], rtol=0, atol=2e-5 * max(np.abs(before).max(), 10))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_agrees_with_pytorch_in_float64(rng, seed):
+    torch = pytest.importorskip("torch")
+    case = random_case(rng, "conv_backward_data", layouts=False, work=3e5)
+    least = np.array(case.w_shape[2:]) // 2 * case.options["dilation"]  # PyTorch pads both ends alike
+    options = case.options | {"padding": (least + rng.integers(0, 3, len(least))).tolist()}
+    x = normal(rng, case.dst_shape, "f8")
+    w, bias = (torch.zeros(shape, dtype=torch.float64, requires_grad=True) for shape in (case.w_shape, case.w_shape[0]))
+    y = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")(torch.from_numpy(x), w, bias, **options)
+    dy = normal(rng, y.shape, "f8")
+    expected = torch.autograd.grad(y, (w, bias), torch.from_numpy(dy))
+    for module in (dnnlx, reference):
+        for actual, wanted in zip(module.conv_backward_weights(x, dy, case.w_shape, **options), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted.numpy(), rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_both_gradients_are_adjoints_of_the_forward_pass(isa, rng, seed):
+    case = random_case(rng, "conv_backward_data", layouts=False, work=3e5)
+    (x, dy), w = inputs(rng, case, ("f4", "f4"), small_integers), small_integers(rng, case.w_shape, "f4")
+    bias, options = small_integers(rng, len(w), "f4"), case.options | {"algorithm": "direct"}
+    dx = dnnlx.conv_backward_data(dy, w, x.shape, **options)
+    dw, dbias = dnnlx.conv_backward_weights(x, dy, w.shape, **options)
+
+    def inner(a, b):
+        return np.sum(a * b, dtype=np.float64)
+
+    assert inner(x, dx) == inner(w, dw) == inner(dnnlx.conv(x, w, bias, **options), dy) - inner(bias, dbias)
+
+
+# x's shape, w's shape, and the options of one layer for each kind of core.
+LAYERS = {
+    "winograd": ((2, 20, 9, 10), (24, 20, 3, 3), {"padding": 1, "algorithm": "winograd"}),
+    "direct": ((2, 40, 6, 35), (37, 40, 2, 3), {"padding": 1, "stride": (1, 2), "algorithm": "direct"}),
+    "pointwise": ((3, 48, 7, 9), (32, 48, 1, 1), {}),
+    "first layer": ((2, 3, 13, 12), (20, 3, 5, 5), {"padding": 2, "stride": 2}),
+    "depthwise": ((2, 19, 9, 21), (19, 1, 3, 3), {"padding": 1, "groups": 19}),
+    "grouped": ((2, 32, 6, 6), (32, 4, 3, 3), {"padding": 1, "groups": 8}),
+}
+
+
+def layer(rng, name, dtype, draw, batch=1):
+    (n, *x_shape), w_shape, options = LAYERS[name]
+    x = channels_last(draw(rng, (n * batch, *x_shape), dtype))
+    y_shape = dnnlx.ConvDesc(x, dnnlx.TensorDesc(w_shape, dtype), **options).dst_shape
+    return (x, channels_last(draw(rng, y_shape, dtype)), w_shape), options
+
+
+@pytest.mark.parametrize("dtype", ["f4", BF16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_core_at_every_instruction_set(any_isa, rng, name, dtype):
+    arguments, options = layer(rng, name, dtype, small_integers)
+    expected = reference.conv_backward_weights(*arguments, **options)
+    for actual, wanted in zip(dnnlx.conv_backward_weights(*arguments, **options), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-5 * np.abs(wanted).max() * (name == "winograd"))
+
+
+@pytest.mark.parametrize("dtype", ["f4", BF16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_bits_do_not_depend_on_the_threads(rng, name, dtype):
+    (x, dy, w_shape), options = layer(rng, name, dtype, normal, batch=64)
+    x[5, :, 0, 0] = 1e8  # so that the guard refuses one box
+    threads, results = dnnlx.get_num_threads(), set()
+    try:
+        for count in (1, 2, 3, 5):
+            dnnlx.set_num_threads(count)
+            dnnlx.cache_clear()
+            results.add(b"".join(map(bytes, dnnlx.conv_backward_weights(x, dy, w_shape, **options))))
+    finally:
+        dnnlx.set_num_threads(threads)
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize(("groups", "algorithm"), [(1, "direct"), (1, "winograd"), (16, "auto")])
+def test_accuracy_at_batch_256(rng, groups, algorithm):
+    """Positive data make the rounding errors of a long sum add up. The batch repeats, so the reference need not."""
+    x, dy = (rng.random((4, 56, 56, 16), np.float32) - offset for offset in (0, 0.25))
+    w_shape, options = (16, 16 // groups, 3, 3), {"padding": 1, "groups": groups, "layout": "nhwc"}
+    exact = reference.conv_backward_weights(x, dy, w_shape, dtype="f8", **options)
+    x, dy = (np.tile(array, (64, 1, 1, 1)) for array in (x, dy))
+    results = dnnlx.conv_backward_weights(x, dy, w_shape, algorithm=algorithm, **options)
+    for actual, wanted in zip(results, exact, strict=True):
+        assert np.abs(actual - 64 * wanted).max() <= 2e-5 * 64 * np.abs(wanted).max()
