@@ -10,6 +10,8 @@ from .._core.program import Value, fma, lower, read, to_float
 
 Matrix = tuple[tuple[float, ...], ...]
 
+MOST_CONSTANTS = 20  # that a program keeps in registers
+
 # By the number of products. Each point comes with its negative; infinity is always one, and 0 makes up the count.
 # Chosen among short binary fractions for the least `Filter.error`.
 POINTS = {
@@ -131,6 +133,7 @@ def transform_axis(
 ) -> TransformAxis:
     """The program for `after(matrix @ before(x))`. Constants are reloaded at each use unless `hold_constants`."""
     held: dict[float, Value] = {}
+    hold_constants &= len({abs(factor) for row in matrix for factor in row}) <= MOST_CONSTANTS
 
     def constant(value: float) -> Value:
         return held.setdefault(value, to_float(value)) if hold_constants else to_float(value)

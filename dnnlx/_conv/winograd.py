@@ -36,7 +36,9 @@ class Detail(NamedTuple):
 
 def applies(r: Request) -> bool:
     p = r.problem
-    in_int16 = r.w_dtype == S8 and p.ic % 2 == 0 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
+    in_int16 = (
+        r.w_dtype == S8 and p.ic % 2 == 0 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
+    )
     return (r.sums == F32 or (r.sums == S32 and in_int16)) and all(phase.taps for phase in p.phases)
 
 
@@ -54,12 +56,14 @@ def _tiles_along(extent: int, size: int, dilation: int) -> int:
     return blocks * dilation + min(rest, dilation)
 
 
-def _tiles(r: Request, box: Box, sizes: Sizes) -> int:
+def tile_count(r: Request, box: Box, sizes: Sizes) -> int:
     return box[0] * math.prod(map(_tiles_along, box[1:], sizes, r.problem.dilation))
 
 
 @cache
-def _axis_options(integer: bool, extent: int, taps: int, stride: int, dilation: int) -> list[tuple[int, int, int, float]]:
+def axis_options(
+    integer: bool, extent: int, taps: int, stride: int, dilation: int
+) -> list[tuple[int, int, int, float]]:
     """(size, tiles, products, error) of each tile size that needs fewer products than all smaller ones."""
     longest, options = ceil_div(taps, stride), [(1, extent, taps, 1.0)]
     if longest < 2 or (stride > 1 and dilation > 1) or (integer and (taps, stride) != (3, 1)):
@@ -90,14 +94,16 @@ def _tile_sizes(r: Request) -> Iterator[Sizes]:
     kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
     budget = math.inf if integer else _error_budget(r, SLICES[-1])
     streaming = 28 if r.fresh_weights else 5  # tiles whose arithmetic takes as long as their weights
-    for z, y, x in product(*map(_axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
+    for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
         if z[0] * y[0] * x[0] > 1 and z[3] * y[3] * x[3] <= budget and points <= MOST_POINTS:
             ranked.append((points * (p.extent[0] * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
-    yield from (sizes for _, sizes in sorted(ranked) if not integer or exact.fits_int16(_filters(r, p.phases[0], sizes)))
+    yield from (
+        sizes for _, sizes in sorted(ranked) if not integer or exact.fits_int16(_filters(r, p.phases[0], sizes))
+    )
 
 
-def _transform_cycles(ins: list[int], outs: list[int]) -> float:
+def transform_cycles(ins: list[int], outs: list[int]) -> float:
     """For one vector of channels: about a cycle for each point that an axis reads or writes."""
     passes = (
         math.prod(ins[:a]) * math.prod(outs[a + 1 :]) * (ins[a] + outs[a]) for a in range(3) if ins[a] * outs[a] > 1
@@ -134,7 +140,7 @@ def _plan(r: Request, sizes: Sizes) -> Plan | None:
     )
     tiles = max(min(tiles, 3 * l2 // tile_bytes, 96), 6)
     box = r.fit(tiles * math.prod(sizes), unit)  # type: ignore[arg-type]
-    tiles = _tiles(r, box, sizes)
+    tiles = tile_count(r, box, sizes)
     if tiles * tile_bytes > 8 << 20:
         return None
 
@@ -158,8 +164,10 @@ def _plan(r: Request, sizes: Sizes) -> Plan | None:
     per_tile = 0.0
     for axes in filters:
         ins, products = [len(f.inputs[0]) for f in axes], [f.products for f in axes]
-        per_tile += ceil_div(steps, r.lanes) * dot.group**0.5 * _transform_cycles(ins, products) + 3 * math.prod(ins) + 2 * CALL
-        per_tile += ceil_div(p.oc, r.lanes) * _transform_cycles(products, list(sizes)) + ceil_div(p.oc, panel) * CALL
+        per_tile += (
+            ceil_div(steps, r.lanes) * dot.group**0.5 * transform_cycles(ins, products) + 3 * math.prod(ins) + 2 * CALL
+        )
+        per_tile += ceil_div(p.oc, r.lanes) * transform_cycles(products, list(sizes)) + ceil_div(p.oc, panel) * CALL
     per_box = (
         tiles * per_tile + points * product_cycles(vectors) + weight_bytes * (0.01 if weight_bytes > l2 // 2 else 0)
     )
@@ -175,7 +183,9 @@ def candidates(r: Request) -> Iterator[Plan]:
     yield from filter(None, (_plan(r, sizes) for sizes in islice(_tile_sizes(r), 4)))
 
 
-def _axes(r: Request, matrices: list[Matrix], before: Step = None, after: Step = None) -> tuple[TransformAxis, ...]:
+def transform_axes(
+    r: Request, matrices: list[Matrix], before: Step = None, after: Step = None
+) -> tuple[TransformAxis, ...]:
     """The kernel takes the last axis first."""
     used = [matrix for matrix in matrices if len(matrix) * len(matrix[0]) > 1] or matrices[:1]
     hold, integer = r.machine.registers > 16, r.sums == S32
@@ -187,10 +197,10 @@ def _axes(r: Request, matrices: list[Matrix], before: Step = None, after: Step =
 
 def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
     p, window, matrices = r.problem, plan.window, [f.inputs for f in filters]
-    src_type, axes = window.image.dtype, _axes(r, matrices)
+    src_type, axes = window.image.dtype, transform_axes(r, matrices)
     if r.sums == S32:
         src_type, unpack = (S32, exact.from_words) if window.staged else (U16, exact.from_bytes)
-        axes = _axes(r, matrices, unpack, exact.to_words)
+        axes = transform_axes(r, matrices, unpack, exact.to_words)
     ahead = 0 if window.staged else _next_tile(r, filters) * window.steps[3] * window.image.dtype.itemsize
     ragged, store = p.ic // _dot(r).group % r.lanes != 0, plain_store(r.sums, r.sums, 0)
     return TransformSpec(src_type, axes, 0, point_stride, store, ragged, r.sums == F32, src_ahead=ahead)
@@ -198,7 +208,9 @@ def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride
 
 def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
     tile = plan.tile
-    axes = _axes(r, [f.outputs for f in filters], after=exact.Unscale(plan.detail.sizes) if r.sums == S32 else None)
+    axes = transform_axes(
+        r, [f.outputs for f in filters], after=exact.Unscale(plan.detail.sizes) if r.sums == S32 else None
+    )
     ahead = 0 if tile.staged else _next_tile(r, filters) * tile.steps[3] * tile.image.dtype.itemsize
     store, ragged = r.store(tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0
     return TransformSpec(r.sums, axes, 4 * point_stride, 0, store, ragged, dst_ahead=ahead)
@@ -211,9 +223,9 @@ def _next_tile(r: Request, filters: list[Filter]) -> int:
 
 def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     p, dot, (sizes, vectors) = r.problem, _dot(r), plan.detail
-    filters, tiles, steps = _filters(r, phase, sizes), _tiles(r, plan.box, sizes), p.ic // dot.group
+    filters, tiles, steps = _filters(r, phase, sizes), tile_count(r, plan.box, sizes), p.ic // dot.group
     distinct = [f.distinct_weights for f in filters]
-    transform = (exact.pairing_axis(),) * (dot.group > 1) + _axes(r, distinct)
+    transform = (exact.pairing_axis(),) * (dot.group > 1) + transform_axes(r, distinct)
     panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, transform=transform, admits=_sum_check(r, sizes))
     rows = product(*([own.index(row) for row in f.weights] for f, own in zip(filters, distinct, strict=True)))
     weight_offsets = [((z * len(distinct[1]) + y) * len(distinct[2]) + x) * panels.point_bytes for z, y, x in rows]
