@@ -60,7 +60,7 @@ def winograd_case(rng, **options):
     while True:
         case = random_case(rng, "conv_backward_data", kernels=(1, 2, 3, 3, 3, 3, 4, 5, 7), **options)
         axes = zip(case.w_shape[2:], case.options["stride"], case.options["dilation"], case.src_shape[2:], strict=True)
-        if any(taps > stride and 1 in (stride, dilation) and size > 1 for taps, stride, dilation, size in axes):
+        if any(taps > stride and 1 in (stride, dilation) and size > dilation for taps, stride, dilation, size in axes):
             return case
 
 

@@ -46,7 +46,7 @@ def candidates(r: Request) -> Iterator[Plan]:
         sums, channels = Sums(r.sums, 1, 1, p.groups, p.taps, panel, depthwise=True), min(panel, p.groups)
         staged_pixels = r.machine.l2_bytes // 4 // (channels * (1 + math.prod(p.stride)) * r.sums.itemsize)
         pixels = min(4096 if in_place else staged_pixels, ceil_div(p.pixels * sums.panels, 16) + 128)
-        box = r.fit(max(pixels, 1), widest=WIDEST_BOX)
+        box = r.fit(max(min(pixels, WIDEST_BOX) if p.extent[3] > WIDEST_BOX else pixels, 1))
         x, dy = (_window(r, q, box, channels) for q in (p, dy_problem(p)))
         block = math.prod(_tap_block(r))
         call = max(min(box[2] * box[3], CALL_PIXELS), box[3])

@@ -168,7 +168,7 @@ def reached(p: Problem, axis: int, tap: int) -> tuple[int, int]:
 
 
 def taps(p: Problem, x: Window, skips: Sequence[bool]) -> list[list[CorrelateTap]]:
-    """For each axis, where its taps lie in the window, in bytes. They skip the padding on the axes that `skips` says."""
+    """For each axis, where its taps lie in the window, in bytes. They skip the padding where `skips` says."""
     return [
         [
             CorrelateTap(offset * x.image.dtype.itemsize, *(reached(p, axis, tap) if skips[axis] else (0, 2**62)))

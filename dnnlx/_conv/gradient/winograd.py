@@ -5,10 +5,9 @@ sum back into taps.
 """
 
 import math
-import operator
 from collections.abc import Iterator
 from functools import cache
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 from ..._core import kernels
@@ -16,13 +15,11 @@ from ..._core.dtypes import F32
 from ..._core.kernels import BrgemmSpec, Dot, TransformSpec, plain_store, tile_rows
 from ..._core.panels import ceil_div, round_up
 from .. import staging
-from ..problem import Box, Problem
+from ..problem import Problem
 from ..request import CALL, Request
 from ..tiles import Tiler
-from ..toom_cook import POINTS, Filter, Matrix, minimal_filter
-from ..winograd import MOST_POINTS, Sizes
-from ..winograd import _axes as transform_axes
-from ..winograd import _transform_cycles as transform_cycles
+from ..toom_cook import Filter, Matrix, minimal_filter
+from ..winograd import MOST_POINTS, Sizes, axis_options, tile_count, transform_axes, transform_cycles
 from . import split
 from .split import Plan, Sums, dy_problem
 from .winograd_core import WinogradCore
@@ -70,21 +67,23 @@ def _axes(p: Problem, sizes: Sizes) -> list[Axis]:
     return [_axis(*axis) for axis in zip(sizes, p.phases[0].kernel, p.stride, strict=True)]
 
 
-def _axis_sizes(taps: int, stride: int, dilation: int) -> range:
-    longest = ceil_div(taps, stride)
-    return range(1, 2 if longest < 2 or (stride > 1 and dilation > 1) else max(max(POINTS) + 2 - longest, 2))
+def _is_lean(r: Request, axis: Axis) -> bool:
+    """Whether the transforms fit the registers."""
+    programs = (transform_axes(r, [matrix])[0].program for matrix in (axis.x_rows, axis.dy_rows, axis.back))
+    return all(program.slots <= r.machine.registers - 3 for program in programs)
 
 
-def _tile_sizes(p: Problem) -> list[Sizes]:
+def _tile_sizes(r: Request) -> Iterator[Sizes]:
     """The accurate enough tile sizes, roughly the fastest first."""
-    ranked = []
-    for sizes in product(*map(_axis_sizes, p.phases[0].kernel, p.stride, p.dilation)):
-        if max(sizes) > 1 and p.taps <= MOST_POINTS and all(map(operator.le, sizes, p.extent[1:])):
-            axes = _axes(p, sizes)
-            points = math.prod(len(axis.x_rows) for axis in axes)
-            if math.prod(axis.error for axis in axes) <= LARGEST_ERROR and points <= MOST_POINTS:
-                ranked.append((points * (_tiles(p, p.extent, sizes) + 8), sizes))
-    return [sizes for _, sizes in sorted(ranked)]
+    p, ranked = r.problem, []
+    for options in product(*map(axis_options, [False] * 3, p.extent[1:], p.phases[0].kernel, p.stride, p.dilation)):
+        sizes, tiles, points, _ = zip(*options, strict=True)
+        if max(sizes) > 1 and math.prod(points) <= MOST_POINTS:
+            ranked.append((math.prod(points) * (p.extent[0] * math.prod(tiles) + 8), sizes))
+    for _, sizes in sorted(ranked):
+        axes = _axes(p, sizes)
+        if math.prod(axis.error for axis in axes) <= LARGEST_ERROR and all(_is_lean(r, axis) for axis in axes):
+            yield sizes
 
 
 def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
@@ -96,7 +95,7 @@ def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
     v_points, u_points, m_points = map(math.prod, (v, u, m))
     n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
     for box in dict.fromkeys(r.fit(tiles * math.prod(sizes), (n, z, y, x)) for tiles in TILE_COUNTS):
-        tiles, all_tiles = (_tiles(p, extent, sizes) for extent in (box, p.extent))
+        tiles, all_tiles = (tile_count(r, extent, sizes) for extent in (box, p.extent))
         for part in split.parts(sums, r.lanes, 256):
             oc, rows = part.oc(sums), min(part.ic, 16 if vectors > 2 else 32)
             block = min(round_up(part.ic, 16), 64)
@@ -142,11 +141,6 @@ def _spill(nbytes: float, cache_bytes: int) -> float:
     return min(max(nbytes / cache_bytes - 0.7, 0), 1)
 
 
-def _tiles(p: Problem, box: Box, sizes: Sizes) -> int:
-    counts = (c // (s * d) * d + min(c % (s * d), d) for c, s, d in zip(box[1:], sizes, p.dilation, strict=True))
-    return box[0] * math.prod(counts)
-
-
 def candidates(r: Request) -> Iterator[Plan]:
     p = r.problem
     if r.sums != F32:
@@ -154,7 +148,7 @@ def candidates(r: Request) -> Iterator[Plan]:
     merge = split.merges(p, r.lanes)[-1]
     ic, oc = merge * p.ic, merge * p.oc
     sums = Sums(F32, p.groups // merge, ic, oc, p.taps, split.panel_vectors(r, 48, oc) * r.lanes, merge)
-    for sizes in _tile_sizes(p)[:3]:
+    for sizes in islice(_tile_sizes(r), 4):
         yield from _plans(r, sums, sizes)
 
 
