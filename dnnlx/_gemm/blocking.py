@@ -44,6 +44,7 @@ class Work(NamedTuple):
     copies: int
     lanes: int
     tile: Tile
+    row_unit: int
     deepest: int  # the most steps in one kernel call
     a_staging: float  # cycles for each vector; 0 if the operand is read in place
     b_staging: float
@@ -124,6 +125,10 @@ def _sizes(total: int, unit: int) -> list[int]:
     return sizes
 
 
+def _most_terms(work: Work) -> int:
+    return max(min(work.deepest // work.steps, MOST_TERMS), 1)
+
+
 def _cut_sum(work: Work, slices: int) -> tuple[int, int]:
     """The depth and the terms of a kernel call."""
     most = min(work.deepest, ceil_div(work.steps, ceil_div(slices, work.batch)))
@@ -131,7 +136,7 @@ def _cut_sum(work: Work, slices: int) -> tuple[int, int]:
     if max(depth, most) < work.steps:
         return depth, 1
     depth = work.steps
-    return depth, even_part(ceil_div(work.batch, slices), min(work.deepest // depth, MOST_TERMS))
+    return depth, even_part(ceil_div(work.batch, slices), _most_terms(work))
 
 
 def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: int, call_steps: int) -> float:
@@ -141,7 +146,7 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     room = machine.l2_bytes / 2 / machine.vector_bytes
     a_fits, calls = a_vectors * call_steps <= room, steps / call_steps
     too_large = (
-        (work.a_staging and not a_fits and rows > work.tile.rows)
+        (work.a_staging and not a_fits and rows > work.row_unit)
         or (work.b_staging and vectors * call_steps > room and columns > work.tile.columns)
         or ((calls > 1 or slices > 1) and rows * vectors > room)
     )
@@ -163,8 +168,8 @@ def _core_time(tasks: int, cycles: float) -> float:
 
 
 def choose_blocks(machine: Machine, work: Work) -> Blocks:
-    halves = [ceil_div(work.m, 2)] if work.m > work.tile.rows else []
-    heights, widths = [*halves, *_sizes(work.m, work.tile.rows)], _sizes(work.n, work.tile.columns)
+    halves = [ceil_div(work.m, 2)] if work.m > work.row_unit == work.tile.rows else []
+    heights, widths = [*halves, *_sizes(work.m, work.row_unit)], _sizes(work.n, work.tile.columns)
     tiles = work.copies * ceil_div(work.m, work.tile.rows) * ceil_div(work.n, work.tile.columns)
     best, least = Blocks(heights[-1], widths[-1], 1, *_cut_sum(work, 1), 0), float("inf")
     for slices in (1, 2, 4, 16) if work.may_slice and tiles < 64 else (1,):
@@ -175,4 +180,6 @@ def choose_blocks(machine: Machine, work: Work) -> Blocks:
             tasks = work.copies * ceil_div(work.m, rows) * ceil_div(work.n, columns) * slices
             if (time := _core_time(tasks, cycles)) < least:
                 best, least = Blocks(rows, columns, slices, depth, terms, tasks * cycles), time
+    if best.depth == work.steps and best.terms * best.slices >= work.batch and not (work.a_staging or work.b_staging):
+        return best._replace(terms=_most_terms(work))  # a later call may bring more
     return best

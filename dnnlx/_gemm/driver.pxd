@@ -37,7 +37,7 @@ cdef struct Loops:
     int64_t run  # matrices of the stack in one task
     bint stacked  # and in one kernel call
     bint tiny, rows_inside, swapped, diagonal, compensates, sums_columns
-    int64_t a_row_bytes, staged_size, panel_bytes, partial_row_bytes, partial_bytes
+    int64_t a_row_bytes, panel_bytes, partial_row_bytes, partial_bytes
     int64_t staged_b_at, partial_at, sums_at, packer_at, scratch_bytes  # staged A comes first
     double term_nanoseconds
 

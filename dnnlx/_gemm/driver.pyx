@@ -10,7 +10,7 @@ from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, ReorderArgs, Task, T
 from .._core.primitive cimport MOST_OPERANDS
 
 from .._core import kernels
-from .plan import Source
+from .specs import Specs
 
 
 cdef struct Lines:
@@ -44,21 +44,21 @@ cdef Kernel optional_kernel(spec):
 @cython.final
 cdef class Driver:
     def __init__(self, plan):
-        panels = plan.panels()
-        self.packer, self.packs_ahead = panels and Packer(panels), plan.source == Source.PACKED
-        self.loops = plan.loops(self.packer.scratch_bytes if plan.source == Source.STAGED else 0)
-        self.stack, self.streams = plan.axes(), plan.may_stream
+        specs = Specs(plan)
+        self.packer, self.packs_ahead = specs.panels and Packer(specs.panels), specs.packed is not None
+        self.loops = specs.loops(0 if self.packer is None else self.packer.scratch_bytes)
+        self.stack, self.streams = specs.axes(), specs.may_stream
         self.runs = (self.stack[0].extent + self.loops.run - 1) // self.loops.run
         self.blocks = plan.copies // self.stack[0].extent * self.runs * self.loops.a.count * self.loops.b.count
         self.slices_bytes = self.blocks * self.loops.slices * self.loops.partial_bytes if self.loops.slices > 1 else 0
-        widths = sorted(set(plan.widths), reverse=True)
+        widths = sorted(set(specs.widths), reverse=True)
         for streaming in range(1 + self.streams):
-            made = [kernels.make(plan.kernel(n, bool(streaming))) for n in widths]
+            made = [kernels.make(specs.kernel(n, bool(streaming))) for n in widths]
             self.full_streaming, self.last_streaming = made[0], made[len(made) - 1]
             if not streaming:
                 self.full, self.last = self.full_streaming, self.last_streaming
-        self.full_adder, self.last_adder = [optional_kernel(plan.column_adder(n)) for n in plan.widths]
-        self.stager, self.slice_adder = optional_kernel(plan.a_stager()), optional_kernel(plan.slice_adder())
+        self.full_adder, self.last_adder = [optional_kernel(specs.column_adder(n)) for n in specs.widths]
+        self.stager, self.slice_adder = optional_kernel(specs.a_stager()), optional_kernel(specs.slice_adder())
 
     cdef int run(self, Call* call) except -1:
         cdef double nanoseconds = self.loops.term_nanoseconds * max(call.batch, 1)

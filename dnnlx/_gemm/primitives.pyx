@@ -528,7 +528,7 @@ cdef class Microkernel:
         cdef Brgemm p = primitive if weights is None else built(Brgemm, primitive.desc, True)
         cdef Call* call
         check_microkernel(p)
-        self.driver, self.operands, self.keep = p.driver, Operands.__new__(Operands), []
+        self.driver, self.operands, self.keep = p.driver, Operands.__new__(Operands), [p.desc]
         call = &self.operands.call
         call.batch_stride[0], call.batch_stride[1] = p.a_form.byte_strides[0], p.b_form.byte_strides[0]
         if weights is not None:

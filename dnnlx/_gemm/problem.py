@@ -141,6 +141,12 @@ def _batch_of(value: Any, name: str) -> TensorDesc | None:
     if not value:
         return None
     first = TensorDesc.in_place(value[0], f"{name}[0]")
+    for number, term in enumerate(value[1:], 1):
+        other = TensorDesc.of(term, f"{name}[{number}]")
+        if other.shape != first.shape:
+            raise ValueError(f"each term of {name} must have shape {first.shape}, got {other.shape} at {number}")
+        if other.dtype != first.dtype:
+            raise TypeError(f"each term of {name} must have type {first.dtype}, got {other.dtype} at {number}")
     if first.repeats:  # the others need not repeat
         first = first.stored_as()
     order = (0, *(axis + 1 for axis in first.order))

@@ -1,0 +1,213 @@
+"""Spells a plan out in bytes: the driver's loops and scratch memory, and the specs of its kernels."""
+
+from typing import Any
+
+from .._core.dtypes import S32
+from .._core.kernels import (
+    BrdgmmSpec, BrgemmSpec, Dot, EpilogueSpec, Operand, ReorderSpec, Spread, TinyGemmSpec, carrier, plain_store,
+)
+from .._core.panels import Panels, ceil_div, round_up
+from .._core.program import Value, lower, read
+from .blocking import STREAMS, last_columns
+from .orientation import Axis, Matrix
+from .plan import Plan, Source
+from .problem import Along
+
+C, COLUMN_SUMS, ZERO_POINT = range(3)  # the driver's operands of the epilogue; as in driver.pxd
+MOST_UNROLLED = 16  # terms
+
+
+def _panels(plan: Plan) -> Panels | None:
+    b, k = plan.b, plan.problem.k
+    if plan.source == Source.IN_PLACE:
+        return None
+    whole = plan.source == Source.PACKED and plan.weights  # every matrix of the stack or batch
+    spreads = {Along.NOTHING: Spread.SCALAR, Along.LINES: Spread.PER_COLUMN, Along.K: Spread.PER_ROW}
+    return Panels(
+        *(b.dtype, plan.dot.b_dtype, plan.group, b.extent, k, b.line_stride, b.k_stride, plan.panel_width),
+        matrices=plan.b_form.size // max(k * b.extent, 1) if whole else b.blocks,
+        matrix_stride=k * b.extent if whole else b.block_stride,
+        zero_point=spreads.get(b.zero_point),
+        shared_zero_point=whole,
+        survey=Dot.U8S8 if plan.compensates and not plan.sums_columns else None,
+    )
+
+
+def _side(matrix: Matrix, step: int, staged_bytes: int) -> dict[str, int]:
+    names, steps = ("line_stride", "k_stride", "block_stride", "batch_stride"), ceil_div(matrix.extent, step)
+    cut = {"extent": matrix.extent, "step": step, "steps": steps, "count": steps * matrix.blocks}
+    return cut | {name: getattr(matrix, name) * matrix.dtype.itemsize for name in names} | {"staged_bytes": staged_bytes}
+
+
+class Specs:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.panels = plan, _panels(plan)
+        blocks, self.size = plan.blocks, plan.problem.sums.itemsize
+        self.packed = self.panels if plan.source == Source.PACKED else None
+        # An odd number of cache lines, so that the rows of a tile fall into different sets.
+        staged_length = blocks.columns if plan.problem.diagonal else blocks.depth * plan.group
+        staged_row_bytes = (ceil_div(staged_length * plan.dot.a_dtype.itemsize, 64) | 1) * 64
+        self.a_row_bytes = staged_row_bytes if plan.stages_a else plan.a.line_stride * plan.a.dtype.itemsize
+        self.staged_panel_bytes = round_up(blocks.depth * plan.panel_width * self.size, plan.machine.vector_bytes)
+        self.partial_row_bytes = round_up(blocks.columns * self.size, 64)
+        self.widths = blocks.columns, plan.b.extent % blocks.columns or blocks.columns  # of a block, and of the last
+
+    def loops(self, packer_scratch_bytes: int) -> dict[str, Any]:
+        """The fields of Loops in driver.pxd."""
+        plan, p, blocks, stages_b = self.plan, self.plan.problem, self.plan.blocks, self.plan.source == Source.STAGED
+        a = _side(plan.a, blocks.rows, plan.stages_a * blocks.rows * self.a_row_bytes)
+        panels = ceil_div(blocks.columns, plan.tile.columns)
+        b = _side(plan.b, blocks.columns, stages_b * panels * self.staged_panel_bytes)
+        if packed := self.packed:
+            b["line_stride"], b["k_stride"] = packed.panel_bytes // packed.width, packed.step_bytes // plan.group
+            b["batch_stride"] = packed.panels * packed.panel_bytes
+        staged_b_at = blocks.terms * a["staged_bytes"]
+        partial_at = round_up(staged_b_at + blocks.terms * b["staged_bytes"], 64)
+        sums_at = partial_at + plan.suspends * blocks.rows * self.partial_row_bytes
+        packer_at = sums_at + plan.sums_columns * self.partial_row_bytes
+        order = p.hints.loop_order or ("nm" if blocks.columns >= blocks.rows else "mn")
+        return {
+            "a": a,
+            "b": b,
+            "m": p.m,
+            "k": p.k,
+            "group": plan.group,
+            "width": plan.panel_width,
+            "row_stride": plan.row_stride,
+            "depth": blocks.depth * plan.group,
+            "pieces": ceil_div(plan.steps, blocks.depth),
+            "rows_at_once": STREAMS if plan.far_b_rows or not self.panels else self.panels.fetch_depth,
+            "terms": blocks.terms,
+            "slices": blocks.slices,
+            "run": plan.run,
+            "stacked": plan.stacked,
+            "tiny": bool(plan.tiny_rows),
+            "rows_inside": order == "nm",
+            "swapped": plan.swapped,
+            "diagonal": p.diagonal,
+            "compensates": plan.compensates,
+            "sums_columns": plan.sums_columns,
+            "a_row_bytes": self.a_row_bytes,
+            "panel_bytes": self.staged_panel_bytes,
+            "partial_row_bytes": self.partial_row_bytes,
+            "partial_bytes": blocks.rows * self.partial_row_bytes,
+            "staged_b_at": staged_b_at,
+            "partial_at": partial_at,
+            "sums_at": sums_at,
+            "packer_at": packer_at,
+            "scratch_bytes": round_up(packer_at + stages_b * packer_scratch_bytes, 64),
+            "term_nanoseconds": plan.machine.nanoseconds(blocks.cycles) / (p.batch or 1),
+        }
+
+    def axes(self) -> list[dict[str, int]]:
+        """The fields of each Axis in driver.pxd; there is always one."""
+        plan, packed = self.plan, self.packed
+
+        def b_bytes(stride: int) -> int:
+            if packed:
+                return stride // max(packed.matrix_stride, 1) * packed.panels * packed.panel_bytes
+            return stride * plan.b.dtype.itemsize
+
+        stack = plan.stack or [Axis(1, 0, 0, 0)]
+        return [axis._replace(a=axis.a * plan.a.dtype.itemsize, b=b_bytes(axis.b))._asdict() for axis in stack]
+
+    @property
+    def may_stream(self) -> bool:
+        """Whether it is wanted, and every vector of an aligned result is aligned."""
+        plan = self.plan
+        starts = (plan.row_stride, plan.b.extent * (plan.b.blocks > 1))
+        return bool(plan.problem.hints.non_temporal) and not any(s * plan.dst.dtype.itemsize % 64 for s in starts)
+
+    def _prologue(self, x: Value) -> Value:
+        plan, p = self.plan, self.plan.problem
+        if plan.compensates:
+            zero_point = read(1 + ZERO_POINT, True) + plan.shift if plan.a.zero_point else plan.shift
+            x = x - read(1 + COLUMN_SUMS, True) * zero_point
+        alpha, beta = (int(p.alpha), int(p.beta)) if p.exact_factors else (float(p.alpha), float(p.beta))
+        x = x if alpha == 1 else x * alpha
+        if p.c:
+            c = read(1 + C, p.exact_factors)
+            x = x + (c if beta == 1 else c * beta)
+        return x
+
+    def _epilogue(self, stream: bool) -> EpilogueSpec:
+        plan, unused = self.plan, Operand(S32, Spread.SCALAR)
+        channel, row = (Spread.PER_COLUMN, Spread.PER_ROW)[:: -1 if plan.channels_are_rows else 1]
+        operands = (
+            Operand(plan.c_type, Spread.FULL) if plan.problem.c else unused,
+            Operand(S32, Spread.PER_COLUMN) if plan.compensates else unused,
+            Operand(S32, Spread.PER_ROW) if plan.compensates and plan.a.zero_point == Along.LINES else unused,
+        )
+        return plan.problem.epilogue.spec(
+            plan.row_stride, channel=channel, row=row, prologue=self._prologue, driver_operands=operands, stream=stream
+        )
+
+    def _b_fields(self) -> dict[str, Any]:
+        plan = self.plan
+        if not self.panels:
+            return {"b_k_stride": plan.b.k_stride * self.size, "b_tile_stride": plan.tile.columns * self.size}
+        return {
+            "b_k_stride": self.panels.step_bytes,
+            "b_tile_stride": self.packed.panel_bytes if self.packed else self.staged_panel_bytes,
+            "b_padded": plan.panel_width == plan.tile.columns,
+        }
+
+    def kernel(self, n: int, stream: bool = False) -> BrgemmSpec | BrdgmmSpec | TinyGemmSpec:
+        """For a block of n columns."""
+        plan, p, a, b, blocks = self.plan, self.plan.problem, self.plan.a, self.plan.b, self.plan.blocks
+        m = 0 if p.skips_rows or p.masks_rows or a.extent % blocks.rows else blocks.rows
+        partial_stride, epilogue = plan.suspends * self.partial_row_bytes, self._epilogue(stream)
+        stack: dict[str, Any] = {f"{name}_stack_stride": self.axes()[0][name] for name in ("a", "b", "dst")}
+        if plan.tiny_rows:
+            strides = a.line_stride, a.k_stride, b.k_stride, b.line_stride
+            return TinyGemmSpec(a.dtype, b.dtype, m, n, p.k, *strides, plan.tiny_rows, epilogue, **stack)
+        if p.diagonal:
+            a_type, b_type = plan.dot.a_dtype if plan.stages_a else a.dtype, plan.dot.b_dtype if self.panels else b.dtype
+            return BrdgmmSpec(a_type, b_type, m, n, self.a_row_bytes, epilogue, partial_stride=partial_stride)
+        # While a piece of a panel serves all the tiles of rows, the next piece is fetched.
+        lines = ceil_div(4 * plan.tile.columns * self.size // 64, ceil_div(blocks.rows, plan.tile.rows))
+        return BrgemmSpec(
+            *(plan.dot, m, n, 0 if plan.steps % blocks.depth else min(blocks.depth, plan.steps), *plan.tile[:2]),
+            a_row_stride=self.a_row_bytes,
+            a_k_stride=self.size * (1 if plan.stages_a else a.k_stride),
+            **self._b_fields(),
+            epilogue=epilogue,
+            offsets=True,
+            partial_stride=partial_stride,
+            prefetch_lines=plan.far_panels * lines,
+            prefetch_dst=plan.far_dst if p.hints.prefetch is None else p.hints.prefetch,
+            batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
+            fold=plan.tile.fold if last_columns(n, plan.lanes) == last_columns(b.extent, plan.lanes) else 1,
+            **(stack if plan.stacked else {}),
+        )
+
+    def column_adder(self, n: int) -> BrgemmSpec | None:
+        """A row of ones times B."""
+        if not self.plan.sums_columns:
+            return None
+        shape, store = (1, n, 0, 1, self.plan.tile.columns), plain_store(S32, S32, 0)
+        return BrgemmSpec(self.plan.dot, *shape, 0, 0, **self._b_fields(), epilogue=store, partial_stride=4)
+
+    def a_stager(self) -> ReorderSpec | None:
+        plan, a, dtype = self.plan, self.plan.a, self.plan.dot.a_dtype
+        if not plan.stages_a:
+            return None
+        lanes = carrier(a.dtype, dtype)
+        x = value = read(0, lanes == S32)
+        operands: tuple[Operand, ...] = ()
+        if plan.shift:
+            value = x + plan.shift
+        elif a.zero_point and not plan.compensates:
+            spread = {Along.NOTHING: Spread.SCALAR, Along.LINES: Spread.PER_ROW, Along.K: Spread.PER_COLUMN}
+            value, operands = x - read(1, lanes == S32), (Operand(S32, spread[a.zero_point]),)
+        store = EpilogueSpec(lower([value], x), operands, lanes, dtype, self.a_row_bytes // dtype.itemsize)
+        return ReorderSpec(a.dtype, a.line_stride, a.k_stride, store)
+
+    def slice_adder(self) -> ReorderSpec | None:
+        """Adds one slice's sums to another's."""
+        if self.plan.blocks.slices == 1:
+            return None
+        sums, stride = self.plan.problem.sums, self.partial_row_bytes // self.size
+        x = read(0, sums == S32)
+        program = lower([x + read(1, sums == S32)], x)
+        return ReorderSpec(sums, stride, 1, EpilogueSpec(program, (Operand(sums, Spread.FULL),), sums, sums, stride))
