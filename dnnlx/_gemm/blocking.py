@@ -28,6 +28,11 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     fold: int = 1  # steps of k that share the last vector of columns
+    folded: int = 0  # those columns
+
+    def folds(self, n: int, lanes: int) -> bool:
+        """Whether a block of n columns ends with them."""
+        return self.fold > 1 and _last_columns(n, lanes) == self.folded
 
     @property
     def is_amx(self) -> bool:
@@ -44,7 +49,6 @@ class Work(NamedTuple):
     copies: int
     lanes: int
     tile: Tile
-    row_unit: int
     deepest: int  # the most steps in one kernel call
     a_staging: float  # cycles for each vector; 0 if the operand is read in place
     b_staging: float
@@ -71,7 +75,7 @@ def _panel_cycles(m: int, most_rows: int, vectors: int, b_loads: int) -> float:
     return tiles * (max(m / tiles * vectors / 2, loads / 2, LATENCY) + loads / 32) if vectors else 0
 
 
-def last_columns(n: int, lanes: int) -> int:
+def _last_columns(n: int, lanes: int) -> int:
     """Those that may be folded: of a partial vector, or of the only one."""
     return n if n == lanes else n % lanes
 
@@ -87,7 +91,7 @@ def step_cycles(m: int, n: int, tile: Tile, lanes: int) -> float:
     """Of one step of k for m by n results."""
     if tile.is_amx:
         return amx_step_cycles(m, ceil_div(n, lanes))
-    folded = last_columns(n, lanes) if tile.fold > 1 else 0
+    folded = tile.folded if tile.folds(n, lanes) else 0
     panels, rest = divmod(n - folded, tile.columns)
     wide, narrow = tile.columns // lanes, ceil_div(rest, lanes)
     cycles = panels * _panel_cycles(m, tile.rows, wide, wide) + _panel_cycles(m, tile.rows, narrow, narrow)
@@ -98,7 +102,7 @@ def choose_tile(
     machine: Machine, dot: Dot, m: int, n: int, steps: int, batch: int, most_rows: int, may_fold: bool
 ) -> Tile:
     lanes = machine.lanes(dot.sum_dtype)
-    last = last_columns(n, lanes)
+    last = _last_columns(n, lanes)
     if uses_amx(machine, dot, m) and steps * batch >= AMX_SIDE:
         return Tile(AMX_BLOCK, min(round_up(n, lanes), AMX_BLOCK))
 
@@ -112,7 +116,9 @@ def choose_tile(
 
     folds = [1, *(fold for fold in (2, 4, 8, 16) if may_fold and last and (fold == 2 or fold * last <= lanes))]
     widths = range(1, min(WIDEST_TILE, ceil_div(n, lanes)) + 1)
-    tiles = (Tile(min(tile_rows(machine, dot, v), most_rows), v * lanes, fold) for v, fold in product(widths, folds))
+    tiles = (
+        Tile(min(tile_rows(machine, dot, v), most_rows), v * lanes, fold, last) for v, fold in product(widths, folds)
+    )
     return min(tiles, key=cycles)
 
 
@@ -139,14 +145,18 @@ def _cut_sum(work: Work, slices: int) -> tuple[int, int]:
     return depth, even_part(ceil_div(work.batch, slices), _most_terms(work))
 
 
-def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: int, call_steps: int) -> float:
+def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: int, depth: int, terms: int) -> float:
     """Infinite if what the task keeps does not fit its share of L2."""
     steps, vectors = work.batch * work.steps / slices, ceil_div(columns, work.lanes)
     a_vectors = rows * vectors if work.diagonal else rows / work.lanes  # in each step
     room = machine.l2_bytes / 2 / machine.vector_bytes
-    a_fits, calls = a_vectors * call_steps <= room, steps / call_steps
+    call_steps = depth * terms
+    a_fits, calls = (
+        rows * terms * (vectors if work.diagonal else ceil_div(depth, work.lanes)) <= room,
+        steps / call_steps,
+    )
     too_large = (
-        (work.a_staging and not a_fits and rows > work.row_unit)
+        (work.a_staging and not a_fits and rows > work.tile.rows)
         or (work.b_staging and vectors * call_steps > room and columns > work.tile.columns)
         or ((calls > 1 or slices > 1) and rows * vectors > room)
     )
@@ -168,14 +178,14 @@ def _core_time(tasks: int, cycles: float) -> float:
 
 
 def choose_blocks(machine: Machine, work: Work) -> Blocks:
-    halves = [ceil_div(work.m, 2)] if work.m > work.row_unit == work.tile.rows else []
-    heights, widths = [*halves, *_sizes(work.m, work.row_unit)], _sizes(work.n, work.tile.columns)
+    halves = [ceil_div(work.m, 2)] if work.m > work.tile.rows and not work.tile.is_amx else []
+    heights, widths = [*halves, *_sizes(work.m, work.tile.rows)], _sizes(work.n, work.tile.columns)
     tiles = work.copies * ceil_div(work.m, work.tile.rows) * ceil_div(work.n, work.tile.columns)
     best, least = Blocks(heights[-1], widths[-1], 1, *_cut_sum(work, 1), 0), float("inf")
     for slices in (1, 2, 4, 16) if work.may_slice and tiles < 64 else (1,):
         depth, terms = _cut_sum(work, slices)
         for rows, columns in product(heights, widths):
-            if (cycles := _task_cycles(machine, work, rows, columns, slices, depth * terms)) >= least:
+            if (cycles := _task_cycles(machine, work, rows, columns, slices, depth, terms)) >= least:
                 continue
             tasks = work.copies * ceil_div(work.m, rows) * ceil_div(work.n, columns) * slices
             if (time := _core_time(tasks, cycles)) < least:

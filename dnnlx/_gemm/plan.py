@@ -9,7 +9,7 @@ from .._core.kernels import Dot, choose_dot, tile_rows
 from .._core.panels import ceil_div, round_up
 from .blocking import FAR_ROW_CYCLES, LONGEST_RUN, STREAMS, WIDEST_TILE, Blocks, Tile, Work, choose_blocks, choose_tile
 from .orientation import Orientation
-from .problem import Along, Problem
+from .problem import Along, BrgemmHints, Problem
 
 SHIFT = 128  # makes s8 data u8
 PACK_AHEAD_ROWS = 512  # from this many rows of A on, a plain B is packed once rather than by each task
@@ -19,7 +19,6 @@ COPY_CYCLES, TRANSPOSE_CYCLES = 2, 5  # to stage a vector
 LAST_CACHE_SHARE = 12  # times L2: what weights can expect to keep of the last cache
 FEW_TILES = 48  # of rows, whose work does not hide the fetching of their weights from main memory
 TINY_TEMPORARIES = 5  # registers
-AMX_BLOCK = 32  # rows and columns of sums that AMX holds at once
 PAGE = 4096
 
 
@@ -104,7 +103,9 @@ class Plan(Orientation):
         )
         self.tile = self._tile()
         room = self.machine.l2_bytes // 4
-        deepest = min(room // (self.panel_width * size), LONGEST_RUN * (self.tile.fold if b.extent <= self.lanes else 1))
+        deepest = min(
+            room // (self.panel_width * size), LONGEST_RUN * (self.tile.fold if b.extent <= self.lanes else 1)
+        )
         depth = min(self.steps, deepest) * self.group
         far_a, far_b = (abs(m.k_stride) * depth * m.dtype.itemsize > room for m in (a, b))
         self.stages_a |= far_a and b.extent > 2 * self.tile.columns
@@ -115,14 +116,8 @@ class Plan(Orientation):
             return deepest
         return STREAMS if self.source == Source.IN_PLACE else min(deepest, max(STREAMS, 4 * a.extent))  # and so wide
 
-    @property
-    def _on_amx(self) -> bool:
-        return self.machine.has("amx") and self.dot in (Dot.BF16, Dot.U8S8)
-
     def _tile(self) -> Tile:
         a, b = self.a, self.b
-        if self._on_amx and min(a.extent, b.extent) >= AMX_BLOCK // 2:
-            return Tile(tile_rows(self.machine, self.dot, AMX_BLOCK // self.lanes), AMX_BLOCK)
         one_cache_set = not self.stages_a and a.line_stride * a.dtype.itemsize % PAGE == 0
         most_rows, may_fold = 8 if one_cache_set else a.extent, self.stages_a or a.k_stride == 1
         batch = self.problem.batch or 1
@@ -151,7 +146,6 @@ class Plan(Orientation):
             copies=self.copies * a.blocks * b.blocks,
             lanes=self.lanes,
             tile=self.tile,
-            row_unit=AMX_BLOCK if self._on_amx else self.tile.rows,
             deepest=deepest,
             a_staging=self.stages_a * self.group * a_cycles,
             b_staging=(self.source == Source.STAGED) * self.group * b_cycles,
@@ -161,6 +155,10 @@ class Plan(Orientation):
             diagonal=p.diagonal,
         )
         self.blocks = choose_blocks(self.machine, work)
+        long_rows = p.diagonal and not self.stages_a and b.extent * a.dtype.itemsize >= PAGE // 4
+        if long_rows and self.source == Source.IN_PLACE and self.blocks.slices == 1:
+            # brdgmm's tiles are one vector wide, so a tall one opens more streams than prefetchers follow.
+            self.blocks = self.blocks._replace(rows=min(a.extent, 2), columns=min(b.extent, PAGE))
         self.far_panels = (
             self.source == Source.PACKED
             and p.batch is None
@@ -173,13 +171,13 @@ class Plan(Orientation):
 
     def _follow_hints(self) -> None:
         """They come last, and leave the order of the sum, and so its bits, as it is."""
-        hints, (rows, columns, fold), blocks = self.problem.hints, self.tile, self.blocks
-        if self._on_amx and self.dot == Dot.BF16:  # sizes decide between tiles and vectors, which round differently
-            return
+        hints, (rows, columns), blocks = self.problem.hints, self.tile[:2], self.blocks
+        if self.machine.has("amx") and self.dot == Dot.BF16:
+            hints = BrgemmHints()  # sizes decide between tiles and vectors, which round differently
         if hints.tile_columns:
             columns = min(ceil_div(hints.tile_columns, self.lanes), WIDEST_TILE) * self.lanes
         rows = min(hints.tile_rows or rows, tile_rows(self.machine, self.dot, columns // self.lanes))
-        self.tile = Tile(rows, columns, fold)
+        self.tile = self.tile._replace(rows=rows, columns=columns)
         self.blocks = Blocks(
             min(hints.block_rows or blocks.rows, self.a.extent),
             min(round_up(hints.block_columns or blocks.columns, columns), self.b.extent),

@@ -4,11 +4,20 @@ from typing import Any
 
 from .._core.dtypes import S32
 from .._core.kernels import (
-    BrdgmmSpec, BrgemmSpec, Dot, EpilogueSpec, Operand, ReorderSpec, Spread, TinyGemmSpec, carrier, plain_store,
+    BrdgmmSpec,
+    BrgemmSpec,
+    Dot,
+    EpilogueSpec,
+    Operand,
+    ReorderSpec,
+    Spread,
+    TinyGemmSpec,
+    carrier,
+    plain_store,
 )
 from .._core.panels import Panels, ceil_div, round_up
 from .._core.program import Value, lower, read
-from .blocking import STREAMS, last_columns
+from .blocking import STREAMS
 from .orientation import Axis, Matrix
 from .plan import Plan, Source
 from .problem import Along
@@ -36,7 +45,9 @@ def _panels(plan: Plan) -> Panels | None:
 def _side(matrix: Matrix, step: int, staged_bytes: int) -> dict[str, int]:
     names, steps = ("line_stride", "k_stride", "block_stride", "batch_stride"), ceil_div(matrix.extent, step)
     cut = {"extent": matrix.extent, "step": step, "steps": steps, "count": steps * matrix.blocks}
-    return cut | {name: getattr(matrix, name) * matrix.dtype.itemsize for name in names} | {"staged_bytes": staged_bytes}
+    return (
+        cut | {name: getattr(matrix, name) * matrix.dtype.itemsize for name in names} | {"staged_bytes": staged_bytes}
+    )
 
 
 class Specs:
@@ -162,12 +173,21 @@ class Specs:
             strides = a.line_stride, a.k_stride, b.k_stride, b.line_stride
             return TinyGemmSpec(a.dtype, b.dtype, m, n, p.k, *strides, plan.tiny_rows, epilogue, **stack)
         if p.diagonal:
-            a_type, b_type = plan.dot.a_dtype if plan.stages_a else a.dtype, plan.dot.b_dtype if self.panels else b.dtype
+            a_type, b_type = (
+                plan.dot.a_dtype if plan.stages_a else a.dtype,
+                plan.dot.b_dtype if self.panels else b.dtype,
+            )
             return BrdgmmSpec(a_type, b_type, m, n, self.a_row_bytes, epilogue, partial_stride=partial_stride)
+        k = 0 if plan.steps % blocks.depth else min(blocks.depth, plan.steps)
         # While a piece of a panel serves all the tiles of rows, the next piece is fetched.
         lines = ceil_div(4 * plan.tile.columns * self.size // 64, ceil_div(blocks.rows, plan.tile.rows))
         return BrgemmSpec(
-            *(plan.dot, m, n, 0 if plan.steps % blocks.depth else min(blocks.depth, plan.steps), *plan.tile[:2]),
+            dot=plan.dot,
+            m=m,
+            n=n,
+            k=k,
+            tile_rows=plan.tile.rows,
+            tile_columns=plan.tile.columns,
             a_row_stride=self.a_row_bytes,
             a_k_stride=self.size * (1 if plan.stages_a else a.k_stride),
             **self._b_fields(),
@@ -177,7 +197,7 @@ class Specs:
             prefetch_lines=plan.far_panels * lines,
             prefetch_dst=plan.far_dst if p.hints.prefetch is None else p.hints.prefetch,
             batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
-            fold=plan.tile.fold if last_columns(n, plan.lanes) == last_columns(b.extent, plan.lanes) else 1,
+            fold=plan.tile.fold if plan.tile.folds(n, plan.lanes) else 1,
             **(stack if plan.stacked else {}),
         )
 

@@ -84,7 +84,7 @@ def test_the_reference_is_the_formula(ab):
 
 
 @pytest.mark.parametrize("types", [TYPES[0], TYPES[2], TYPES[5]], ids=type_id)
-@pytest.mark.parametrize("shape", [(300, 6, 16, 48), (3, 5, 9, 2500), (9, 70, 150, 130)])
+@pytest.mark.parametrize("shape", [(300, 6, 16, 48), (3, 5, 9, 2500), (9, 40, 100, 130)])
 def test_long_batches(isa, types, shape):
     rng, (batch, m, n, k) = np.random.default_rng(0), shape
     a, b = values(rng, (batch, m, k), types[0], types), values(rng, (batch, k, n), types[1], types)
@@ -94,6 +94,13 @@ def test_long_batches(isa, types, shape):
         dnnlx.brdgmm(a, b[:, :, 0], skip_rows=rng.integers(0, 3, (batch, 2)))
     for result in results:
         assert_same(result, (a.astype(F64) @ b.astype(F64)).sum(0).astype(result.dtype))
+
+
+@pytest.mark.parametrize("shape", [(3, 65, 300), (130, 3, 4200)])
+def test_diagonals_of_long_rows(isa, shape):
+    rng = np.random.default_rng(0)
+    a, b = small_integers(rng, shape, F32), small_integers(rng, shape[::2], F32)
+    assert_same(dnnlx.brdgmm(a, b, out=poisoned(shape[1:], F32)), np.einsum("imn,in->mn", a, b))
 
 
 @pytest.mark.parametrize("shape", [(128, 6, 16, 48), (16, 32, 32, 32), (4, 100, 200, 300)])

@@ -20,7 +20,7 @@ from dnnlx._core.dtypes import F32, S8, S32
 
 from .cases import TYPES, is_bytes, type_id, values
 
-FIELDS = "scratch a b offsets batch c out bias post_operands skip_rows row_mask".split()
+FIELDS = ["scratch", "a", "b", "offsets", "batch", "c", "out", "bias", "post_operands", "skip_rows", "row_mask"]
 CALLER = """
 #include <dnnlx.h>
 void call(dnnlx_brgemm_function function, void* handle, void* scratch, void* a, void* b, void* offsets, int64_t batch,
@@ -86,7 +86,9 @@ def test_c_masks_and_post_operands_within_a_larger_matrix(isa, from_c):
     skips, mask, before = rng.integers(0, 4, (5, 2)), np.arange(7) != 3, whole.copy()
     out, c, residual, factor = whole[:, 5:42], c[:, 5:42], residual[:, 5:42], np.arange(37, dtype=F32)
     options = {"c": c, "alpha": 2, "beta": -1, "skip_rows": skips, "row_mask": mask}
-    primitive = Brgemm(BrgemmDesc(a, b, **options, post_ops=[post.mul(factor), post.add(0 * residual), post.sum()], out=out))
+    primitive = Brgemm(
+        BrgemmDesc(a, b, **options, post_ops=[post.mul(factor), post.add(0 * residual), post.sum()], out=out)
+    )
     post_ops = [post.mul(factor), post.add(residual), post.sum()]
     dnnlx.reference.brgemm(a, b, **options, post_ops=post_ops, out=before[:, 5:42])
     pointers = np.array([0, residual.ctypes.data, 0])
@@ -151,7 +153,9 @@ def test_from_numba():
 def test_the_cython_example(tmp_path):
     source = shutil.copy(Path(__file__).parents[2] / "examples" / "block_sparse.pyx", tmp_path)
     environment = {"CFLAGS": f"-O0 -g0 -I{dnnlx.get_include()}", "PYTHONPATH": str(Path(dnnlx.__file__).parents[1])}
-    subprocess.run([sys.executable, "-m", "Cython.Build.Cythonize", "-qi", source], env=os.environ | environment, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "Cython.Build.Cythonize", "-qi", source], env=os.environ | environment, check=True
+    )
     script = f"""
         import sys
         import numpy as np
