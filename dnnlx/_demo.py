@@ -37,6 +37,7 @@ def jobs() -> Iterator[Job]:
     integers = rng.integers(0, 256, x.shape, np.uint8), Weights(rng.integers(-128, 128, w.shape, np.int8))
     yield Job("  in int8", partial(conv, *integers, quant=Quant(dst_scale=4000), dtype=np.uint8), products)
     yield Job("  data gradient", partial(dnnlx.conv_backward_data, x, Weights(w), x.shape, **same), products)
+    yield Job("  weight gradient", partial(dnnlx.conv_backward_weights, x, x, w.shape, **same), products)
     yield Job("conv 1x1, 64 to 256 channels", partial(conv, x, Weights(normal(256, 64, 1, 1))), pixels * 256 * 64)
     yield Job("conv 3x3, depthwise", partial(conv, x, Weights(normal(64, 1, 3, 3)), groups=64), x.size * 9)
     yield Job("brgemm, 32 of 64x64x64", partial(dnnlx.brgemm, normal(32, 64, 64), normal(32, 64, 64)), 32 * 64**3)

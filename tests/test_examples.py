@@ -8,6 +8,7 @@ for name in ("huggingface_hub", "safetensors", "skimage", "sklearn", "tqdm"):
 
 import imaging
 import resnet50
+import train
 from PIL import Image
 from scipy import ndimage
 
@@ -104,3 +105,7 @@ def test_imaging_saves_its_picture(tmp_path):
     imaging.main([str(tmp_path / "picture.png")])
     tiles = np.array(Image.open(tmp_path / "picture.png")).reshape(2, 256, 4, 256, 3)
     assert tiles.std(axis=(1, 3, 4)).min() > 10
+
+
+def test_training_reaches_97_percent():
+    assert train.train(epochs=8) >= 0.97
