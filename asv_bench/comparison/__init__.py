@@ -1,7 +1,8 @@
 """dnnlx beside its peers. `compare.py` is the command.
 
-suites        the problems: `standard`, the seeded `sweep`, and the examples' `applications`
-contenders    turn a problem into the calls to time; each runs in a `worker` process of its own
-limits        the machine's arithmetic and memory limits, from the same contenders
-report        ratios, tables and the chart, from saved results
+standard, sweep, applications            the suites of problems
+native, pytorch, runtimes, scientific    the peers: each turns a problem into one call for every way it can solve it
+worker                                   times one contender, in a process of its own
+limits                                   the machine's arithmetic and memory limits, from the same contenders
+report, chart                            read the saved results
 """

@@ -1,6 +1,7 @@
 """Reads saved results. A ratio is the fastest peer's time over dnnlx's; a wrong or failed result scores 0."""
 
 import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 from . import limits
@@ -15,6 +16,13 @@ class Summary(NamedTuple):
     @property
     def mean(self) -> float:
         return math.prod(ratio ** (1 / len(self.ratios)) for ratio in self.ratios)
+
+    @property
+    def slower(self) -> int:
+        return sum(ratio < 1 for ratio in self.ratios)
+
+    def __str__(self) -> str:
+        return f"geometric mean {self.mean:.2f}, worst {min(self.ratios):.2f}, slower than a peer on {self.slower}"
 
 
 def ranked_peers(row: Row) -> list[tuple[float, str]]:
@@ -55,17 +63,22 @@ def describe(row: Row, machine_limits: dict) -> str:
     return f"{'     -' if value is None else f'{value:5.2f}x'} {row['problem']}\n       {' | '.join(facts)}"
 
 
+def describe_limits(machine_limits: dict) -> str:
+    peaks = ", ".join(f"{dtype} {rate / 1e9:.0f}" for dtype, rate in machine_limits["flops"].items())
+    rates = [rate / 1e9 for _, rate in machine_limits["bandwidth"]]
+    return f"Limits in GFLOP/s: {peaks}; copies at {rates[-1]:.0f} GB/s in memory and up to {max(rates):.0f} in cache"
+
+
 def text(results: dict[str, Any], worst: int | None = None) -> str:
     """The problems, worst first, and then each family."""
     rows, machine_limits = results["rows"], results["limits"]
     ordered = sorted(rows, key=lambda row: math.inf if ratio(row) is None else ratio(row))
     lines = [describe(row, machine_limits) for row in ordered[:worst]]
-    peaks = ", ".join(f"{dtype} {rate / 1e9:.0f}" for dtype, rate in machine_limits["flops"].items())
-    rates = [rate / 1e9 for _, rate in machine_limits["bandwidth"]]
-    lines += ["", results["machine"], f"Limits: {peaks} GFLOP/s; copies at {rates[-1]:.0f} to {max(rates):.0f} GB/s"]
+    lines += ["", results["machine"], describe_limits(machine_limits)]
     lines.append(f"{'family':<24}{'count':>6}{'mean':>8}{'worst':>8}{'under 1':>9}")
     for s in (*summaries(rows), overall(rows)):
         if s.ratios:
-            slower = sum(value < 1 for value in s.ratios)
-            lines.append(f"{s.family:<24}{len(s.ratios):>6}{s.mean:>8.2f}{min(s.ratios):>8.2f}{slower:>9}")
+            lines.append(f"{s.family:<24}{len(s.ratios):>6}{s.mean:>8.2f}{min(s.ratios):>8.2f}{s.slower:>9}")
+    if failures := Counter(name for row in rows for name in row["errors"]):
+        lines.append("Failures: " + ", ".join(f"{name} {count}" for name, count in failures.items()))
     return "\n".join(lines)
