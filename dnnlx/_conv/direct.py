@@ -55,7 +55,7 @@ def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, uni
     """Input and output of a box share the L2 cache with the weights, which should serve enough pixels to stream in."""
     p = r.problem
     fitting = r.machine.l2_bytes // 4 // (in_bytes * math.prod(p.stride) + out_bytes * math.prod(p.interleave))
-    streaming = 96 if p.ic * p.oc * p.taps * 4 > r.machine.l2_bytes // 2 else 24
+    streaming = 96 if p.ic * p.oc * p.taps * 4 > r.machine.l2_bytes // 2 else 56
     return r.fit(max(min(r.task_pixels(cycles_per_pixel), fitting), min(streaming, 4 * fitting)), unit)
 
 
@@ -68,6 +68,8 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> fl
     """For `rows` pixels and all of a group's channels."""
     whole, rest = divmod(ceil_div(r.problem.oc, r.lanes), vectors)
     b_load = 0.5 if k * vectors * r.machine.vector_bytes < r.machine.l1_bytes * 0.7 else 2
+    if (fold := _fold(r, r.problem.oc, int(k), 1)) > 1 and r.problem.oc < r.lanes:
+        return r.gemm_cycles(dot, rows, 1, k / fold * (1 + 1.5 * fold / min(rows, 12)) + 4 * fold.bit_length(), b_load)
     last = r.gemm_cycles(dot, rows, rest, k, b_load) if rest else 0
     return whole * r.gemm_cycles(dot, rows, vectors, k, b_load) + last
 
@@ -120,7 +122,7 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     groups = _groups_per_task(r, panel) if p.src.c_stride == 1 else 1
     per_pixel = p.groups * p.oc / r.lanes * (p.taps * p.ic / 2 + phases)
     size = dot.a_dtype.itemsize
-    box = _box(r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, 1, 4 * r.lanes))
+    box = _box(r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes))
     as_it_lies = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not p.pads()
     window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
     tile = r.tile(box, panel * groups, True)

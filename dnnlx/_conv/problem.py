@@ -164,6 +164,9 @@ def _subsampled(p: Problem, axis: int) -> Problem:
 
 def _joined(p: Problem) -> Problem:
     """Joins the outer axes to x for as long as both images run on without a gap."""
+    if p.extent[1:] == (1, 1, 1):
+        src, dst = (image._replace(strides=(0, 0, image.n_stride)) for image in (p.src, p.dst))
+        p = p._replace(src=src, dst=dst)
     extents, row = list(p.extent), p.extent[3]
     for axis in (2, 1, 0):
         if extents[axis] > 1 and any((i.n_stride, *i.strides)[axis] != row * i.strides[2] for i in (p.src, p.dst)):

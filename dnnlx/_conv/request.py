@@ -82,16 +82,16 @@ class Request(NamedTuple):
         return staging.tile(p, box, self.sums, channels, planar)
 
     def moving_cycles(self, box: Box, window: Window, tile: Tile, stagings: float) -> float:
-        """For the whole job, if each box's input is staged `stagings` times."""
+        """For the whole job, if each box's input is staged `stagings` times. No arithmetic hides a move's bytes."""
         p, cycles = self.problem, 0.0
         if window.staged:
             image, phases = window.image, window.x_phases
             row = staging.source_move(p.src, window).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
+            row += image.channels * image.size[2] * p.src.dtype.itemsize / 48 / phases
             cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL)
         if tile.staged:
             image, phases = tile.image, tile.x_phases
             row = staging.sink_move(tile, p.dst).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
-            # Stores to the result overlap arithmetic only if the cores make them.
             row += image.channels * image.size[2] * p.dst.dtype.itemsize / 24 / phases
             cycles += p.dst.channels / image.channels * (image.n * image.size[0] * image.size[1] * phases * row + CALL)
         return cycles * self.boxes(box)

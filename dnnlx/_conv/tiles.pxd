@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t
 from libcpp.string cimport string
+from libcpp.vector cimport vector
 
 from .._core.dnnlx_jit cimport Kernel
 from .moves cimport Box
@@ -42,6 +43,7 @@ cdef class Tiler:
     cdef int kind
     cdef bint padded
     cdef string zeros
+    cdef vector[int64_t] offsets  # of the inputs of a tile that has them all
 
     cdef void first(self, const Box* box, Cursor* tile) noexcept nogil
     cdef bint next(self, const Box* box, Cursor* tile) noexcept nogil

@@ -2,6 +2,7 @@
 
 cimport cython
 from libc.stdint cimport int64_t, uint16_t, uint32_t
+from libc.string cimport memcpy
 
 from .._core.native cimport Output, TransformArgs
 
@@ -23,6 +24,11 @@ cdef class Tiler:
         self.step = [dilation if size > 1 else 1 for size, dilation in zip(sizes, problem.dilation)]
         self.src_size, self.src_strides = problem.src.size, [stride * item for stride in image.strides]
         self.n_bytes, self.padded, self.zeros = image.n_stride * item, window.padded, bytes(problem.ic * item)
+        z, y, x = [self.dilation[axis] * self.src_strides[axis] for axis in range(3)]
+        self.offsets = [
+            k * z + j * y + i * x
+            for k in range(self.inputs[0]) for j in range(self.inputs[1]) for i in range(self.inputs[2])
+        ]
         self.origin_bytes = sum([window.tap_offsets(phase, axis)[0] for axis in range(3)]) * item
         self.channels //= 1 if image.dtype in (F32, BF16, F16) else 2  # integers go in pairs
         self.kind = (F32, BF16, F16).index(image.dtype) if image.dtype in (F32, BF16, F16) else UNGUARDED
@@ -50,20 +56,24 @@ cdef class Tiler:
     cdef const char* locate(self, const char* src, const Cursor* tile, int64_t* table) noexcept nogil:
         """The tile's address in the window at `src`. Fills `table` with the offsets of its inputs from there."""
         cdef const Side* s = &tile.sides[0]
-        cdef const char* zeros = self.zeros.data()
-        cdef int64_t* entry = table
-        cdef int64_t row, pixel = self.dilation[2] * self.src_strides[2]
+        cdef const int64_t* offsets = self.offsets.data()
+        cdef int64_t absent
+        cdef bint whole = True
         cdef int axis, z, y, x, low, high
         src += self.origin_bytes + tile.n * self.n_bytes
         for axis in range(3):
             src += s[axis].start * self.stride[axis] * self.src_strides[axis]
+            whole &= s[axis].low == 0 and s[axis].high == self.inputs[axis]
+        if whole:
+            memcpy(table, self.offsets.data(), 8 * self.offsets.size())
+            return src
+        absent = self.zeros.data() - src
         for z in range(self.inputs[0]):
             for y in range(self.inputs[1]):
-                row = z * self.dilation[0] * self.src_strides[0] + y * self.dilation[1] * self.src_strides[1]
                 low, high = s[2].low, s[2].high if s[0].low <= z < s[0].high and s[1].low <= y < s[1].high else 0
                 for x in range(self.inputs[2]):
-                    entry[x] = row + x * pixel if (low <= x) & (x < high) else zeros - src
-                entry += self.inputs[2]
+                    table[x] = offsets[x] if (low <= x) & (x < high) else absent
+                table, offsets = table + self.inputs[2], offsets + self.inputs[2]
         return src
 
     cdef bint transform(self, const char* src, const Cursor* tile, int64_t* table, char* to) noexcept nogil:

@@ -1,8 +1,9 @@
 """The matrices of Winograd's minimal filters along one axis, their rounding error, and their programs."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from operator import mul
 from typing import NamedTuple
 
 from .._core.kernels import TransformAxis
@@ -47,21 +48,32 @@ class Filter(NamedTuple):
     @property
     def error(self) -> float:
         """On random data, the rounding error of the worst output over that of the direct sum."""
-        powers = [sum(b * b for b in x) * sum(g * g for g in w) for x, w in zip(self.inputs, self.weights, strict=True)]
-        worst = max(sum(a * a * power for a, power in zip(row, powers, strict=True)) for row in self.outputs)
-        return math.sqrt(worst / len(self.weights[0]))
+        powers = [math.hypot(*x) * math.hypot(*w) for x, w in zip(self.inputs, self.weights, strict=True)]
+        return max(math.hypot(*map(mul, row, powers)) for row in self.outputs) / math.sqrt(len(self.weights[0]))
 
 
 def _unit(index: int, length: int) -> tuple[float, ...]:
     return tuple(float(i == index) for i in range(length))
 
 
-def _polynomial(roots: Iterable[float], length: int) -> tuple[float, ...]:
-    """The coefficients of the product of (x - root), lowest first."""
-    terms = _unit(0, length)
-    for root in roots:
-        terms = tuple(lower_term - root * term for lower_term, term in zip((0.0, *terms), terms, strict=False))
-    return terms
+@cache
+def _interpolation(points: tuple[float, ...]) -> tuple[Matrix, list[float]]:
+    """The input matrix: the coefficients of P(x) / (x - p) for each point, then of P(x), whose roots are the points.
+
+    Also each quotient's value at its own point.
+    """
+    whole = [1.0]
+    for p in points:
+        whole = [below - p * term for below, term in zip([0.0, *whole], [*whole, 0.0], strict=True)]
+    rows, values = [], []
+    for p in points:
+        quotient, value = [0.0], 0.0
+        for term in whole[:0:-1]:  # exact, since the points are short binary fractions
+            quotient.append(term + p * quotient[-1])
+            value = value * p + quotient[-1]
+        rows.append(tuple(quotient[::-1]))
+        values.append(value)
+    return (*rows, tuple(whole)), values
 
 
 def toom_cook(size: int, taps: int, positive_points: tuple[float, ...] = ()) -> Filter:
@@ -71,22 +83,23 @@ def toom_cook(size: int, taps: int, positive_points: tuple[float, ...] = ()) -> 
         eye = tuple(_unit(i, n) for i in range(n))
         return Filter(eye, eye, ((1.0,) * n,)) if size == 1 else Filter(eye, ((1.0,),) * n, eye)
     points = [0.0] * (1 - n % 2) + [sign * point for point in positive_points or POINTS[n] for sign in (1.0, -1.0)]
-    others = [[q for q in points if q != p] for p in points]
-    inputs = (*(_polynomial(rest, n) for rest in others), _polynomial(points, n))
-    weights = (
-        tuple(p**k / math.prod(p - q for q in rest) for k in range(taps))
-        for p, rest in zip(points, others, strict=True)
-    )
-    outputs = tuple((*(p**o for p in points), float(o == size - 1)) for o in range(size))
+    inputs, values = _interpolation(tuple(points))
+    weights = [tuple([p**k / value for k in range(taps)]) for p, value in zip(points, values, strict=True)]
+    outputs = tuple([(*[p**o for p in points], float(o == size - 1)) for o in range(size)])
     return Filter(inputs, (*weights, _unit(taps - 1, taps)), outputs)
 
 
 @cache
 def minimal_filter(size: int, taps: int, stride: int) -> Filter:
     """With a stride, the taps at each position within it form a filter of their own, and the results add up."""
+    if stride == 1:
+        return toom_cook(size, taps)
 
     def spread(rows: Matrix, first: int, length: int) -> Matrix:
-        return tuple(tuple(row[i // stride] if i % stride == first else 0.0 for i in range(length)) for row in rows)
+        wide = [[0.0] * length for _ in rows]
+        for target, row in zip(wide, rows, strict=True):
+            target[first::stride] = row
+        return tuple(map(tuple, wide))
 
     inputs: Matrix = ()
     weights: Matrix = ()
@@ -99,10 +112,9 @@ def minimal_filter(size: int, taps: int, stride: int) -> Filter:
     return Filter(inputs, weights, outputs)
 
 
-def _mirrored(a: Iterable[float], b: Iterable[float]) -> bool:
+def _mirrored(a: Sequence[float], b: Sequence[float]) -> bool:
     """Whether the two are equal but for some signs, so that a sum and a difference serve both."""
-    pairs = [(x, y) for x, y in zip(a, b, strict=True) if x or y]
-    return all(abs(x) == abs(y) for x, y in pairs) and len({x == y for x, y in pairs}) == 2
+    return list(map(abs, a)) == list(map(abs, b)) and len({x == y for x, y in zip(a, b, strict=True) if x}) == 2
 
 
 Step = Callable[[Value], Value] | None
@@ -136,7 +148,9 @@ def transform_axis(
     hold_constants &= len({abs(factor) for row in matrix for factor in row}) <= MOST_CONSTANTS
 
     def constant(value: float) -> Value:
-        return held.setdefault(value, to_float(value)) if hold_constants else to_float(value)
+        if value not in held or not hold_constants:
+            held[value] = to_float(value)
+        return held[value]
 
     def combine(terms: Iterable[tuple[float, Value]]) -> Value:
         present = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)

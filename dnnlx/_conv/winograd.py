@@ -120,7 +120,7 @@ def _sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
     return exact.SmallSums(shape, 1 if p.transposed else 2, limit)
 
 
-def _plan(r: Request, sizes: Sizes) -> Plan | None:
+def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     p, l2, dot = r.problem, r.machine.l2_bytes, _dot(r)
     steps = p.ic // dot.group
     filters = [_filters(r, phase, sizes) for phase in p.phases]
@@ -138,7 +138,9 @@ def _plan(r: Request, sizes: Sizes) -> Plan | None:
         if weight_bytes < 16 * l2
         else 48
     )
-    tiles = max(min(tiles, 3 * l2 // tile_bytes, 96), 6)
+    tile_cycles = points * steps * widest / 2 + 4 * points * widest
+    shared_out = r.task_pixels(tile_cycles * ceil_div(p.oc, widest * r.lanes) * p.groups / math.prod(sizes)) // math.prod(sizes)
+    tiles = max(min(tiles, 3 * l2 // tile_bytes, 96, max(shared_out, 18) if weight_bytes < l2 // 2 else tiles), 6)
     box = r.fit(tiles * math.prod(sizes), unit)  # type: ignore[arg-type]
     tiles = tile_count(r, box, sizes)
     if tiles * tile_bytes > 8 << 20:
@@ -158,8 +160,6 @@ def _plan(r: Request, sizes: Sizes) -> Plan | None:
 
     vectors = min(range(widest + (r.machine.registers == 16), 0, -1), key=product_cycles)
     panel = vectors * r.lanes
-    several_stores = len(p.phases) > 1 and r.reads_result_sized_operand  # the guard may refuse a later phase
-    apart = several_stores or len(r.epilogue.spec(0).program.code) > LONGEST_EPILOGUE
     tile = r.tile(box, min(panel, p.oc), False, apart)
     per_tile = 0.0
     for axes in filters:
@@ -180,7 +180,9 @@ def _plan(r: Request, sizes: Sizes) -> Plan | None:
 
 
 def candidates(r: Request) -> Iterator[Plan]:
-    yield from filter(None, (_plan(r, sizes) for sizes in islice(_tile_sizes(r), 4)))
+    several_stores = len(r.problem.phases) > 1 and r.reads_result_sized_operand  # the guard may refuse a later phase
+    apart = several_stores or (len(r.epilogue.steps) > 0 and len(r.epilogue.spec(0).program.code) > LONGEST_EPILOGUE)
+    yield from filter(None, (_plan(r, sizes, apart) for sizes in islice(_tile_sizes(r), 4)))
 
 
 def transform_axes(
@@ -197,10 +199,10 @@ def transform_axes(
 
 def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
     p, window, matrices = r.problem, plan.window, [f.inputs for f in filters]
-    src_type, axes = window.image.dtype, transform_axes(r, matrices)
+    src_type = window.image.dtype
     if r.sums == S32:
         src_type, unpack = (S32, exact.from_words) if window.staged else (U16, exact.from_bytes)
-        axes = transform_axes(r, matrices, unpack, exact.to_words)
+    axes = transform_axes(r, matrices, unpack, exact.to_words) if r.sums == S32 else transform_axes(r, matrices)
     ahead = 0 if window.staged else _next_tile(r, filters) * window.steps[3] * window.image.dtype.itemsize
     ragged, store = p.ic // _dot(r).group % r.lanes != 0, plain_store(r.sums, r.sums, 0)
     return TransformSpec(src_type, axes, 0, point_stride, store, ragged, r.sums == F32, src_ahead=ahead)

@@ -18,6 +18,7 @@ graph into straight-line code over a few slots. A back end implements only these
 
 from collections.abc import Sequence
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple, Union
 
 # In the order of Op in program.hpp.
@@ -25,6 +26,7 @@ OPS = (
     *("input", "constant", "output", "add", "sub", "mul", "div", "fma", "min", "max", "abs", "sqrt", "round", "pow2"),
     *("exponent", "if_less", "if_equal", "to_float", "shift_left", "shift_right", "rough_rsqrt"),
 )
+_OP_NUMBERS = {op: number for number, op in enumerate(OPS)}
 MOST_SLOTS = 32
 
 Term = Union["Value", float]
@@ -143,11 +145,13 @@ def schedule(outputs: Sequence[Value], *first: Value) -> list[Value]:
         if (value := stack.pop()) not in needed:
             needed.add(value)
             stack += value.args
-    order: dict[Value, None] = dict.fromkeys(first)
-    for value in sorted((v for v in needed if v.args or v in outputs), key=lambda v: v.serial):
-        stores = (Value("output", (value,), n, value.integer) for n, result in enumerate(outputs) if result is value)
-        order.update(dict.fromkeys((*value.args, value, *stores)))
-    return list(order)
+    stores: dict[Value, list[Value]] = {}
+    for number, value in enumerate(outputs):
+        stores.setdefault(value, []).append(Value("output", (value,), number, value.integer))
+    order = list(first)
+    for value in sorted((v for v in needed if v.args or v in stores), key=attrgetter("serial")):
+        order += (*value.args, value, *stores.get(value, ()))
+    return list(dict.fromkeys(order))
 
 
 class Instruction(NamedTuple):
@@ -174,12 +178,17 @@ def lower(outputs: Sequence[Value], *first: Value) -> Program:
     free: list[int] = []
     code, slots = [], 0
     for value in order:
-        free += dict.fromkeys(slot[arg] for arg in value.args if last_use[arg] is value)
+        sources = [0, 0, 0, 0]
+        for position, arg in enumerate(value.args):
+            sources[position] = slot[arg]
+            if last_use[arg] is value and slot[arg] not in free:
+                free.append(slot[arg])
         if value.op != "output":
-            slot[value] = free.pop() if free else slots
-            slots = max(slots, slot[value] + 1)
-        sources = (slot[arg] for arg in value.args)
-        code.append(Instruction(OPS.index(value.op), value.integer, value.value, slot.get(value, 0), *sources))
+            if not free:
+                free.append(slots)
+                slots += 1
+            slot[value] = free.pop()
+        code.append(Instruction._make((_OP_NUMBERS[value.op], value.integer, value.value, slot.get(value, 0), *sources)))
     if slots > MOST_SLOTS:
         raise ValueError(f"a program needs {slots} slots, and kernels have {MOST_SLOTS}")
     return Program(tuple(code), slots)
