@@ -144,10 +144,20 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     return Plan("direct_rows", cycles, box, window, tile, panel, groups, _core, Detail(dot, True, vectors))
 
 
-def candidates(r: Request) -> Iterator[Plan]:
-    p = r.problem
+def _dot(r: Request) -> Dot:
     wide = r.weight_zero_point is not None or r.src_zero_point == Spread.PER_COLUMN
-    dot = choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, p.ic, r.fpmath, wide)
+    return choose_dot(r.machine, r.problem.src.dtype, r.w_dtype, r.sums, r.problem.ic, r.fpmath, wide)
+
+
+def least_cycles(r: Request) -> float:
+    """The arithmetic alone, at two vector products a cycle; matrix units know no such bound."""
+    p, dot = r.problem, _dot(r)
+    products = p.pixels * p.groups * p.ic * p.oc * p.taps * _useful_share(r, (0, 1, 2))
+    return 0 if kernels.uses_amx(r.machine, dot, p.pixels) else products / (2 * r.lanes * dot.group)
+
+
+def candidates(r: Request) -> Iterator[Plan]:
+    p, dot = r.problem, _dot(r)
     base = staging.in_place(p)
     yield from _across_channels(r, dot, base)
     if r.sums != S32 and not r.skip_padding and p.taps:

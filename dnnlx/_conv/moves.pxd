@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 
 from .._core.dnnlx_jit cimport Kernel
+from .._core.native cimport ReorderArgs
 
 
 cdef struct Box:
@@ -28,13 +29,14 @@ cdef class Mover:
     cdef Kernel kernel
     cdef Strides src, dst
     cdef int rows, columns
-    cdef int64_t src_size
+    cdef int64_t src_size, src_row_bytes, dst_row_bytes
     cdef bint flat, single
 
     cdef void copy(
         self, const char* src, int64_t src_channel, void* dst, int64_t offset, int64_t dst_channel,
         const void* const* operands, int64_t channel, int64_t channels, int64_t height, int64_t width,
     ) noexcept nogil
+    cdef inline void copy_rows(self, const ReorderArgs* args) noexcept nogil
 
 
 @cython.final

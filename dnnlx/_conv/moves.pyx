@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from .._core.native cimport Output, ReorderArgs
 
@@ -44,7 +44,9 @@ cdef class Mover:
         self.rows, self.columns, self.flat, self.single = move.rows, move.columns, move.flat, move.single
         strides = move.stride(move.src, move.rows), move.stride(move.src, move.columns)
         epilogue = store(move.stride(move.dst, move.rows), move.channel_spread)
-        self.kernel = kernels.make(kernels.ReorderSpec(move.src.dtype, *strides, epilogue))
+        if strides[1] != 1 or epilogue.dst_type != move.src.dtype or len(epilogue.program.code) > 2 or move.single:
+            self.kernel = kernels.make(kernels.ReorderSpec(move.src.dtype, *strides, epilogue))
+        self.src_row_bytes, self.dst_row_bytes = strides[0] * self.src_size, epilogue.row_stride * self.src_size
 
     cdef void copy(
         self, const char* src, int64_t src_channel, void* dst, int64_t offset, int64_t dst_channel,
@@ -69,10 +71,20 @@ cdef class Mover:
                 dst, operands, offset + channel_offset(&self.dst, dst_channel + c), channel + c, channel + c
             )
             for _y in range(1 if self.rows == ROW else height):
-                self.kernel.native.call(&args)
+                self.copy_rows(&args)
                 args.src += self.src.axes[2] * self.src_size
                 args.output.offset += self.dst.axes[2]
             c += extent[CHANNEL]
+
+    cdef inline void copy_rows(self, const ReorderArgs* args) noexcept nogil:
+        """Rows that need no kernel move as bytes, which is several times faster for narrow types."""
+        cdef char* dst = <char*>args.output.dst + args.output.offset * self.src_size
+        cdef int64_t m
+        if self.kernel is not None:
+            self.kernel.native.call(args)
+            return
+        for m in range(args.m):
+            memcpy(dst + m * self.dst_row_bytes, args.src + m * self.src_row_bytes, args.n * self.src_size)
 
 
 cdef struct Run:

@@ -11,7 +11,8 @@ def choose(r: Request, algorithm: str) -> Plan:
     plans: list[Plan] = []
     if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
         plans += winograd.candidates(r)
-    if algorithm != "winograd":
+    # Planning takes time too, so the direct plans are left unmade where they could not win.
+    if algorithm != "winograd" and not any(plan.cycles < direct.least_cycles(r) for plan in plans):
         plans += [*direct.candidates(r), *depthwise.candidates(r)]
     if not plans:
         raise ValueError(

@@ -162,7 +162,8 @@ class Move(NamedTuple):
         rows, vectors = extents[self.rows], ceil_div(extents[self.columns], lanes)
         repeats = 1 if self.flat or CHANNEL in (self.rows, self.columns) else channels
         if (step := self.stride(self.src, self.columns)) == 1:
-            return repeats * rows * (1.5 * vectors + 3)
+            share = self.src.dtype.itemsize * lanes / 64 if self.src.dtype == self.dst.dtype else 1  # as bytes
+            return repeats * rows * (1.5 * vectors * min(share, 1) + 3)
         if self.stride(self.src, self.rows) == 1:
             return 3.0 * round_up(rows, lanes) * vectors + 20
         return repeats * rows * vectors * (2 * step + 2 if step <= 4 else 3 * lanes)

@@ -104,11 +104,11 @@ def _tile_sizes(r: Request) -> Iterator[Sizes]:
 
 
 def transform_cycles(ins: list[int], outs: list[int]) -> float:
-    """For one vector of channels: about a cycle for each point that an axis reads or writes."""
+    """For one vector of channels: about a cycle for each point that an axis reads or writes, more in a large tile."""
     passes = (
         math.prod(ins[:a]) * math.prod(outs[a + 1 :]) * (ins[a] + outs[a]) for a in range(3) if ins[a] * outs[a] > 1
     )
-    return 0.7 * sum(passes) + math.prod(ins) + math.prod(outs)
+    return (0.7 * sum(passes) + math.prod(ins) + math.prod(outs)) * (1 + max(math.prod(ins), math.prod(outs)) / 600)
 
 
 def _sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:

@@ -246,7 +246,7 @@ def carrier(src: DType, dst: DType) -> DType:
 
 def _fields(value: Any) -> Any:
     if type(value) is Program:  # the bulk of a spec, so it has a short cut
-        return {"code": list(map(Instruction._asdict, value.code)), "slots": value.slots}
+        return {"code": [dict(zip(Instruction._fields, i, strict=True)) for i in value.code], "slots": value.slots}
     if isinstance(value, tuple):
         if hasattr(value, "_fields"):
             return {

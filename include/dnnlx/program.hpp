@@ -1,4 +1,4 @@
-// Lane-wise programs, as dnnlx/_core/program.py builds them, and the epilogue that ends every kernel.
+// Lane-wise programs, as dnnlx/_core/program.pyx builds them, and the epilogue that ends every kernel.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace dnnlx {
 
-// program.py gives the meaning of each.
+// program.pyx gives the meaning of each.
 enum Op {
     OP_INPUT,
     OP_CONSTANT,

@@ -7,7 +7,7 @@
 namespace dnnlx::portable {
 namespace {
 
-constexpr int MAX_SLOTS = 32;  // program.py allows no more
+constexpr int MAX_SLOTS = 32;  // program.pyx allows no more
 
 template <class To, class From>
 To bit_cast(From from) {

@@ -16,8 +16,9 @@ graph into straight-line code over a few slots. A back end implements only these
     shift_left, shift_right    of int32, by `value` bits; shift_right keeps the sign
 """
 
+cimport cython
+
 from collections.abc import Sequence
-from itertools import count
 from operator import attrgetter
 from typing import NamedTuple, Union
 
@@ -30,16 +31,23 @@ _OP_NUMBERS = {op: number for number, op in enumerate(OPS)}
 MOST_SLOTS = 32
 
 Term = Union["Value", float]
-_serials = count()
+cdef long long made = 0
 
 
-class Value:
+@cython.final
+cdef class Value:
     """The result of one primitive. Arithmetic stays in int32 while all its terms are int32 or Python ints."""
 
-    __slots__ = ("args", "integer", "op", "serial", "value")
+    cdef readonly str op
+    cdef readonly tuple args
+    cdef readonly object value
+    cdef readonly bint integer
+    cdef readonly long long serial
 
-    def __init__(self, op: str, args: tuple["Value", ...] = (), value: float = 0, integer: bool = False) -> None:
-        self.op, self.args, self.value, self.integer, self.serial = op, args, value, integer, next(_serials)
+    def __cinit__(self, str op, tuple args=(), value=0, bint integer=False):
+        global made
+        made += 1
+        self.op, self.args, self.value, self.integer, self.serial = op, args, value, integer, made
 
     def __add__(self, other: Term) -> "Value":
         return _arithmetic("add", self, other)
@@ -71,26 +79,29 @@ class Value:
     def __rshift__(self, bits: int) -> "Value":
         return Value("shift_right", (self,), bits, True)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def __radd__(self, other: Term) -> "Value":
+        return self + other
+
+    def __rmul__(self, other: Term) -> "Value":
+        return self * other
 
 
 def read(number: int, integer: bool = False) -> Value:
     return Value("input", (), number, integer)
 
 
-def to_float(term: Term) -> Value:
+cpdef Value to_float(term):
     if not isinstance(term, Value):
         return Value("constant", (), term)
-    return Value("to_float", (term,)) if term.integer else term
+    return Value("to_float", (term,)) if (<Value>term).integer else term
 
 
 def _on_floats(op: str, *terms: Term) -> Value:
-    return Value(op, tuple(map(to_float, terms)))
+    return Value(op, tuple([to_float(term) for term in terms]))
 
 
 def _arithmetic(op: str, *terms: Term) -> Value:
-    if not all(t.integer if isinstance(t, Value) else isinstance(t, int) for t in terms):
+    if not all([t.integer if isinstance(t, Value) else isinstance(t, int) for t in terms]):
         return _on_floats(op, *terms)
     return Value(op, tuple(t if isinstance(t, Value) else Value("constant", (), t, True) for t in terms), 0, True)
 
@@ -140,6 +151,7 @@ def schedule(outputs: Sequence[Value], *first: Value) -> list[Value]:
 
     Inputs and constants come just before their first use, except `first`, which open the list.
     """
+    cdef Value value, v
     needed, stack = set(), list(outputs)
     while stack:
         if (value := stack.pop()) not in needed:
@@ -149,7 +161,7 @@ def schedule(outputs: Sequence[Value], *first: Value) -> list[Value]:
     for number, value in enumerate(outputs):
         stores.setdefault(value, []).append(Value("output", (value,), number, value.integer))
     order = list(first)
-    for value in sorted((v for v in needed if v.args or v in stores), key=attrgetter("serial")):
+    for value in sorted([v for v in needed if v.args or v in stores], key=attrgetter("serial")):
         order += (*value.args, value, *stores.get(value, ()))
     return list(dict.fromkeys(order))
 
@@ -172,6 +184,7 @@ class Program(NamedTuple):
 
 def lower(outputs: Sequence[Value], *first: Value) -> Program:
     """Assigns slots, reusing each as soon as its value is dead. `first` get the slots from 0 on."""
+    cdef Value value
     order = schedule(outputs, *first)
     last_use = {arg: value for value in order for arg in value.args}
     slot: dict[Value, int] = {}
@@ -188,7 +201,8 @@ def lower(outputs: Sequence[Value], *first: Value) -> Program:
                 free.append(slots)
                 slots += 1
             slot[value] = free.pop()
-        code.append(Instruction._make((_OP_NUMBERS[value.op], value.integer, value.value, slot.get(value, 0), *sources)))
+        fields = (_OP_NUMBERS[value.op], value.integer, value.value, slot.get(value, 0), *sources)
+        code.append(tuple.__new__(Instruction, fields))
     if slots > MOST_SLOTS:
         raise ValueError(f"a program needs {slots} slots, and kernels have {MOST_SLOTS}")
     return Program(tuple(code), slots)
