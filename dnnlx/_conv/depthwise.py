@@ -97,7 +97,9 @@ def _across_channels(r: Request, base: Window) -> Iterator[Plan]:
         parts = ceil_div(p.dst.channels, channels)
         cycles = parts * r.boxes(box) * math.prod(box[:3]) * (box[3] * vectors * per_vector + CALL * len(p.phases))
         cycles += r.moving_cycles(box, window, tile, parts)
-        yield Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, _core, Detail(2))
+        yield Plan(
+            "depthwise", cycles, box, window, tile, p.oc, channels // p.oc, _core, Detail(2), streams=r.streams(tile)
+        )
 
 
 def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
@@ -106,7 +108,7 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     row_channels = channels if flat else 1
     pixels, tall = r.machine.l1_bytes * 2 // (4 * channels * math.prod(p.stride)), min(_tall(r), p.extent[2])
     shared_out = r.task_pixels(p.dst.channels * p.taps / r.lanes) * p.dst.channels // channels
-    box = r.fit(min(pixels, max(shared_out, 6000)), (1, 1, tall, r.lanes))
+    box = r.fit(min(pixels, max(shared_out, 8192), math.prod(p.extent[1:])), (1, 1, tall, r.lanes))
     if not flat and channels == 1 and p.src.planar and p.dst.planar:  # small planes go several at a time
         channels = even_part(
             p.dst.channels, max(min(pixels // math.prod(box) // 2, p.dst.channels * r.boxes(box) // 16), 1)
@@ -178,7 +180,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         m=0,
         n=0,
         a_row_stride=window.image.strides[axis] * size,
-        epilogue=r.store(tile, tile.steps[1 + axis], spread),
+        epilogue=r.store(tile, tile.steps[1 + axis], spread)._replace(stream=plan.streams),
         taps=taps,
         stride=p.stride[axis],
         dilation=window.strip[axis] or p.dilation[axis],

@@ -113,7 +113,19 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
         cycles += r.moving_cycles(box, window, tile, p.groups / groups)
         cycles += r.packing_cycles(p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
         detail = Detail(dot, False, vectors, merged)
-        yield Plan("direct", cycles, box, window, tile, panel, per_task, _core, detail, compensated)
+        yield Plan(
+            "direct",
+            cycles,
+            box,
+            window,
+            tile,
+            panel,
+            per_task,
+            _core,
+            detail,
+            compensated,
+            streams=r.streams(tile) and p.oc % r.lanes == 0,
+        )
 
 
 def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
@@ -122,7 +134,9 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     groups = _groups_per_task(r, panel) if p.src.c_stride == 1 else 1
     per_pixel = p.groups * p.oc / r.lanes * (p.taps * p.ic / 2 + phases)
     size = dot.a_dtype.itemsize
-    box = _box(r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes))
+    box = _box(
+        r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes)
+    )
     as_it_lies = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not p.pads()
     window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
     tile = r.tile(box, panel * groups, True)
@@ -167,6 +181,8 @@ def candidates(r: Request) -> Iterator[Plan]:
 def _fold(r: Request, columns: int, steps: int, batch: int) -> int:
     """How many steps of k share the lanes of a last vector that few output channels would leave mostly empty."""
     last = (columns - 1) % r.lanes + 1
+    if columns == r.lanes == 16 and steps % 2 == 0 and steps * batch >= 32:
+        return 2  # a tile one vector wide waits on its broadcasts, and this halves them
     folds = (fold for fold in (1, 2, 4, 8, 16) if fold == 1 or fold * last <= r.lanes)
     return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
 
@@ -193,6 +209,8 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     rows, columns = (plan.panel, plan.box[3]) if along_rows else (plan.box[3], plan.panel)
     partial_stride = round_up(columns * r.sums.itemsize, 64) if chunked else 0
     src_k_stride = size * (window.image.c_stride if along_rows else dot.group)
+    row_stride, channel = (tile.image.c_stride, Spread.PER_ROW) if along_rows else (tile.steps[3], Spread.PER_COLUMN)
+    store = r.store(tile, row_stride, channel, plan.compensated)
     common = BrgemmSpec(
         dot,
         m=0,
@@ -204,9 +222,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
         a_k_stride=panels.step_bytes if along_rows else src_k_stride,
         b_k_stride=src_k_stride if along_rows else panels.step_bytes,
         b_tile_stride=vectors * r.machine.vector_bytes,
-        epilogue=r.store(tile, tile.image.c_stride, Spread.PER_ROW)
-        if along_rows
-        else r.store(tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated),
+        epilogue=store._replace(stream=plan.streams),
         b_padded=not along_rows,
         offsets=True,
         partial_stride=partial_stride,

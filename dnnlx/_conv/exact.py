@@ -13,7 +13,7 @@ import numpy as np
 
 from .._core.kernels import TransformAxis
 from .._core.program import Value, lower, read
-from .toom_cook import Filter, Matrix, minimal_filter, toom_cook
+from .toom_cook import Filter, Matrix, Step, minimal_filter, toom_cook
 
 SIZES = (2, 4)  # outputs of a filter of 3 taps
 _SCALES = {1: 1, 2: 2, 4: 24}
@@ -46,13 +46,11 @@ def _factors(sizes: Sequence[int]) -> tuple[int, int]:
     return scale >> shift, shift
 
 
-class Unscale(NamedTuple):
-    sizes: tuple[int, ...]
-
-    def __call__(self, x: Value) -> Value:
-        odd, shift = _factors(self.sizes)
-        inverse = (pow(odd, -1, 2**32) + 2**31) % 2**32 - 2**31
-        return (x * inverse if odd > 1 else x) >> shift
+@cache
+def unscaling(sizes: tuple[int, ...]) -> Step:
+    odd, shift = _factors(sizes)
+    inverse = (pow(odd, -1, 2**32) + 2**31) % 2**32 - 2**31
+    return lambda x: (x * inverse if odd > 1 else x) >> shift
 
 
 class SmallSums(NamedTuple):

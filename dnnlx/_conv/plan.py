@@ -16,7 +16,8 @@ def choose(r: Request, algorithm: str) -> Plan:
         plans += [*direct.candidates(r), *depthwise.candidates(r)]
     if not plans:
         raise ValueError(
-            "algorithm 'winograd' needs an axis with several outputs and, for floats of 16 or 32 bits, 2 to 8 taps to a "
-            "stride; for bytes, 3 taps, stride 1, even channels and int8 weights with no zero point; use 'auto' or 'direct'"
+            "algorithm 'winograd' needs an axis with several outputs and, for floats of 16 or 32 bits, 2 to 8 taps "
+            "to a stride; for bytes, 3 taps, stride 1, even channels and int8 weights with no zero point; use 'auto' "
+            "or 'direct'"
         )
     return min(plans, key=lambda plan: plan.cycles)

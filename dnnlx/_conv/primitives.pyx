@@ -32,7 +32,8 @@ cdef enum:
     WIDE_ZERO_POINT = 4  # the source's is not one byte for all channels
     NOT_FINITE = 8  # a weight is not, or is too large, so it must meet no padding and no transform
     REDO = 16  # for the boxes that Winograd's guard refused
-    VARIANTS = 32
+    UNALIGNED = 32  # the result, where that matters
+    VARIANTS = 64
 
 cdef int LARGEST_ZERO_POINT = 32000  # the difference from a byte must fit int16
 
@@ -74,7 +75,7 @@ cdef class Product(Primitive):
         return <Sweep>self.sweeps[variant]
 
     cdef Sweep make_sweep(self, int variant):
-        r = self.request._replace(fresh_weights=bool(variant & FRESH_WEIGHTS))
+        r = self.request._replace(fresh_weights=bool(variant & FRESH_WEIGHTS), aligned=not variant & UNALIGNED)
         if variant & WEIGHT_ZERO_POINT:
             r = r._replace(weight_zero_point=Spread.PER_COLUMN)
         if variant & WIDE_ZERO_POINT:
@@ -82,7 +83,7 @@ cdef class Product(Primitive):
         if variant & NOT_FINITE:
             r = r._replace(skip_padding=r.problem.padding_mode == "zeros" and r.sums != S32)
         if variant & REDO:
-            r = r._replace(box=self.sweep(variant & ~REDO).plan.box)
+            r = r._replace(box=self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
         with kernels.recording(self.kernels):
             sweep = Sweep(r, plan.choose(r, "direct" if variant & (NOT_FINITE | REDO) else self.desc.algorithm))
         if not variant & (NOT_FINITE | REDO):
@@ -120,16 +121,19 @@ cdef class Product(Primitive):
         w, weight_zero_point = arrays[1], arrays[-1] if self.has_zero_points else None
         variant |= 0 if type(w) is Weights else FRESH_WEIGHTS
         cdef Sweep sweep = self.sweep(variant)
+        if <size_t>binding.dst % 64 and sweep.streams:
+            variant |= UNALIGNED
+            sweep = self.sweep(variant)
         if sweep.guarded:
             refused.resize(sweep.regions)
             call.refused = refused.data()
         if sweep.repeats_channels:
             self.repeat_channel_operands(binding, sweep.repeats_channels, arrays)
         if not sweep.run(&call, w, weight_zero_point):
-            self.sweep(variant | NOT_FINITE).run(&call, w, weight_zero_point)
+            self.sweep(variant | NOT_FINITE | UNALIGNED).run(&call, w, weight_zero_point)
         elif sweep.guarded and memchr(call.refused, True, refused.size()):
             call.redo = True
-            self.sweep(variant | REDO).run(&call, w, weight_zero_point)
+            self.sweep(variant | REDO | UNALIGNED).run(&call, w, weight_zero_point)
         if self.unused_channels:
             axis = self.desc.geometry.layout.channel_axis
             np.moveaxis(dst, axis, 0)[-1, ..., -self.unused_channels:] = 0

@@ -17,6 +17,7 @@ from .staging import Tile, Window
 
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
+LARGER_THAN_CACHE = 22 << 20  # bytes read and written
 CALL = 40  # cycles from a core's loop into a kernel and back
 
 
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     src_zero_point: Spread | None = None
     weight_zero_point: Spread | None = None
     skip_padding: bool = False  # a weight is not finite, so it must never meet a padding zero
+    aligned: bool = True  # the result starts on a cache line
     box: Box | None = None  # these boxes, and one group at a time, to redo what Winograd's guard refused
 
     @property
@@ -81,6 +83,13 @@ class Request(NamedTuple):
             return Tile(p.dst, False, p.interleave)
         return staging.tile(p, box, self.sums, channels, planar)
 
+    def streams(self, tile: Tile) -> bool:
+        """Whether to store past the caches: for light sums over tensors that no cache would hold."""
+        p = self.problem
+        large = sum(i.n * i.channels * math.prod(i.size) * i.dtype.itemsize for i in (p.src, p.dst)) > LARGER_THAN_CACHE
+        whole_lines = p.dst.dtype == self.sums and p.dst.channels * self.sums.itemsize % 64 == 0 and self.aligned
+        return large and whole_lines and p.taps * p.ic <= 32 and not tile.staged and not self.epilogue.needs_out
+
     def moving_cycles(self, box: Box, window: Window, tile: Tile, stagings: float) -> float:
         """For the whole job, if each box's input is staged `stagings` times. No arithmetic hides a move's bytes."""
         p, cycles = self.problem, 0.0
@@ -131,4 +140,5 @@ class Plan(NamedTuple):
     core: Callable[["Request", "Plan", Phase], Any]  # makes the core of a phase
     detail: Any  # for `core`
     compensated: bool = False  # cores multiply unsigned bytes and correct for the zero point afterwards
+    streams: bool = False  # needs an aligned result
     repeats_channels: int = 0  # kernels see a row of this many pixels as one, so per-channel operands must repeat

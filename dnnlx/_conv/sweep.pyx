@@ -61,6 +61,7 @@ cdef class Sweep:
         self.tasks, self.regions = request.boxes(plan.box) * self.parts, request.boxes(plan.box) * p.groups
         self.nanoseconds, self.compensated = request.machine.nanoseconds(plan.cycles), plan.compensated
         self.guarded, self.repeats_channels = plan.name.startswith("winograd"), plan.repeats_channels
+        self.streams = plan.streams
         by_channel = request.src_zero_point == Spread.PER_COLUMN
         self.source = Source(p.src, plan.window, p.padding_mode, staging_store(request, plan), by_channel)
         self.sink = Sink(plan.tile, p.dst, lambda stride, channel: request.epilogue.spec(stride, channel=channel))

@@ -139,7 +139,9 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
         else 48
     )
     tile_cycles = points * steps * widest / 2 + 4 * points * widest
-    shared_out = r.task_pixels(tile_cycles * ceil_div(p.oc, widest * r.lanes) * p.groups / math.prod(sizes)) // math.prod(sizes)
+    shared_out = r.task_pixels(
+        tile_cycles * ceil_div(p.oc, widest * r.lanes) * p.groups / math.prod(sizes)
+    ) // math.prod(sizes)
     tiles = max(min(tiles, 3 * l2 // tile_bytes, 96, max(shared_out, 18) if weight_bytes < l2 // 2 else tiles), 6)
     box = r.fit(tiles * math.prod(sizes), unit)  # type: ignore[arg-type]
     tiles = tile_count(r, box, sizes)
@@ -211,7 +213,7 @@ def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride
 def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
     tile = plan.tile
     axes = transform_axes(
-        r, [f.outputs for f in filters], after=exact.Unscale(plan.detail.sizes) if r.sums == S32 else None
+        r, [f.outputs for f in filters], after=exact.unscaling(plan.detail.sizes) if r.sums == S32 else None
     )
     ahead = 0 if tile.staged else _next_tile(r, filters) * tile.steps[3] * tile.image.dtype.itemsize
     store, ragged = r.store(tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from .dtypes import S32, U8, U16, DType, is_integer
+from .dtypes import S32, U8, U16, DType
 from .kernels import (
     BrgemmSpec,
     Dot,
