@@ -14,11 +14,13 @@ from .._core.panels import ceil_div, even_part, round_up
 from . import exact, staging
 from .problem import Box, Phase
 from .request import CALL, Plan, Request
+from .staging import Window
 from .tiles import Tiler
 from .toom_cook import POINTS, Filter, Matrix, Step, minimal_filter, transform_axis
 from .winograd_core import WinogradCore
 
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
+MOST_SCRATCH = 6 << 20  # bytes
 MOST_POINTS = 512  # in a tile
 # On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
 # one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
@@ -120,63 +122,65 @@ def _sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
     return exact.SmallSums(shape, 1 if p.transposed else 2, limit)
 
 
-def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
-    p, l2, dot = r.problem, r.machine.l2_bytes, _dot(r)
-    steps = p.ic // dot.group
-    filters = [_filters(r, phase, sizes) for phase in p.phases]
-    points = sum(math.prod(f.products for f in axes) for axes in filters)
-    weight_bytes = sum(math.prod(len(f.distinct_weights) for f in axes) for axes in filters) * steps * p.oc * 4
-    unit = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
-    widest = min(ceil_div(p.oc, r.lanes), 4 if r.machine.registers > 16 else 2)
+def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int) -> Box:
+    """Transformed tiles should stay in L2 beside the weights; weights that cannot stay need many tiles to pay."""
+    p, l2, outputs = r.problem, r.machine.l2_bytes, math.prod(sizes)
+    steps = p.ic // _dot(r).group
+    tile_bytes = points * (steps + vectors * r.lanes) * 4
+    if weight_bytes < l2 // 2:
+        tile_cycles = p.groups * points * (steps / 2 + 4) * ceil_div(p.oc, r.lanes)
+        shared_out = max(r.task_pixels(tile_cycles / outputs) // outputs, 18)
+        tiles = min(max((l2 * 3 // 4 - weight_bytes) // tile_bytes, 12), shared_out, 96)
+    else:
+        tiles = 28 if weight_bytes < 16 * l2 else 48
+    z, y, x = (size * (dilation if size > 1 else 1) for size, dilation in zip(sizes, p.dilation, strict=True))
+    return r.fit(max(min(tiles, 3 * l2 // tile_bytes), 6) * outputs, (1, z, y, x))
 
-    # Transformed tiles should stay in L2 beside the weights; weights that cannot stay need many tiles to pay for them.
-    tile_bytes = points * (steps + widest * r.lanes) * 4
-    tiles = (
-        max((l2 * 3 // 4 - weight_bytes) // tile_bytes, 12)
-        if weight_bytes < l2 // 2
-        else 28
-        if weight_bytes < 16 * l2
-        else 48
-    )
-    tile_cycles = points * steps * widest / 2 + 4 * points * widest
-    shared_out = r.task_pixels(
-        tile_cycles * ceil_div(p.oc, widest * r.lanes) * p.groups / math.prod(sizes)
-    ) // math.prod(sizes)
-    tiles = max(min(tiles, 3 * l2 // tile_bytes, 96, max(shared_out, 18) if weight_bytes < l2 // 2 else tiles), 6)
-    box = r.fit(tiles * math.prod(sizes), unit)  # type: ignore[arg-type]
-    tiles = tile_count(r, box, sizes)
-    if tiles * tile_bytes > 8 << 20:
-        return None
 
-    base = staging.in_place(p)
+def _window(r: Request, box: Box) -> Window:
+    p, dot, base = r.problem, _dot(r), staging.in_place(r.problem)
     padded = p.padding_mode != "zeros" and p.pads()
     readable = dot == Dot.F32 or (p.src.dtype == U8 and r.src_zero_point is None)
     as_it_lies = p.src.channels_last and readable and not padded
-    window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic, False, padded, False)
-    if window.staged and staging.buffer_bytes(window.image) > 4 << 20:
+    return base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic, False, padded, False)
+
+
+def _tile_cycles(r: Request, filters: list[Filter], panel: int) -> float:
+    """Both transforms of one tile, for all of a group's channels."""
+    p, group = r.problem, _dot(r).group
+    ins, products = [len(f.inputs[0]) for f in filters], [f.products for f in filters]
+    forward = ceil_div(p.ic // group, r.lanes) * math.sqrt(group) * transform_cycles(ins, products)
+    back = ceil_div(p.oc, r.lanes) * transform_cycles(products, [f.size for f in filters])
+    return forward + back + 3 * math.prod(ins) + (2 + ceil_div(p.oc, panel)) * CALL
+
+
+def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
+    """None if its buffers would be too large, as with a very wide dilation."""
+    p, dot = r.problem, _dot(r)
+    steps, filters = p.ic // dot.group, [_filters(r, phase, sizes) for phase in p.phases]
+    points = sum(math.prod(f.products for f in axes) for axes in filters)
+    weight_bytes = sum(math.prod(len(f.distinct_weights) for f in axes) for axes in filters) * steps * p.oc * 4
+    widest = min(ceil_div(p.oc, r.lanes), 4 if r.machine.registers > 16 else 3)
+    box = _box(r, sizes, points, weight_bytes, widest)
+    tiles, window = tile_count(r, box, sizes), _window(r, box)
+    if (
+        tiles * points * (steps + widest * r.lanes) * 4 + window.staged * staging.buffer_bytes(window.image)
+        > MOST_SCRATCH
+    ):
         return None
 
     def product_cycles(vectors: int) -> float:
         whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
         return sum(n * r.gemm_cycles(dot, tiles, v, steps, 2) for n, v in ((whole, vectors), (1, rest)) if v)
 
-    vectors = min(range(widest + (r.machine.registers == 16), 0, -1), key=product_cycles)
+    vectors = min(range(widest, 0, -1), key=product_cycles)
     panel = vectors * r.lanes
     tile = r.tile(box, min(panel, p.oc), False, apart)
-    per_tile = 0.0
-    for axes in filters:
-        ins, products = [len(f.inputs[0]) for f in axes], [f.products for f in axes]
-        per_tile += (
-            ceil_div(steps, r.lanes) * dot.group**0.5 * transform_cycles(ins, products) + 3 * math.prod(ins) + 2 * CALL
-        )
-        per_tile += ceil_div(p.oc, r.lanes) * transform_cycles(products, list(sizes)) + ceil_div(p.oc, panel) * CALL
-    per_box = (
-        tiles * per_tile + points * product_cycles(vectors) + weight_bytes * (0.01 if weight_bytes > l2 // 2 else 0)
-    )
-    cycles = p.groups * (r.boxes(box) * per_box + r.packing_cycles(weight_bytes)) + r.moving_cycles(
-        box, window, tile, p.groups
-    )
-    cycles += 3 * p.groups * p.ic * p.oc * p.taps * (r.fresh_weights and _sum_check(r, sizes) is not None)
+    per_box = tiles * sum(_tile_cycles(r, axes, panel) for axes in filters) + points * product_cycles(vectors)
+    per_box += 0.01 * weight_bytes * (weight_bytes > r.machine.l2_bytes // 2)
+    checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and _sum_check(r, sizes) is not None)
+    cycles = p.groups * (r.boxes(box) * per_box + r.packing_cycles(weight_bytes) + checking)
+    cycles += r.moving_cycles(box, window, tile, p.groups)
     name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
     return Plan(name, cycles, box, window, tile, panel, 1, _core, Detail(sizes, vectors))
 
