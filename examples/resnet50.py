@@ -30,20 +30,26 @@ Network = dict[str, Callable[..., np.ndarray]]  # every array is (N, H, W, C)
 
 @dataclass
 class Layer:
-    """A convolution with its bias, its residual and its ReLU: one call."""
+    """A convolution with its bias, its residual and its ReLU: one call. The result overwrites the residual."""
 
     w: Weights
     bias: np.ndarray
     stride: int = 1
     relu: bool = True
     quant: Quant | None = None
-    skip_scale: float | None = None
+    skip_scale: float = 1
     dtype: type = np.float32
 
     def __call__(self, x: np.ndarray, skip: np.ndarray | None = None) -> np.ndarray:
-        post_ops = ([] if skip is None else [post.add(skip, scale=self.skip_scale)]) + [post.relu()] * self.relu
-        geometry = {"stride": self.stride, "padding": self.w.shape[-1] // 2, "layout": "nhwc"}
-        return dnnlx.conv(x, self.w, self.bias, post_ops=post_ops, quant=self.quant, dtype=self.dtype, **geometry)
+        post_ops, out = [post.relu()] * self.relu, None
+        if skip is not None:
+            post_ops, out = [post.sum(self.skip_scale, dtype=skip.dtype), *post_ops], skip.view(self.dtype)
+        options = {"stride": self.stride, "padding": self.w.shape[-1] // 2, "layout": "nhwc", "quant": self.quant}
+        return dnnlx.conv(x, self.w, self.bias, post_ops=post_ops, dtype=self.dtype, out=out, **options)
+
+
+def average(x: np.ndarray, quant: Quant | None = None) -> np.ndarray:
+    return dnnlx.pool(x, x.shape[1:3], mode="avg", layout="nhwc", quant=quant, dtype=np.float32)
 
 
 def build(tensors: dict[str, np.ndarray]) -> Network:
@@ -67,9 +73,8 @@ def build(tensors: dict[str, np.ndarray]) -> Network:
             network[f"{stage}.{index} reduce"] = layer(f"{block}.layer.0")
             network[f"{stage}.{index} filter"] = layer(f"{block}.layer.1", stride)
             network[f"{stage}.{index} expand"] = layer(f"{block}.layer.2")
-    network["average"] = lambda x: dnnlx.pool(x, x.shape[1:3], mode="avg", layout="nhwc")
     classifier = Weights(tensors["classifier.1.weight"][..., None, None])
-    return network | {"classifier": Layer(classifier, tensors["classifier.1.bias"], relu=False)}
+    return network | {"average": average, "classifier": Layer(classifier, tensors["classifier.1.bias"], relu=False)}
 
 
 def forward(network: Network, x: np.ndarray) -> np.ndarray:
@@ -90,22 +95,23 @@ def quantize(network: Network, images: np.ndarray) -> Network:
     """Runs `images` through the network to find each layer's range. The classifier stays in float32."""
     inputs = Quant(dst_scale=scale_of(images))
     quantized = network | {"input": lambda x: dnnlx.reorder(x, "nhwc", "nhwc", quant=inputs, dtype=np.int8)}
-    *names, last = (name for name, layer in network.items() if isinstance(layer, Layer) and name != "classifier")
 
     def calibrate(name: str, x: np.ndarray, skip: np.ndarray | None = None) -> np.ndarray:
-        layer = network[name]
+        layer, skip_scale = network[name], 1 if skip is None else scale_of(skip)
         y, w = layer(x, skip), np.asarray(layer.w)
         w_scale = np.abs(w).max(axis=(1, 2, 3)).clip(1e-12) / 127
         quantized[name] = replace(
             layer,
             w=Weights(np.rint(w / w_scale[:, None, None, None]).astype(np.int8)),
-            quant=Quant(src_scale=scale_of(x), weight_scale=w_scale, dst_scale=1 if name == last else scale_of(y)),
-            skip_scale=None if skip is None else scale_of(skip),
-            dtype=np.float32 if name == last else np.int8 if y.min() < 0 else np.uint8,
+            quant=Quant(src_scale=scale_of(x), weight_scale=w_scale, dst_scale=scale_of(y)),
+            skip_scale=skip_scale,
+            dtype=np.int8 if y.min() < 0 else np.uint8,
         )
+        quantized["average"] = partial(average, quant=Quant(src_scale=scale_of(y)))  # the last layer's stays
         return y
 
-    forward(network | {name: partial(calibrate, name) for name in (*names, last)}, images)
+    names = [name for name, layer in network.items() if isinstance(layer, Layer) and name != "classifier"]
+    forward(network | {name: partial(calibrate, name) for name in names}, images)
     return quantized
 
 

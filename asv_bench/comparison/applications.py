@@ -124,7 +124,8 @@ def quantized(model: bytes, shape: tuple[int, ...]) -> bytes:
             Path(folder, "int8.onnx"),
             {"per_channel": True, "activation_type": quantization.QuantType.QUInt8},
         )
-        quantization.quantize_static(onnx.load_from_string(model), file, reader, **options)
+        quantization.quant_pre_process(onnx.load_from_string(model), file, skip_symbolic_shape=True)
+        quantization.quantize_static(file, file, reader, **options)
         return file.read_bytes()
 
 
