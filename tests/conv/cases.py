@@ -77,11 +77,13 @@ class Case:
         return getattr(module, self.function)(src, w, layout=self.layout, **self.options, **options)
 
 
-def random_case(rng, function=None, *, channels=40, work=2e6, layouts=True, kernels=(1, 1, 2, 3, 3, 3, 4, 5, 7)):
-    """A case of at most `work` products."""
+def random_case(
+    rng, function=None, *, channels=40, work=2e6, layouts=True, steps=True, kernels=(1, 1, 2, 3, 3, 3, 4, 5, 7)
+):
+    """A case of at most `work` products. Without `steps`, stride and dilation are 1."""
     function = function or pick(rng, ("conv", *FUNCTIONS))
     while True:
-        case = _geometry(rng, function, channels, kernels)
+        case = _geometry(rng, function, channels, kernels, steps)
         y_shape = case.dst_shape if function == "conv" else case.src_shape
         sizes = (*case.src_shape, *case.dst_shape)
         if min(sizes) > 0 and math.prod(y_shape) * math.prod(case.w_shape[1:]) <= work:
@@ -92,7 +94,7 @@ def random_case(rng, function=None, *, channels=40, work=2e6, layouts=True, kern
     return case
 
 
-def _geometry(rng, function, channels, kernels):
+def _geometry(rng, function, channels, kernels, steps):
     axes = pick(rng, [1, 2, 2, 2, 3])
 
     def per_axis(choices):
@@ -101,6 +103,7 @@ def _geometry(rng, function, channels, kernels):
     groups, ic, oc = random_channels(rng, channels)
     n, size = pick(rng, [1, 1, 2, 3]), rng.integers(1, pick(rng, [0.3, 1, 1, 2]) * (150, 32, 12)[axes - 1], axes)
     kernel, stride, dilation = per_axis(kernels), per_axis([1, 1, 1, 1, 2, 2, 3, 4]), per_axis([1] * 6 + [2, 3])
+    stride, dilation = (stride, dilation) if steps else np.ones((2, axes), int)
     window = (kernel - 1) * dilation + 1
     options = {"stride": stride.tolist(), "dilation": dilation.tolist(), "groups": groups}
     total = np.maximum((-(-size // stride) - 1) * stride + window - size, 0)

@@ -60,6 +60,19 @@ def test_bytes_are_exact_over_their_whole_range(any_plan, rng):
     assert_exact(case, *operands(rng, case, types, full_range), quant=quant, algorithm="auto")
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_deep_byte_layers_are_exact_at_their_extremes(any_plan, rng):
+    """Where integer Winograd applies, and its sums are largest."""
+
+    def extreme(rng, shape, dtype):
+        ends = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+        return np.broadcast_to(rng.choice(ends, pick(rng, [(), shape[2:], shape])), shape)
+
+    case, types = random_case(rng, channels=600, work=3e7, kernels=(3,), steps=False), pick(rng, BYTE_PAIRS)
+    quant = pick(rng, [None, Quant(**zero_points(rng, case, types))])
+    assert_exact(case, *operands(rng, case, types, pick(rng, [extreme, full_range])), quant=quant, algorithm="auto")
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_epilogues_are_exact(any_plan, rng):
     case, types = random_case(rng, work=3e5), pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
