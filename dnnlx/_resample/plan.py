@@ -83,7 +83,7 @@ class Planner:
             yield Pass(axes, carried=1 << vectors.bit_length() - 1)
 
     def routes(self) -> Iterator[Route]:
-        """Every order of the axes that change, with each way to treat an axis or two neighbours at once."""
+        """Every order of the axes that change, with each way to treat an axis or neighbours at once."""
         changing = [axis for axis, band in enumerate(self.p.bands) if band.changes]
         groupings: list[list[tuple[int, ...]]] = [[(axis,) for axis in changing] or [()]]
         groupings += [
@@ -91,6 +91,8 @@ class Planner:
             for pair in ((D, H), (H, W))
             if set(pair) <= set(changing)
         ]
+        if len(changing) == 3 and not self.p.weighted:
+            groupings.append([(D, H, W)])
         for groups in groupings:
             for order in permutations(groups):
                 for route in product(*map(self.ways, order)):

@@ -11,7 +11,7 @@ from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
 from .._core.native cimport NativeKernel, Output
 from .._core.primitive cimport Binding, Primitive, cached, remember
 from .._core.values cimport Quant, as_post_ops, key_values
-from .tables cimport Axis, Piece, Range, ResampleArgs, Run
+from .tables cimport Axis, Piece, Range, ResampleArgs, Run, Tap
 
 from .._core import cpu, kernels
 from .._core.dtypes import S16, S32
@@ -46,7 +46,8 @@ cdef struct Call:
 cdef void run_stage(const Stage* stage, const Piece* pieces, const int64_t* extents, int64_t channels,
                     ResampleArgs* args) noexcept nogil:
     """Writes a block of `extents`. The kernel takes two axes; across the width, the depth is left to this loop."""
-    cdef int64_t sheets = extents[D]
+    cdef int64_t sheet, sheets = extents[D]
+    cdef const char* src = args.src
     cdef int outer = H if stage.changes[W] else D
     args.row_table, args.rows = pieces[outer].table, extents[outer]
     args.pixel_table, args.pixels = pieces[outer + 1].table, extents[outer + 1]
@@ -58,9 +59,12 @@ cdef void run_stage(const Stage* stage, const Piece* pieces, const int64_t* exte
         and stage.dst_strides[D] == args.rows * stage.dst_strides[H]
     ):
         sheets, args.rows = 1, sheets * args.rows
-    for _ in range(sheets):
+    for sheet in range(sheets):
+        if outer == H and stage.changes[D]:  # only when copying, so each sheet has one tap
+            args.src = src + (<const Tap*>pieces[D].table)[2 * sheet + 1].offset
+        else:
+            args.src = src + sheet * stage.src_strides[D]
         stage.kernel.call(args)
-        args.src += stage.src_strides[D]
         args.output.offset += stage.dst_strides[D]
 
 
