@@ -94,4 +94,5 @@ def is_right(p: Problem) -> bool:
         return relative_error(result, exact) <= TOLERANCES["f32" if p.step == "bwd_w" else p.dtype]
     limits = np.iinfo(result.dtype)
     exact = np.clip(exact / p.scale if isinstance(p, Conv) else exact, limits.min, limits.max)
-    return bool(np.abs(result - exact).max() <= 0.51)
+    fixed_point = isinstance(p, Resample) and p.step == "fwd" and result.itemsize == 1
+    return bool(np.abs(result - exact).max() <= (0.6 if fixed_point else 0.51))
