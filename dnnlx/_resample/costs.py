@@ -31,7 +31,7 @@ class Memory(NamedTuple):
     run: float
 
 
-L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(0.9, 1.5, 0), Memory(1.6, 2.3, 80), Memory(6.5, 6.5, 200)
+L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(0.9, 1.5, 0), Memory(1.6, 2.3, 50), Memory(6.5, 6.5, 200)
 STREAMED = MAIN._replace(write=4.5, run=60)
 
 
@@ -127,6 +127,8 @@ class Costs:
             picks = (windows + 0.4 * rounds) * step.window / self.lanes
             return vectors * (picks + store) + steps * (1 + 1.4 * rounds / windows) + tails
         load += 0.6 if n % self.lanes and W in step.axes else 0  # vectors straddle lines
+        if self.machine.isa == "portable" and len(step.axes) > 1:  # it carries nothing, and converts at every tap
+            return 2 * vectors * (math.prod(self.taps[axis] for axis in step.axes) * load + store)
         if step.carried:
             loads = self.taps[H] * min(self.taps[W], before[W] / after[W])
             return vectors * (loads * load + 0.25 * self.taps[W] + store) + steps * (1.5 + loads + self.taps[W]) + tails

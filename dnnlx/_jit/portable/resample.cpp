@@ -64,15 +64,20 @@ void blend_pixel(const ResampleArgs& args, const ResampleSpec& s, int64_t row, i
     output.offset += pixel * s.dst_pixel_stride;
     for (int64_t column = 0; column < args.n; column += RUN) {
         const int n = run_length(column, args.n);
-        Lanes sums, converted;
+        Lanes sums, over_rows, converted;
+        const auto add = [&](Lanes& to, Sum weight, const Sum* values) {
+            if (!s.weighted) return void(std::copy_n(values, n, to.as<Sum>()));
+            for (int j = 0; j < n; ++j) to.as<Sum>()[j] = to.as<Sum>()[j] + weight * values[j];
+        };
+        const bool both = s.weighted && s.row_taps && s.pixel_taps;  // fixed point cannot afford a product of weights
         std::fill_n(sums.as<Sum>(), n, 0);
-        for_taps<Sum>(args.row_table, s.row_taps, s.src_row_stride, row, [&](int64_t r, Sum a) {
-            for_taps<Sum>(args.pixel_table, s.pixel_taps, s.src_pixel_stride, pixel, [&](int64_t t, Sum b) {
+        for_taps<Sum>(args.pixel_table, s.pixel_taps, s.src_pixel_stride, pixel, [&](int64_t t, Sum b) {
+            if (both) std::fill_n(over_rows.as<Sum>(), n, 0);
+            for_taps<Sum>(args.row_table, s.row_taps, s.src_row_stride, row, [&](int64_t r, Sum a) {
                 const Sum* values = read<Sum>(s, args.src + r + t + column * size_of(s.src_type), n, converted);
-                if (!s.weighted) return void(std::copy_n(values, n, sums.as<Sum>()));
-                const Sum weight = !s.pixel_taps ? a : !s.row_taps ? b : a * b;
-                for (int j = 0; j < n; ++j) sums.as<Sum>()[j] = sums.as<Sum>()[j] + weight * values[j];
+                add(both ? over_rows : sums, s.row_taps ? a : b, values);
             });
+            if (both) add(sums, b, over_rows.as<Sum>());
         });
         end<Sum>(s, output, row, column, sums, n);
     }
