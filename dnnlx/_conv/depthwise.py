@@ -67,39 +67,26 @@ def _vector_cycles(r: Request, axis: int, rows: int, unaligned: bool) -> float:
     return cycles
 
 
-def _across_channels(r: Request, base: Window) -> Iterator[Plan]:
-    p = r.problem
-    per_vector = _vector_cycles(r, 2, p.extent[3], False)
-    slides = all(phase.kernel[2] <= MOST_UNROLLED for phase in p.phases)
-    for padded in (False, True):
-        if padded != p.pads() and (padded or p.padding_mode != "zeros" or not slides):
-            continue
-        as_it_lies = not padded and p.src.channels_last
-        channels = (
-            p.dst.channels if as_it_lies and p.dst.channels_last else even_part(p.dst.channels, 2 * r.lanes, r.lanes)
-        )
-        channels = min(channels, p.dst.channels)
-        vectors = ceil_div(channels, r.lanes)
-        pixels = r.task_pixels(ceil_div(p.dst.channels, r.lanes) * per_vector) * (p.dst.channels // channels)
-        if channels < p.dst.channels or not as_it_lies or not p.dst.channels_last:
-            pixels = min(
-                max(pixels, 1024), r.machine.l2_bytes // 8 // (channels * 4 * math.prod(p.stride + p.interleave))
-            )
-        box = r.fit(max(pixels, min(p.extent[3], 64)))
-        if box[3] < p.extent[3] and not padded and max(max(p.overhang(f, 2)) for f in p.phases) > box[3] * p.stride[2]:
-            continue  # only the first box and the last two may meet padding
-        window = (
-            base
-            if as_it_lies
-            else staging.staged(base, box, _staged_dtype(r), channels, False, padded, len(p.phases) == 1)
-        )
-        tile = r.tile(box, channels, False)
-        parts = ceil_div(p.dst.channels, channels)
-        cycles = parts * r.boxes(box) * math.prod(box[:3]) * (box[3] * vectors * per_vector + CALL * len(p.phases))
-        cycles += r.moving_cycles(box, window, tile, parts)
-        yield Plan(
-            "depthwise", cycles, box, window, tile, p.oc, channels // p.oc, _core, Detail(2), streams=r.streams(tile)
-        )
+def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
+    p, total = r.problem, r.problem.dst.channels
+    as_it_lies = not padded and (p.src.channels_last or p.src.blocked)
+    whole_pixels = as_it_lies and p.src.channels_last and p.dst.channels_last
+    channels = total if whole_pixels else p.src.block if p.src.blocked else even_part(total, 2 * r.lanes, r.lanes)
+    channels = min(channels, total)
+    per_vector, parts = _vector_cycles(r, 2, p.extent[3], False), ceil_div(total, channels)
+    pixels = r.task_pixels(ceil_div(total, r.lanes) * per_vector) * (total // channels)
+    if not whole_pixels:
+        pixels = min(max(pixels, 1024), r.machine.l2_bytes // 32 // (channels * math.prod(p.stride + p.interleave)))
+    box = r.fit(max(pixels, min(p.extent[3], 64)))
+    if box[3] < p.extent[3] and not padded and max(max(p.overhang(f, 2)) for f in p.phases) > box[3] * p.stride[2]:
+        return None  # only the first box and the last two may meet padding
+    strips = len(p.phases) == 1
+    window = base if as_it_lies else staging.staged(base, box, _staged_dtype(r), channels, False, padded, strips)
+    tile = r.tile(box, channels, False)
+    row = box[3] * ceil_div(channels, r.lanes) * per_vector + CALL * len(p.phases)
+    cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + r.moving_cycles(box, window, tile, parts)
+    per_task = channels // p.oc
+    return Plan("depthwise", cycles, box, window, tile, p.oc, per_task, _core, Detail(2), streams=r.streams(tile))
 
 
 def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
@@ -129,7 +116,11 @@ def candidates(r: Request) -> Iterator[Plan]:
     if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding or r.box:
         return
     base = staging.in_place(p)
-    yield from _across_channels(r, base)
+    slides = all(phase.kernel[2] <= MOST_UNROLLED for phase in p.phases)
+    if not p.pads() or (p.padding_mode == "zeros" and slides):
+        yield from filter(None, [_across_channels(r, base, False)])
+    if p.pads():
+        yield from filter(None, [_across_channels(r, base, True)])
     if p.ic > 1:
         return
     yield _along_rows(r, base, False)

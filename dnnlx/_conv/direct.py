@@ -97,6 +97,7 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
         window = base
         if padded or not as_it_lies:
             window = staging.staged(base, box, dot.a_dtype, p.ic * groups, False, padded, phases == 1)
+            window = staging.in_pairs(window) if dot == Dot.BF16 and p.ic % 2 else window
         skips_columns = not padded and p.pads(2)
         merged = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not skips_columns
         merged &= window.staged or p.ic % dot.group == 0
@@ -160,7 +161,9 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
 
 def _dot(r: Request) -> Dot:
     wide = r.weight_zero_point is not None or r.src_zero_point == Spread.PER_COLUMN
-    return choose_dot(r.machine, r.problem.src.dtype, r.w_dtype, r.sums, r.problem.ic, r.fpmath, wide)
+    p = r.problem
+    staged_channels = round_up(p.ic, 2) if p.groups == 1 and p.ic > 1 else p.ic
+    return choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, staged_channels, r.fpmath, wide)
 
 
 def least_cycles(r: Request) -> float:

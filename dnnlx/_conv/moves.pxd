@@ -52,7 +52,7 @@ cdef class Source:
     cdef int64_t reach[3]
     cdef int64_t strip[3]
     cdef int mode
-    cdef bint staged, padded
+    cdef bint staged, padded, spare_channel
 
     cdef const char* origin(self, const char* src, const Box* box, int64_t channel, const char* buffer) noexcept nogil
     cdef void stage(

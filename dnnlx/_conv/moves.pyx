@@ -111,7 +111,7 @@ cdef class Source:
         self.src_size, self.size = src.dtype.itemsize, window.image.dtype.itemsize
         self.stride, self.dilation, self.before = window.stride, window.dilation, window.before
         self.reach, self.strip, self.mode = window.reach, window.strip, PADDING_MODES.index(padding_mode)
-        self.staged, self.padded = window.staged, window.padded
+        self.staged, self.padded, self.spare_channel = window.staged, window.padded, window.spare_channel
         self.x_phases, self.phase_stride = window.x_phases, window.phase_stride
         if window.staged:
             self.mover = Mover(staging.source_move(src, window, by_channel), store)
@@ -119,9 +119,10 @@ cdef class Source:
 
     cdef const char* origin(self, const char* src, const Box* box, int64_t channel, const char* buffer) noexcept nogil:
         """The address of the window's first pixel at `channel`. Unless it is padded, that may lie outside."""
-        cdef int64_t offset = 0 if self.staged else box.first[0] * self.image.axes[0] + channel * self.image.channel
+        cdef int64_t offset = 0 if self.staged else box.first[0] * self.image.axes[0]
         cdef int64_t start
         cdef int axis
+        offset += 0 if self.staged else channel_offset(&self.image, channel)
         for axis in range(0 if self.padded else 3):
             start = box.first[1 + axis] * self.stride[axis] - self.before[axis]
             offset += (min(start, 0) if self.staged else start) * self.buffer.axes[1 + axis]
@@ -137,6 +138,8 @@ cdef class Source:
         cdef const char* pixel
         if self.padded and self.mode == ZEROS and needs_clearing(self, box, held):
             memset(buffer, zero_byte, self.nbytes)
+        elif self.spare_channel and held.key == 0:
+            memset(buffer, 0, self.nbytes)
         z = Run(0, 0, 0, False)
         while next_run(self, box, 0, &z):
             y = Run(0, 0, 0, False)
@@ -224,7 +227,7 @@ cdef class Sink:
 
     cdef int64_t offset(self, const Box* box, int64_t channel) noexcept nogil:
         """Of the box's first output in the result."""
-        cdef int64_t offset = box.first[0] * self.image.axes[0] + channel * self.image.channel
+        cdef int64_t offset = box.first[0] * self.image.axes[0] + channel_offset(&self.image, channel)
         cdef int axis
         for axis in range(3):
             offset += box.first[1 + axis] * self.interleave[axis] * self.image.axes[1 + axis]

@@ -79,6 +79,8 @@ class Request(NamedTuple):
         """The result itself if cores can write it as it lies, unless they are to work `apart` from it."""
         p = self.problem
         fits = p.dst.planar and p.interleave[2] == 1 and not p.dst.blocked if planar else p.dst.channels_last
+        if p.dst.blocked and not planar:  # each task has one block to itself
+            fits = channels == p.dst.block and (p.groups == 1 or channels % p.oc == 0)
         if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (self.sums == F64):
             return Tile(p.dst, False, p.interleave)
         return staging.tile(p, box, self.sums, channels, planar)
@@ -87,7 +89,7 @@ class Request(NamedTuple):
         """Whether to store past the caches: for light sums over tensors that no cache would hold."""
         p = self.problem
         large = sum(i.n * i.channels * math.prod(i.size) * i.dtype.itemsize for i in (p.src, p.dst)) > LARGER_THAN_CACHE
-        whole_lines = p.dst.dtype == self.sums and p.dst.channels * self.sums.itemsize % 64 == 0 and self.aligned
+        whole_lines = p.dst.dtype == self.sums and p.dst.block * self.sums.itemsize % 64 == 0 and self.aligned
         return large and whole_lines and p.taps * p.ic <= 32 and not tile.staged and not self.epilogue.needs_out
 
     def moving_cycles(self, box: Box, window: Window, tile: Tile, stagings: float) -> float:

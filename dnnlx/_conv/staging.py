@@ -53,6 +53,7 @@ class Window(NamedTuple):
     reach: Triple  # the extent that one output needs
     strip: Triple = (0, 0, 0)
     x_phases: int = 1
+    spare_channel: bool = False  # a zero follows each pixel's channels
 
     @property
     def steps(self) -> Box:
@@ -96,6 +97,13 @@ def staged(base: Window, box: Box, dtype: DType, channels: int, planar: bool, pa
     pitch = x_phases * (round_up(pitch, 64 // dtype.itemsize) if pitch > 16 else pitch)
     image = buffer(dtype, channels, (box[0], extent[0], extent[1], extent[2]), planar, pitch)
     return base._replace(image=image, staged=True, padded=padded, strip=triple(tuple(strip)), x_phases=x_phases)
+
+
+def in_pairs(window: Window) -> Window:
+    """A staged channels-last window with a zero after an odd count of channels, for products of bfloat16 pairs."""
+    old = window.image
+    wider = buffer(old.dtype, old.channels + 1, (old.n, *old.size), False)
+    return window._replace(image=wider._replace(channels=old.channels), spare_channel=True)
 
 
 class Tile(NamedTuple):

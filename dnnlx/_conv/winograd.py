@@ -20,7 +20,7 @@ from .toom_cook import POINTS, Filter, Matrix, Step, minimal_filter, transform_a
 from .winograd_core import WinogradCore
 
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
-MOST_SCRATCH = 6 << 20  # bytes
+MOST_SCRATCH = 8 << 20  # bytes
 MOST_POINTS = 512  # in a tile
 # On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
 # one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
