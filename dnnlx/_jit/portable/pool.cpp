@@ -50,7 +50,7 @@ class Reduction {
             for (int j = 0; j < n; ++j) sums[first + j] += x[j];
         } else {
             Lane* best = maxima + first;
-            for (int j = 0; j < n; ++j) best[j] = (x[j] > best[j]) | (x[j] != x[j]) ? x[j] : best[j];
+            for (int j = 0; j < n; ++j) best[j] = ((x[j] > best[j]) | (x[j] != x[j])) ? x[j] : best[j];
         }
     }
 
