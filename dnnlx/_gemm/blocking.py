@@ -10,6 +10,7 @@ from .._core.panels import ceil_div, even_part, round_up
 
 WIDEST_TILE = 4  # vectors
 LATENCY = 4  # of a dot instruction: fewer than 8 sums in a tile leave the units idle
+LOAD_CYCLES = 0.6  # two a cycle, less what stores and split cache lines take
 LONGEST_RUN = 1024  # steps added one after another; a longer sum has two levels, which keeps it accurate
 MOST_TERMS = 128  # in one kernel call; as in driver.pxd
 FOLD_SUMS = 12  # about as many as a folded tile holds
@@ -69,10 +70,10 @@ class Blocks(NamedTuple):
     cycles: float  # of all tasks
 
 
-def _panel_cycles(m: int, most_rows: int, vectors: int, b_loads: int) -> float:
+def _panel_cycles(m: int, most_rows: int, vectors: float, b_loads: int) -> float:
     tiles = ceil_div(m, most_rows)
     loads = m / tiles + b_loads
-    return tiles * (max(m / tiles * vectors / 2, loads / 2, LATENCY) + loads / 32) if vectors else 0
+    return tiles * (max(m / tiles * vectors / 2, loads * LOAD_CYCLES, LATENCY) + loads / 32) if vectors else 0
 
 
 def _last_columns(n: int, lanes: int) -> int:
@@ -94,7 +95,8 @@ def step_cycles(m: int, n: int, tile: Tile, lanes: int) -> float:
     folded = tile.folded if tile.folds(n, lanes) else 0
     panels, rest = divmod(n - folded, tile.columns)
     wide, narrow = tile.columns // lanes, ceil_div(rest, lanes)
-    cycles = panels * _panel_cycles(m, tile.rows, wide, wide) + _panel_cycles(m, tile.rows, narrow, narrow)
+    shared = 0.5 * (narrow > 1 and m > 1 and (rest - 1) % lanes < lanes // 2)  # two rows to a half-empty vector
+    cycles = panels * _panel_cycles(m, tile.rows, wide, wide) + _panel_cycles(m, tile.rows, narrow - shared, narrow)
     return cycles + _fold_cycles(m, folded, tile, lanes) / tile.fold
 
 

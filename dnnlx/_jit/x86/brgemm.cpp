@@ -34,6 +34,7 @@ class BrgemmGenerator : public Generator {
 
     // All rows of one tile's width of columns.
     void panel(int columns) {
+        pairs_rows = columns > vec.lanes && (columns - 1) % vec.lanes < vec.lanes / 2;
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
         for_row_tiles(s.m, arg(offsetof(BrgemmArgs, m)), fold ? fold->most_rows() : s.tile_rows, [&](int rows) {
@@ -42,7 +43,10 @@ class BrgemmGenerator : public Generator {
                 Epilogue(*this, vec, s.epilogue, offsetof(BrgemmArgs, output), row, column).prefetch(rows, columns);
             }
             const Tile acc = fold ? fold->take_tile(rows) : vec.take_tile(rows, columns);
+            if (pairs_rows) vec.prepare_halves();
             reduce_batch(acc);
+            for (int m = 1; pairs_rows && m < rows; m += 2)
+                vec.repeat_half(acc(m, acc.vectors - 1), acc(m - 1, acc.vectors - 1), true);
             const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume),
                                 offsetof(BrgemmArgs, suspend), offsetof(BrgemmArgs, output)};
             end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
@@ -134,14 +138,30 @@ class BrgemmGenerator : public Generator {
             return;
         }
         const Reg a = reg();
-        for (int m = 0; m < acc.rows; ++m) {
+        const int paired = pairs_rows ? acc.rows / 2 * 2 : 0;
+        if (paired) vec.repeat_half(b.back(), b.back(), false);
+        for (int m = 0; m < paired; m += 2) multiply_pair(acc, m, a, a_k + m * s.a_row_stride, b);
+        for (int m = paired; m < acc.rows; ++m) {
             vec.broadcast_bits(a, a_k + m * s.a_row_stride);
             for (int v = 0; v < acc.vectors; ++v) vec.dot(s.dot, acc(m, v), a, b[v]);
         }
     }
 
+    // Rows m and m + 1 share their last vector, half each; the register that this frees holds the second row's A.
+    void multiply_pair(const Tile& acc, int m, const Reg& a, const RegExp& a_m, const std::vector<Reg>& b) {
+        const int last = acc.vectors - 1;
+        const Reg factors[] = {a, acc(m + 1, last)};
+        for (int i = 0; i < 2; ++i) {
+            vec.broadcast_bits(factors[i], a_m + i * s.a_row_stride);
+            for (int v = 0; v < last; ++v) vec.dot(s.dot, acc(m + i, v), factors[i], b[v]);
+        }
+        vec.take_high_half(a, factors[1]);
+        vec.dot(s.dot, acc(m, last), a, b[last]);
+    }
+
     const BrgemmSpec& s;
     Vec vec;
+    bool pairs_rows = false;   // the panel's last vector is at most half full
     std::optional<Fold> fold;  // while the last columns are emitted
     const Gpr a_rows = gpr(), b_panel = gpr(), ahead = gpr();
     const Address row = variable(), column = variable();

@@ -267,6 +267,20 @@ void Vec::shuffle(const Reg& to, const Reg& from, const std::function<int(int)>&
     permute(to, from, sources);
 }
 
+void Vec::repeat_half(const Reg& to, const Reg& from, bool high) {
+    evex ? g.vshuff32x4(to, from, from, high ? 0xee : 0x44) : g.vperm2f128(to, from, from, high ? 0x11 : 0x00);
+}
+
+void Vec::prepare_halves() {
+    if (!evex) return;
+    g.mov(g.spare, 0xff00);
+    g.kmovw(g.k2, g.spare.cvt32());
+}
+
+void Vec::take_high_half(const Reg& to, const Reg& from) {
+    evex ? g.vblendmps(to | g.k2, to, from) : g.vblendps(to, to, from, 0xf0);
+}
+
 Vec::Picks Vec::take_picks(const RegExp& bytes) {
     const Picks picks{g.reg(), evex ? Reg() : g.reg()};
     g.vpmovsxbd(picks.words, g.ptr[bytes]);

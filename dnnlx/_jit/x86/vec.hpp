@@ -91,6 +91,9 @@ class Vec {
     // to[i] = from[sources[i]] where that index is not negative; other lanes keep their value.
     void permute(const Reg& to, const Reg& from, const std::vector<int>& sources);
     void shuffle(const Reg& to, const Reg& from, const std::function<int(int)>& source_of_lane);
+    void repeat_half(const Reg& to, const Reg& from, bool high);
+    void prepare_halves();  // for take_high_half; valid until the next select, permute or store
+    void take_high_half(const Reg& to, const Reg& from);
     // A permutation known at run time: a byte for each 32 bits, 128 + the word to take, or else below 128 for a zero.
     struct Picks {
         Reg words, present;
