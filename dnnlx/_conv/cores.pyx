@@ -94,12 +94,14 @@ cdef class DirectCore(Core):
     cdef Kernel whole, last  # the last panel or, along rows, the last box may be narrower
     cdef bint along_rows, stacks  # a kernel that stacks does all the rows of a plane
     cdef int64_t steps, slice_steps, chunk_taps, src_k_bytes, partial_row_bytes, partial_stride
+    cdef int64_t row_share  # of a box that one call does, in 65536ths
 
     def finish(self, kernels, spec, along_rows, chunks, src_k_bytes, partial_row_bytes):
         self.whole, self.last = kernels
         self.steps, self.slice_steps, self.chunk_taps = chunks
         self.along_rows, self.stacks, self.partial_stride = along_rows, spec.dst_stack_stride != 0, spec.partial_stride
         self.src_k_bytes, self.partial_row_bytes = src_k_bytes, partial_row_bytes
+        self.row_share = 65536 // (self.box[0] * self.box[1] * (1 if self.stacks else self.box[2]))
         return self
 
     cdef bint run(self, const Work* work) noexcept nogil:
@@ -140,6 +142,10 @@ cdef class DirectCore(Core):
         cdef Taps taps
         args.k, args.stack, args.output = chunk.steps, work.box.count[2], work.output
         args.output.row = args.output.column = work.output.column + chunk.channel
+        # The rows share the fetching of the weights that follow these: in a network, they are seldom in a cache.
+        cdef int64_t chunk_bytes = chunk.taps * chunk.steps * self.packer.step_bytes
+        cdef int64_t row_share = self.row_share * chunk_bytes >> 16
+        args.prefetch = chunk.weights + chunk.first_tap * self.packer.point_bytes + chunk_bytes
         for n in range(work.box.count[0]):
             for z in range(work.box.count[1]):
                 find_taps(self, 0, work.box.first[1] + z, &taps)
@@ -167,6 +173,7 @@ cdef class DirectCore(Core):
                         chunk.kernel.call(&args)
                         x += width
                     partial += self.partial_row_bytes
+                    args.prefetch += row_share
 
 
 @cython.final

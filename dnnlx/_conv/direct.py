@@ -231,6 +231,9 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
         partial_stride=partial_stride,
         prefetch_dst=not tile.staged and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
     )
+    if not along_rows and panels.nbytes > r.machine.l2_bytes // 8:
+        tiles = math.prod(plan.box[:3]) * ceil_div(rows, common.tile_rows)
+        common = common._replace(prefetch_lines=min(ceil_div(4 * panels.step_bytes // 64, tiles), 8))
     skips_rows = _skips_rows(r, window, plan.compensated, plan.box) and not along_rows
     if not chunked and not (skips_rows and p.pads(1, 2)) and plan.box[2] > 1:
         input_step = {"b_stack_stride" if along_rows else "a_stack_stride": window.steps[2] * size}

@@ -53,8 +53,8 @@ class Request(NamedTuple):
         return Panels(self.w_dtype, dtype, group, width=width, zero_point=self.weight_zero_point, **form)
 
     def packing_cycles(self, packed_bytes: float) -> float:
-        """Making the weights, if each call must, and the wait for those that come from beyond the L2 cache."""
-        return packed_bytes * (0.08 * self.fresh_weights + 0.02 * (packed_bytes > self.machine.l2_bytes))
+        """Making the weights, if each call must, and the wait for large ones, which a network finds in no cache."""
+        return packed_bytes * (0.06 * self.fresh_weights + 0.06 * (packed_bytes > self.machine.l2_bytes))
 
     def task_pixels(self, cycles_per_pixel: float) -> int:
         """The pixels of a task that is small enough to share the job out well, and large enough to be worth it."""

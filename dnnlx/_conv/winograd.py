@@ -95,7 +95,7 @@ def _tile_sizes(r: Request) -> Iterator[Sizes]:
         return
     kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
     budget = math.inf if integer else _error_budget(r, SLICES[-1])
-    streaming = 28 if r.fresh_weights else 5  # tiles whose arithmetic takes as long as their weights
+    streaming = 28 if r.fresh_weights else 9  # tiles whose arithmetic takes as long as their weights
     for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
         if z[0] * y[0] * x[0] > 1 and z[3] * y[3] * x[3] <= budget and points <= MOST_POINTS:
@@ -243,7 +243,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     v_point, m_point = ((ceil_div(tiles * row, 16) | 1) * 16 for row in (v_row, plan.panel))
     slice_steps = steps if dot.group > 1 else _slice(r, filters)
     tall = tile_rows(r.machine, dot, vectors)
-    streams = panels.nbytes > r.machine.l2_bytes // 2
+    streams = panels.nbytes > r.machine.l2_bytes // 8
     multiply = BrgemmSpec(
         dot,
         m=0,
