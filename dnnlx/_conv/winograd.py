@@ -122,6 +122,16 @@ def _sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
     return exact.SmallSums(shape, 1 if p.transposed else 2, limit)
 
 
+def _summed_planes(r: Request, filters: list[Filter]) -> int:
+    """Integers cannot afford a third transformed axis; its taps are then the batch of each product."""
+    return filters[0].products if r.sums == S32 and filters[0].size == 1 else 1
+
+
+def _product_filters(r: Request, filters: list[Filter]) -> list[Filter]:
+    """The filters as the output transform sees them."""
+    return [minimal_filter(1, 1, 1), *filters[1:]] if _summed_planes(r, filters) > 1 else filters
+
+
 def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int) -> Box:
     """Transformed tiles should stay in L2 beside the weights; weights that cannot stay need many tiles to pay."""
     p, l2, outputs = r.problem, r.machine.l2_bytes, math.prod(sizes)
@@ -149,8 +159,10 @@ def _tile_cycles(r: Request, filters: list[Filter], panel: int) -> float:
     """Both transforms of one tile, for all of a group's channels."""
     p, group = r.problem, _dot(r).group
     ins, products = [len(f.inputs[0]) for f in filters], [f.products for f in filters]
-    forward = ceil_div(p.ic // group, r.lanes) * math.sqrt(group) * transform_cycles(ins, products)
-    back = ceil_div(p.oc, r.lanes) * transform_cycles(products, [f.size for f in filters])
+    forward = ceil_div(p.ic // group, r.lanes) * transform_cycles(ins, products)
+    back = ceil_div(p.oc, r.lanes) * transform_cycles(
+        [f.products for f in _product_filters(r, filters)], [f.size for f in filters]
+    )
     return forward + back + 3 * math.prod(ins) + (2 + ceil_div(p.oc, panel)) * CALL
 
 
@@ -169,9 +181,12 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     ):
         return None
 
+    planes = _summed_planes(r, filters[0])
+
     def product_cycles(vectors: int) -> float:
         whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
-        return sum(n * r.gemm_cycles(dot, tiles, v, steps, 2) for n, v in ((whole, vectors), (1, rest)) if v)
+        panels = ((whole, vectors), (1, rest))
+        return sum(n * r.gemm_cycles(dot, tiles, v, steps * planes, 2) for n, v in panels if v) / planes
 
     vectors = min(range(widest, 0, -1), key=product_cycles)
     panel = vectors * r.lanes
@@ -241,6 +256,8 @@ def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     # V[point][tile][ic] and M[point][tile][panel]; an odd number of cache lines between points spreads them over L1.
     v_row = round_up(steps, 16) + (16 if steps % 256 == 0 else 0)
     v_point, m_point = ((ceil_div(tiles * row, 16) | 1) * 16 for row in (v_row, plan.panel))
+    planes = _summed_planes(r, filters)
+    points = len(weight_offsets) // planes
     slice_steps = steps if dot.group > 1 else _slice(r, filters)
     tall = tile_rows(r.machine, dot, vectors)
     streams = panels.nbytes > r.machine.l2_bytes // 8
@@ -257,15 +274,20 @@ def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         b_tile_stride=0,
         epilogue=plain_store(r.sums, r.sums, plan.panel),
         b_padded=True,
+        a_batch_stride=4 * v_point * points,
+        b_batch_stride=panels.panel_bytes // planes,
         partial_stride=4 * plan.panel if slice_steps < steps else 0,
         prefetch_lines=ceil_div(4 * panels.step_bytes // 64, ceil_div(tiles, tall)) if streams else 0,
     )
     widths = (round_up(n, r.lanes) for n in (min(p.oc, plan.panel), p.oc % plan.panel or plan.panel))
-    specs = (_output_transform(r, plan, filters, m_point), *(multiply._replace(n=n) for n in widths))
+    specs = (
+        _output_transform(r, plan, _product_filters(r, filters), m_point),
+        *(multiply._replace(n=n) for n in widths),
+    )
     return WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0).finish(
         Tiler(p, plan.window, phase, sizes, kernels.make(_input_transform(r, plan, filters, v_point))),
         list(map(kernels.make, specs)),
-        weight_offsets,
+        weight_offsets[:points],
         (4 * v_row, 4 * v_point, 4 * m_point),
-        (steps, slice_steps),
+        (planes, steps, slice_steps),
     )

@@ -15,15 +15,16 @@ cdef class WinogradCore(Core):
     cdef Tiler tiler
     cdef Kernel back, whole, last
     cdef vector[int64_t] weight_offsets  # of each point
-    cdef int64_t v_row, v_point, m_point, steps, slice_steps, v_at, m_at
+    cdef int64_t v_row, v_point, m_point, planes, steps, slice_steps, v_at, m_at
 
     def finish(self, Tiler tiler, kernels, weight_offsets, strides, steps):
-        self.tiler, self.weight_offsets, (self.steps, self.slice_steps) = tiler, weight_offsets, steps
+        self.tiler, self.weight_offsets = tiler, weight_offsets
+        self.planes, self.steps, self.slice_steps = steps
         self.back, self.whole, self.last = kernels
         self.v_row, self.v_point, self.m_point = strides
         # The scratch holds the count of tiles in V (0 if the guard refused one), a table of offsets, V and M.
         self.v_at = 64 + (8 * tiler.inputs[0] * tiler.inputs[1] * tiler.inputs[2] + 63) // 64 * 64
-        self.m_at = self.v_at + len(weight_offsets) * self.v_point
+        self.m_at = self.v_at + self.planes * len(weight_offsets) * self.v_point
         self.scratch_bytes, self.keeps_scratch = self.m_at + len(weight_offsets) * self.m_point, True
         return self
 
@@ -55,7 +56,7 @@ cdef class WinogradCore(Core):
         cdef int64_t points = self.weight_offsets.size(), point, k
         cdef const NativeKernel* kernel = &self.whole.native if channels == self.panel else &self.last.native
         cdef BrgemmArgs args
-        args.batch, args.m, args.suspend = 1, tiles, NULL
+        args.batch, args.m, args.suspend = self.planes, tiles, NULL
         for point in range(points):
             args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
             k = 0
