@@ -1,7 +1,7 @@
 """8-bit convolution on GPUs. The functions of `_conv` import this package when a call first needs it.
 
     calls.py      a cache look-up, then a GpuPrimitive
-    primitive.py  binds a call's arrays, keeps packed weights and launches
+    primitive.pyx binds a call's arrays, keeps packed weights and launches
     arrays.py     the arrays of each library, as forms and pointers
     describe.py   a descriptor and the forms of its arrays, as a Problem (problem.py)
     choose.py     the Plan (plan.py) with the least cost (cost.py)

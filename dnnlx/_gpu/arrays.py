@@ -158,9 +158,5 @@ def device_library(kind: type) -> Library:
     )
 
 
-def library_of(array: Any) -> Library:
-    return device_library(array.__class__) if on_gpu(array) else HOST
-
-
 def to_host(array: Any) -> np.ndarray:
-    return library_of(array).to_host(array)
+    return (device_library(array.__class__) if on_gpu(array) else HOST).to_host(array)

@@ -10,9 +10,9 @@ import numpy as np
 from .._core.epilogue import BIAS
 from .._core.primitive import observers
 from .._core.values import PostOp, Quant
-from .arrays import HOST, library_of, to_host
+from .arrays import HOST, to_host
 from .engine import KINDS, Bounded, Engine, engine_module
-from .primitive import BIAS_ARRAY, OUT, GpuPrimitive, W, X, constants
+from .primitive import GpuPrimitive, constants, look, operand_steps
 
 MOST_PRIMITIVES = 256
 primitives: Bounded[GpuPrimitive] = Bounded(MOST_PRIMITIVES)
@@ -52,7 +52,7 @@ def find_engine(device: Any, engines: dict[str, Engine]) -> Engine:
 
 
 def prepare(
-    make_desc: Callable[..., Any], arrays: list[Any], fields: list[Any], post_ops: tuple[PostOp, ...], device: Any
+    make_desc: Callable[..., Any], arrays: list[Any], fields: tuple[Any, ...], post_ops: tuple[PostOp, ...], device: Any
 ) -> GpuPrimitive:
     steps = operand_steps(post_ops)
     names = ["x", "w", "out", "bias", *(f"post_ops[{step}]" for step in steps)]
@@ -60,15 +60,11 @@ def prepare(
     engines = {names[i]: form.library.engine(form.place) for i, form in forms.items() if form.library is not HOST}
     # The descriptor sees no arrays, so the cache keeps none alive.
     descs = {i: form.desc.stored_as() for i, form in forms.items()}
-    places = {step: place for place, step in enumerate([BIAS, *steps], BIAS_ARRAY)}
+    places = {step: place for place, step in enumerate([BIAS, *steps], names.index("bias"))}
     described = with_operands(post_ops, {step: descs[places[step]] for step in steps})
-    desc = make_desc(descs[X], descs[W], bias=descs.get(BIAS_ARRAY), out=descs.get(OUT), post_ops=described)
+    x, w, out, bias = map(descs.get, range(4))
+    desc = make_desc(x, w, bias=bias, out=out, post_ops=described)
     return GpuPrimitive(desc, find_engine(device, engines), forms, places)
-
-
-def operand_steps(post_ops: tuple[PostOp, ...]) -> list[int]:
-    """The post-ops whose operand is an array."""
-    return [step for step, op in enumerate(post_ops) if op.has_operand and hasattr(op.values[0], "shape")]
 
 
 def with_operands(post_ops: tuple[PostOp, ...], operands: dict[int, Any]) -> tuple[PostOp, ...]:
@@ -89,32 +85,22 @@ def call(
     stream: Any,
 ) -> Any:
     """`arrays` is [x, w, out, bias]. `key` tells apart descriptors, options and the forms of post-ops and `quant`."""
-    for step in operand_steps(post_ops):
-        arrays.append(post_ops[step].values[0])
-    fields, pointers = [], []
-    for array in arrays:
-        field, pointer = (None, None) if array is None else library_of(array).look(array)
-        fields.append(field)
-        pointers.append(pointer)
-    full_key = key, device if device is None else str(device), *fields
+    fields, pointers = look(arrays, post_ops)
+    full_key = key, device if device is None else str(device), fields
     if (primitive := primitives.get(full_key)) is None:
         make_desc = partial(descriptor, quant=quant, **options)
         primitive = primitives.add(full_key, prepare(make_desc, arrays, fields, post_ops, device))
     stream = primitive.stream(stream, arrays)
-    if observers:
-        return observed(
-            primitive, arrays, post_ops, quant, stream, partial(primitive, arrays, pointers, post_ops, quant, stream)
-        )
-    return primitive(arrays, pointers, post_ops, quant, stream)
+    return (partial(observed, primitive) if observers else primitive.run)(arrays, pointers, post_ops, quant, stream)
 
 
 def observed(
     primitive: GpuPrimitive,
     arrays: list[Any],
+    pointers: list[Any],
     post_ops: tuple[PostOp, ...],
     quant: Quant | None,
     stream: Any,
-    run: Callable[[], Any],
 ) -> Any:
     """A call under the eyes of DNNLX_VERBOSE and verify(), which see copies in main memory."""
     results = []
@@ -125,13 +111,13 @@ def observed(
         return None if array is None else to_host(array)
 
     def run_and_fetch() -> Any:
-        results.append(run())
+        results.append(primitive.run(arrays, pointers, post_ops, quant, stream))
         return fetched(results[0])
 
     x, w, out, bias, *operands = map(fetched, arrays)
-    post_ops = with_operands(post_ops, dict(zip(operand_steps(post_ops), operands, strict=True)))
+    on_host = with_operands(post_ops, dict(zip(operand_steps(post_ops), operands, strict=True)))
     proceed = run_and_fetch
     for observer in observers:
-        proceed = partial(observer, primitive, (x, w), bias, post_ops, quant, out, proceed)
+        proceed = partial(observer, primitive, (x, w), bias, on_host, quant, out, proceed)
     proceed()
     return results[0]

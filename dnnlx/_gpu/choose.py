@@ -31,7 +31,7 @@ MOST_UNROLLED_LOADS = 256
 
 def depthwise_plans(problem: Problem, target: Target) -> Iterator[Plan]:
     _, h, w = problem.axes
-    heights, widths = (range(1, min(axis.grid, 8) + 1) if axis.span == axis.taps else [1] for axis in (h, w))
+    heights, widths = (range(1, min(axis.grid, 8) + 1) if axis.adjacent else [1] for axis in (h, w))
     for tile in product(heights, widths):
         plan = Plan(problem, target, "depthwise", merge=problem.groups, bk=4, tile=tile)
         if prod(tile) <= 32 and prod(plan.window) <= MOST_UNROLLED_LOADS:

@@ -15,7 +15,7 @@ SHARED_BYTES_PER_CYCLE = 150
 CYCLES_PER_INSTRUCTION = 1.8  # of a warp that runs alone
 LOAD_CYCLES, BARRIER_CYCLES, BAND_CYCLES = 1400, 54, 170
 # Instructions of a thread: for a block, a step of the GEMM, a copy of input, a word of a patch, a row of results.
-PER_BLOCK, PER_STEP, PER_COPY, PER_WORD, PER_ROW = 120, 200, 38, 8, 28
+PER_BLOCK, PER_STEP, PER_COPY, PER_WORD, PER_ROW = 120, 120, 25, 8, 28
 
 
 class Work(NamedTuple):
@@ -40,7 +40,7 @@ def products(plan: Plan, share: float, fetched: float) -> tuple[float, float, fl
     instructions = {"dot": count / 4 + read / 3, "mma": count / 128 + read / 16, "wgmma": count / plan.bn / 4}[
         plan.unit
     ]
-    moved = read * (2 if plan.unit == "dot" else 1) + 0.7 * fetched
+    moved = read * (2 if plan.unit == "dot" else 1) + 1.5 * fetched
     return instructions / plan.threads, count / PRODUCTS_PER_CYCLE[plan.unit], moved / SHARED_BYTES_PER_CYCLE
 
 
@@ -83,4 +83,4 @@ def cost(plan: Plan) -> float:
     blocks = ceil_div(plan.blocks, plan.target.units)
     tiles, together = blocks * plan.walks, min(blocks, plan.blocks_per_unit)
     busy = blend(work.instructions * plan.threads / 128, work.multiplying, work.moving)
-    return blend(tiles * busy, tiles / together * work.alone)
+    return blend(tiles * busy, tiles / together**0.7 * work.alone)  # each further block hides less

@@ -66,7 +66,8 @@ def describe(desc: Any, x: Form, w: Form, y: Form, operands: Sequence[Form | Non
     g = desc.geometry
     ic, oc, size, out = (g.oc, g.ic, g.y_size, g.x_size) if desc.backward else (g.ic, g.oc, g.x_size, g.y_size)
     make, before = Axis.transposed if desc.backward else Axis.forward, (pair[0] for pair in g.padding)
-    axes = triple(tuple(map(make, size, out, g.kernel, g.stride, g.dilation, before)), Axis())
+    dilation = (spacing if taps > 1 else 1 for taps, spacing in zip(g.kernel, g.dilation, strict=True))
+    axes = triple(tuple(map(make, size, out, g.kernel, g.stride, dilation, before)), Axis())
     result = image(y, g.layout)
     values = tuple(operand(s, form, result, g.layout) for s, form in zip(desc.epilogue.slots, operands, strict=True))
     source, code = image(x, g.layout), Translator(desc.epilogue, values).code()

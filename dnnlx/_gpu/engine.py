@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -13,8 +14,8 @@ from .plan import Plan, Target
 
 #: Where an array starts: an address under CUDA, a (buffer, offset) pair under OpenCL.
 Pointer = Any
-#: Enqueues a kernel on a stream, with pointers and NumPy scalars as its arguments.
-Launcher = Callable[[Any, Sequence[Any]], None]
+#: Enqueues a kernel on a stream, with pointers and ctypes scalars as its arguments. Under OpenCL it returns the event.
+Launcher = Callable[[Any, Sequence[Any]], Any]
 
 
 KINDS = ("cuda", "opencl")
@@ -81,7 +82,7 @@ class Engine(ABC):
 
     @abstractmethod
     def copy(self, to: Pointer | np.ndarray, source: Pointer | np.ndarray, size: int, stream: Any) -> None:
-        """Copies bytes in stream order. It returns once a contiguous host array among the two is done with."""
+        """Copies bytes in stream order. If either end is a contiguous host array, it waits for the copy."""
 
     @abstractmethod
     def synchronize(self, stream: Any) -> None:
@@ -93,10 +94,11 @@ class Engine(ABC):
     def await_arrays(self, arrays: Sequence[Any], stream: Any) -> None:  # noqa: B027
         """Makes `stream` wait for the events that arrays carry, if this engine's do."""
 
-    def mark_written(self, array: Any, stream: Any) -> None:  # noqa: B027
-        """Gives an array the event of the work on `stream`, if this engine's arrays carry events."""
+    def mark_written(self, array: Any, event: Any) -> None:  # noqa: B027
+        """Gives an array the event of the kernel that wrote it, if this engine's arrays carry events."""
 
 
+@cache
 def engine_module(kind: str) -> ModuleType:
     """The module of "cuda" or "opencl", which has `engine(index)` and `device_names()`."""
     try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.dtypes import BF16, BYTES, F16, S32, DType, is_integer
+from .._core.dtypes import BF16, BYTES, F16, S32, U8, DType, is_integer
 from .._core.epilogue import Epilogue, Slot
 from .._core.program import Value, read, schedule
 from .problem import Code, Operand, Tensor, c_type, element
@@ -72,13 +72,22 @@ def shortened(result: Value, reciprocal: int | None) -> Value:
     return new[result]
 
 
+def for_uint8(value: Value) -> Value:
+    """Without a final ReLU or rounding, which the conversion makes anyway. That also keeps NVIDIA's assembler (13.0
+    to 13.5 at least) from folding the ReLU into the conversion, as an instruction that an H100 finds illegal."""
+    while value.op == "round" or (value.op == "max" and (value.args[0].op, value.args[0].value) == ("constant", 0)):
+        value = value.args[-1]
+    return value
+
+
 class Translator:
     """Each value is computed as seldom as it changes: what depends only on the channel is kept in a `Channel`."""
 
     def __init__(self, epilogue: Epilogue, operands: Sequence[Operand]) -> None:
         self.operands, self.dtype = operands, epilogue.dst.dtype
         reciprocal = next((i for i, slot in enumerate(epilogue.slots, 1) if is_inverted(slot, epilogue)), None)
-        self.result = shortened(epilogue.build(read(0, integer=True), first_input=1), reciprocal)
+        result = epilogue.build(read(0, integer=True), first_input=1)
+        self.result = shortened(for_uint8(result) if self.dtype == U8 else result, reciprocal)
         self.names = {value: f"v{i}" for i, value in enumerate(schedule([self.result])) if value.op != "output"}
         self.level: dict[Value, int] = {}
         for value in self.names:

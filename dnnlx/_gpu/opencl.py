@@ -4,6 +4,7 @@ import math
 import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from pyopencl.array import Array
 
 from .engine import Engine, Kernels, Launcher, Memory
 from .plan import Plan, Target
+from .problem import Tensor
 from .source import PACK_THREADS, source
 
 Pointer = tuple[Any, int]
@@ -57,13 +59,20 @@ class OpenClEngine(Engine):
                 f"{self.device.name} could not build {plan.name}; update its driver, or use another device:\n{error}"
             ) from error
 
+        types: list[Any] = [None, np.int64] * 3  # a pointer is a buffer and an offset
+        for value in plan.problem.values.values():
+            types += [None, np.int64] if isinstance(value, Tensor) else [value]
+
         def launcher(name: str, blocks: int, threads: int) -> Launcher:
             kernel, lock = cl.Kernel(program, name), threading.Lock()
+            kernel.set_scalar_arg_dtypes(types)
 
-            def launch(queue: cl.CommandQueue, arguments: Sequence[Any]) -> None:
-                flat = [part for a in arguments for part in ((a[0], np.int64(a[1])) if type(a) is tuple else (a,))]
+            def launch(queue: cl.CommandQueue, arguments: Sequence[Any]) -> cl.Event:
+                flat: list[Any] = []
+                for argument in arguments:
+                    flat += argument if type(argument) is tuple else (argument.value,)
                 with lock:  # a kernel holds its arguments until it is enqueued
-                    kernel(queue, (blocks * threads,), (threads,), *flat)
+                    return kernel(queue, (blocks * threads,), (threads,), *flat)
 
             return launch
 
@@ -86,7 +95,7 @@ class OpenClEngine(Engine):
         if isinstance(to, np.ndarray):
             cl.enqueue_copy(stream, to.ravel("K").view("u1"), source[0], src_offset=source[1])
         elif isinstance(source, np.ndarray):
-            cl.enqueue_copy(stream, to[0], source.ravel("K").view("u1"), dst_offset=to[1])
+            cl.enqueue_copy(stream, to[0], source.ravel("K").view("u1"), dst_offset=to[1]).wait()
         else:
             cl.enqueue_copy(stream, to[0], source[0], byte_count=size, src_offset=source[1], dst_offset=to[1])
 
@@ -94,24 +103,25 @@ class OpenClEngine(Engine):
         stream.finish()
 
     def await_arrays(self, arrays: Sequence[Any], stream: cl.CommandQueue) -> None:
-        if events := [event for array in arrays if isinstance(array, Array) for event in array.events]:
+        if events := [e for a in arrays if isinstance(a, Array) for e in a.events if e.command_queue != stream]:
             cl.enqueue_barrier(stream, events)
 
-    def mark_written(self, array: Array, stream: cl.CommandQueue) -> None:
-        array.add_event(cl.enqueue_marker(stream))
+    def mark_written(self, array: Array, event: cl.Event) -> None:
+        array.events[:] = [event]  # it follows the others
 
 
 @cache
 def all_devices() -> list[cl.Device]:
     """GPUs first."""
-    try:
+    devices = []
+    with suppress(cl.LogicError):  # there is no platform
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
-    except cl.LogicError as error:
-        raise RuntimeError(f"no OpenCL device was found; install your GPU's OpenCL driver ({error})") from error
     return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
 
 
 def device_names() -> list[str]:
+    if not all_devices():
+        raise RuntimeError("no OpenCL device was found; install your GPU's OpenCL driver")
     return [f"{device.name} ({device.platform.name})" for device in all_devices()]
 
 

@@ -33,7 +33,7 @@ class Axis:
 
     @classmethod
     def forward(cls, size: int, out: int, kernel: int, stride: int, dilation: int, before: int) -> "Axis":
-        return cls(size, out, kernel, dilation if kernel > 1 else 1, -before, stride if out > 1 else 1)
+        return cls(size, out, kernel, dilation, -before, stride if out > 1 else 1)
 
     @classmethod
     def transposed(cls, size: int, out: int, kernel: int, stride: int, dilation: int, before: int) -> "Axis":
@@ -66,6 +66,11 @@ class Axis:
     def span(self) -> int:
         """The length of input under one grid point."""
         return ceil_div(self.start + (self.kernel - 1) * self.dilation, self.step) - self.origin + 1
+
+    @property
+    def adjacent(self) -> bool:
+        """Whether ``offset(t)`` is ``origin + t``, beyond the last tap too."""
+        return self.dilation <= self.step
 
     @property
     def taps(self) -> int:

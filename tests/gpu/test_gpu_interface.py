@@ -91,9 +91,9 @@ def test_threads_share_a_primitive(device):
 
 
 def test_caches_are_bounded_and_cleared(device):
-    for i in range(primitive.MOST_CONSTANTS + 5):
+    for i in range(primitive.constants.most + 5):
         assert dnnlx.conv(ONE, ONE, np.array([i], "f4"), device=device).item() == i + 1
-    assert len(primitive.constants) == primitive.MOST_CONSTANTS
+    assert len(primitive.constants) == primitive.constants.most
     dnnlx.cache_clear()
     assert not primitive.constants
     assert not calls.primitives
@@ -147,9 +147,9 @@ def test_a_missing_extra_is_named_and_cpu_calls_import_none(kind, package):
 
 
 def test_a_missing_device_is_explained(device, tmp_path):
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": str(tmp_path)}
-    printed = run_python(f"from dnnlx import _gpu; print(_gpu.devices()['{device}'])", **hidden)
-    assert re.match("no .* device was found; install .* driver", printed)
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
+    printed = run_python("from dnnlx import _gpu; print(_gpu.devices())", **hidden)
+    assert re.search(f"'{device}': .no [^;]* device was found; install .* driver", printed), printed
     assert f"{device}:0" in _gpu.devices()
 
 

@@ -43,6 +43,15 @@ def test_a_strided_gradient_leaves_out_absent_taps(device, zero_point, monkeypat
     assert_same(got, dnnlx.reference.conv_backward_data(dy, w, (3, 10, 8, 64), **options))
 
 
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(1, 1, 2), (2, 2, 3), (3, 3, 2)])
+def test_a_dilated_depthwise_gradient_on_the_largest_tile(device, taps, stride, dilation, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, w = full_range(rng, (1, 6, 4), "u1"), full_range(rng, (4, 1, taps), "i1")
+    monkeypatch.setattr(primitive, "choose", lambda *problem: candidates(*problem)[-1])
+    with dnnlx.verify():
+        dnnlx.conv_transpose(x, w, stride=stride, dilation=dilation, groups=4, layout="nwc", device=device)
+
+
 UNARY = ("abs", "square", "sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "elu", "gelu", "silu", "mish")
 UNARY += ("hardsigmoid", "hardswish", "round")
 BINARY = ("add", "sub", "mul", "div", "minimum", "maximum", "prelu", "relu_backward")
@@ -50,7 +59,7 @@ BINARY += ("gt", "ge", "lt", "le", "eq", "ne")
 
 
 # Between them, the short list's post-ops use every primitive.
-POST_OPS = (*UNARY, *BINARY, "pow") if "DNNLX_GPU_CASES" in os.environ else ("sqrt", "mish", "pow", "minimum")
+POST_OPS = (*UNARY, *BINARY, "pow", "relu") if "DNNLX_GPU_CASES" in os.environ else ("sqrt", "mish", "pow", "minimum")
 
 
 @pytest.mark.parametrize("name", POST_OPS)
@@ -59,8 +68,20 @@ def test_each_post_op(device, name):
     bias = np.array([0, 0.01, np.nan, np.inf, -np.inf, 70, -70, 1e-3], "f4")
     operand = np.linspace(-2, 2, 256, dtype="f4").round(1).reshape(x.shape)
     op = getattr(post, name)(*([operand] if name in BINARY else [1.7] if name == "pow" else []))
+    conv = partial(dnnlx.conv, x, np.ones((8, 1, 1), "i1"), bias, quant=dnnlx.Quant(1 / 16), device=device)
     with dnnlx.verify():
-        dnnlx.conv(x, np.ones((8, 1, 1), "i1"), bias, quant=dnnlx.Quant(1 / 16), post_ops=op, device=device)
+        conv(post_ops=op)
+        if device == "cuda":  # the assembler can fold a ReLU into what follows
+            conv(post_ops=[post.relu(), op], dtype="u1")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+def test_relu_into_bytes(device, dtype):
+    x = np.array([[[-9, 0, 3, 127]]], "i1")
+    y = dnnlx.conv(
+        x, np.ones((4, 1, 1), "i1"), quant=dnnlx.Quant(2.5), post_ops=post.relu(), dtype=dtype, device=device
+    )
+    assert y[0].tolist() == [[0, 0, 8, np.iinfo(dtype).max]] * 4
 
 
 def test_a_transposed_axis_pairs_each_output_with_its_inputs_and_weights():
