@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpu.libraries import need
 
 import dnnlx
 
@@ -28,6 +29,8 @@ def run(tests):
 
 @pytest.mark.parametrize("page", with_examples("README.md", "docs/*.md"))
 def test_page(page):
+    if page == "docs/gpu.md":
+        need("opencl")
     text = re.sub(r"(?m)^ *```.*$", "", (ROOT / page).read_text("utf-8"))  # a fence is no part of the output above it
     run([doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, page, page, 0)])
 

@@ -57,6 +57,8 @@ def gemm_plans(problem: Problem, target: Target) -> Iterator[Plan]:
         shapes, widths, lengths, depths = GEMM_SHAPES[unit]
         for (warps_m, warps_k, pieces), bn, bk in product(shapes, widths, lengths):
             plan = Plan(problem, target, "gemm", unit, merge, warps_m, warps_k, pieces, bn, bk)
+            if warps_m > 8 and bn < 128:  # three warpgroups pay only on wide tiles
+                continue
             if bk % (warps_k * (16 if unit == "dot" else 32)) == 0 and bn < 2 * max(plan.columns, 16):
                 for stages in depths:
                     yield (streamed := replace(plan, stages=stages))

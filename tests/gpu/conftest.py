@@ -1,16 +1,6 @@
-import os
-
 import pytest
 
-from dnnlx import _gpu
-
-from .libraries import LIBRARIES
-
-
-def need(kind):
-    """Skips without such a device, unless DNNLX_TEST_DEVICES (such as "cuda,opencl") says that there is one."""
-    if reason := _gpu.devices().get(kind):
-        (pytest.fail if kind in os.environ.get("DNNLX_TEST_DEVICES", "") else pytest.skip)(reason)
+from .libraries import LIBRARIES, need
 
 
 @pytest.fixture(params=["opencl", "cuda"])

@@ -1,8 +1,18 @@
-"""Each array library's way to make an array from NumPy's, and to make a stream."""
+"""The devices that tests need, and each array library's way to make an array from NumPy's, and to make a stream."""
+
+import os
 
 import numpy as np
+import pytest
 
+from dnnlx import _gpu
 from dnnlx._gpu import engine
+
+
+def need(kind):
+    """Skips without such a device, unless DNNLX_TEST_DEVICES (such as "cuda,opencl") says that there is one."""
+    if reason := _gpu.devices().get(kind):
+        (pytest.fail if kind in os.environ.get("DNNLX_TEST_DEVICES", "") else pytest.skip)(reason)
 
 
 class PyOpenCl:

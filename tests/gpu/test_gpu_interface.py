@@ -9,7 +9,8 @@ import pytest
 from helpers import assert_same, full_range, run_python
 
 import dnnlx
-from dnnlx import Quant, _gpu, post, reference
+from dnnlx import Quant, post, reference
+from dnnlx.__main__ import main
 from dnnlx._gpu import calls, engine, primitive, source, to_host
 
 rng = np.random.default_rng(0)
@@ -150,7 +151,11 @@ def test_a_missing_device_is_explained(device, tmp_path):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
     printed = run_python("from dnnlx import _gpu; print(_gpu.devices())", **hidden)
     assert re.search(f"'{device}': .no [^;]* device was found; install .* driver", printed), printed
-    assert f"{device}:0" in _gpu.devices()
+
+
+def test_info_lists_the_device(device, capsys):
+    assert main(["info"]) == 0
+    assert re.search(rf"(?m)^{device}:0 +\w", capsys.readouterr().out)
 
 
 def test_device_arrays_give_their_own_kind_in_their_memory_order(library):
