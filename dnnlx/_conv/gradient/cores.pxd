@@ -9,6 +9,7 @@ cdef struct Work:
     Box box
     const char* x  # the windows' origins, at the first channels
     const char* dy
+    const char* sources[2]  # where x and dy themselves hold the box's first pixel
     int64_t ic, oc
     char* sums  # of the first panel, tap and input channel
     bint bias  # is to be summed too

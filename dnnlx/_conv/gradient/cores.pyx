@@ -47,6 +47,21 @@ cdef inline int64_t clip(const Tap* tap, const Box* box, int axis, int64_t* low)
     return max(min(tap.high - box.first[axis], box.count[axis]) - low[0], 0)
 
 
+cdef struct Ahead:
+    # What is left to fetch of the next box's x and dy.
+    const char* start[2]
+    int64_t left[2]
+
+
+cdef inline const char* take(Ahead* ahead, int64_t nbytes, const char* otherwise) noexcept nogil:
+    cdef int i = ahead.left[1] > ahead.left[0]
+    if ahead.left[i] <= 0:
+        return otherwise
+    ahead.start[i] += nbytes
+    ahead.left[i] -= nbytes
+    return ahead.start[i] - nbytes
+
+
 cdef class TapCore(Core):
     """Reads the windows `x` and `dy` tap by tap."""
 
@@ -68,10 +83,13 @@ cdef class DirectCore(TapCore):
     """One brgemm call for each tap and panel, whose batch is the rows of the box."""
 
     cdef int64_t run_length  # taps along x that one call covers
+    cdef int64_t ahead[2][2]  # see split.next_box
+    cdef int64_t fetched  # bytes for each pixel of a call
     cdef string one
 
-    def __init__(self, sums, box, x, dy, taps, bint folds, dot, kernels):
+    def __init__(self, sums, box, x, dy, taps, bint folds, dot, kernels, ahead, fetched):
         TapCore.__init__(self, sums, x, dy, taps, kernels)
+        self.ahead, self.fetched = ahead, fetched
         self.run_length, self.one = len(taps[2]) if folds else 1, np.ones(dot.group, dot.a_dtype).tobytes()
         self.scratch_bytes = (16 * box[0] * box[1] * box[2] + 63) // 64 * 64
 
@@ -79,12 +97,16 @@ cdef class DirectCore(TapCore):
         cdef BrgemmArgs args
         cdef size_t z, y
         cdef int64_t row = self.taps[2].size() * self.tap_size, at = 0
+        cdef Ahead ahead
+        cdef int i
+        for i in range(2):
+            ahead.start[i], ahead.left[i] = work.sources[i] + self.ahead[i][0], self.ahead[i][1]
         args.offsets, args.m = <int64_t*>work.scratch, work.ic * self.run_length
         for z in range(self.taps[0].size()):
             for y in range(self.taps[1].size()):
                 args.batch = self.list_rows(work, &self.taps[0][z], &self.taps[1][y], True)
                 if args.batch:
-                    self.multiply(work, &args, at)
+                    self.multiply(work, &args, at, &ahead)
                 at += row
         if work.bias:
             self.sum_bias(work, &args)
@@ -104,7 +126,7 @@ cdef class DirectCore(TapCore):
         return work.box.count[0] * depth * height
 
     @cython.final
-    cdef void multiply(self, const Work* work, BrgemmArgs* args, int64_t at) noexcept nogil:
+    cdef void multiply(self, const Work* work, BrgemmArgs* args, int64_t at, Ahead* ahead) noexcept nogil:
         """All taps along x."""
         cdef int64_t panel, x, low
         for panel in range(panels_of(self, work)):
@@ -113,6 +135,7 @@ cdef class DirectCore(TapCore):
                 args.a = work.x + self.taps[2][x].offset + low * self.x_steps[3]
                 args.b = work.dy + panel * self.panel * self.size + low * self.dy_steps[3]
                 args.output = adding_to(work, panel * self.panel_size + at + x * self.tap_size)
+                args.prefetch = take(ahead, args.batch * args.k * self.fetched, args.b)
                 if args.k:
                     self.products[is_narrow(self, work, panel)].call(args)
 
@@ -271,14 +294,17 @@ cdef class DepthwiseCore(TapCore):
                     y += self.sum_rows(work, &self.kernels[stretch * self.blocks * (self.bands + 1)], n, z, y)
         return True
 
-    cdef int64_t sum_rows(self, const Work* work, const NativeKernel* kernels, int64_t n, int64_t z, int64_t y) noexcept nogil:
+    cdef int64_t sum_rows(
+        self, const Work* work, const NativeKernel* kernels, int64_t n, int64_t z, int64_t y
+    ) noexcept nogil:
         """Returns how many rows it took."""
         cdef int64_t height = self.taps[1].size(), low = height, high = 0, row = work.box.first[2] + y
         cdef int64_t k, band, bands, block
         cdef const char* x = work.x + dot(self.x_steps, n, z, y)
         cdef const Tap* tap
         cdef CorrelateArgs args
-        args.rows, args.n, args.b = min(self.most_rows, work.box.count[2] - y), work.oc, work.dy + dot(self.dy_steps, n, z, y)
+        args.rows, args.n = min(self.most_rows, work.box.count[2] - y), work.oc
+        args.b = work.dy + dot(self.dy_steps, n, z, y)
         for k in range(height):
             tap = &self.taps[1][k]
             if tap.low <= row < tap.high:

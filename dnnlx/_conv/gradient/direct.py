@@ -18,6 +18,7 @@ from .cores import DirectCore, PairedCore, Pairer
 from .split import Part, Plan, Sums, dy_problem
 
 LONGEST_SUM = 1024  # pixels in one accumulator
+MOST_PREFETCHES = 4  # cache lines for every 4 pixels of a tile
 
 
 class Detail(NamedTuple):
@@ -66,7 +67,7 @@ def plan_for(r: Request, sums: Sums, part: Part, box: Box, detail: Detail) -> Pl
     call = r.gemm_cycles(dot, part.ic * run, vectors, pixels + rows / 2, 1.2) + 2 * part.ic * run * vectors
     cycles = sums.taps / run * (call * part.oc(sums) / sums.widths[0] + 3 * rows + CALL) * part.groups
     for q, window, c in zip((p, dy_problem(p)), (x, dy), channels, strict=True):
-        cycles += split.fetch_cycles(r, q, box, window, c)
+        cycles += split.fetch_cycles(r, q, box, window, c, prefetched=split.next_box(q, box, c)[1] > 0)
         if dot == Dot.BF16:
             image = _paired(q, count, c).image
             calls = 1 if c == window.image.channels and part.groups == 1 else image.size[2] * part.groups
@@ -145,7 +146,13 @@ def _core(r: Request, plan: Plan) -> DirectCore:
         b_padded=dy.staged,
         offsets=True,
     )
+    sides = zip((p, dy_problem(p)), plan.part.channels(sums), strict=True)
+    ahead = [split.next_box(q, plan.box, channels) for q, channels in sides]
+    row_tiles = ceil_div(plan.part.ic * (len(taps[2]) if folds else 1), multiply.tile_rows)
+    calls = plan.part.panels * p.taps // (len(taps[2]) if folds else 1)
+    wanted = sum(nbytes for _, nbytes in ahead) / (16 * row_tiles * calls * math.prod(box))
+    multiply = multiply._replace(prefetch_lines=min(math.ceil(wanted), MOST_PREFETCHES))
     specs = [multiply._replace(n=width) for width in sums.widths]
     specs += [sums.column_sum(dot, width, multiply.b_k_stride, True) for width in sums.widths]
-    arguments = (sums, box, x, dy, taps, folds, dot, list(map(kernels.make, specs)))
+    arguments = (sums, box, x, dy, taps, folds, dot, list(map(kernels.make, specs)), ahead, 16 * row_tiles * multiply.prefetch_lines)
     return PairedCore(*arguments).pairing(axis, *pairers, transposer) if dot == Dot.BF16 else DirectCore(*arguments)

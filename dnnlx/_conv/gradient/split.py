@@ -1,6 +1,7 @@
 """How the sums are laid out and shared among tasks, whichever algorithm fills them."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ from ..staging import Window
 SLICE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 SLICES_BYTES = 32 << 20  # for all copies of the sums, unless one is larger
 LARGEST_WINDOW = 4 << 20  # bytes
-# A plan must not depend on the number of threads, so it is judged on a blend of them: (threads, weight).
-CROWDS = ((2, 0.85), (4, 0.1), (8, 0.03), (16, 0.015), (64, 0.005))
+# A plan must not depend on the number of threads, so it is judged on a blend of what the machine can run.
+CROWDS = [(min(threads, os.cpu_count() or 1), weight) for threads, weight in ((2, 0.4), (4, 0.3), (16, 0.2), (64, 0.1))]
+JITTER = 0.04  # of the last task, for which the other threads wait
 FAR_BYTE = 0.035  # cycles to wait for a byte from beyond the L2 cache
 
 
@@ -126,19 +128,30 @@ def merges(p: Problem, lanes: int) -> list[int]:
     return fitting[-2:]
 
 
-def fetch_cycles(r: Request, p: Problem, box: Box, window: Window, channels: int) -> float:
+def fetch_cycles(r: Request, p: Problem, box: Box, window: Window, channels: int, prefetched: bool = False) -> float:
     """To bring one box of `p.src` within reach of a core."""
     spans = (
         min((c - 1) * s + e, size) for c, s, e, size in zip(box[1:], p.stride, window.reach, p.src.size, strict=True)
     )
     depth, height, width = window.image.size if window.staged else spans
     run = width if p.src.planar else channels * (width if channels == p.src.channels else 1)
-    lines = 1 + 48 / (run * p.src.dtype.itemsize)  # short runs defeat the prefetcher
+    lines = 0.3 if prefetched else 1 + 48 / (run * p.src.dtype.itemsize)  # short runs defeat the prefetcher
     cycles = box[0] * depth * height * width * channels * p.src.dtype.itemsize * FAR_BYTE * lines
     if window.staged:
         row = staging.source_move(p.src, window).cycles(r.lanes, channels, width)
         cycles += box[0] * depth * (height * row + CALL) + 2 * CALL
     return cycles
+
+
+def next_box(p: Problem, box: Box, channels: int) -> tuple[int, int]:
+    """The bytes of `p.src` that the next box is the first to read, if they lie in one run: their distance and number."""
+    src, axis = p.src, next((axis for axis in range(3) if box[axis] > 1), 3)
+    if not src.channels_last or channels < src.channels or src.strides[2] > 2 * channels:
+        return 0, 0
+    base = staging.in_place(p)
+    halo = sum((e - b - 1) * step for e, b, step in zip(base.reach, base.before, src.strides, strict=True))
+    span = box[axis] * base.steps[axis] * src.dtype.itemsize
+    return span + halo * src.dtype.itemsize * (axis > 0), span
 
 
 def fits(*windows: Window) -> bool:
@@ -154,7 +167,7 @@ def sliced(r: Request, plan: Plan) -> Plan:
         tasks = slices * count
         cycles = plan.cycles + slices * 7 * vectors + tasks * 300
         longest = cycles / count * ceil_div(boxes, slices) / boxes
-        rating = sum(w * n * max(ceil_div(tasks, n) * cycles / tasks, longest) for n, w in CROWDS)
+        rating = sum(w * n * (max(ceil_div(tasks, n) * cycles / tasks, longest) + JITTER * longest) for n, w in CROWDS)
         # The rounding error of a slice grows with its boxes.
         options.append((rating * (1 + boxes / slices * 1e-4), slices, cycles))
     rating, slices, cycles = min(options)

@@ -123,6 +123,7 @@ cdef void sum_box(
         work.box.first[axis] = number % s.boxes[axis] * s.box[axis]
         work.box.count[axis] = min(s.box[axis], s.extent[axis] - work.box.first[axis])
         number //= s.boxes[axis]
+    work.sources[0], work.sources[1] = first_pixel(s.x, call.x, &work.box), first_pixel(s.dy, call.dy, &work.box)
     work.oc = min(block.count[2] * shape.panel, shape.oc - first_oc)
     work.ic = work.oc if s.depthwise else block.count[1]
     work.bias, work.scratch = block.first[1] == 0, scratch + s.core_at
@@ -139,6 +140,14 @@ cdef void sum_box(
         work.sums += block.first[1] * shape.panel * shape.size
         if not s.core.run(&work):
             call.refused[region + group] = True
+
+
+cdef inline const char* first_pixel(Source source, const char* src, const Box* box) noexcept nogil:
+    cdef int64_t offset = box.first[0] * source.image.axes[0]
+    cdef int axis
+    for axis in range(3):
+        offset += box.first[1 + axis] * source.stride[axis] * source.image.axes[1 + axis]
+    return src + offset * source.src_size
 
 
 cdef inline void stage(

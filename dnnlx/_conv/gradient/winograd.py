@@ -17,6 +17,7 @@ from ..._core.panels import ceil_div, round_up
 from .. import staging
 from ..problem import Problem
 from ..request import CALL, Request
+from ..staging import Window
 from ..tiles import Tiler
 from ..toom_cook import Filter, Matrix, minimal_filter
 from ..winograd import MOST_POINTS, Sizes, axis_options, tile_count, transform_axes, transform_cycles
@@ -27,6 +28,8 @@ from .winograd_core import WinogradCore
 LARGEST_ERROR = 60  # times that of a direct sum over as many tiles
 TILE_COUNTS = (24, 32, 48, 64, 96, 128, 192)  # in a box
 LARGEST_SCRATCH = 5 << 20
+FORWARD_COST = 1.8  # of a transform whose input and output lie beyond L1, over that of one within
+SPILLED_BYTE = 0.008  # cycles
 
 
 class Axis(NamedTuple):
@@ -91,6 +94,7 @@ def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
     inputs, taps = [len(a.x_rows[0]) for a in axes], list(p.phases[0].kernel)
     v, u, m = ([len(getattr(a, name)) for a in axes] for name in ("x_rows", "dy_rows", "terms"))
     x_vector, dy_vector = transform_cycles(inputs, v), transform_cycles(list(sizes), u) + math.prod(sizes)
+    x_vector, dy_vector = FORWARD_COST * x_vector, FORWARD_COST * dy_vector
     back_vector = transform_cycles(m, taps) + p.taps
     v_points, u_points, m_points = map(math.prod, (v, u, m))
     n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
@@ -112,7 +116,7 @@ def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
             spilled = _spill(v_bytes + u_bytes + m_bytes + 4 * p.taps * part.ic * oc, l2)
             traffic = spilled * (v_bytes * (1 + part.panels) + 2 * u_bytes)
             traffic += _spill(u_panel_bytes + m_bytes + v_bytes * rows / part.ic, l2) * u_panel_bytes * blocks
-            cycles = (cycles + traffic * 0.02) * part.groups
+            cycles = (cycles + traffic * SPILLED_BYTE) * part.groups
             windows = []
             for q, channels in zip((p, dy_problem(p)), part.channels(sums), strict=True):
                 base = staging.in_place(q)
@@ -168,13 +172,14 @@ def _core(r: Request, plan: Plan) -> WinogradCore:
         for point in product(*(axis.terms for axis in axes))
     ]
 
-    def transform(image: staging.Image, matrices: list[Matrix], stride: int, channels: int) -> TransformSpec:
-        store = plain_store(F32, F32, 0)
-        return TransformSpec(image.dtype, transform_axes(r, matrices), 0, stride, store, channels % r.lanes != 0, True)
+    def transform(window: Window, matrices: list[Matrix], stride: int, channels: int) -> TransformSpec:
+        dtype, store, ragged = window.image.dtype, plain_store(F32, F32, 0), channels % r.lanes != 0
+        ahead = 0 if window.staged else sizes[2] * p.dilation[2] * window.steps[3] * dtype.itemsize
+        return TransformSpec(dtype, transform_axes(r, matrices), 0, stride, store, ragged, True, src_ahead=ahead)
 
-    forward = transform(plan.x.image, [axis.x_rows for axis in axes], v_point, math.gcd(sums.ic, part.ic))
-    dy_forward = transform(plan.dy.image, [axis.dy_rows for axis in axes], u_point, sums.oc)
-    total = transform(plan.dy.image, [((1.0,) * size,) for size in sizes], 1, sums.oc)._replace(measure=False)
+    forward = transform(plan.x, [axis.x_rows for axis in axes], v_point, math.gcd(sums.ic, part.ic))
+    dy_forward = transform(plan.dy, [axis.dy_rows for axis in axes], u_point, sums.oc)
+    total = transform(plan.dy, [((1.0,) * size,) for size in sizes], 1, sums.oc)._replace(measure=False, src_ahead=0)
     back = TransformSpec(F32, transform_axes(r, [a.back for a in axes]), 4 * m_point, sums.ic * panel, sums.adding())
     tall = min(tile_rows(r.machine, Dot.F32, panel // r.lanes), rows)
     store = plain_store(F32, F32, panel)
