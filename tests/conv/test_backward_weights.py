@@ -195,3 +195,14 @@ def test_accuracy_at_batch_256(rng, groups, algorithm):
     results = dnnlx.conv_backward_weights(x, dy, w_shape, algorithm=algorithm, **options)
     for actual, wanted in zip(results, exact, strict=True):
         assert np.abs(actual - 64 * wanted).max() <= 2e-5 * 64 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel"), [((56, 56), (3, 3)), ((42, 42), (3, 3)), ((28, 28), (5, 5)), ((20, 20, 28), (3, 3, 3))]
+)
+def test_winograd_is_accurate_for_a_constant_gradient(rng, size, kernel):
+    """That of a summed loss. Its transform is larger than a random one's."""
+    x, dy, w_shape = normal(rng, (8, 32, *size), "f4"), np.ones((8, 32, *size), "f4"), (32, 32, *kernel)
+    exact, _ = reference.conv_backward_weights(x, dy[:, :1], (1, 32, *kernel), padding="same")
+    dw, _ = dnnlx.conv_backward_weights(x, dy, w_shape, padding="same", algorithm="winograd")
+    assert np.abs(dw - exact).max() <= 2e-5 * np.abs(exact).max()

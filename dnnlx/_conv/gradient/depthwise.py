@@ -17,6 +17,7 @@ from .split import Part, Plan, Sums, dy_problem
 WIDEST_PANEL = 1024  # channels
 STAGED_PANEL = 64
 WIDEST_BOX = 256
+MOST_TAP_RANGES = 4096  # over all kernels, which bounds their code
 CALL_PIXELS = 48  # enough to pay for adding a call's sums to memory
 
 
@@ -47,6 +48,8 @@ def candidates(r: Request) -> Iterator[Plan]:
         staged_pixels = r.machine.l2_bytes // 4 // (channels * (1 + math.prod(p.stride)) * r.sums.itemsize)
         pixels = min(4096 if in_place else staged_pixels, ceil_div(p.pixels * sums.panels, 16) + 128)
         box = r.fit(max(min(pixels, WIDEST_BOX) if p.extent[3] > WIDEST_BOX else pixels, 1))
+        if len(_stretches(p, box[3])) * p.phases[0].kernel[2] > MOST_TAP_RANGES:
+            continue
         x, dy = (_window(r, q, box, channels) for q in (p, dy_problem(p)))
         block = math.prod(_tap_block(r))
         call = max(min(box[2] * box[3], CALL_PIXELS), box[3])

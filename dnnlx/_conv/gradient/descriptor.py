@@ -8,7 +8,7 @@ from ..._core.dtypes import F32, FLOATS, S32, DType, product_types, real_dtype
 from ..._core.epilogue import Epilogue, Result
 from ..._core.primitive import Descriptor
 from ..descriptors import ConvBackwardDataDesc, ConvDesc
-from ..geometry import ALGORITHMS, check_gradient, forward_geometry
+from ..geometry import ALGORITHMS, Geometry, check_gradient, forward_geometry
 
 
 def as_pair(out: Any) -> tuple[Any, Any]:
@@ -30,6 +30,9 @@ class ConvBackwardWeightsDesc(Descriptor):
 
     `epilogue` describes dw, and `bias_epilogue` dbias.
     """
+
+    geometry: Geometry
+    bias_epilogue: Epilogue
 
     def __init__(
         self,

@@ -154,5 +154,16 @@ def _core(r: Request, plan: Plan) -> DirectCore:
     multiply = multiply._replace(prefetch_lines=min(math.ceil(wanted), MOST_PREFETCHES))
     specs = [multiply._replace(n=width) for width in sums.widths]
     specs += [sums.column_sum(dot, width, multiply.b_k_stride, True) for width in sums.widths]
-    arguments = (sums, box, x, dy, taps, folds, dot, list(map(kernels.make, specs)), ahead, 16 * row_tiles * multiply.prefetch_lines)
+    arguments = (
+        sums,
+        box,
+        x,
+        dy,
+        taps,
+        folds,
+        dot,
+        list(map(kernels.make, specs)),
+        ahead,
+        16 * row_tiles * multiply.prefetch_lines,
+    )
     return PairedCore(*arguments).pairing(axis, *pairers, transposer) if dot == Dot.BF16 else DirectCore(*arguments)

@@ -144,7 +144,7 @@ def fetch_cycles(r: Request, p: Problem, box: Box, window: Window, channels: int
 
 
 def next_box(p: Problem, box: Box, channels: int) -> tuple[int, int]:
-    """The bytes of `p.src` that the next box is the first to read, if they lie in one run: their distance and number."""
+    """The distance and number of the bytes that the next box is the first to read, if they lie in one run."""
     src, axis = p.src, next((axis for axis in range(3) if box[axis] > 1), 3)
     if not src.channels_last or channels < src.channels or src.strides[2] > 2 * channels:
         return 0, 0

@@ -25,7 +25,7 @@ from . import split
 from .split import Plan, Sums, dy_problem
 from .winograd_core import WinogradCore
 
-LARGEST_ERROR = 60  # times that of a direct sum over as many tiles
+LARGEST_ERROR = 45  # times that of a direct sum over 64 tiles: about 1.5e-5 of the largest result
 TILE_COUNTS = (24, 32, 48, 64, 96, 128, 192)  # in a box
 LARGEST_SCRATCH = 5 << 20
 FORWARD_COST = 1.8  # of a transform whose input and output lie beyond L1, over that of one within
@@ -39,7 +39,7 @@ class Axis(NamedTuple):
     dy_rows: Matrix
     back: Matrix
     terms: tuple[tuple[tuple[int, int], ...], ...]
-    error: float
+    errors: tuple[float, float]  # as Filter.error, for random dy and for constant dy
 
 
 class Detail(NamedTuple):
@@ -58,16 +58,22 @@ def _axis(size: int, taps: int, stride: int) -> Axis:
     """Equal rows for dy are computed once, and products that go back alike share a sum."""
     forward = minimal_filter(size, taps, stride)
     f = Filter(forward.inputs, _transposed(forward.outputs), _transposed(forward.weights))
+    level = f._replace(weights=tuple((sum(row),) for row in f.weights))
     dy_rows, columns = f.distinct_weights, forward.distinct_weights
     terms = tuple(
         tuple((i, dy_rows.index(f.weights[i])) for i, row in enumerate(forward.weights) if row == column)
         for column in columns
     )
-    return Axis(f.inputs, dy_rows, _transposed(columns), terms, f.error)
+    return Axis(f.inputs, dy_rows, _transposed(columns), terms, (f.error, level.error / math.sqrt(size)))
 
 
 def _axes(p: Problem, sizes: Sizes) -> list[Axis]:
     return [_axis(*axis) for axis in zip(sizes, p.phases[0].kernel, p.stride, strict=True)]
+
+
+def _is_accurate(axes: list[Axis], tiles: int) -> bool:
+    error = max(map(math.prod, zip(*(axis.errors for axis in axes), strict=True)))
+    return error * math.sqrt(max(tiles, 40) / 64) <= LARGEST_ERROR
 
 
 def _is_lean(r: Request, axis: Axis) -> bool:
@@ -85,7 +91,7 @@ def _tile_sizes(r: Request) -> Iterator[Sizes]:
             ranked.append((math.prod(points) * (p.extent[0] * math.prod(tiles) + 8), sizes))
     for _, sizes in sorted(ranked):
         axes = _axes(p, sizes)
-        if math.prod(axis.error for axis in axes) <= LARGEST_ERROR and all(_is_lean(r, axis) for axis in axes):
+        if _is_accurate(axes, 0) and all(_is_lean(r, axis) for axis in axes):
             yield sizes
 
 
@@ -100,7 +106,7 @@ def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
     n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
     for box in dict.fromkeys(r.fit(tiles * math.prod(sizes), (n, z, y, x)) for tiles in TILE_COUNTS):
         tiles, all_tiles = (tile_count(r, extent, sizes) for extent in (box, p.extent))
-        for part in split.parts(sums, r.lanes, 256):
+        for part in split.parts(sums, r.lanes, 256) if _is_accurate(axes, tiles) else ():
             oc, rows = part.oc(sums), min(part.ic, 16 if vectors > 2 else 32)
             block = min(round_up(part.ic, 16), 64)
             v_bytes, u_bytes = 4 * tiles * v_points * part.ic, 4 * tiles * u_points * oc
@@ -152,7 +158,7 @@ def candidates(r: Request) -> Iterator[Plan]:
     merge = split.merges(p, r.lanes)[-1]
     ic, oc = merge * p.ic, merge * p.oc
     sums = Sums(F32, p.groups // merge, ic, oc, p.taps, split.panel_vectors(r, 48, oc) * r.lanes, merge)
-    for sizes in islice(_tile_sizes(r), 4):
+    for sizes in islice(_tile_sizes(r), 5):
         yield from _plans(r, sums, sizes)
 
 
