@@ -96,11 +96,11 @@ cdef class DirectCore(Core):
     cdef int64_t steps, slice_steps, chunk_taps, src_k_bytes, partial_row_bytes, partial_stride
     cdef int64_t row_share  # of a box that one call does, in 65536ths
 
-    def finish(self, kernels, spec, along_rows, chunks, src_k_bytes, partial_row_bytes):
+    def finish(self, kernels, spec, along_rows, chunks, partial_row_bytes):
         self.whole, self.last = kernels
         self.steps, self.slice_steps, self.chunk_taps = chunks
         self.along_rows, self.stacks, self.partial_stride = along_rows, spec.dst_stack_stride != 0, spec.partial_stride
-        self.src_k_bytes, self.partial_row_bytes = src_k_bytes, partial_row_bytes
+        self.src_k_bytes, self.partial_row_bytes = spec.b_k_stride if along_rows else spec.a_k_stride, partial_row_bytes
         self.row_share = 65536 // (self.box[0] * self.box[1] * (1 if self.stacks else self.box[2]))
         return self
 

@@ -6,7 +6,6 @@ along x, or they run along the row (of one plane, or of pixels with their few ch
 
 import math
 from collections.abc import Iterator
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +14,14 @@ from .._core import kernels
 from .._core.dtypes import F64, S16, S32, DType
 from .._core.kernels import BrdgmmSpec, Dot, Spread
 from .._core.packing import Packer
-from .._core.panels import ceil_div, even_part, round_up
+from .._core.panels import Panels, ceil_div, even_part, round_up
 from . import staging
 from .cores import DepthwiseCore
 from .problem import Phase
 from .request import CALL, Plan, Request
 from .staging import Window
 
+NO_ROWS = -1  # as BrdgmmSpec.a_rows, where 0 means all
 MOST_TAPS = 4096  # in one accumulator
 MOST_UNROLLED = 32  # taps along the sliding axis
 
@@ -125,75 +125,65 @@ def candidates(r: Request) -> Iterator[Plan]:
         return
     yield _along_rows(r, base, False)
     dense = p.stride[2] == p.interleave[2] == 1 and p.dst.strides[2] == p.dst.channels and p.dst.channels_last
-    if (
-        dense
-        and 1 < p.dst.channels < 2 * r.lanes
-        and r.weight_zero_point is None
-        and p.dst.dtype.itemsize <= r.sums.itemsize
-    ):
+    in_place = dense and p.dst.dtype.itemsize <= r.sums.itemsize
+    if in_place and 1 < p.dst.channels < 2 * r.lanes and r.weight_zero_point is None:
         yield _along_rows(r, base, True)
+
+
+def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
+    """One panel of [tap][member of a group][channel]."""
+    p, period = r.problem, plan.detail.period
+    columns = period if period > 1 else p.dst.channels
+    form: dict[str, Any] = {"matrices": 1, "column_stride": p.ic * p.stored_taps, "k_stride": p.stored_taps}
+    if period > 1:
+        form["arrange"] = RepeatChannels(period // p.dst.channels)
+    elif p.transposed and p.ic > 1:
+        form["arrange"] = SwapWithinGroups(p.ic)
+    if r.multiplies_padding(plan.window):
+        form["survey"] = Dot.F64 if r.sums == F64 else Dot.F32
+    return r.panels(phase, _staged_dtype(r), 1, round_up(columns, r.lanes), columns=columns, **form)
+
+
+def _for_box(r: Request, plan: Plan, phase: Phase, spec: BrdgmmSpec, index: int) -> BrdgmmSpec:
+    """The kernel of one box along the sliding axis, which skips the padding that the window does not hold."""
+    axis = plan.detail.axis
+    length, size = plan.box[1 + axis], r.problem.src.size[axis]
+    spec = spec._replace(m=min(length, phase.size[axis] - index * length))
+    origin = index * length * spec.stride - phase.before[axis]
+    reach = (spec.m - 1) * spec.stride + (spec.taps - 1) * spec.dilation + 1
+    if plan.window.padded or not phase.taps or 0 <= origin <= size - reach:
+        return spec
+    present = min(size - origin, reach) - max(-origin, 0)
+    return spec._replace(padding=max(-origin, 0), a_rows=present if present > 0 else NO_ROWS)
 
 
 def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
     p, window, tile, (axis, period) = r.problem, plan.window, plan.tile, plan.detail
-    channels, size = p.dst.channels, window.image.dtype.itemsize
-    arrange: Any = (
-        RepeatChannels(period // channels)
-        if period > 1
-        else SwapWithinGroups(p.ic)
-        if p.transposed and p.ic > 1
-        else None
-    )
-    columns = period if period > 1 else channels
-    survey = (
-        {4: Dot.F32, 8: Dot.F64}[r.sums.itemsize]
-        if r.sums != S32 and window.padded and p.padding_mode == "zeros"
-        else None
-    )
-    form = {"columns": columns, "matrices": 1, "column_stride": p.ic * p.stored_taps, "k_stride": p.stored_taps}
-    panels = r.panels(phase, _staged_dtype(r), 1, round_up(columns, r.lanes), survey=survey, arrange=arrange, **form)
-    point_bytes = panels.point_bytes
-
+    panels, (_, height, width) = _panels(r, plan, phase), phase.kernel
     taps = phase.kernel[axis] if 0 < phase.kernel[axis] <= MOST_UNROLLED else 1
-    offsets = [window.tap_offsets(phase, a) for a in range(3)]
-    places = list(product(*(range(0, k, taps if a == axis else 1) for a, k in enumerate(phase.kernel))))
-    _, ky, kx = phase.kernel
-    pairs = [
-        ((offsets[0][z] + offsets[1][y] + offsets[2][x]) * size, ((z * ky + y) * kx + x) * point_bytes)
-        for z, y, x in places
-    ]
-    tap_stride = kx * point_bytes if axis == 1 else panels.step_bytes
-    spread = Spread.PER_CALL if period == 1 else Spread.PER_COLUMN
-    subtracts = r.src_zero_point is not None and not window.staged
-    common = BrdgmmSpec(
+    places, inputs = staging.batch(window, phase, (1, taps, 1) if axis == 1 else (1, 1, taps))
+    weights = [((z * height + y) * width + x) * panels.point_bytes for z, y, x in places]
+    store = r.store(tile, tile.steps[1 + axis], Spread.PER_CALL if period == 1 else Spread.PER_COLUMN)
+    spec = BrdgmmSpec(
         window.image.dtype,
         panels.dtype,
         m=0,
         n=0,
-        a_row_stride=window.image.strides[axis] * size,
-        epilogue=r.store(tile, tile.steps[1 + axis], spread)._replace(stream=plan.streams),
+        a_row_stride=window.image.strides[axis] * window.image.dtype.itemsize,
+        epilogue=store._replace(stream=plan.streams),
         taps=taps,
         stride=p.stride[axis],
         dilation=window.strip[axis] or p.dilation[axis],
-        b_tap_stride=tap_stride,
+        b_tap_stride=width * panels.point_bytes if axis == 1 else panels.step_bytes,
         b_period=period,
         group=p.ic,
-        zero_points=subtracts,
+        zero_points=r.src_zero_point is not None and not window.staged,
     )
-    length, extent = plan.box[1 + axis], phase.size[axis]
-    count = ceil_div(extent, length)
-    width, total = (plan.per_task * p.oc, channels) if axis == 2 else (plan.box[3], phase.size[2])
-    widths = [n * (channels if period > 1 else 1) for n in (min(width, total), total % width or width)]
-    specs = []
-    for index in (0, min(1, count - 1), max(count - 2, 0), count - 1):
-        spec = common._replace(m=min(length, extent - index * length))
-        origin = index * length * p.stride[axis] - phase.before[axis]
-        reach = (spec.m - 1) * p.stride[axis] + (taps - 1) * p.dilation[axis] + 1
-        skipped = 0
-        if not window.padded and phase.taps and (origin < 0 or origin + reach > p.src.size[axis]):
-            skipped = max(-origin, 0)
-            spec = spec._replace(padding=skipped, a_rows=max(min(p.src.size[axis] - origin, reach) - skipped, 0) or -1)
-        specs += [(kernels.make(spec._replace(n=n)), skipped * spec.a_row_stride) for n in widths]
-    skips = p.padding_mode == "zeros" and axis == 2
+    boxes = ceil_div(phase.size[axis], plan.box[1 + axis])
+    by_box = [_for_box(r, plan, phase, spec, i) for i in (0, min(1, boxes - 1), max(boxes - 2, 0), boxes - 1)]
+    part, total = (plan.per_task * p.oc, p.dst.channels) if axis == 2 else (plan.box[3], phase.size[2])
+    columns = [n * (p.dst.channels if period > 1 else 1) for n in (min(part, total), total % part or part)]
+    made = [(kernels.make(s._replace(n=n)), s.padding * s.a_row_stride) for s in by_box for n in columns]
+    skips, pairs = p.padding_mode == "zeros" and axis == 2, list(zip(inputs, weights, strict=True))
     core = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=(skips, skips, False), scratch_bytes=0)
-    return core.finish(specs, axis, period == 1, count, panels.dtype.itemsize, plan.per_task * p.oc)
+    return core.finish(made, axis, period == 1, boxes, panels.dtype.itemsize, plan.per_task * p.oc)

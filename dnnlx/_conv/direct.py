@@ -6,14 +6,13 @@ which suits few channels and planar data.
 
 import math
 from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
 from .._core import kernels
 from .._core.dtypes import S8, S32
 from .._core.kernels import BrgemmSpec, Dot, Spread, choose_dot, tile_rows
 from .._core.packing import Packer
-from .._core.panels import ceil_div, even_part, round_up
+from .._core.panels import Panels, ceil_div, even_part, round_up
 from . import staging
 from .cores import DirectCore
 from .problem import Box, Phase
@@ -29,6 +28,14 @@ class Detail(NamedTuple):
     along_rows: bool
     vectors: int  # in a tile
     merged: bool = False  # a kernel row's taps and channels are adjacent, and form one k
+
+
+class Chunks(NamedTuple):
+    """A kernel call sums some taps, or a slice of one tap's k, so that its weights stay in L2 while the box passes."""
+
+    steps: int
+    slice_steps: int
+    taps: int
 
 
 def _useful_share(r: Request, axes: tuple[int, ...]) -> float:
@@ -74,15 +81,52 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> fl
     return whole * r.gemm_cycles(dot, rows, vectors, k, b_load) + last
 
 
-def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
-    p, phases = r.problem, len(r.problem.phases)
-    compensated = dot == Dot.U8S8 and (r.src_zero_point is not None or p.src.dtype == S8)
+def _compensates(r: Request, dot: Dot) -> bool:
+    return dot == Dot.U8S8 and (r.src_zero_point is not None or r.problem.src.dtype == S8)
+
+
+def _windows(r: Request, dot: Dot, base: Window, box: Box, groups: int) -> Iterator[Window]:
+    """Padding is either skipped or staged; so is a source that kernels cannot read as it lies."""
+    p = r.problem
     as_it_lies = p.src.channels_last and p.src.dtype == dot.a_dtype and p.ic % dot.group == 0
-    per_pixel = p.groups * ceil_div(p.oc, r.lanes) * (p.taps * p.ic / dot.group / 2 + phases)
-    parts = p.groups * ceil_div(p.oc, 4 * r.lanes) if p.oc > r.lanes else 1
+    may_skip = not p.pads() or (p.padding_mode == "zeros" and not _compensates(r, dot))
+    for padded in [False] * may_skip + [True] * (p.pads() and not r.skip_padding):
+        if as_it_lies and not padded:
+            yield base
+        else:
+            window = staging.staged(base, box, dot.a_dtype, p.ic * groups, False, padded, len(p.phases) == 1)
+            yield staging.in_pairs(window) if dot == Dot.BF16 and p.ic % 2 else window
+
+
+def _merges(r: Request, dot: Dot, window: Window) -> bool:
+    p = r.problem
+    adjacent = p.dilation[2] == 1 and window.image.strides[2] == p.ic
+    return adjacent and (window.padded or not p.pads(2)) and (window.staged or p.ic % dot.group == 0)
+
+
+def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
+    """For one row of a box, one phase and one group."""
+    p, dot, width = r.problem, detail.dot, box[3]
+    taps = p.taps / len(p.phases)
+    entries = max(taps / (max(f.kernel[2] for f in p.phases) or 1) if detail.merged else taps, 1)
+    depth, amx = math.ceil(taps / entries * p.ic / dot.group), kernels.uses_amx(r.machine, dot, width)
+    k = entries * (kernels.amx_paid_steps(depth) if amx else depth + 0.15)
+    k *= _useful_share(r, (0, 1)) if _skips_rows(r, window, _compensates(r, dot), box) else 1
+    row = _panel_cycles(r, dot, width, detail.vectors, k)
+    if window.padded or not p.pads(2):
+        return row
+    edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], width)
+    edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, detail.vectors, k)  # AMX reconfigures its tiles
+    return row * _useful_share(r, (2,)) + edges * edge * 0.6 * width / p.extent[3]
+
+
+def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
+    p, phases, all_vectors = r.problem, len(r.problem.phases), ceil_div(r.problem.oc, r.lanes)
+    per_pixel = p.groups * all_vectors * (p.taps * p.ic / dot.group / 2 + phases)
+    parts = p.groups * ceil_div(all_vectors, 4) if all_vectors > 1 else 1
     box = _box(r, per_pixel / math.sqrt(parts), p.ic * dot.a_dtype.itemsize, min(p.oc, 4 * r.lanes) * 4)
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
-    widths = range(min(ceil_div(p.oc, r.lanes), WIDEST_TILE if r.machine.registers > 16 else 3), 0, -1)
+    widths = range(min(all_vectors, WIDEST_TILE if r.machine.registers > 16 else 3), 0, -1)
     vectors = min(widths, key=lambda v: _panel_cycles(r, dot, box[3], v, steps))
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
@@ -90,43 +134,13 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     whole_pixels = p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4 and r.boxes(box) >= 16
     per_task = ceil_div(p.oc, panel) if whole_pixels else groups
     tile = r.tile(box, min(p.oc, per_task * panel) * groups, False)
-    can_skip = p.padding_mode == "zeros" and not compensated
-    for padded in (False, True) if p.pads() else (False,):
-        if (padded and r.skip_padding) or (not padded and p.pads() and not can_skip):
-            continue
-        window = base
-        if padded or not as_it_lies:
-            window = staging.staged(base, box, dot.a_dtype, p.ic * groups, False, padded, phases == 1)
-            window = staging.in_pairs(window) if dot == Dot.BF16 and p.ic % 2 else window
-        skips_columns = not padded and p.pads(2)
-        merged = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not skips_columns
-        merged &= window.staged or p.ic % dot.group == 0
-        runs = max(p.taps / phases / (max(f.kernel[2] for f in p.phases) or 1 if merged else 1), 1)
-        depth, amx = math.ceil(p.taps / phases / runs * p.ic / dot.group), kernels.uses_amx(r.machine, dot, box[3])
-        k = runs * (kernels.amx_paid_steps(depth) if amx else depth + 0.15)
-        k *= _useful_share(r, (0, 1)) if _skips_rows(r, window, compensated, box) else 1
-        row = _panel_cycles(r, dot, box[3], vectors, k)
-        if skips_columns:
-            edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], box[3])
-            edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, vectors, k)  # AMX reconfigures its tiles
-            row = row * _useful_share(r, (2,)) + edges * edge * 0.6 * box[3] / p.extent[3]
-        cycles = row * p.groups * phases * r.boxes(box) * math.prod(box[:3])
+    packing = r.packing_cycles(p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
+    rows, streams = p.groups * phases * r.boxes(box) * math.prod(box[:3]), r.streams(tile) and p.oc % r.lanes == 0
+    for window in _windows(r, dot, base, box, groups):
+        detail = Detail(dot, False, vectors, _merges(r, dot, window))
+        cycles = rows * _row_cycles(r, detail, window, box) + packing
         cycles += r.moving_cycles(box, window, tile, p.groups / groups)
-        cycles += r.packing_cycles(p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
-        detail = Detail(dot, False, vectors, merged)
-        yield Plan(
-            "direct",
-            cycles,
-            box,
-            window,
-            tile,
-            panel,
-            per_task,
-            _core,
-            detail,
-            compensated,
-            streams=r.streams(tile) and p.oc % r.lanes == 0,
-        )
+        yield Plan("direct", cycles, box, window, tile, panel, per_task, _core, detail, _compensates(r, dot), streams)
 
 
 def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
@@ -190,67 +204,71 @@ def _fold(r: Request, columns: int, steps: int, batch: int) -> int:
     return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
 
 
-def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
-    p, window, tile = r.problem, plan.window, plan.tile
-    dot, along_rows, vectors, merged = plan.detail
-    merge = phase.kernel[2] if merged and phase.taps else 1
-    must_survey = plan.compensated or (r.sums != S32 and window.padded and p.padding_mode == "zeros")
-    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, merge=merge, survey=dot if must_survey else None)
+def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
+    """For a whole panel and a whole row of a box."""
+    p, window, tile, (dot, along_rows, vectors, _) = r.problem, plan.window, plan.tile, plan.detail
     size = dot.a_dtype.itemsize
-    offsets = [window.tap_offsets(phase, axis) for axis in range(3)]
-    places = list(product(range(phase.kernel[0]), range(phase.kernel[1]), range(0, phase.kernel[2], merge)))
-    pairs = [
-        ((offsets[0][z] + offsets[1][y] + offsets[2][x]) * size, i * panels.point_bytes)
-        for i, (z, y, x) in enumerate(places)
-    ]
-
-    # A chunk of the weights is some taps, or a slice of one tap's k. It stays in L2 while the box passes.
-    most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
-    slice_steps = even_part(panels.steps, most)
-    chunk_taps = even_part(len(pairs), most // slice_steps)
-    chunked = slice_steps < panels.steps or chunk_taps < len(pairs)
-    rows, columns = (plan.panel, plan.box[3]) if along_rows else (plan.box[3], plan.panel)
-    partial_stride = round_up(columns * r.sums.itemsize, 64) if chunked else 0
-    src_k_stride = size * (window.image.c_stride if along_rows else dot.group)
-    row_stride, channel = (tile.image.c_stride, Spread.PER_ROW) if along_rows else (tile.steps[3], Spread.PER_COLUMN)
-    store = r.store(tile, row_stride, channel, plan.compensated)
-    common = BrgemmSpec(
+    if along_rows:
+        rows, columns, store = plan.panel, plan.box[3], r.store(tile, tile.image.c_stride, Spread.PER_ROW)
+        a_row, a_k, b_k = size, panels.step_bytes, size * window.image.c_stride
+    else:
+        rows, columns, store = (
+            plan.box[3],
+            plan.panel,
+            r.store(tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated),
+        )
+        a_row, a_k, b_k = size * window.steps[3], size * dot.group, panels.step_bytes
+    tall = min(tile_rows(r.machine, dot, vectors), rows)
+    prefetches = not along_rows and panels.nbytes > r.machine.l2_bytes // 8
+    tiles = math.prod(plan.box[:3]) * ceil_div(rows, tall)
+    chunked = chunks.slice_steps < chunks.steps or chunks.taps < panels.points
+    return BrgemmSpec(
         dot,
         m=0,
         n=columns,
-        k=slice_steps if panels.steps % slice_steps == 0 else 0,
-        tile_rows=min(tile_rows(r.machine, dot, vectors), rows),
+        k=chunks.slice_steps if chunks.steps % chunks.slice_steps == 0 else 0,
+        tile_rows=tall,
         tile_columns=vectors * r.lanes,
-        a_row_stride=size if along_rows else window.steps[3] * size,
-        a_k_stride=panels.step_bytes if along_rows else src_k_stride,
-        b_k_stride=src_k_stride if along_rows else panels.step_bytes,
+        a_row_stride=a_row,
+        a_k_stride=a_k,
+        b_k_stride=b_k,
         b_tile_stride=vectors * r.machine.vector_bytes,
         epilogue=store._replace(stream=plan.streams),
         b_padded=not along_rows,
         offsets=True,
-        partial_stride=partial_stride,
+        partial_stride=round_up(columns * r.sums.itemsize, 64) if chunked else 0,
+        prefetch_lines=min(ceil_div(4 * panels.step_bytes // 64, tiles), 8) if prefetches else 0,
         prefetch_dst=not tile.staged and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
     )
-    if not along_rows and panels.nbytes > r.machine.l2_bytes // 8:
-        tiles = math.prod(plan.box[:3]) * ceil_div(rows, common.tile_rows)
-        common = common._replace(prefetch_lines=min(ceil_div(4 * panels.step_bytes // 64, tiles), 8))
+
+
+def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
+    p, window, (dot, along_rows, _, merged) = r.problem, plan.window, plan.detail
+    merge = phase.kernel[2] if merged and phase.taps else 1
+    survey = dot if plan.compensated or r.multiplies_padding(window) else None
+    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, merge=merge, survey=survey)
+    places, inputs = staging.batch(window, phase, (1, 1, merge))
+    weights = [point * panels.point_bytes for point in range(len(places))]
+    pairs = list(zip(*((weights, inputs) if along_rows else (inputs, weights)), strict=True))
+
+    most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
+    slice_steps = even_part(panels.steps, most)
+    chunks = Chunks(panels.steps, slice_steps, even_part(len(pairs), most // slice_steps))
+    spec = _spec(r, plan, panels, chunks)
     skips_rows = _skips_rows(r, window, plan.compensated, plan.box) and not along_rows
-    if not chunked and not (skips_rows and p.pads(1, 2)) and plan.box[2] > 1:
-        input_step = {"b_stack_stride" if along_rows else "a_stack_stride": window.steps[2] * size}
-        common = common._replace(dst_stack_stride=tile.steps[2], **input_step)  # type: ignore[arg-type]
+    if not spec.partial_stride and not (skips_rows and p.pads(1, 2)) and plan.box[2] > 1:
+        step = window.steps[2] * dot.a_dtype.itemsize
+        a, b = (0, step) if along_rows else (step, 0)
+        spec = spec._replace(a_stack_stride=a, b_stack_stride=b, dst_stack_stride=plan.tile.steps[2])
     total = phase.size[2] if along_rows else p.oc
-    specs = [common._replace(n=n) for n in (min(columns, total), total % columns or columns)]
-    if not along_rows:
-        specs = [spec._replace(fold=_fold(r, spec.n, slice_steps, chunk_taps)) for spec in specs]
-    core = DirectCore(
-        r,
-        plan,
-        phase,
-        Packer(panels),
-        [pair[::-1] if along_rows else pair for pair in pairs],
-        places,
-        skips=(skips_rows, skips_rows, skips_rows and not window.padded),
-        scratch_bytes=math.prod(plan.box[:3]) * rows * partial_stride,
+    specs = [
+        spec._replace(n=n, fold=1 if along_rows else _fold(r, n, slice_steps, chunks.taps))
+        for n in (min(spec.n, total), total % spec.n or spec.n)
+    ]
+    partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride
+    skips, scratch = (
+        (skips_rows, skips_rows, skips_rows and not window.padded),
+        math.prod(plan.box[:3]) * partial_row_bytes,
     )
-    chunks = (panels.steps, slice_steps, chunk_taps)
-    return core.finish(list(map(kernels.make, specs)), common, along_rows, chunks, src_k_stride, rows * partial_stride)
+    core = DirectCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=scratch)
+    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes)

@@ -152,8 +152,8 @@ def _rolled(p: Problem) -> Problem:
 
     src, dst = (image._replace(size=roll(image.size), strides=roll(image.strides)) for image in (p.src, p.dst))
     phases = tuple(Phase(roll(f.offset), roll(f.size), roll(f.kernel), roll(f.before), f.taps) for f in p.phases)
-    steps = {"stride": roll(p.stride), "dilation": roll(p.dilation), "interleave": roll(p.interleave)}
-    return p._replace(src=src, dst=dst, phases=phases, **steps)  # type: ignore[arg-type]
+    stride, dilation, interleave = map(roll, (p.stride, p.dilation, p.interleave))
+    return p._replace(src=src, dst=dst, phases=phases, stride=stride, dilation=dilation, interleave=interleave)
 
 
 def _subsampled(p: Problem, axis: int) -> Problem:

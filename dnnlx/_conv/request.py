@@ -52,6 +52,10 @@ class Request(NamedTuple):
         form |= {"stored_taps": p.stored_taps, "taps": phase.taps}
         return Panels(self.w_dtype, dtype, group, width=width, zero_point=self.weight_zero_point, **form)
 
+    def multiplies_padding(self, window: Window) -> bool:
+        """Whether float weights meet zeros of padding, which only finite ones may."""
+        return self.sums != S32 and window.padded and self.problem.padding_mode == "zeros"
+
     def packing_cycles(self, packed_bytes: float) -> float:
         """Making the weights, if each call must, and the wait for large ones, which a network finds in no cache."""
         return packed_bytes * (0.06 * self.fresh_weights + 0.06 * (packed_bytes > self.machine.l2_bytes))

@@ -1,6 +1,7 @@
 """The buffers through which a box's input and output pass when kernels cannot use the tensors in place."""
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 from .._core.dtypes import DType
@@ -72,6 +73,14 @@ class Window(NamedTuple):
         if axis == 2 and self.x_phases > 1:
             return [place % self.x_phases * self.phase_stride + place // self.x_phases for place in places]
         return [place * self.image.strides[axis] for place in places]
+
+
+def batch(window: Window, phase: Phase, every: Triple) -> tuple[list[Triple], list[int]]:
+    """The taps (z, y, x) that open an entry of a kernel's batch, and their inputs' offsets in bytes."""
+    depth, height, width = map(range, (0, 0, 0), phase.kernel, every)
+    places = list(product(depth, height, width))
+    z, y, x = (window.tap_offsets(phase, axis) for axis in range(3))
+    return places, [(z[k] + y[j] + x[i]) * window.image.dtype.itemsize for k, j, i in places]
 
 
 def in_place(p: Problem) -> Window:
