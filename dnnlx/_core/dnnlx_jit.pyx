@@ -44,6 +44,7 @@ cdef extern from * namespace "dnnlx":
     NativeKernel make_kernel(Isa, native.PoolRowsSpec) except +
     NativeKernel make_kernel(Isa, native.PoolBackwardSpec) except +
     NativeKernel make_kernel(Isa, native.LrnSpec) except +
+    NativeKernel make_kernel(Isa, native.PoolPlanesSpec) except +
     NativeKernel make_kernel(Isa, native.ReorderSpec) except +
     NativeKernel make_kernel(Isa, native.ResampleSpec) except +
     NativeKernel make_kernel(Isa, native.TinyGemmSpec) except +
@@ -77,6 +78,8 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.PoolBackwardSpec>fields)
         elif family == "LrnSpec":
             self.native = make_kernel(<Isa>isa, <native.LrnSpec>fields)
+        elif family == "PoolPlanesSpec":
+            self.native = make_kernel(<Isa>isa, <native.PoolPlanesSpec>fields)
         elif family == "ReorderSpec":
             self.native = make_kernel(<Isa>isa, <native.ReorderSpec>fields)
         elif family == "ResampleSpec":

@@ -206,7 +206,7 @@ cdef extern from "dnnlx/lrn.hpp" namespace "dnnlx" nogil:
 
     struct LrnArgs:
         const char* src
-        int64_t n, count, first, stride, ring
+        int64_t n, count, first, stride, ring, own
         const char* positions
         int64_t slack
         char* arrays[4]
@@ -220,7 +220,7 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         int64_t n
         int tile_rows, tile_vectors
         vector[int64_t] strides
-        int64_t step
+        int64_t step, ahead
 
     struct PoolSpec:
         Windows windows
@@ -233,16 +233,22 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         flag average, count_padding
         Type type
         int channels, pixels
-        int64_t width, padded_width, window, stride, start, outputs
+        int64_t width, padded_width, window, stride, start, outputs, ahead
         vector[int64_t] strides
+        EpilogueDesc epilogue
+
+    struct PoolPlanesSpec:
+        flag average
+        Type type
+        int64_t n, cells, ahead, sum_block
         EpilogueDesc epilogue
 
     struct PoolBackwardSpec:
         Windows windows
-        Type dy_type, sum_type
+        Type dy_type, sum_type, dx_type
         int64_t dy_step, sum_step
         vector[int64_t] sum_strides
-        flag whole_vectors
+        flag whole_vectors, adds
 
     struct PoolArgs:
         const char* src

@@ -14,7 +14,7 @@ from .._core.values cimport Quant
 
 from .._core import cpu, kernels
 from .descriptor import LrnDesc
-from .plan import Planner
+from .plan import Planner, Taps
 
 cnp.import_array()
 
@@ -36,6 +36,7 @@ cdef struct Pass:
     Axis axis
     NativeKernel* kernel
     NativeKernel* streaming  # may be NULL
+    bint blocked
     char* positions  # NULL if the kernel's taps are given
 
 
@@ -74,7 +75,7 @@ cdef struct Rows:
 cdef struct Task:
     Geometry* geometry
     char* scratch
-    int64_t outer, width
+    int64_t width
     const char* cursors[3]
 
 
@@ -94,11 +95,13 @@ cdef inline int64_t unaligned_bytes(const char* start) noexcept nogil:
 cdef void call_with_given_taps(
     const Pass* along, LrnArgs* args, const Rows* source, const Rows* arrays, int count
 ) noexcept nogil:
-    """A streaming kernel takes over where the result becomes aligned."""
+    """A streaming kernel takes over where the result becomes aligned, unless that would split a block."""
     cdef int64_t n = args.n
     cdef int i
     if along.streaming:
         args.n = min(unaligned_bytes(args.arrays[count - 1]) // arrays[count - 1].itemsize, n)
+        if along.blocked and args.n:
+            args.n = n
     if args.n:
         along.kernel.call(args)
     if args.n < n:
@@ -124,7 +127,7 @@ cdef void sum_rows(
         low = max(row - axis.before, 0)
         args.first, args.count = address(source, low) - source.data, min(row + axis.after + 1, axis.length) - low
         rows = min(end, axis.length - axis.after) - row if args.count > axis.before + axis.after else 1
-        args.src, args.n = source.data, rows * width
+        args.src, args.n, args.own = source.data, rows * width, row - low
         for i in range(count):
             args.arrays[i] = address(&arrays[i], row)
         call_with_given_taps(along, &args, source, arrays, count)
@@ -179,18 +182,6 @@ cdef void run_stage(
         source, slack = targets, INT64_MAX
 
 
-cdef inline int64_t index_in_blocks(Task* task, int64_t block, int64_t pixel) noexcept nogil:
-    cdef Geometry* g = task.geometry
-    return (task.outer * g.width + block * g.block) * g.rows.length + pixel * g.block
-
-
-cdef inline void aim_at_block(Job* job, Task* task, int64_t block, int64_t pixel) noexcept nogil:
-    """A band has a step for each block, and each step fetches that block of the next band."""
-    cdef int i
-    for i in range(TENSORS):
-        task.cursors[i] = job.tensors[i] + index_in_blocks(task, block, pixel) * task.geometry.sizes[i]
-
-
 cdef inline void aim_at_row(Task* task, int tensor, const Rows* rows, int64_t row) noexcept nogil:
     """Kernels neither fetch nor stream the cache lines that a row shares with its neighbours."""
     cdef const char* start = address(rows, row + task.geometry.lead)
@@ -202,8 +193,7 @@ cdef inline void aim_at_row(Task* task, int tensor, const Rows* rows, int64_t ro
         prefetch(end)
 
 
-cdef void run_band(Job* job, Task* task, Rows* tensors, int64_t row, int64_t end) noexcept nogil:
-    cdef Recipe* recipe = job.recipe
+cdef void run_band(Recipe* recipe, Task* task, Rows* tensors, int64_t row, int64_t end) noexcept nogil:
     cdef Geometry* g = &recipe.geometry
     cdef int64_t ready = max(row - g.rows.after, 0), stop, needed
     cdef Rows first[4]
@@ -215,14 +205,10 @@ cdef void run_band(Job* job, Task* task, Rows* tensors, int64_t row, int64_t end
     while row < end:
         stop = min(row + g.step, end)
         needed = stop + g.rows.before * recipe.backward
-        if g.block:
-            aim_at_block(job, task, (row - tensors[<int>X].origin) // g.step, end)
-        else:
-            aim_at_row(task, X, &tensors[X], needed + g.rows.after)
-            aim_at_row(task, DST, &tensors[DST], stop)
-            if recipe.backward:
-                aim_at_row(task, DY, &tensors[DY], needed)
+        aim_at_row(task, X, &tensors[X], needed + g.rows.after)
+        aim_at_row(task, DST, &tensors[DST], stop)
         if recipe.backward:
+            aim_at_row(task, DY, &tensors[DY], needed)
             needed = min(needed, g.rows.length)
             while ready < needed:
                 run_stage(task, &recipe.stages[0], first, first, 4, ready, min(ready + g.step, needed))
@@ -233,14 +219,14 @@ cdef void run_band(Job* job, Task* task, Rows* tensors, int64_t row, int64_t end
         row = stop
 
 
-cdef void copy_blocks(Job* job, Task* task, int tensor, int64_t pixel, int64_t pixels, char* rows) noexcept nogil:
+cdef void copy_blocks(Job* job, int tensor, int64_t image, int64_t pixel, int64_t pixels, char* rows) noexcept nogil:
     """Gathers the channels of some pixels from their blocks into rows, or scatters those of the result."""
     cdef Geometry* g = &job.recipe.geometry
     cdef ReorderArgs args
     cdef int64_t block, in_tensor
     args.m, args.n = pixels, g.block
     for block in range(g.width // g.block):
-        in_tensor = index_in_blocks(task, block, pixel)
+        in_tensor = (image * g.width + block * g.block) * g.rows.length + pixel * g.block
         if tensor == DST:
             args.src = rows + block * g.block * g.real_size
             args.output = Output(job.tensors[DST], NULL, in_tensor, 0, 0)
@@ -265,17 +251,17 @@ cdef void normalize(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef LrnArgs fence
     cdef Rows tensors[TENSORS]
     cdef int i
-    task.geometry, task.scratch, task.outer, task.width = g, scratch, outer, min(g.width, g.rows.inner - column)
+    task.geometry, task.scratch, task.width = g, scratch, min(g.width, g.rows.inner - column)
     for i in range(TENSORS):
         if not g.block:
             tensors[i] = plain_rows(job.tensors[i] + start * g.sizes[i], g.sizes[i], g.rows.inner, 0)
             continue
         tensors[i] = plain_rows(scratch + g.gathered[i], g.real_size, g.width, row)
         if i == X or (i == DY and job.recipe.backward):
-            copy_blocks(job, &task, i, row, end - row, tensors[i].data)
-    run_band(job, &task, tensors, row, end)
+            copy_blocks(job, i, outer, row, end - row, tensors[i].data)
+    run_band(job.recipe, &task, tensors, row, end)
     if g.block:
-        copy_blocks(job, &task, DST, row, end - row, tensors[<int>DST].data)
+        copy_blocks(job, DST, outer, row, end - row, tensors[<int>DST].data)
     if job.recipe.streaming:
         memset(&fence, 0, sizeof(fence))
         job.recipe.streaming.call(&fence)
@@ -305,7 +291,7 @@ cdef class LrnPrimitive(Primitive):
             self.recipe.stages[s].count = len(passes)
             for p, (axis, spec, positions) in enumerate(passes):
                 target = &self.recipe.stages[s].passes[p]
-                target.axis, target.kernel = axis._asdict(), native(spec)
+                target.axis, target.kernel, target.blocked = axis._asdict(), native(spec), spec.taps == Taps.BLOCKED
                 if positions is not None:
                     target.positions = data_of(positions)
                     self.tables.append(positions)

@@ -37,6 +37,7 @@ class Taps(IntEnum):
     GIVEN = 0
     MASKED = 1
     SHIFTED = 2
+    BLOCKED = 3
 
 
 class LrnSpec(NamedTuple):
@@ -74,6 +75,11 @@ class Axis(NamedTuple):
     def halo(self) -> int:
         return self.before + self.after
 
+    @property
+    def reach(self) -> int:
+        """In elements."""
+        return max(self.before, self.after) * self.inner
+
     def mirrored(self) -> "Axis":
         return self._replace(before=self.after, after=self.before)
 
@@ -95,7 +101,7 @@ class Geometry(NamedTuple):
     ring: int
     pitch: int  # of a row of the ring
     lead: int  # rows between the next step and those being fetched
-    block: int  # if not 0, rows are gathered from blocks of this many channels
+    block: int  # if not 0, for a window that is too wide for blocked taps, rows are gathered from blocks of this many channels
     real_size: int
     sizes: list[int]  # of an element of x, dy and the result
     partial: list[int]  # this and the rest are places in scratch memory
@@ -117,7 +123,7 @@ class Plan(NamedTuple):
 
 
 def _operations(each: Pass) -> int:
-    return len(each.spec.program.code) + 2 * each.axis.halo
+    return len(each.spec.program.code) + 2 * max(each.axis.halo, each.spec.before + each.spec.after)
 
 
 def interleaved(outputs: list[Value], sums: Value, vectors: int) -> Program:
@@ -145,7 +151,14 @@ class Planner:
         self.block = 0 if desc.within_channel else desc.layout.block
         self.scratch_bytes = 0
         axes, size = self.window_axes(), max(self.x.size, 1)
-        if self.block:
+        self.across_blocks: Axis | None = None
+        if self.block and axes and axes[0].reach < min(self.lanes, self.block):
+            if self.block < self.lanes:  # the generator then takes narrower vectors
+                self.machine, self.lanes = machine._replace(isa="avx2"), self.block
+            self.across_blocks = window = axes.pop()._replace(length=self.block)
+            blocks, self.block = self.image.channels // self.block, 0
+            self.rows = Axis(blocks, size // self.image.n // blocks, min(window.before, 1), min(window.after, 1))
+        elif self.block:
             self.rows = Axis(max(math.prod(self.image.size), 1), max(self.image.channels, 1))
         elif axes and axes[0].period > LONGEST_MASKED:
             self.rows = axes.pop(0)
@@ -167,7 +180,7 @@ class Planner:
     def taps_for(self, axis: Axis) -> Taps:
         if axis.period > LONGEST_MASKED:
             return Taps.GIVEN
-        return Taps.SHIFTED if max(axis.before, axis.after) * axis.inner < self.lanes else Taps.MASKED
+        return Taps.SHIFTED if axis.reach < self.lanes else Taps.MASKED
 
     def vector_counts(self, axis: Axis, taps: Taps) -> list[int]:
         """For a block, best first. Shifted taps need no masks if blocks keep step with the period."""
@@ -182,7 +195,7 @@ class Planner:
         outputs = formula(sums, self.desc)
         single = interleaved(outputs, sums, 1)
         for vectors in self.vector_counts(axis, taps):
-            summing = {Taps.GIVEN: vectors + 1, Taps.MASKED: 2 * vectors + 2, Taps.SHIFTED: 3 * vectors + 5}[taps]
+            summing = {Taps.MASKED: 2 * vectors + 2, Taps.SHIFTED: 3 * vectors + 5}.get(taps, vectors + 3)
             others = (1 if arrays[-1] == self.real else 3) + 2 * (taps == Taps.SHIFTED)
             try:
                 program = interleaved(outputs, sums, vectors)
@@ -191,7 +204,9 @@ class Planner:
             if max(summing, program.slots + others) <= self.machine.registers:
                 break
         shape, positions = (0, 0, 0, 0, 0), None
-        if taps != Taps.GIVEN:
+        if taps == Taps.BLOCKED:
+            shape = (*axis, 0)
+        elif taps != Taps.GIVEN:
             cycle = ceil_div(vectors * self.lanes, axis.period) * axis.period
             shape, positions = (*axis, cycle), TensorDesc((cycle + vectors * self.lanes,), self.real).empty()
             positions[:] = np.arange(positions.size) // axis.inner % axis.length
@@ -202,13 +217,17 @@ class Planner:
     def stage(self, source: DType, formula: Formula, arrays: tuple[DType, ...], mirrored: bool = False) -> list[Pass]:
         """The first pass reads the rows. Only shifted taps stay within them, so others need a pass before."""
         axes = [(axis, self.taps_for(axis)) for axis in self.others]
-        if self.rows.halo or not axes or axes[0][1] != Taps.SHIFTED:
+        if self.across_blocks:
+            axes = [(self.across_blocks, Taps.BLOCKED)]
+        elif self.rows.halo or not axes or axes[0][1] != Taps.SHIFTED:
             axes.insert(0, (self.rows, Taps.GIVEN))
         passes = []
         for number, (axis, taps) in enumerate(axes):
             reading = (self.real, False) if number else (source, not mirrored)
             ending = (formula, arrays) if number == len(axes) - 1 else (lambda sums, _: [sums], (self.real,))
             passes.append(self.one_pass(axis.mirrored() if mirrored else axis, taps, *reading, *ending))
+        if self.across_blocks:  # the driver's taps are whole blocks
+            passes[0] = passes[0]._replace(axis=self.rows.mirrored() if mirrored else self.rows)
         return passes
 
     def cut(self, passes: list[Pass]) -> tuple[int, int, int, int]:
@@ -219,10 +238,8 @@ class Planner:
             block = math.lcm(*(each.spec.vectors for each in passes)) * self.lanes
             whole_blocks = block // math.gcd(rows.inner, block)
             step = max(elements // 8 // rows.inner, 1)
-            if self.block:
-                step = ceil_div(step * 3, ceil_div(rows.inner, self.block))
             step = min(step // whole_blocks * whole_blocks or step, rows.length)
-            steps = ceil_div(rows.inner, self.block) if self.block else min(rows.length // step // TASKS, MOST_STEPS)
+            steps = 1 if self.block else min(rows.length // step // TASKS, MOST_STEPS)
             return step * max(steps, 1), step, rows.inner, step
         if rows.inner < NARROWEST_ROW:
             band = ceil_div(rows.length, max(rows.length // max(elements // 4 // rows.inner, least_band), 1))
@@ -267,13 +284,13 @@ class Planner:
         moved = self.x.nbytes + self.dy.nbytes * self.backward + self.dst.nbytes
         ragged = self.rows.inner * real.itemsize % 64 and step * width * real.itemsize < RAGGED_STREAM_BYTES
         streams = moved > self.machine.l3_bytes and not ragged and not self.block and self.dst.dtype == real
-        if moved > self.machine.l2_bytes:
+        if moved > self.machine.l2_bytes and not self.block:
             stages = self.fetching_ahead(stages, streams)
         last = stages[-1][-1]
-        if streams:  # it serves where the result is not aligned
+        if streams and last.spec.ahead:  # it serves where the result is not aligned
             ahead = (*last.spec.ahead[:2], last.spec.vectors * self.lanes * real.itemsize)
             stages[-1][-1] = last._replace(spec=last.spec._replace(ahead=ahead))
-        reach = max((p.axis.halo * p.axis.inner for p in stages[0] if p.spec.taps == Taps.MASKED), default=0)
+        reach = max((p.axis.reach for p in stages[0] if p.spec.taps == Taps.MASKED), default=0)
         partial = [self.reserve(step * width * (len(stages[0]) > i), reach + self.lanes) for i in (1, 2)]
         pitch = width if step > 1 else ceil_div(width, self.lanes) * self.lanes
         g, t = (self.reserve(ring * pitch * self.backward, self.lanes) for _ in "gt")

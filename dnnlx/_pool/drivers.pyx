@@ -34,7 +34,7 @@ cdef struct Grid:
 cdef struct Geometry:
     Axis axes[3]
     int64_t images, channels, group, packing
-    bint count_padding, transposed
+    bint count_padding, transposed, adds
     Grid x, y, dx, x_box, y_box, dx_box
 
 
@@ -243,7 +243,7 @@ cdef void pool_gradients(void* context, int64_t index, char* scratch) noexcept n
     cdef const Geometry* g = job.geometry
     cdef Tile tile = tile_at(g, index)
     cdef Box windows = tile.windows, own, cells
-    cdef View x, dy, sums
+    cdef View x, dy, sums, dx
     cdef int a
     for a in range(3):
         own.low[a] = clipped(g.axes[a], start_of(g.axes[a], windows.low[a]))
@@ -256,12 +256,15 @@ cdef void pool_gradients(void* context, int64_t index, char* scratch) noexcept n
     cells = cells_under(g, windows)
     x = readable(job.copy_x, job.x, &g.x, &g.x_box, cells, tile, scratch)
     dy = readable(job.copy_y, job.dy, &g.y, &g.y_box, windows, tile, scratch)
-    sums = in_scratch(scratch, &g.dx_box, cells)
+    dx = in_tensor(job.binding.dst, &g.dx, tile)
+    sums = in_scratch(scratch, &g.dx_box, cells) if job.copy_dx else dx
     for a in range(3):
         cells.high[a] = max(cells.high[a], own.high[a])
-    memset(scratch, 0, address(sums, cells.high[0] - 1, cells.high[1] - 1, cells.high[2]) - scratch)
+    if g.adds:
+        memset(scratch, 0, address(sums, cells.high[0] - 1, cells.high[1] - 1, cells.high[2]) - scratch)
     sweep(job, tile, windows, x, dy, &sums)
-    copy_box(job.copy_dx, sums, in_tensor(job.binding.dst, &g.dx, tile), own, tile, job.binding.operands, g.transposed)
+    if job.copy_dx:
+        copy_box(job.copy_dx, sums, dx, own, tile, job.binding.operands, g.transposed)
 
 
 cdef const NativeKernel* native(spec) except? NULL:

@@ -3,6 +3,7 @@
     channels    the lanes hold adjacent channels of one window: channels-last and blocked tensors
     transposed  the same, on a tile of planes that is transposed into scratch memory and back
     rows        the lanes hold neighbouring windows: planes, and pixels of few channels (forward only)
+    planes      the lanes hold neighbouring cells of a window that is a whole plane (forward only)
 
 A task is one image, one group of channels and one box of windows.
 """
@@ -20,6 +21,8 @@ from .._core.panels import ceil_div
 from .descriptor import Axis, PoolDesc
 
 LONGEST_PLAIN_SUM = 512
+AHEAD = 2048  # bytes by which each of several rows is fetched early
+AHEAD_IN_ORDER = 8192  # the same where the whole tensor is read from start to end
 TASKS = 32  # enough to share out evenly
 SMALLEST_TASK = 8 << 10  # bytes
 WINDOWS_PER_HALO = 8  # a tile repeats no more than this share of its neighbour's work
@@ -33,6 +36,7 @@ class Windows(NamedTuple):
     tile_vectors: int
     strides: tuple[int, ...]
     step: int
+    ahead: int
 
 
 class PoolSpec(NamedTuple):
@@ -56,6 +60,17 @@ class PoolRowsSpec(NamedTuple):
     start: int
     outputs: int
     strides: tuple[int, ...]
+    ahead: int
+    epilogue: EpilogueSpec
+
+
+class PoolPlanesSpec(NamedTuple):
+    average: bool
+    type: DType
+    n: int
+    cells: int
+    ahead: int
+    sum_block: int
     epilogue: EpilogueSpec
 
 
@@ -67,6 +82,8 @@ class PoolBackwardSpec(NamedTuple):
     sum_strides: tuple[int, ...]
     sum_step: int
     whole_vectors: bool
+    adds: bool
+    dx_type: DType
 
 
 class Grid(NamedTuple):
@@ -88,6 +105,7 @@ class Geometry(NamedTuple):
     group: int
     count_padding: bool
     transposed: bool
+    adds: bool  # gradients are summed in a box that starts as zeros
     packing: int  # elements in each of the kernel's
     x: dict[str, Any]
     y: dict[str, Any]
@@ -116,6 +134,12 @@ def _taps(axis: Axis) -> int:
 def _halo(axis: Axis) -> int:
     """How many earlier windows reach into a window's own cells."""
     return min((axis.window - 1) // axis.stride, axis.outputs - 1)
+
+
+def _partitions(axis: Axis) -> bool:
+    """Whether each cell is in exactly one window."""
+    abut = axis.outputs == 1 or axis.window == axis.stride
+    return abut and axis.outputs * axis.window - axis.before >= axis.cells
 
 
 def _span(axis: Axis, windows: int) -> int:
@@ -151,6 +175,8 @@ class Planner:
         self.windows = math.prod(axis.outputs for axis in self.axes)
         self.cells = math.prod(axis.cells for axis in self.axes)
         self.group = max(image.block, 1)
+        self.fetches = self.x.nbytes > machine.l3_bytes // 8
+        self.unchanged = not self.epilogue.slots and not self.epilogue.steps
         self.tiles = [axis.outputs for axis in self.axes]
 
     def cut(self, budget: int, least_group: int, halos: bool) -> None:
@@ -194,8 +220,9 @@ class Planner:
     def windows_in(self, grid: Grid, dtype: DType, n: int, accumulators: int) -> Windows:
         vectors = ceil_div(n, self.lanes)
         vectors = ceil_div(vectors, ceil_div(vectors, accumulators))
-        rows = max(min(accumulators // vectors, self.tiles[2], 4), 1)
-        return Windows(self.desc.average, dtype, n, rows, vectors, self.cell_strides(grid), self.step(grid))
+        ahead = AHEAD * (self.fetches and not self.planar)
+        rows = max(min((4 if ahead else accumulators) // vectors, self.tiles[2], 4), 1)  # short tiles fetch evenly
+        return Windows(self.desc.average, dtype, n, rows, vectors, self.cell_strides(grid), self.step(grid), ahead)
 
     def copy_in(self, image: Image, box: Grid) -> ReorderSpec:
         return ReorderSpec(image.dtype, 1, image.c_stride, plain_store(self.sums, self.sums, box.strides[2]))
@@ -205,14 +232,14 @@ class Planner:
             return ReorderSpec(self.sums, 1, box.strides[2], self.epilogue.spec(image.c_stride, channel=Spread.PER_ROW))
         return ReorderSpec(self.sums, box.strides[2], 1, self.epilogue.spec(image.strides[2]))
 
-    def geometry(self, transposed: bool, packing: int = 1, **grids: Grid) -> Geometry:
+    def geometry(self, transposed: bool, packing: int = 1, adds: bool = False, **grids: Grid) -> Geometry:
         axes = [
             axis._asdict() | {"tile": tile, "tiles": ceil_div(axis.outputs, tile), "halo": _halo(axis)}
             for axis, tile in zip(self.axes, self.tiles, strict=True)
         ]
         places = (grids.get(name, Grid(0, (0, 0, 0)))._asdict() for name in Geometry._fields[-6:])
         counts = self.desc.count_include_pad
-        return Geometry(axes, self.images, self.channels, self.group, counts, transposed, packing, *places)
+        return Geometry(axes, self.images, self.channels, self.group, counts, transposed, adds, packing, *places)
 
     def nanoseconds(self, cycles_per_plane: float) -> float:
         memory = (self.x.nbytes + self.epilogue.dst.nbytes) / 32
@@ -235,9 +262,21 @@ class ForwardPlanner(Planner):
         self.row_channels = 1 if self.planar else self.image.channels
 
     def plan(self) -> Plan:
+        whole_planes = self.windows == 1 and all(axis.window - axis.before >= axis.cells for axis in self.axes)
+        if whole_planes and self.row_channels == 1 and self.cells >= self.lanes and self.sums != F64 and not self.fills:
+            return self.planes()
         across = self.cycles_across_channels()
         along, pixels = min(self.ways_along_rows(), default=(math.inf, 0))
         return self.rows(pixels, along) if along < across else self.channels_in_lanes(across)
+
+    def planes(self) -> Plan:
+        fitting = self.budget(self.machine.l2_bytes // 4) // (self.cells * self.sums.itemsize)
+        self.group = max(min(fitting // self.lanes * self.lanes or fitting, self.channels), 1)
+        block = max(math.isqrt(self.cells // self.lanes), LONGEST_PLAIN_SUM)
+        ending = (self.cells, AHEAD_IN_ORDER * self.fetches, block, self.epilogue.spec(0))
+        specs = [PoolPlanesSpec(self.desc.average, self.x.dtype, n, *ending) for n in self.group_sizes()]
+        geometry = self.geometry(False, x=self.grid(self.image), y=self.grid(self.y_image))
+        return Plan("planes", geometry, {"x": self.x}, self.y, [*specs], {}, None, 0, self.nanoseconds(4))
 
     def ways_along_rows(self) -> list[tuple[float, int]]:
         """(cycles for one plane, windows in a vector) for each way to put windows in the lanes."""
@@ -270,7 +309,7 @@ class ForwardPlanner(Planner):
             width, padded_width = (min(end, reach) - origin for end in (row.cells, row.cells + row.after))
             kind = (self.desc.average, self.desc.count_include_pad, self.x.dtype, self.group, pixels)
             extent = (width, padded_width, row.window, row.stride, start - origin, outputs)
-            specs.append(PoolRowsSpec(*kind, *extent, strides, epilogue))
+            specs.append(PoolRowsSpec(*kind, *extent, strides, AHEAD_IN_ORDER * self.fetches, epilogue))
         geometry = self.geometry(False, x=x, y=self.grid(self.y_image))
         return Plan("rows", geometry, {"x": self.x}, self.y, [*specs], {}, None, 0, self.nanoseconds(cycles))
 
@@ -290,7 +329,7 @@ class ForwardPlanner(Planner):
             source, target, scratch, copies = self.grid(self.image), self.grid(self.y_image), 0, {}
             dtype = packed = self.x.dtype
             epilogue = self.epilogue.spec(target.strides[2])
-            unchanged = not self.epilogue.slots and not self.epilogue.steps and self.y.dtype == dtype
+            unchanged = self.unchanged and self.y.dtype == dtype
             if self.sums == S32 and unchanged and self.image.block * dtype.itemsize % S32.itemsize == 0:
                 packing, dtype = S32.itemsize // dtype.itemsize, S32
                 epilogue = plain_store(S32, S32, target.strides[2] // packing)
@@ -324,16 +363,21 @@ class BackwardPlanner(Planner):
         images = {name: layout.image(tensor) for name, tensor in (("x", x), ("y", dy), ("dx", dx))}
         if self.planar:
             self.group = self.channels
-        self.cut(self.budget(self.machine.l2_bytes // 8), self.lanes * (1 if self.planar else 4), halos=True)
+        most = self.machine.l2_bytes // 2 if any(map(_halo, self.axes)) else self.machine.l1_bytes
+        self.cut(self.budget(most), self.lanes * (1 if self.planar else 4), halos=True)
         windows = [min(tile + _halo(axis), axis.outputs) for axis, tile in zip(self.axes, self.tiles, strict=True)]
         spans = [_span(axis, count + 1) for axis, count in zip(self.axes, windows, strict=True)]
         pitch = ceil_div(self.group, self.lanes) * self.lanes
         if math.prod(spans) * pitch * self.sums.itemsize > self.machine.l2_bytes:
             pitch = self.group
-        sums, scratch = _box(spans, pitch, self.sums, 0)
         grids = {name: self.grid(image) for name, image in images.items()}
         source, gradient, types = grids["x"], grids["y"], (x.dtype, dy.dtype)
-        copies = {"dx": self.copy_out(sums, images["dx"])}
+        adds = not all(map(_partitions, self.axes))
+        if adds or self.planar or not self.unchanged:
+            sums, scratch = _box(spans, pitch, self.sums, 0)
+            copies, dx_type = {"dx": self.copy_out(sums, images["dx"])}, self.sums
+        else:
+            sums, scratch, copies, dx_type = grids["dx"], 0, {}, dx.dtype
         if self.planar:
             gradient, scratch = _box(windows, self.group, self.sums, scratch)
             copies["y"], types = self.copy_in(images["y"], gradient), (self.sums, self.sums)
@@ -349,13 +393,15 @@ class BackwardPlanner(Planner):
                 gradient.strides[2] * gradient.itemsize,
                 self.cell_strides(sums),
                 self.step(sums),
-                pitch % self.lanes == 0,
+                bool(copies) and pitch % self.lanes == 0,
+                adds,
+                dx_type,
             )
             for n in self.group_sizes()
         )
         return Plan(
             "transposed" if self.planar else "channels",
-            self.geometry(self.planar, 1, **grids, x_box=source, y_box=gradient, dx_box=sums),
+            self.geometry(self.planar, 1, adds, **grids, x_box=source, y_box=gradient, dx_box=sums),
             {"x": x, "dy": dy},
             dx,
             [*specs],

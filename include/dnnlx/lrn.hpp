@@ -9,6 +9,8 @@ enum Taps {
     GIVEN_TAPS,    // each call names them, and they all exist
     MASKED_TAPS,   // those beyond the ends of the axis are read too, and then left out
     SHIFTED_TAPS,  // as masked, but within a vector's length, so that they come from registers and no more is read
+    BLOCKED_TAPS,  // shifted, across blocks of `length` channels; the given taps are this block's row and its
+                   // neighbours'
 };
 
 constexpr int LRN_ARRAYS = 4;
@@ -38,6 +40,7 @@ struct LrnArgs {
     int64_t n;
     // Given taps lie at src + first, then each `stride` bytes further, going back to src on reaching src + ring.
     int64_t count, first, stride, ring;
+    int64_t own;            // with blocked taps, the number of this block's row among them
     const char* positions;  // each element's cell, as `real`, for `cycle` elements and `vectors` more
     int64_t slack;          // elements of the source after the n that may be read
     char* arrays[LRN_ARRAYS];

@@ -13,6 +13,7 @@ struct Windows {
     int tile_rows, tile_vectors;   // windows and vectors that are reduced together
     std::vector<int64_t> strides;  // from one cell of a window to the next in depth, height and width
     int64_t step;                  // from one window to the next
+    int64_t ahead;                 // if not 0, reads fetch this many bytes ahead
 };
 
 // dst[m][n] = epilogue(the maximum or average of window m in channel n).
@@ -34,6 +35,16 @@ struct PoolRowsSpec {
     int64_t window, stride, start;  // the first window starts at cell `start`, which is negative in padding
     int64_t outputs;
     std::vector<int64_t> strides;  // in bytes: through a window's depth and height, and to the next row of windows
+    int64_t ahead;
+    EpilogueDesc epilogue;
+};
+
+// dst[n] = epilogue(the maximum or average of plane n), for adjacent planes of a vector's length or more.
+struct PoolPlanesSpec {
+    bool average;
+    Type type;
+    int64_t n, cells, ahead;
+    int64_t sum_block;  // in vectors
     EpilogueDesc epilogue;
 };
 
@@ -45,6 +56,8 @@ struct PoolBackwardSpec {
     std::vector<int64_t> sum_strides;
     int64_t sum_step;
     bool whole_vectors;  // the pixels of the sums are padded to them
+    bool adds;           // otherwise no two windows share a cell, and the kernel stores elements of `dx_type`
+    Type dx_type;
 };
 
 struct PoolArgs {
@@ -60,6 +73,7 @@ struct PoolArgs {
 
 Kernel make_kernel(Isa isa, const PoolSpec& spec);
 Kernel make_kernel(Isa isa, const PoolRowsSpec& spec);
+Kernel make_kernel(Isa isa, const PoolPlanesSpec& spec);
 Kernel make_kernel(Isa isa, const PoolBackwardSpec& spec);
 
 }  // namespace dnnlx

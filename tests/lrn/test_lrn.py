@@ -82,6 +82,15 @@ def test_streaming_and_fetching_ahead_change_nothing(isa, monkeypatch, name, arr
         assert_same(dnnlx.lrn_backward(x, x, out=guarded_like(x, side), **options), dx)
 
 
+@pytest.mark.parametrize("block", [8, 16])
+@pytest.mark.parametrize("size", [2, 5, 15, 33])
+def test_blocked_channels_in_many_tasks(isa, monkeypatch, block, size):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=0, l3_bytes=0))
+    rng = np.random.default_rng(4)
+    for shape in ((1, 5, 331, block), (1, 70, 3, block)):
+        check_both_directions(rng, rng.standard_normal(shape, np.float32), size=size, alpha=3.0, layout=f"nCw{block}c")
+
+
 @pytest.mark.parametrize("k", [1.0, 1e-30, 0.0])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_power_is_accurate_element_by_element(isa, dtype, k):

@@ -7,6 +7,7 @@ from ml_dtypes import bfloat16
 
 import dnnlx
 from dnnlx import post
+from dnnlx._core import cpu
 
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint16, np.int32]
@@ -66,6 +67,7 @@ def test_backward_on_random_problems(isa, dtype, mode):
 
 LARGE = {
     "overlapping": ((1, 20, 70, 66), {"size": 3, "stride": 2, "padding": 1}),
+    "abutting": ((1, 20, 69, 66), {"size": 2, "ceil_mode": True}),
     "signal": ((1, 2, 30011), {"size": 5, "stride": 3, "padding": [(4, 2)], "ceil_mode": True}),
     "gaps": ((1, 3, 12, 40, 41), {"size": 2, "stride": (5, 3, 4)}),
     "global": ((1, 300, 7, 7), {"size": 7}),
@@ -77,11 +79,26 @@ LARGE = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("arrange", [np.asarray, channels_last])
 @pytest.mark.parametrize("name", LARGE)
-def test_problems_of_many_tiles(isa, name, arrange, mode):
+def test_problems_of_many_tiles(isa, monkeypatch, name, arrange, mode):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))  # so that kernels fetch ahead
     shape, options = LARGE[name]
     x = guarded(arrange(np.random.default_rng(0).standard_normal(shape, np.float32)))
     with dnnlx.verify():
         dnnlx.pool_backward(x, dnnlx.pool(x, mode=mode, **options), mode=mode, **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16, np.int8, np.int32])
+def test_whole_planes(isa, dtype, mode):
+    rng = np.random.default_rng(3)
+    for shape in [(3, 1, 4, 4), (2, 19, 7, 7), (1, 40, 3, 3, 23), (1, 2, 9000)]:
+        x = guarded(full_range(rng, shape, dtype) if dtype in INTEGERS else (rng.random(shape) - 2).astype(dtype))
+        if dtype not in INTEGERS:
+            x[0, 0].flat[-2] = np.nan
+        with dnnlx.verify():
+            y = dnnlx.pool(x, shape[2:], mode=mode)
+            dnnlx.pool(x, shape[2:], mode=mode, post_ops=[post.mul(rng.random(shape[1]))], out=guarded_like(y))
+            dnnlx.pool_backward(guarded(channels_last(x)), y, shape[2:], mode=mode)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -19,15 +19,31 @@ void add_terms(const LrnSpec& s, Real* sums, const char* from, int n, Present pr
     }
 }
 
+int64_t next_tap(const LrnArgs& args, int64_t offset) {
+    return offset + args.stride == args.ring ? 0 : offset + args.stride;
+}
+
+template <class Real>
+void sum_blocked(const LrnSpec& s, const LrnArgs& args, int64_t column, int n, Real* sums) {
+    Real rows[3][RUN] = {}, channels[3 * RUN];
+    for (int64_t tap = 0, offset = args.first; tap < args.count; ++tap, offset = next_tap(args, offset))
+        add_terms(s, rows[tap + 1 - args.own], args.src + offset + column * size_of(s.src_type), n,
+                  [](int) { return true; });
+    for (int first = 0; first < n; first += s.length) {
+        for (int row = 0; row < 3; ++row) std::copy_n(rows[row] + first, s.length, channels + row * s.length);
+        for (int64_t tap = -s.before; tap <= s.after; ++tap)
+            for (int c = 0; c < s.length; ++c) sums[first + c] += channels[s.length + c + tap];
+    }
+}
+
 template <class Real>
 void sum_windows(const LrnSpec& s, const LrnArgs& args, int64_t column, int n, Real* sums) {
     const int size = size_of(s.src_type);
     std::fill_n(sums, n, 0);
+    if (s.taps == BLOCKED_TAPS) return sum_blocked(s, args, column, n, sums);
     if (s.taps == GIVEN_TAPS) {
-        for (int64_t tap = 0, offset = args.first; tap < args.count; ++tap) {
+        for (int64_t tap = 0, offset = args.first; tap < args.count; ++tap, offset = next_tap(args, offset))
             add_terms(s, sums, args.src + offset + column * size, n, [](int) { return true; });
-            offset = offset + args.stride == args.ring ? 0 : offset + args.stride;
-        }
         return;
     }
     Real positions[RUN];

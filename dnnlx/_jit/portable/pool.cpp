@@ -49,10 +49,17 @@ class Reduction {
         if (average) {
             for (int j = 0; j < n; ++j) sums[first + j] += x[j];
         } else {
-            Lane* best = maxima + first;
-            for (int j = 0; j < n; ++j) best[j] = ((x[j] > best[j]) | (x[j] != x[j])) ? x[j] : best[j];
+            for (int j = 0; j < n; ++j) raise(maxima[first + j], x[j]);
         }
     }
+
+    // Takes the first n of another reduction into one window.
+    void add_whole(const Reduction& other, int n, int window) {
+        for (int j = 0; j < n; ++j)
+            average ? void(sums[window] += other.sums[j]) : raise(maxima[window], other.maxima[j]);
+    }
+
+    static void raise(Lane& best, Lane x) { best = ((x > best) | (x != x)) ? x : best; }
 
     template <class Divisor>
     Lanes result(int n, Divisor divisor) const {
@@ -146,32 +153,51 @@ void pool_rows(const PoolArgs& args, const PoolRowsSpec& s) {
     });
 }
 
+template <class Lane>
+void pool_plane_run(const PoolPlanesSpec& s, const PoolArgs& args, int64_t first, int n) {
+    Reduction<Lane> planes(s.average);
+    for (int i = 0; i < n; ++i) {
+        const char* plane = args.src + (first + i) * s.cells * size_of(s.type);
+        Reduction<Lane> runs(s.average);
+        for (int64_t cell = 0; cell < s.cells; cell += RUN)
+            runs.add(plane + cell * size_of(s.type), s.type, run_length(cell, s.cells));
+        planes.add_whole(runs, run_length(0, s.cells), i);
+    }
+    finish(s.epilogue, args.output, 0, first, planes.result(n, [&](int) { return args.divisor; }), n);
+}
+
+void pool_planes(const PoolArgs& args, const PoolPlanesSpec& s) {
+    with_lane(s.epilogue.sum_type, [&](auto lane) {
+        for (int64_t first = 0; first < s.n; first += RUN)
+            pool_plane_run<decltype(lane)>(s, args, first, run_length(first, s.n));
+    });
+}
+
 template <class Real>
 void pool_backward_run(const PoolBackwardSpec& s, const PoolArgs& args, int64_t row, int64_t column, int n) {
     const Windows& w = s.windows;
-    const auto sums_at = [&](auto... cell) {
-        return reinterpret_cast<Real*>(args.sums + row * s.sum_step + offset(s.sum_strides, cell...)) + column;
+    const auto give = [&](Lanes& amounts, auto... cell) {
+        char* to = args.sums + row * s.sum_step + offset(s.sum_strides, cell...) + column * size_of(s.dx_type);
+        if (!s.adds) return store(to, s.dx_type, amounts, s.sum_type, n);
+        for (int j = 0; j < n; ++j) reinterpret_cast<Real*>(to)[j] += amounts.as<Real>()[j];
     };
     Lanes gradients, cells;
     Real *dy = gradients.as<Real>(), *x = cells.as<Real>();
     load(gradients, s.sum_type, args.dy + row * s.dy_step + column * size_of(s.dy_type), s.dy_type, n);
     if (w.average) {
         for (int j = 0; j < n; ++j) dy[j] /= static_cast<Real>(args.divisor);
-        return for_cells(args.taps, [&](auto... cell) {
-            Real* sums = sums_at(cell...);
-            for (int j = 0; j < n; ++j) sums[j] += dy[j];
-        });
+        return for_cells(args.taps, [&](auto... cell) { give(gradients, cell...); });
     }
     const char* first = args.src + row * w.step + column * size_of(w.type);
     const auto reduction = reduce<Real>(w, args, first, n);
     for_cells(args.taps, [&](auto... cell) {
-        Real* sums = sums_at(cell...);
         load(cells, s.sum_type, first + offset(w.strides, cell...), w.type, n);
         for (int j = 0; j < n; ++j) {
             const bool holds = (x[j] == reduction.maxima[j]) | (x[j] != x[j]);
-            sums[j] += holds ? dy[j] : 0;
+            x[j] = holds ? dy[j] : 0;
             dy[j] = holds ? 0 : dy[j];
         }
+        give(cells, cell...);
     });
 }
 
@@ -188,6 +214,10 @@ void pool_backward(const PoolArgs& args, const PoolBackwardSpec& s) {
 Kernel make_kernel(Isa isa, const PoolSpec& spec) { return generated_or_portable(isa, spec, portable::pool); }
 
 Kernel make_kernel(Isa isa, const PoolRowsSpec& spec) { return generated_or_portable(isa, spec, portable::pool_rows); }
+
+Kernel make_kernel(Isa isa, const PoolPlanesSpec& spec) {
+    return generated_or_portable(isa, spec, portable::pool_planes);
+}
 
 Kernel make_kernel(Isa isa, const PoolBackwardSpec& spec) {
     return generated_or_portable(isa, spec, portable::pool_backward);

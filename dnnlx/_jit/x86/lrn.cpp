@@ -22,8 +22,9 @@ class LrnGenerator : public Generator {
             vec.set_tail(left);
             load_term(carried[1], src, true);
         }
+        if (s.taps == BLOCKED_TAPS) find_rows();
         const int64_t period = s.length * s.inner / vec.lanes;  // in vectors
-        if (s.taps == SHIFTED_TAPS && period * vec.lanes == s.length * s.inner &&
+        if (s.taps >= SHIFTED_TAPS && period * vec.lanes == s.length * s.inner &&
             (period % s.vectors == 0 || s.vectors % period == 0))
             whole_period = period;
         const int64_t width = std::max<int64_t>(s.vectors, whole_period) * vec.lanes;
@@ -41,7 +42,10 @@ class LrnGenerator : public Generator {
             if (blocks > 1) whole_block((blocks - 1) * s.vectors);
         });
         mov(enough, 1);
-        while_left(enough, [&] { block(s.program, 1, true, ANYWHERE); });
+        while_left(enough, [&] {
+            if (s.taps != BLOCKED_TAPS) return block(s.program, 1, true, ANYWHERE);
+            for (int64_t place = 0; place < whole_period; ++place) block(s.program, 1, false, place);
+        });
         jmp(done);
         L(empty);
         if (std::exchange(streamed, false)) sfence();
@@ -90,9 +94,14 @@ class LrnGenerator : public Generator {
         fetch_ahead(vectors);
         std::vector<Reg> slots = vec.take(vectors);
         if (tail && s.taps != SHIFTED_TAPS) vec.set_tail(left);
-        s.taps == GIVEN_TAPS    ? sum_given(slots, tail)
-        : s.taps == MASKED_TAPS ? sum_masked(slots)
-                                : sum_shifted(slots, tail, place);
+        switch (s.taps) {
+            case GIVEN_TAPS: sum_given(slots, tail); break;
+            case MASKED_TAPS: sum_masked(slots); break;
+            case SHIFTED_TAPS: sum_shifted(slots, tail, place); break;
+            case BLOCKED_TAPS:
+                for (int v = 0; v < vectors; ++v) sum_blocked(slots[v], v, place + v);
+                break;
+        }
         if (tail && s.taps == SHIFTED_TAPS) vec.set_tail(left);
         for (const Reg& r : vec.take(program.slots - vectors)) slots.push_back(r);
         const auto type = [&](int number) { return s.arrays[number / vectors - 1]; };
@@ -112,6 +121,13 @@ class LrnGenerator : public Generator {
         sub(left, vectors * vec.lanes);
     }
 
+    void next_tap(const Gpr& offset) {
+        xor_(spare, spare);
+        add(offset, arg(offsetof(LrnArgs, stride)));
+        cmp(offset, arg(offsetof(LrnArgs, ring)));
+        cmove(offset, spare);
+    }
+
     void sum_given(const std::vector<Reg>& sums, bool tail) {
         const Scope scope(*this);
         const Gpr offset = fetch(arg(offsetof(LrnArgs, first))), others = fetch(arg(offsetof(LrnArgs, count)));
@@ -122,10 +138,7 @@ class LrnGenerator : public Generator {
         for (size_t v = 0; v < sums.size(); ++v) load_term(sums[v], tap(v), tail);
         dec(others);
         repeat(others, [&] {
-            xor_(spare, spare);
-            add(offset, arg(offsetof(LrnArgs, stride)));
-            cmp(offset, arg(offsetof(LrnArgs, ring)));
-            cmove(offset, spare);
+            next_tap(offset);
             for (size_t v = 0; v < sums.size(); ++v) {
                 vec.load(term, tap(v), s.src_type, false, tail);
                 s.squares ? vec.fma(sums[v], term, term, sums[v]) : vec.add(sums[v], sums[v], term);
@@ -221,12 +234,61 @@ class LrnGenerator : public Generator {
         }
     }
 
+    // Points `src` at this block's row, and `neighbours` at the others or at null.
+    void find_rows() {
+        neighbours = {gpr(), gpr()};
+        const Scope scope(*this);
+        const Gpr offset = fetch(arg(offsetof(LrnArgs, first)));
+        Label first, last;
+        for (const Gpr& row : neighbours) xor_(row, row);
+        cmp(arg(offsetof(LrnArgs, own)), 0);
+        je(first);
+        lea(neighbours[0], ptr[src + offset]);
+        next_tap(offset);
+        L(first);
+        lea(phase, ptr[src + offset]);
+        mov(spare, arg(offsetof(LrnArgs, own)));
+        inc(spare);
+        cmp(spare, arg(offsetof(LrnArgs, count)));
+        je(last);
+        next_tap(offset);
+        lea(neighbours[1], ptr[src + offset]);
+        L(last);
+        mov(src, phase);
+    }
+
+    void sum_blocked(const Reg& sum, int v, int64_t place) {
+        const Scope scope(*this);
+        const Reg own = reg(), other = reg(), term = reg();
+        load_term(own, element(src, s.src_type, v), false);
+        vec.move(sum, own);
+        for (const int side : {-1, 1}) {
+            const int64_t reach = side < 0 ? s.before : s.after;
+            if (!reach) continue;
+            Label absent;
+            if ((place + (side > 0)) % whole_period) {
+                load_term(other, element(src, s.src_type, v + side), false);
+            } else {
+                const Gpr& row = neighbours[side > 0];
+                vec.zero(other);
+                test(row, row);
+                jz(absent);
+                load_term(other, element(row, s.src_type, v - side * static_cast<int>(whole_period - 1)), false);
+            }
+            L(absent);
+            for (int64_t tap = 1; tap <= reach; ++tap) {
+                shift_to_tap(term, own, other, side * tap);
+                vec.add(sum, sum, term);
+            }
+        }
+    }
+
     const LrnSpec& s;
     Vec vec;
     const Gpr src = fetch(arg(offsetof(LrnArgs, src))), left = fetch(arg(offsetof(LrnArgs, n)));
     const Gpr column = gpr(), phase = gpr();
     int64_t whole_period = 0;  // its vectors, if blocks keep step with it
-    std::vector<Gpr> arrays;
+    std::vector<Gpr> arrays, neighbours;
     std::vector<Reg> carried;  // the terms of the vector before `column`, and of the one at it
 };
 
@@ -234,6 +296,7 @@ class LrnGenerator : public Generator {
 
 template <>
 Kernel generate(Isa isa, const LrnSpec& spec) {
+    if (spec.taps == BLOCKED_TAPS && spec.length * size_of(spec.real) < 64) isa = AVX2;  // a vector is within a block
     return run_generator<LrnGenerator>(isa, spec);
 }
 

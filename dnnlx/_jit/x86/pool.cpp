@@ -40,6 +40,12 @@ class WindowGenerator : public Generator {
         }
     }
 
+    // Fetches ahead of vector v of a run that starts at `first`, once for each cache line.
+    void fetch_ahead(const RegExp& first, int64_t v, Type type, int64_t ahead) {
+        const int64_t offset = v * vec.lanes * size_of(type);
+        if (ahead && offset % 64 == 0) prefetcht0(ptr[first + offset + ahead]);
+    }
+
     void start(const Reg& r) {
         const double lowest = integer ? INT32_MIN : -std::numeric_limits<double>::infinity();
         vec.set(r, average ? 0 : lowest, integer);
@@ -98,8 +104,9 @@ class ChannelsGenerator : public WindowGenerator {
         }
     }
 
-    Reg load_cell(const Gpr& src, const Tile& tile, int m, int v) {
+    Reg load_cell(const Gpr& src, const Tile& tile, int m, int v, bool first_visit = true) {
         const Reg x = reg();
+        if (first_visit) fetch_ahead(src + m * w.step, v, w.type, w.ahead);
         vec.load(x, element(src, w.step, w.type, m, v), w.type, integer, tile.is_tail(v));
         return x;
     }
@@ -113,6 +120,11 @@ class PoolGenerator : public ChannelsGenerator {
     PoolGenerator(Isa isa, const PoolSpec& spec)
         : ChannelsGenerator(isa, spec.windows, spec.epilogue.sum_type), s(spec) {
         for_tiles([&](const Tile& acc) {
+            if (w.ahead) {
+                const Scope scope(*this);
+                Epilogue(*this, vec, s.epilogue, offsetof(PoolArgs, output), row, column)
+                    .prefetch(acc.rows, acc.vectors * vec.lanes);
+            }
             s.packed != w.type ? packed_maxima(acc) : s.sum_block ? long_sums(acc) : reduce(acc, [] {});
             if (s.fills) add_padding(acc);
             if (average) divide(acc);
@@ -192,9 +204,10 @@ class PoolBackwardGenerator : public ChannelsGenerator {
     PoolBackwardGenerator(Isa isa, const PoolBackwardSpec& spec)
         : ChannelsGenerator(isa, spec.windows, spec.sum_type), s(spec) {
         for_tiles([&](const Tile& dy) {
-            const Gpr sums = corner(offsetof(PoolArgs, sums), s.sum_step, s.sum_type);
+            const Gpr sums = corner(offsetof(PoolArgs, sums), s.sum_step, s.dx_type);
             const Gpr from = corner(offsetof(PoolArgs, dy), s.dy_step, s.dy_type);
             each(dy, [&](int m, int v) {
+                fetch_ahead(from + m * s.dy_step, v, s.dy_type, w.ahead);
                 vec.load(dy(m, v), element(from, s.dy_step, s.dy_type, m, v), s.dy_type, false, dy.is_tail(v));
             });
             average ? share(dy, sums) : give_to_maxima(dy, sums);
@@ -203,7 +216,12 @@ class PoolBackwardGenerator : public ChannelsGenerator {
 
   private:
     void add_to_cell(const Gpr& sums, const Tile& dy, int m, int v, const Reg& amount, const Reg& sum) {
-        const RegExp cell = element(sums, s.sum_step, s.sum_type, m, v);
+        const RegExp cell = element(sums, s.sum_step, s.dx_type, m, v);
+        if (!s.adds) {
+            fetch_ahead(sums + m * s.sum_step, v, s.dx_type, w.ahead);
+            vec.move(sum, amount);
+            return vec.store(cell, sum, s.dx_type, false, !s.whole_vectors && dy.is_tail(v));
+        }
         if (s.whole_vectors || !dy.is_tail(v)) {
             vec.add(sum, amount, ptr[cell]);
             return vec.store_bits(cell, sum);
@@ -231,7 +249,7 @@ class PoolBackwardGenerator : public ChannelsGenerator {
                   [&] { each(dy, [&](int m, int v) { combine(best(m, v), load_cell(src, dy, m, v)); }); });
         for_cells(3, {{src, w.strides}, {sums, s.sum_strides}}, [&] {
             each(dy, [&](int m, int v) {
-                const Reg x = load_cell(src, dy, m, v);
+                const Reg x = load_cell(src, dy, m, v, false);
                 vec.take_where_equal_or_nan(x, best(m, v), dy(m, v));
                 add_to_cell(sums, dy, m, v, x, x);
             });
@@ -302,6 +320,7 @@ class PoolRowsGenerator : public WindowGenerator {
         for_cells(2, {{src, s.strides}}, [&] {
             for (size_t v = 0; v < columns.size(); ++v) {
                 const bool tail = v + 1 == columns.size() && in_last < vec.lanes;
+                fetch_ahead(src, v, s.type, s.ahead);
                 vec.load(x, src + v * vec.lanes * size_of(s.type), s.type, integer, tail);
                 combine(columns[v], x);
             }
@@ -355,7 +374,91 @@ class PoolRowsGenerator : public WindowGenerator {
     const Address row = variable();
 };
 
+// Reduces each plane to one vector. A transposition then brings a vector's worth of planes side by side.
+class PoolPlanesGenerator : public WindowGenerator {
+  public:
+    PoolPlanesGenerator(Isa isa, const PoolPlanesSpec& spec)
+        : WindowGenerator(isa, spec.epilogue.sum_type, spec.average), s(spec) {
+        if (s.cells < vec.lanes) throw Unsupported();
+        xor_(row, row);
+        xor_(column, column);
+        repeat(s.n / vec.lanes, [&] { planes(vec.lanes); });
+        if (s.n % vec.lanes) planes(static_cast<int>(s.n % vec.lanes));
+    }
+
+  private:
+    void planes(int count) {
+        const Scope scope(*this);
+        const RegExp reduced = local(vec.lanes * vector_bytes);
+        const Gpr next = gpr();
+        if (average && s.cells % vec.lanes) vec.set_tail(static_cast<int>(s.cells % vec.lanes));
+        lea(next, ptr[reduced]);
+        repeat(count, [&] {
+            plane(next);
+            add(next, vector_bytes);
+        });
+        auto lines = vec.take(vec.lanes);
+        Reg extra = reg();
+        for (int i = 0; i < vec.lanes; ++i) vec.load_bits(lines[i], reduced + std::min(i, count - 1) * vector_bytes);
+        vec.transpose(lines, extra);
+        for (int half = vec.lanes / 2; half; half /= 2)
+            for (int i = 0; i < half; ++i) combine(lines[i], lines[i + half]);
+        for (int i = 1; i < vec.lanes; ++i) release(lines[i]);
+        if (average) {
+            vec.broadcast_double(extra, args + offsetof(PoolArgs, divisor));
+            vec.div(lines[0], lines[0], extra);
+        }
+        if (count < vec.lanes) vec.set_tail(count);
+        Epilogue(*this, vec, s.epilogue, offsetof(PoolArgs, output), row, column)
+            .store(lines[0], 0, 0, count < vec.lanes);
+        add(column, count);
+    }
+
+    void plane(const Gpr& result) {
+        const Scope scope(*this);
+        const Reg total = reg(), x = reg();
+        const int64_t vectors = s.cells / vec.lanes, rest = s.cells % vec.lanes * size_of(s.type);
+        start(total);
+        repeat(vectors / s.sum_block, [&] { add_block(total, s.sum_block); });
+        if (vectors % s.sum_block) add_block(total, vectors % s.sum_block);
+        if (rest) {  // a maximum may see a cell twice
+            fetch_ahead(src, 0, s.type, s.ahead);
+            vec.load(x, average ? src + 0 : src + rest - vec.lanes * size_of(s.type), s.type, integer, average);
+            combine(total, x);
+            advance(src, rest);
+        }
+        vec.store_bits(result, total);
+    }
+
+    void add_block(const Reg& total, int64_t vectors) {
+        const Scope scope(*this);
+        const auto partial = vec.take(static_cast<int>(std::min<int64_t>(vectors, 4)));
+        const int chains = static_cast<int>(partial.size());
+        const Reg x = reg();
+        const auto take_in = [&](int count, bool first) {
+            for (int v = 0; v < count; ++v) {
+                fetch_ahead(src, v, s.type, s.ahead);
+                vec.load(first ? partial[v] : x, src + v * vec.lanes * size_of(s.type), s.type, integer);
+                if (!first) combine(partial[v], x);
+            }
+            advance(src, count * vec.lanes * size_of(s.type));
+        };
+        take_in(chains, true);
+        repeat(vectors / chains - 1, [&] { take_in(chains, false); });
+        take_in(static_cast<int>(vectors % chains), false);
+        for (const Reg& r : partial) combine(total, r);
+    }
+
+    const PoolPlanesSpec& s;
+    const Gpr src = fetch(arg(offsetof(PoolArgs, src))), row = gpr(), column = gpr();
+};
+
 }  // namespace
+
+template <>
+Kernel generate(Isa isa, const PoolPlanesSpec& spec) {
+    return run_generator<PoolPlanesGenerator>(isa, spec);
+}
 
 template <>
 Kernel generate(Isa isa, const PoolSpec& spec) {
