@@ -101,7 +101,7 @@ class Geometry(NamedTuple):
     ring: int
     pitch: int  # of a row of the ring
     lead: int  # rows between the next step and those being fetched
-    block: int  # if not 0, for a window that is too wide for blocked taps, rows are gathered from blocks of this many channels
+    block: int  # if not 0, rows are gathered from blocks of this many channels: the window is too wide for them
     real_size: int
     sizes: list[int]  # of an element of x, dy and the result
     partial: list[int]  # this and the rest are places in scratch memory
