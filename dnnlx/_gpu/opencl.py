@@ -18,6 +18,7 @@ from .problem import Tensor
 from .source import PACK_THREADS, source
 
 Pointer = tuple[Any, int]
+BUILDING = threading.Lock()  # two threads in catch_warnings at once would spoil the filters
 
 
 class OpenClEngine(Engine):
@@ -51,7 +52,7 @@ class OpenClEngine(Engine):
 
     def build(self, plan: Plan) -> Kernels:
         try:
-            with warnings.catch_warnings():
+            with BUILDING, warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's driver always writes a log
                 program = cl.Program(self.context, source(plan)).build(self.options, [self.device])
         except cl.RuntimeError as error:
