@@ -93,9 +93,9 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     p = r.problem
     channels = p.dst.channels if flat or (p.src.c_stride == 1 and p.dst.channels <= r.lanes) else 1
     row_channels = channels if flat else 1
-    pixels, tall = r.machine.l1_bytes * 2 // (4 * channels * math.prod(p.stride)), min(_tall(r), p.extent[2])
+    pixels, tall = r.machine.l1_bytes * 4 // (4 * channels * math.prod(p.stride)), min(_tall(r), p.extent[2])
     shared_out = r.task_pixels(p.dst.channels * p.taps / r.lanes) * p.dst.channels // channels
-    box = r.fit(min(pixels, max(shared_out, 8192), math.prod(p.extent[1:])), (1, 1, tall, r.lanes))
+    box = r.fit(min(pixels, max(shared_out, 16384), math.prod(p.extent[1:])), (1, 1, tall, r.lanes))
     if not flat and channels == 1 and p.src.planar and p.dst.planar:  # small planes go several at a time
         channels = even_part(
             p.dst.channels, max(min(pixels // math.prod(box) // 2, p.dst.channels * r.boxes(box) // 16), 1)
