@@ -78,7 +78,9 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> fl
     if (fold := _fold(r, r.problem.oc, int(k), 1)) > 1 and r.problem.oc < r.lanes:
         return r.gemm_cycles(dot, rows, 1, k / fold * (1 + 1.5 * fold / min(rows, 12)) + 4 * fold.bit_length(), b_load)
     last = r.gemm_cycles(dot, rows, rest, k, b_load) if rest else 0
-    return whole * r.gemm_cycles(dot, rows, vectors, k, b_load) + last
+    packs = 4 // min(r.problem.dst.dtype.itemsize, 4)  # narrow vectors that share a store; the rest cost more
+    storing = rows * (whole * (1 + 2 * (vectors % packs)) + bool(rest) + 2 * (rest % packs))
+    return whole * r.gemm_cycles(dot, rows, vectors, k, b_load) + last + storing
 
 
 def _compensates(r: Request, dot: Dot) -> bool:
@@ -221,6 +223,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
     tall = min(tile_rows(r.machine, dot, vectors), rows)
     prefetches = not along_rows and panels.nbytes > r.machine.l2_bytes // 8
     tiles = math.prod(plan.box[:3]) * ceil_div(rows, tall)
+    scattered = not tile.staged and (along_rows or r.reads_result_sized_operand)  # beyond what the CPU foresees
     chunked = chunks.slice_steps < chunks.steps or chunks.taps < panels.points
     return BrgemmSpec(
         dot,
@@ -238,7 +241,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         offsets=True,
         partial_stride=round_up(columns * r.sums.itemsize, 64) if chunked else 0,
         prefetch_lines=min(ceil_div(4 * panels.step_bytes // 64, tiles), 8) if prefetches else 0,
-        prefetch_dst=not tile.staged and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
+        prefetch_dst=scattered and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
     )
 
 

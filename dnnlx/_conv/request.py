@@ -17,7 +17,7 @@ from .staging import Tile, Window
 
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
-LARGER_THAN_CACHE = 22 << 20  # bytes read and written
+LARGER_THAN_CACHE = 26 << 20  # bytes read and written
 CALL = 40  # cycles from a core's loop into a kernel and back
 
 
