@@ -18,7 +18,6 @@ WIDEST_PANEL = 1024  # channels
 STAGED_PANEL = 64
 WIDEST_BOX = 256
 MOST_TAP_RANGES = 4096  # over all kernels, which bounds their code
-CALL_PIXELS = 48  # enough to pay for adding a call's sums to memory
 
 
 def _tap_block(r: Request) -> tuple[int, int]:
@@ -27,6 +26,12 @@ def _tap_block(r: Request) -> tuple[int, int]:
     room = r.machine.registers - (6 if r.machine.registers > 16 else 4)
     taps = even_part(width, room)
     return even_part(height, room // taps), taps
+
+
+def _call_rows(r: Request, box: Box, panel: int) -> int:
+    """Enough to pay for adding a call's sums to memory, and few enough for the next call's input to wait in L2."""
+    pixels = min(max(r.machine.l2_bytes // 8 // (panel * r.sums.itemsize), 48), 2 * WIDEST_BOX)
+    return min(max(pixels // box[3], 1), box[2])
 
 
 def _window(r: Request, p: Problem, box: Box, channels: int) -> Window:
@@ -52,7 +57,7 @@ def candidates(r: Request) -> Iterator[Plan]:
             continue
         x, dy = (_window(r, q, box, channels) for q in (p, dy_problem(p)))
         block = math.prod(_tap_block(r))
-        call = max(min(box[2] * box[3], CALL_PIXELS), box[3])
+        call = _call_rows(r, box, panel) * box[3]
         per_pixel = (
             p.taps / block * (ceil_div(channels, r.lanes) * (max(0.6 * block, 4) + 2 * block / call) + CALL / call)
         )
@@ -101,4 +106,4 @@ def _core(r: Request, plan: Plan) -> DepthwiseCore:
         for tap in range(0, len(within), together):
             some = spec._replace(pixels=pixels, taps=tuple(within[tap : tap + together]))
             table += [kernels.make(some._replace(bands=count)) for count in range(bands + 1)]
-    return DepthwiseCore(sums, x, dy, taps, (bands, together, ceil_div(CALL_PIXELS, width)), stretches, table)
+    return DepthwiseCore(sums, x, dy, taps, (bands, together, _call_rows(r, plan.box, sums.panel)), stretches, table)

@@ -18,6 +18,7 @@ from .cores import DirectCore, PairedCore, Pairer
 from .split import Part, Plan, Sums, dy_problem
 
 LONGEST_SUM = 1024  # pixels in one accumulator
+STRIDED_LINE = 3.2  # cycles for a cache line of dy from L2, if a panel takes only a piece of each pixel
 MOST_PREFETCHES = 4  # cache lines for every 4 pixels of a tile
 
 
@@ -92,7 +93,7 @@ def candidates(r: Request) -> Iterator[Plan]:
     p = r.problem
     for merge in split.merges(p, r.lanes):
         ic, oc = merge * p.ic, merge * p.oc
-        vectors = split.panel_vectors(r, ic, oc)
+        vectors = split.panel_vectors(r, ic, oc, STRIDED_LINE * r.machine.vector_bytes / 64 if oc > 64 else 0.5)
         sums = Sums(r.sums, p.groups // merge, ic, oc, p.taps, vectors * r.lanes, merge)
         for detail in _details(r, sums):
             for part in split.parts(sums, r.lanes, 512):
@@ -100,7 +101,7 @@ def candidates(r: Request) -> Iterator[Plan]:
                     part = part._replace(groups=1)
                 x_channels, dy_channels = part.channels(sums)
                 pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * detail.dot.a_dtype.itemsize
-                pixels = min(r.machine.l2_bytes // 3 // pixel_bytes, LONGEST_SUM, ceil_div(p.pixels, 8) + 128)
+                pixels = min(r.machine.l2_bytes // 2 // pixel_bytes, LONGEST_SUM, ceil_div(p.pixels, 4) + 128)
                 box = r.fit(max(pixels, 1))
                 plan = plan_for(r, sums, part, box, detail)
                 paired = [_paired(p, _halves(box)[1], x_channels)] if detail.dot == Dot.BF16 else []

@@ -191,12 +191,12 @@ def taps(p: Problem, x: Window, skips: Sequence[bool]) -> list[list[CorrelateTap
     ]
 
 
-def panel_vectors(r: Request, rows: int, oc: int) -> int:
-    """The width of panel that multiplies fastest."""
+def panel_vectors(r: Request, rows: int, oc: int, b_load: float = 0.5) -> int:
+    """The width of panel that multiplies fastest. `b_load` is as for Request.gemm_cycles."""
     total = ceil_div(oc, r.lanes)
 
     def cycles(vectors: int) -> float:
         widths = ((total // vectors, vectors), (1, total % vectors))
-        return sum(count * r.gemm_cycles(Dot.F32, rows, width, 128) for count, width in widths if width)
+        return sum(count * r.gemm_cycles(Dot.F32, rows, width, 128, b_load) for count, width in widths if width)
 
     return min(range(min(total, 4 if r.machine.registers > 16 else 3), 0, -1), key=cycles)
