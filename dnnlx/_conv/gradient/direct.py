@@ -65,7 +65,10 @@ def plan_for(r: Request, sums: Sums, part: Part, box: Box, detail: Detail) -> Pl
     count = _halves(box)[1] if dot == Dot.BF16 else box
     run = p.phases[0].kernel[2] if folds else 1
     rows, pixels = math.prod(count[:3]), math.prod(count)
-    call = r.gemm_cycles(dot, part.ic * run, vectors, pixels + rows / 2, 1.2) + 2 * part.ic * run * vectors
+    call = (
+        r.gemm_cycles(dot, part.ic * run, vectors, pixels + rows / 2, r.machine.vector_bytes / 32)
+        + 2 * part.ic * run * vectors
+    )
     cycles = sums.taps / run * (call * part.oc(sums) / sums.widths[0] + 3 * rows + CALL) * part.groups
     for q, window, c in zip((p, dy_problem(p)), (x, dy), channels, strict=True):
         cycles += split.fetch_cycles(r, q, box, window, c, prefetched=split.next_box(q, box, c)[1] > 0)
@@ -74,7 +77,7 @@ def plan_for(r: Request, sums: Sums, part: Part, box: Box, detail: Detail) -> Pl
             calls = 1 if c == window.image.channels and part.groups == 1 else image.size[2] * part.groups
             cycles += image.n * math.prod(image.size[:2]) * (1.5 * image.size[2] * c / r.lanes + calls * 20)
     part_bytes = sums.taps * part.ic * channels[1] * sums.dtype.itemsize
-    cycles += part_bytes * split.FAR_BYTE * min(part_bytes / r.machine.l2_bytes, 1)
+    cycles += part_bytes * split.FAR_BYTE * min(part_bytes / r.machine.l2_bytes, 1) * (r.boxes(box) > 1)
     cycles *= p.pixels / math.prod(box) * part.count(sums)
     spreads = dot == Dot.BF16 or (folds and p.pads(2))
     return Plan("direct", box, x, dy, sums, part, _core, detail, spreads, cycles)
