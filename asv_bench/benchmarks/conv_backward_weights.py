@@ -6,7 +6,7 @@ import dnnlx
 
 from .convolution import LAYERS
 from .measured import Measured
-from .problems import Conv
+from .problems import Conv, relative_error
 
 
 class ConvBackwardWeights(Measured):
@@ -15,6 +15,11 @@ class ConvBackwardWeights(Measured):
 
     def problem(self, layer: str, dtype: str, channels: str) -> Conv:
         return replace(LAYERS[layer], step="bwd_w", dtype=dtype, last=channels == "last")
+
+    def track_error(self, *params: str) -> float:
+        return max(map(relative_error, self.call(), self.problem(*params).call(dnnlx.reference)()))
+
+    track_error.unit = Measured.track_error.unit
 
 
 class ConvBackwardWeightsGuard:
