@@ -60,7 +60,7 @@ def winograd_case(rng, **options):
     while True:
         case = random_case(rng, "conv_backward_data", kernels=(1, 2, 3, 3, 3, 3, 4, 5, 7), **options)
         axes = zip(case.w_shape[2:], case.options["stride"], case.options["dilation"], case.src_shape[2:], strict=True)
-        if any(taps > stride and 1 in (stride, dilation) and size > dilation for taps, stride, dilation, size in axes):
+        if any(taps > stride and 1 in (stride, step) and size >= 2 * step for taps, stride, step, size in axes):
             return case
 
 
@@ -110,6 +110,16 @@ def test_a_fill_value_spoils_only_its_own_sums(any_plan, rng):
     untouched = gradients(reference, case, x, dy)[0] == before
     dw, _ = gradients(dnnlx, case, x, dy, algorithm="winograd")
     np.testing.assert_allclose(dw[untouched], before[untouched], rtol=0, atol=2e-5 * max(np.abs(before).max(), 10))
+
+
+@pytest.mark.parametrize("taps", [3, 4, 5])
+@pytest.mark.parametrize("length", range(30, 38))
+def test_a_fill_value_in_a_tile_that_is_cut_short(rng, length, taps):
+    x, dy = normal(rng, (3, 6, length), "f4"), normal(rng, (3, 8, length), "f4")
+    x[..., -1] = 1e8
+    dw, _ = dnnlx.conv_backward_weights(x, dy, (8, 6, taps), padding="same", algorithm="winograd")
+    first_tap = reference.conv_backward_weights(x, dy, (8, 6, taps), padding="same")[0][..., 0]
+    np.testing.assert_allclose(dw[..., 0], first_tap, rtol=0, atol=2e-5 * np.abs(first_tap).max())
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -42,17 +42,19 @@ cdef struct Operand:
 cdef bint is_even(Tiler t, const Operand* o, const TransformArgs* tile, const Side* s, uint32_t least) noexcept nogil:
     cdef int probes[3][LONGEST_SIDE]
     cdef int count[3]
-    cdef int axis, z, y, x, row
+    cdef int axis, z, y, x, row, spacing
     for axis in range(3):
         if s[axis].high <= s[axis].low:
             return False
         # In x, any `spacing` pixels hold a probe. In dy, the probes are the corners.
-        x = max(o.spacing[axis] - 1, s[axis].low) if t.inputs[axis] > t.size[axis] else s[axis].low
+        # A tile that the image cuts short gives each tap fewer pixels.
+        spacing = min(o.spacing[axis], s[axis].outputs) if t.size[axis] > 1 and t.taps[axis] > 1 else o.spacing[axis]
+        x = max(spacing - 1, s[axis].low) if t.inputs[axis] > t.size[axis] else s[axis].low
         count[axis] = 0
         while x < s[axis].high - 1:
             probes[axis][count[axis]] = x
             count[axis] += 1
-            x += o.spacing[axis]
+            x += spacing
         probes[axis][count[axis]] = s[axis].high - 1
         count[axis] += 1
     for z in range(count[0]):
