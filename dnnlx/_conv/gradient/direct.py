@@ -104,7 +104,8 @@ def candidates(r: Request) -> Iterator[Plan]:
                     part = part._replace(groups=1)
                 x_channels, dy_channels = part.channels(sums)
                 pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * detail.dot.a_dtype.itemsize
-                pixels = min(r.machine.l2_bytes // 3 // pixel_bytes, LONGEST_SUM, ceil_div(p.pixels, 4) + 128)
+                room = r.machine.l2_bytes // 6 * detail.dot.group  # pairs halve the steps that pay for each call
+                pixels = min(room // pixel_bytes, LONGEST_SUM, ceil_div(p.pixels, 4) + 128)
                 box = r.fit(max(pixels, 1))
                 plan = plan_for(r, sums, part, box, detail)
                 paired = [_paired(p, _halves(box)[1], x_channels)] if detail.dot == Dot.BF16 else []

@@ -103,11 +103,12 @@ def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
     x_vector, dy_vector = FORWARD_COST * x_vector, FORWARD_COST * dy_vector
     back_vector = transform_cycles(m, taps) + p.taps
     v_points, u_points, m_points = map(math.prod, (v, u, m))
+    most_rows = next((rows for rows in (64, 32) if 4 * m_points * rows * sums.panel <= l2), 16)
     n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
     for box in dict.fromkeys(r.fit(tiles * math.prod(sizes), (n, z, y, x)) for tiles in TILE_COUNTS):
         tiles, all_tiles = (tile_count(r, extent, sizes) for extent in (box, p.extent))
         for part in split.parts(sums, r.lanes, 256) if _is_accurate(axes, tiles) else ():
-            oc, rows = part.oc(sums), min(part.ic, 16 if vectors > 2 else 32)
+            oc, rows = part.oc(sums), min(part.ic, most_rows)
             block = min(round_up(part.ic, 16), 64)
             v_bytes, u_bytes = 4 * tiles * v_points * part.ic, 4 * tiles * u_points * oc
             m_bytes, u_panel_bytes = 4 * m_points * rows * sums.panel, u_bytes / part.panels
