@@ -112,7 +112,7 @@ def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
             block = min(round_up(part.ic, 16), 64)
             v_bytes, u_bytes = 4 * tiles * v_points * part.ic, 4 * tiles * u_points * oc
             m_bytes, u_panel_bytes = 4 * m_points * rows * sums.panel, u_bytes / part.panels
-            if v_bytes + u_bytes > LARGEST_SCRATCH:
+            if v_bytes + u_bytes + m_bytes > LARGEST_SCRATCH:
                 continue
             per_tile = ceil_div(part.ic, r.lanes) * x_vector + ceil_div(oc, r.lanes) * dy_vector
             per_tile += 3 * math.prod(inputs) + (3 + ceil_div(part.ic, block) + 2 * part.panels) * CALL
