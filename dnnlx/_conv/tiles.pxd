@@ -10,8 +10,8 @@ cdef enum:
     LONGEST_SIDE = 64  # inputs of a tile along one axis
 
 cdef enum:  # as the bits of a float32
-    HUGE = 0x6f000000  # 4e28: the transforms might overflow
-    TINY = 0x0f000000  # 6e-30: they might underflow
+    HUGE = 0x55000000  # 9e12: times as large a weight, the transformed products might overflow
+    TINY = 0x0f000000  # 6e-30: the transforms might underflow
     OUTLIER = 6 << 23  # a factor of 64
 
 

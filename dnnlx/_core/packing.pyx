@@ -11,8 +11,9 @@ from .dnnlx_jit cimport allocate, borrow, parallel_for
 from .native cimport BrgemmArgs, Output, ReorderArgs, TransformArgs
 
 from . import kernels
+from .dnnlx_jit import set_flushing
 
-cdef uint32_t HUGE_WEIGHT = 0x6f000000  # 4e28: Winograd's products could overflow where direct ones do not
+cdef uint32_t HUGE_WEIGHT = 0x55000000  # 9e12: Winograd's products could overflow where direct ones do not
 
 
 @cython.final
@@ -85,7 +86,12 @@ cdef class Packer:
         elif zero_point is not None:
             job.zero_point = <const int32_t*>data_of(zero_point)
         panels = self.matrices * self.panel_count
-        parallel_for(pack_task, &job, panels * self.fetches, self.scratch_bytes, self.nbytes * 0.04)
+        flushing = kept and set_flushing(False)  # what is kept also serves calls that do not flush denormals
+        try:
+            parallel_for(pack_task, &job, panels * self.fetches, self.scratch_bytes, self.nbytes * 0.04)
+        finally:
+            if flushing:
+                set_flushing(True)
         if self.survey is not None:
             parallel_for(survey_task, &job, panels, self.scratch_bytes, self.nbytes * 0.01)
         packed.finite = job.finite and (self.admits is None or self.admits(array))
