@@ -89,16 +89,19 @@ def forward(g: Geometry, x: Image, y: Image) -> Problem:
 
 
 def _axis_phases(
-    size: int, kernel: int, stride: int, dilation: int, before: int
+    size: int, kernel: int, stride: int, dilation: int, before: int, every: bool
 ) -> list[tuple[int, int, int, list[int]]]:
-    """(offset, size, before, taps) for each position within a stride: no tap ever meets an inserted zero."""
-    taps: list[list[int]] = [[] for _ in range(min(stride, size))]
+    """(offset, size, before, taps) for `every` position within a stride, or else for those that a tap reaches.
+
+    No tap ever meets an inserted zero.
+    """
+    taps: dict[int, list[int]] = {offset: [] for offset in range(min(stride, size) * every)}
     for k in reversed(range(kernel)):
         if (offset := (k * dilation - before) % stride) < size:
-            taps[offset].append(k)
+            taps.setdefault(offset, []).append(k)
     return [
         (offset, -((offset - size) // stride), (ks[0] * dilation - before - offset) // stride if ks else 0, ks)
-        for offset, ks in enumerate(taps)
+        for offset, ks in sorted(taps.items()) or [(0, [])]
     ]
 
 
@@ -106,10 +109,8 @@ def backward(g: Geometry, dy: Image, dx: Image) -> Problem:
     kernel, stride, dilation = triple(g.kernel), triple(g.stride), triple(g.dilation)
     before = triple(tuple(pair[0] for pair in g.padding), 0)
     phases = []
-    sides = list(map(_axis_phases, dx.size, kernel, stride, dilation, before))
-    if math.prod(map(len, sides)) > MOST_PHASES:
-        sides = [[phase for phase in side if phase[3]] or side[:1] for side in sides]
-    for axes in product(*sides):
+    every = math.prod(map(min, stride, dx.size)) <= MOST_PHASES
+    for axes in product(*map(_axis_phases, dx.size, kernel, stride, dilation, before, [every] * 3)):
         offset, size, pad, ks = zip(*axes, strict=True)
         taps = tuple((z * kernel[1] + y) * kernel[2] + x for z, y, x in product(*ks))
         phases.append(Phase(offset, size, triple(tuple(map(len, ks))), pad, taps))
