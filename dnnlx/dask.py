@@ -101,7 +101,7 @@ class _Part(Band):
 class _PartDesc(dnnlx.ResampleDesc):
     def __init__(self, x: np.ndarray, windows: list[Window], options: dict[str, Any]) -> None:
         super().__init__(x, [window.outputs for window in windows], **options)
-        self._bands = tuple(window.detail for window in windows)
+        vars(self).update(bands=tuple(window.detail for window in windows))
 
 
 def _resample_windows(band: Band, chunks: Sequence[int]) -> list[Window]:

@@ -6,32 +6,24 @@ broadcasts to the result; a quantized one stands for `scale * (operand - zero_po
 
 import math
 from functools import cache
-from numbers import Real
-from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._core.checks import choice
+from ._core.checks import choice, real
 from ._core.dtypes import real_dtype
 from ._core.values import PostOp, binary, checked_scale, checked_zero_point
 
 _plain = cache(PostOp)  # a post-op without values is made once
 
 
-def _number(value: Any, name: str) -> float:
-    if type(value) not in (float, int) and not isinstance(value, Real):
-        raise TypeError(f"{name} must be a real number, got {value!r}")
-    return float(value)
-
-
 def relu(slope: float = 0) -> PostOp:
     """`x` where it is positive, else `slope * x`."""
-    return PostOp("leaky_relu", (slope,)) if (slope := _number(slope, "slope")) else _plain("relu")
+    return PostOp("leaky_relu", (slope,)) if (slope := real(slope, "slope")) else _plain("relu")
 
 
 def clip(lo: float | None, hi: float | None) -> PostOp:
     """`x` limited to the range from `lo` to `hi`; None sets no limit."""
-    lo, hi = -math.inf if lo is None else _number(lo, "lo"), math.inf if hi is None else _number(hi, "hi")
+    lo, hi = -math.inf if lo is None else real(lo, "lo"), math.inf if hi is None else real(hi, "hi")
     if not lo <= hi:
         raise ValueError(f"lo must not exceed hi, got {lo} and {hi}")
     return PostOp("clip", (lo, hi))
@@ -39,12 +31,12 @@ def clip(lo: float | None, hi: float | None) -> PostOp:
 
 def linear(a: float, b: float) -> PostOp:
     """`a * x + b`, rounded once."""
-    return PostOp("linear", (_number(a, "a"), _number(b, "b")))
+    return PostOp("linear", (real(a, "a"), real(b, "b")))
 
 
 def pow(p: float) -> PostOp:
     """`x ** p`. As in NumPy, the powers 2 and 0.5 are `square()` and `sqrt()`."""
-    p = _number(p, "p")
+    p = real(p, "p")
     if not -1e38 < p < 1e38:
         raise ValueError(f"p must be finite in float32, got {p}")
     return square() if p == 2 else sqrt() if p == 0.5 else PostOp("pow", (p,))
@@ -52,7 +44,7 @@ def pow(p: float) -> PostOp:
 
 def elu(alpha: float = 1) -> PostOp:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
-    return PostOp("elu", (_number(alpha, "alpha"),))
+    return PostOp("elu", (real(alpha, "alpha"),))
 
 
 def gelu(approximate: str = "none") -> PostOp:
@@ -197,6 +189,6 @@ def relu_backward(y: ArrayLike, *, scale: ArrayLike | None = None, zero_point: A
 
 def sum(scale: float = 1, zero_point: int = 0, dtype: DTypeLike | None = None) -> PostOp:
     """Adds `scale * (out - zero_point)`, with what `out` held read as `dtype`."""
-    scale, zero = _number(scale, "scale"), checked_zero_point(_number(zero_point, "zero_point") or None, "zero_point")
+    scale, zero = real(scale, "scale"), checked_zero_point(real(zero_point, "zero_point") or None, "zero_point")
     read_as = None if dtype is None else real_dtype(dtype, "dtype")
     return PostOp("sum", (None, None if scale == 1 else checked_scale(scale, "scale"), zero), True, read_as)

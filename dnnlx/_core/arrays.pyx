@@ -171,6 +171,8 @@ cdef class TensorDesc:
         copy = self.empty()
         with np.errstate(all="ignore"):
             np.copyto(copy, array, casting="unsafe")
+        if self.dtype.kind == "i" and not np.can_cast(array.dtype, self.dtype) and not np.array_equal(copy, array):
+            raise ValueError(f"{name} must hold floats, or integers that fit {self.dtype}; got {array.dtype} beyond it")
         return copy
 
     cpdef cnp.ndarray empty(self):
@@ -281,6 +283,8 @@ cpdef cnp.ndarray as_array(object value, str name):
         raise TypeError(f"{name} is a masked array; pass {name}.filled(value) instead")
     if on_gpu(value):
         raise TypeError(f"{name} is on a GPU, but this call runs on the CPU; copy it to main memory")
+    if hasattr(value, "is_neg") and value.is_neg():  # DLPack would drop the sign
+        raise TypeError(f"{name} is a lazily negated tensor; pass {name}.resolve_neg() instead")
     try:
         if isinstance(value, cnp.ndarray) or not hasattr(value, "__dlpack__"):
             array = np.asarray(value)
@@ -338,6 +342,7 @@ cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
 cdef enum:
     INT_BYTES = 10  # at most
     MOST_AXES = 64
+    DEEPEST_OPTION = 8  # no legal one nests so far, and a list may hold itself
     USUAL_KEY_BYTES = 200
 
 
@@ -356,6 +361,10 @@ cdef int key_int(string& key, int64_t value) except -1:
 
 cdef int key_option(string& key, object value) except -1:
     """Adds a keyword argument: None, a number, a string, a type or a sequence of those."""
+    return key_nested(key, value, 0)
+
+
+cdef int key_nested(string& key, object value, int depth) except -1:
     cdef int overflow = 0
     cdef int64_t whole
     cdef Py_ssize_t length
@@ -381,15 +390,16 @@ cdef int key_option(string& key, object value) except -1:
         key.append(<char*>&real, sizeof(real))
     elif isinstance(value, (tuple, list)):
         key.push_back(c"(")
-        for item in value:
-            key_option(key, item)
+        for item in value if depth < DEEPEST_OPTION else ():
+            key_nested(key, item, depth + 1)
         key.push_back(c")")
     elif isinstance(value, (type, cnp.dtype)):
         key.push_back(c"t")
         key_int(key, (<cnp.dtype>cnp.dtype(value)).type_num)
     else:
         key.push_back(c"?")
-        key_option(key, [type(value).__qualname__, value.tolist() if hasattr(value, "tolist") else repr(value)])
+        plain = value.tolist() if hasattr(value, "tolist") else repr(value)
+        key_nested(key, [type(value).__qualname__, plain], depth + 1)
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,19 @@ def integer(value: Any, name: str, least: int = 1) -> int:
     if not least <= number < 2**31:
         raise ValueError(f"{name} must be from {least} to 2**31 - 1, got {number}")
     return number
+
+
+def real(value: Any, name: str) -> float:
+    """A Python number, or a scalar or 0-d array of any real type."""
+    if type(value) is float:
+        return value
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, bool) or not isinstance(number, (int, float, Real)):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    try:
+        return float(number)
+    except OverflowError:
+        raise ValueError(f"{name} must be within float64's range, got a larger {type(value).__name__}") from None
 
 
 def flag(value: Any, name: str) -> bool:

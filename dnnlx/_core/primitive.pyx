@@ -58,6 +58,12 @@ cdef class Descriptor:
         values = {"post_ops": self.post_ops, "quant": self.quant}
         return self.arguments | {name: value for name, value in values.items() if value}
 
+    def __setattr__(self, name, value):
+        raise AttributeError("a descriptor cannot be changed")
+
+    def __delattr__(self, name):
+        raise AttributeError("a descriptor cannot be changed")
+
     def __reduce__(self):
         return rebuild, (type(self), self._all_arguments())
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from .arrays cimport as_array, key_int, key_option, on_gpu
 
+from . import checks
 from .dtypes import F32, F64, S32, real_dtype
 
 cnp.import_array()
@@ -100,8 +101,10 @@ cpdef object checked_zero_point(object value, str name):
 
 def binary(str name, operand, scale, zero_point):
     """The post-op `name` on an operand. An array is not copied: each call reads it afresh."""
-    if isinstance(operand, (int, float)):
+    if isinstance(operand, (float, bool)):
         value = float(operand)
+    elif isinstance(operand, int):
+        value = checks.real(operand, "operand")
     else:
         value = operand if on_gpu(operand) else as_array(operand, "operand")
     values = (value, checked_scale(scale, "scale"), checked_zero_point(zero_point, "zero_point"))

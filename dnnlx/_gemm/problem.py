@@ -2,7 +2,6 @@
 
 import math
 from enum import IntEnum
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,8 @@ from .._core.arrays import TensorDesc
 from .._core.dtypes import F32, S8, S32, U8, DType, is_integer, product_types
 from .._core.epilogue import Epilogue, Reach, Result
 from .._core.values import PostOp, Quant
+
+MOST_AXES = 32  # that np.broadcast_shapes takes
 
 
 class Along(IntEnum):
@@ -73,11 +74,9 @@ def _are_integers(alpha: float, beta: float, c: TensorDesc | None) -> bool:
 
 
 def _factor(value: Any, name: str) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not math.isfinite(value):
+    if not math.isfinite(number := checks.real(value, name)):
         raise ValueError(f"{name} must be finite, got {value!r}")
-    return float(value)
+    return number
 
 
 def _optional(value: Any, name: str) -> TensorDesc | None:
@@ -111,6 +110,8 @@ def matmul_problem(
     a, b, out = TensorDesc.in_place(a, "a"), TensorDesc.in_place(b, "b"), _optional(out, "out")
     if not a.ndim or not b.ndim:
         raise ValueError(f"a and b must have at least one axis, got shapes {a.shape} and {b.shape}")
+    if max(a.ndim, b.ndim) > MOST_AXES:
+        raise ValueError(f"a and b may have at most {MOST_AXES} axes, got {a.ndim} and {b.ndim}")
     rows, k, columns = a.shape[-2:-1], a.shape[-1], b.shape[-1:] if b.ndim > 1 else ()
     if b.shape[-2:][0] != k:
         raise ValueError(f"b must have {k} rows, one for each column of a; got shapes {a.shape} and {b.shape}")

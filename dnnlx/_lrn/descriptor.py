@@ -1,10 +1,9 @@
 """The checks of a normalization problem."""
 
-from numbers import Real
 from typing import Any
 
 from .._core.arrays import TensorDesc
-from .._core.checks import flag, integer
+from .._core.checks import flag, integer, real
 from .._core.dtypes import FLOATS, promoted
 from .._core.epilogue import Epilogue, Result
 from .._core.layout import Layout, parse_layout
@@ -12,11 +11,9 @@ from .._core.primitive import Descriptor
 
 
 def _finite(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not value < 2**127 or value <= -(2**127):
+    if not abs(number := real(value, name)) < 2**127:
         raise ValueError(f"{name} must be finite and within float32's range, got {value!r}")
-    return float(value)
+    return number
 
 
 class LrnDesc(Descriptor):
@@ -62,6 +59,3 @@ class LrnDesc(Descriptor):
         shared = {"x": x, "dy": dy, "size": size, "beta": beta, "k": k, "within_channel": within_channel}
         vars(self).update(shared, layout=parsed, scale=alpha / size ** (len(extents) if within_channel else 1))
         self._end(epilogue, **shared, alpha=alpha, layout=parsed.name, out=epilogue.out)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError("a descriptor cannot be changed")

@@ -127,9 +127,6 @@ class PoolDesc(Descriptor):
             dy=dy,
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError("a descriptor cannot be changed")
-
     def backward(self) -> "PoolDesc":
         """The problem of the gradient. Unless `dy` was given, it is like the forward result."""
         if self.dy is not None:

@@ -1,13 +1,10 @@
 """Checks the arguments of resampling and of its gradient."""
 
 import math
-from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from .._core.arrays import TensorDesc
-from .._core.checks import choice, is_sequence, per_axis
+from .._core.checks import choice, flag, is_sequence, per_axis, real
 from .._core.dtypes import F32, F64, NATIVE, S32, promoted
 from .._core.epilogue import Epilogue, Result
 from .._core.layout import Layout, parse_layout
@@ -17,12 +14,6 @@ from .bands import Band, band
 
 MODES = ("nearest", "linear", "cubic")
 LONGEST_SINGLE_SUM = 1024  # taps; a longer sum would lose too much in float32
-
-
-def _flag(value: Any, name: str) -> bool:
-    if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
 
 
 def _layout(layout: Any, shape: tuple[int, ...], name: str, target: Any, argument: str) -> Layout:
@@ -49,15 +40,10 @@ def _layout(layout: Any, shape: tuple[int, ...], name: str, target: Any, argumen
 
 
 def _scaled(size: tuple[int, ...], scale: Any) -> tuple[int, ...]:
-    factors = list(scale) if is_sequence(scale) else [scale] * len(size)
-    factors = [factor.item() if isinstance(factor, np.ndarray) and not factor.ndim else factor for factor in factors]
-    if any(isinstance(factor, bool) or not isinstance(factor, Real) for factor in factors):
-        raise TypeError(f"scale must be a number, or one for each spatial axis; got {scale!r}")
+    factors = [real(factor, "scale") for factor in (scale if is_sequence(scale) else [scale] * len(size))]
     if len(factors) != len(size):
         raise ValueError(f"scale must be one number, or one for each of the {len(size)} spatial axes; got {scale!r}")
-    exact = [
-        extent * float(factor) + 1e-6 if 0 < factor < 2**31 else 0 for extent, factor in zip(size, factors, strict=True)
-    ]
+    exact = [extent * factor + 1e-6 if 0 < factor < 2**31 else 0 for extent, factor in zip(size, factors, strict=True)]
     if not all(1 <= extent < 2**31 for extent in exact):
         raise ValueError(f"scale must turn each of the sizes {size} into one from 1 to 2**31 - 1, got {scale!r}")
     return tuple(map(math.floor, exact))
@@ -67,6 +53,9 @@ class ResampleDesc(Descriptor):
     """A resampling problem, from the arguments of `resample`; a tensor may be an array or a `TensorDesc`."""
 
     adjoint = False
+    src: TensorDesc
+    axes: Layout
+    bands: tuple[Band, ...]  # one for each spatial axis
 
     def __init__(
         self,
@@ -89,7 +78,7 @@ class ResampleDesc(Descriptor):
         if (size is None) == (scale is None):
             raise ValueError(f"give either size or scale; got size={size!r} and scale={scale!r}")
         mode = choice(mode, "mode", MODES)
-        align_corners, antialias = _flag(align_corners, "align_corners"), _flag(antialias, "antialias")
+        align_corners, antialias = flag(align_corners, "align_corners"), flag(antialias, "antialias")
         if mode == "nearest" and (align_corners or antialias):
             raise ValueError(f"{'antialias' if antialias else 'align_corners'} needs mode 'linear' or 'cubic'")
         axes = _layout(layout, src.shape, name, *((scale, "scale") if size is None else (size, "size")))
@@ -111,22 +100,9 @@ class ResampleDesc(Descriptor):
         epilogue = Epilogue(result, sums, default, post_ops=self.post_ops, quant=quant, dtype=dtype, out=out)
         if self.adjoint and "src_zero_point" in epilogue.given:
             raise ValueError("quant cannot have a src_zero_point in resample_backward; subtract it from dy first")
-        self._src, self._axes, self._bands = src, axes, bands
+        vars(self).update(src=src, axes=axes, bands=bands)
         tensors = {name: src, "out": epilogue.out}
         self._end(epilogue, **tensors, size=size, **options, layout=axes.name, dtype=epilogue.dst.dtype)
-
-    @property
-    def src(self) -> TensorDesc:
-        return self._src
-
-    @property
-    def axes(self) -> Layout:
-        return self._axes
-
-    @property
-    def bands(self) -> tuple[Band, ...]:
-        """One for each spatial axis."""
-        return self._bands
 
     def gradient(self) -> "ResampleDesc":
         """The problem that takes the gradient of this one's result to that of its input."""

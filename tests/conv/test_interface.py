@@ -207,7 +207,7 @@ def test_descriptors_and_primitives():
         (lambda: dnnlx.Conv(X), TypeError, "built from a ConvDesc"),
         (lambda: dnnlx.ConvBackwardData(X), TypeError, "built from a ConvDesc"),
         (lambda: desc.__init__(X, W), TypeError, "cannot be changed"),
-        (lambda: setattr(desc, "algorithm", "direct"), AttributeError, "not writable"),
+        (lambda: setattr(desc, "algorithm", "direct"), AttributeError, "cannot be changed"),
     ]:
         with pytest.raises(error, match=message):
             call()

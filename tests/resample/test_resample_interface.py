@@ -120,7 +120,7 @@ def test_a_primitive_takes_new_values():
         (X, {"scale": 0.01}, ValueError, "scale must turn"),
         (X, {"scale": float("nan")}, ValueError, "scale must turn"),
         (X, {"scale": 10**400}, ValueError, "scale must turn"),
-        (X, {"scale": "2"}, TypeError, "scale must be a number"),
+        (X, {"scale": "2"}, TypeError, "scale must be a real number"),
         (X, {"size": 3, "mode": "bilinear"}, ValueError, "'nearest', 'linear', 'cubic'"),
         (X, {"size": 3, "mode": "nearest", "antialias": True}, ValueError, "antialias needs mode"),
         (X, {"size": 3, "mode": "nearest", "align_corners": True}, ValueError, "align_corners needs mode"),

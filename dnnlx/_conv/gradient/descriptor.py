@@ -77,9 +77,6 @@ class ConvBackwardWeightsDesc(Descriptor):
             out=outs,
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError("a descriptor cannot be changed")
-
     @classmethod
     def of(cls, forward: ConvDesc) -> "ConvBackwardWeightsDesc":
         """The gradient of `forward`'s sums: its bias, post-ops and scales play no part."""

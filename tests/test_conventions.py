@@ -1,0 +1,121 @@
+"""What every family does alike with numbers, flags, descriptors and extreme values."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import assert_same, run_python
+
+import dnnlx
+from dnnlx import post
+
+X = np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4)
+W = np.ones((2, 2, 1, 1), np.float32)
+TAKING_A_NUMBER = {
+    "alpha": lambda value: dnnlx.brgemm(X[0], X[0], alpha=value),
+    "k": lambda value: dnnlx.lrn(X, k=value),
+    "scale": lambda value: dnnlx.resample(X, scale=value),
+    "slope": lambda value: dnnlx.conv(-X, W, post_ops=[post.relu(value)]),
+    "operand": lambda value: dnnlx.pool(X, 2, post_ops=[post.add(value)]),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", TAKING_A_NUMBER)
+def test_a_number_may_have_any_real_type(name):
+    call = TAKING_A_NUMBER[name]
+    for two in (2, np.uint8(2), np.float16(2), ml_dtypes.bfloat16(2), np.array(2.0)):
+        assert_same(call(two), call(2.0))
+    with pytest.raises(ValueError, match=f"{name} must be within"):
+        call(10**400)
+
+
+def test_a_flag_may_be_one():
+    assert_same(dnnlx.resample(X, (3, 3), antialias=1), dnnlx.resample(X, (3, 3), antialias=True))
+    assert_same(dnnlx.pool(X, 3, ceil_mode=1), dnnlx.pool(X, 3, ceil_mode=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "attribute"),
+    [
+        (dnnlx.ConvDesc, (X, W), "src"),
+        (dnnlx.ConvBackwardWeightsDesc, (X, X, W.shape), "geometry"),
+        (dnnlx.MatmulDesc, (X, X), "problem"),
+        (dnnlx.LrnDesc, (X,), "size"),
+        (dnnlx.PoolDesc, (X, 2), "axes"),
+        (dnnlx.ResampleDesc, (X, (3, 3)), "adjoint"),
+    ],
+)
+def test_a_descriptor_cannot_be_changed(kind, arguments, attribute):
+    desc = kind(*arguments)
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        setattr(desc, attribute, 1)
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        delattr(desc, attribute)
+
+
+@pytest.mark.parametrize("large", [np.int64(2**40), np.uint32(2**31)])
+def test_an_integer_addend_beyond_int32_is_refused(large):
+    x, w = X.astype(np.uint8), W.astype(np.int8)
+    assert_same(dnnlx.conv(x, w, np.full(2, 7, large.dtype)), dnnlx.conv(X, W) + 7)
+    with pytest.raises(ValueError, match=r"bias must .* fit int32"):
+        dnnlx.conv(x, w, np.full(2, large))
+    with pytest.raises(ValueError, match=r"bias must .* fit int32"):
+        dnnlx.matmul(x, x, np.full(4, large))
+    with pytest.raises(ValueError, match=r"c must .* fit int32"):
+        dnnlx.brgemm(x[0], x[0], c=np.full((4, 4), large))
+
+
+def test_too_many_axes_are_refused():
+    with pytest.raises(ValueError, match="at most 32 axes"):
+        dnnlx.matmul(np.ones((1,) * 40), np.ones((1, 1)))
+
+
+def test_an_option_that_holds_itself_is_refused():
+    source = """
+        import dnnlx
+        stride = []
+        stride.append(stride)
+        try:
+            dnnlx.conv([[[1.0]]], [[[1.0]]], stride=stride)
+        except TypeError as error:
+            print(error)
+    """
+    assert run_python(source).startswith("stride must be an integer")
+
+
+def test_a_lazily_negated_tensor_is_refused():
+    torch = pytest.importorskip("torch")
+    negated = torch.tensor([1j, 2j]).conj().imag
+    with pytest.raises(TypeError, match="resolve_neg"):
+        dnnlx.matmul(negated, [1.0, 1.0])
+    assert dnnlx.matmul(negated.resolve_neg(), [1.0, 1.0]) == -3
+
+
+@pytest.mark.parametrize(("x_scale", "w_scale"), [(1e18, 1e18), (1e27, 1e9), (1e9, 1e27), (1e12, 1e12)])
+def test_winograd_does_not_overflow_where_the_sum_does_not(x_scale, w_scale):
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.standard_normal((1, 64, 16, 16)) * x_scale)
+    w = np.float32(rng.standard_normal((64, 64, 3, 3)) * w_scale)
+    exact = dnnlx.reference.conv(x.astype(float), w.astype(float), padding=1)
+    y = dnnlx.conv(x, dnnlx.Weights(w), padding=1, algorithm="winograd")
+    assert np.abs(y - exact).max() <= 2e-5 * np.abs(exact).max()
+
+
+def test_weights_first_used_under_flushing_keep_their_denormals():
+    x, w = np.full((1, 32, 8, 8), 1e10, np.float32), np.full((32, 32, 3, 3), 2e-38, np.float32)
+    weights = dnnlx.Weights(w)
+    with dnnlx.flush_denormals():
+        dnnlx.conv(x, weights, algorithm="winograd")
+    assert_same(dnnlx.conv(x, weights, algorithm="winograd"), dnnlx.conv(x, dnnlx.Weights(w), algorithm="winograd"))
+
+
+def test_planning_a_data_gradient_does_not_grow_with_the_stride():
+    dy, w = (dnnlx.TensorDesc(shape, np.float32) for shape in ((1, 1, 2), (1, 1, 3)))
+    source = f"""
+        import tracemalloc
+        from dnnlx import ConvBackwardData, ConvTransposeDesc, TensorDesc
+        tracemalloc.start()
+        ConvBackwardData(ConvTransposeDesc({dy!r}, {w!r}, stride=10**6))
+        print(tracemalloc.get_traced_memory()[1])
+    """
+    assert int(run_python(source)) < 20 << 20
