@@ -10,6 +10,7 @@ from libcpp.vector cimport vector
 import numpy as np
 
 from .._core.arrays cimport Weights, as_array, as_operand, as_writable, data_of, key_array, key_option, on_gpu
+from .._core.denormals cimport would_flush
 from .._core.primitive cimport Binding, Primitive, cached, remember
 from .._core.values cimport Quant, as_post_ops, key_values
 from .sweep cimport Call, Sweep
@@ -33,7 +34,8 @@ cdef enum:
     NOT_FINITE = 8  # a weight is not, or is too large, so it must meet no padding and no transform
     REDO = 16  # for the boxes that Winograd's guard refused
     UNALIGNED = 32  # the result, where that matters
-    VARIANTS = 64
+    DENORMALS = 64  # the bfloat16 products would lose some
+    VARIANTS = 128
 
 cdef int LARGEST_ZERO_POINT = 32000  # the difference from a byte must fit int16
 
@@ -82,11 +84,13 @@ cdef class Product(Primitive):
             r = r._replace(src_zero_point=Spread.PER_COLUMN)
         if variant & NOT_FINITE:
             r = r._replace(skip_padding=r.problem.padding_mode == "zeros" and r.sums != S32)
+        if variant & (DENORMALS | NOT_FINITE | REDO):
+            r = r._replace(machine=r.machine._replace(keeps_denormals=True))
         if variant & REDO:
             r = r._replace(box=self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
         with kernels.recording(self.kernels):
             sweep = Sweep(r, plan.choose(r, "direct" if variant & (NOT_FINITE | REDO) else self.desc.algorithm))
-        if not variant & (NOT_FINITE | REDO):
+        if not variant & (DENORMALS | NOT_FINITE | REDO):
             self.algorithm = sweep.plan.name
         self.scratch_bytes = max(self.scratch_bytes, sweep.scratch_bytes)
         self.table_bytes += sweep.table_bytes
@@ -121,6 +125,9 @@ cdef class Product(Primitive):
         w, weight_zero_point = arrays[1], arrays[-1] if self.has_zero_points else None
         variant |= 0 if type(w) is Weights else FRESH_WEIGHTS
         cdef Sweep sweep = self.sweep(variant)
+        if sweep.flushes and would_flush(arrays[0], w):
+            variant |= DENORMALS
+            sweep = self.sweep(variant)
         if <size_t>binding.dst % 64 and sweep.streams:
             variant |= UNALIGNED
             sweep = self.sweep(variant)

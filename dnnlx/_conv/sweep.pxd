@@ -29,6 +29,6 @@ cdef class Sweep:
     cdef int64_t boxes[4]
     cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, tile_at, repeats_channels
     cdef double nanoseconds
-    cdef bint compensated, guarded, has_gaps, streams
+    cdef bint compensated, guarded, has_gaps, streams, flushes
 
     cdef int run(self, Call* call, object w, object weight_zero_point) except -1

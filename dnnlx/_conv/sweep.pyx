@@ -12,7 +12,7 @@ from .cores cimport Core, Work
 from .moves cimport Box, Held
 
 from .._core.dtypes import S8, S32, U8
-from .._core.kernels import EpilogueSpec, Operand, Spread, carrier
+from .._core.kernels import Dot, EpilogueSpec, Operand, Spread, carrier
 from .._core.program import lower, read
 
 cdef enum:
@@ -62,6 +62,7 @@ cdef class Sweep:
         self.nanoseconds, self.compensated = request.machine.nanoseconds(plan.cycles), plan.compensated
         self.guarded, self.repeats_channels = plan.name.startswith("winograd"), plan.repeats_channels
         self.streams = plan.streams
+        self.flushes = request.fpmath == "strict" and getattr(plan.detail, "dot", None) == Dot.BF16
         by_channel = request.src_zero_point == Spread.PER_COLUMN
         self.source = Source(p.src, plan.window, p.padding_mode, staging_store(request, plan), by_channel)
         self.sink = Sink(plan.tile, p.dst, lambda stride, channel: request.epilogue.spec(stride, channel=channel))

@@ -15,6 +15,7 @@ class Machine(NamedTuple):
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int = 8 << 20
+    keeps_denormals: bool = False  # rules out the bfloat16 products, which do not
 
     def has(self, isa: str) -> bool:
         return ISAS.index(self.isa) >= ISAS.index(isa)

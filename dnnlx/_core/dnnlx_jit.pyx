@@ -177,6 +177,10 @@ def threads():
     return thread_count()
 
 
+def flushing():
+    return flushes_denormals()
+
+
 def set_flushing(flag flush):
     """Returns the calling thread's previous setting."""
     cdef flag* setting = &flushes_denormals()

@@ -199,7 +199,8 @@ def choose_dot(machine: cpu.Machine, a: DType, b: DType, sums: DType, k: int, fp
     if sums == F64:
         return Dot.F64
     in_bfloat16 = a == b == BF16 or (fpmath == "bf16" and a.itemsize + b.itemsize > 4)
-    return Dot.BF16 if in_bfloat16 and machine.has("avx512_bf16") and k % 2 == 0 else Dot.F32
+    has_pairs = machine.has("avx512_bf16") and not machine.keeps_denormals
+    return Dot.BF16 if in_bfloat16 and has_pairs and k % 2 == 0 else Dot.F32
 
 
 def tile_rows(machine: cpu.Machine, dot: Dot, vectors: int) -> int:

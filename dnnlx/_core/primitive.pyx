@@ -225,7 +225,7 @@ cdef class Primitive:
     cdef object run(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
         """`execute`, under the eyes of DNNLX_VERBOSE and verify()."""
         if not observing:
-            return Primitive.execute(self, inputs, bias, post_ops, quant, out)
+            return self.execute(inputs, bias, post_ops, quant, out)
         proceed = partial(self.execute, inputs, bias, post_ops, quant, out)
         for observer in observing:
             proceed = partial(observer, self, inputs, bias, post_ops, quant, out, proceed)

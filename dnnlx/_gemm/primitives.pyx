@@ -12,6 +12,7 @@ from libcpp.vector cimport vector
 from dnnlx cimport BrgemmArgs
 
 from .._core.arrays cimport TensorDesc, Weights, as_array, as_operand, data_of, key_array, key_int, key_option
+from .._core.denormals cimport would_flush
 from .._core.packing cimport Packed
 from .._core.primitive cimport MOST_OPERANDS, Binding, Descriptor, Primitive, cached, remember
 from .._core.values cimport Quant, as_post_ops, key_values
@@ -22,6 +23,7 @@ import numpy as np
 from .._core import cpu
 from .._core.dtypes import S32
 from .._core.epilogue import BIAS, DRIVER_OPERANDS, Reach
+from .._core.kernels import Dot
 from .plan import Plan
 from .problem import batch_problem, matmul_problem
 
@@ -159,13 +161,15 @@ cdef class Product(Primitive):
     cdef Driver driver
     cdef TensorDesc a_form, b_form
     cdef bint weights  # whether b is `Weights`
-    cdef bint integer
+    cdef bint integer, flushes, keeps_denormals
+    cdef Product careful  # keeps the denormals that this one would flush
     cdef int operand_count
     cdef dict variants
 
     def _prepare(self, ProductDesc desc):
         self.variants = {}
-        plan = Plan(cpu.machine(), desc.problem, self.weights)
+        plan = Plan(cpu.machine()._replace(keeps_denormals=self.keeps_denormals), desc.problem, self.weights)
+        self.flushes = plan.dot == Dot.BF16 and desc.problem.fpmath == "strict"
         self.a_form, self.b_form, self.integer = plan.a_form, plan.b_form, desc.problem.sums == S32
         self.operand_count = DRIVER_OPERANDS + len(desc.epilogue.slots)
         self._expect({}, desc.epilogue, plan.dst)
@@ -181,6 +185,16 @@ cdef class Product(Primitive):
             self.variants.clear()
         self.variants[key] = variant
         return variant
+
+    cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
+        # With skip_rows or offsets, only parts of the operands may be read, so they cannot be searched.
+        if self.flushes and (
+            len(inputs) > 2 and (inputs[3] is not None or inputs[5] is not None) or would_flush(inputs[0], inputs[1])
+        ):
+            if self.careful is None:
+                self.careful = built(type(self), self.desc, self.weights, True)
+            return Primitive.execute(self.careful, inputs, bias, post_ops, quant, out)
+        return Primitive.execute(self, inputs, bias, post_ops, quant, out)
 
     cdef int check_built(self) except -1:
         if self.operands is None:
@@ -234,9 +248,9 @@ cdef class Product(Primitive):
         return self.driver.run(&operands.call)
 
 
-cdef Product built(cls, desc, bint weights):
+cdef Product built(cls, desc, bint weights, bint keeps_denormals=False):
     cdef Product primitive = cls.__new__(cls)
-    primitive.weights = weights
+    primitive.weights, primitive.keeps_denormals = weights, keeps_denormals
     primitive.__init__(desc)
     return primitive
 

@@ -10,6 +10,7 @@ from libcpp.vector cimport vector
 import numpy as np
 
 from ..._core.arrays cimport TensorDesc, as_array, as_writable, data_of, key_array, key_option, overlap
+from ..._core.denormals cimport would_flush
 from ..._core.dnnlx_jit cimport Memory, borrow
 from ..._core.primitive cimport Primitive, cached, remember
 from ..._core.values cimport Quant
@@ -17,7 +18,6 @@ from .sweep cimport Call, Reduction, Sweep
 
 from ..._core import cpu, kernels
 from ..._core.dtypes import F32, readable
-from ..._core.primitive import observers
 from .. import problem
 from ..descriptors import ConvDesc
 from ..request import Request
@@ -38,6 +38,7 @@ cdef class ConvBackwardWeights(Primitive):
     descriptor = (ConvDesc, ConvBackwardWeightsDesc)
 
     cdef object request
+    cdef bint flushes
     cdef TensorDesc dbias
     cdef Sweep sweep, stand_in_sweep, careful_sweep
     cdef Reduction reduction, careful_reduction
@@ -60,6 +61,7 @@ cdef class ConvBackwardWeights(Primitive):
             self.request = Request(p, cpu.machine(), epilogue, F32)
             chosen = plan.choose(self.request, desc.arguments["algorithm"])
             self.sweep, self.reduction, self.algorithm = self.sweep_for(chosen), self.reduction_for(chosen), chosen.name
+            self.flushes = getattr(chosen.detail, "dot", None) == kernels.Dot.BF16
         elif dy.size:  # dw is zero, and dbias is that of any layer with this dy
             w_shape, out = (g.oc, 1, *[1] * len(g.kernel)), (None, self.dbias)
             self.bias_only = ConvBackwardWeights(
@@ -82,11 +84,6 @@ cdef class ConvBackwardWeights(Primitive):
         """The memory that a call needs for partial sums, beside each thread's `scratch_bytes`."""
         return 0 if self.sweep is None else self.sweep.shape.slices * self.sweep.shape.nbytes
 
-    cdef object run(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
-        if observers:
-            return Primitive.run(self, inputs, bias, post_ops, quant, out)
-        return self.execute(inputs, bias, post_ops, quant, out)
-
     cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
         cdef list arrays = []
         self.gather((as_array(inputs[0], "x"), as_array(inputs[1], "dy")), arrays)
@@ -96,30 +93,37 @@ cdef class ConvBackwardWeights(Primitive):
             raise ValueError("out's two arrays must not share memory")
         cdef cnp.ndarray dw = room_for(dw_target, self.dst, arrays), dbias = room_for(dbias_target, self.dbias, arrays)
         if self.sweep is not None:
-            self.fill(data_of(arrays[0]), data_of(arrays[1]), data_of(dw), data_of(dbias))
+            careful = self.flushes and would_flush(arrays[0], arrays[1])
+            self.fill(data_of(arrays[0]), data_of(arrays[1]), data_of(dw), data_of(dbias), careful)
         else:
             dw[...] = dbias[...] = 0
             if self.bias_only is not None:
                 self.bias_only.execute((arrays[1], arrays[1]), None, (), None, (None, dbias))
         return delivered(dw, dw_target, given_dw), delivered(dbias, dbias_target, given_dbias)
 
-    cdef int fill(self, const char* x, const char* dy, char* dw, char* dbias) except -1:
+    cdef bint fill_quickly(self, Call* call) except -1:
+        """Returns whether the result is finite."""
         cdef vector[uint8_t] refused = vector[uint8_t](self.sweep.regions)
         cdef Memory sums = borrow(self.sweep.shape.slices * self.sweep.shape.nbytes)
-        cdef Call call = Call(x, dy, dw, dbias, sums.data, refused.data(), False, True)
-        self.sweep.run(&call)
+        call.sums, call.refused = sums.data, refused.data()
+        self.sweep.run(call)
         if refused.size() and memchr(call.refused, True, refused.size()):
             if self.stand_in_sweep is None:
                 self.stand_in_sweep = self.sweep_for(direct.stand_in(self.request, self.sweep.plan))
             call.redo = True
-            self.stand_in_sweep.run(&call)
-        self.reduction.run(&call)
-        if call.finite:
+            self.stand_in_sweep.run(call)
+        self.reduction.run(call)
+        return call.finite
+
+    cdef int fill(self, const char* x, const char* dy, char* dw, char* dbias, bint careful) except -1:
+        """The careful plan multiplies no padding and flushes no denormal."""
+        cdef Call call = Call(x, dy, dw, dbias, NULL, NULL, False, True)
+        if not careful and self.fill_quickly(&call):
             return 0
         if self.careful_reduction is None:
-            careful = plan.choose(self.request._replace(skip_padding=True), "direct")
-            self.careful_sweep, self.careful_reduction = self.sweep_for(careful), self.reduction_for(careful)
-        sums = borrow(self.careful_sweep.shape.slices * self.careful_sweep.shape.nbytes)
+            chosen = plan.choose(self.request._replace(skip_padding=True), "direct")
+            self.careful_sweep, self.careful_reduction = self.sweep_for(chosen), self.reduction_for(chosen)
+        cdef Memory sums = borrow(self.careful_sweep.shape.slices * self.careful_sweep.shape.nbytes)
         call.sums, call.redo = sums.data, False
         self.careful_sweep.run(&call)
         return self.careful_reduction.run(&call)

@@ -1,0 +1,1 @@
+cdef bint would_flush(object a, object b) except -1
