@@ -119,3 +119,12 @@ def test_planning_a_data_gradient_does_not_grow_with_the_stride():
         print(tracemalloc.get_traced_memory()[1])
     """
     assert int(run_python(source)) < 20 << 20
+
+
+def test_weights_do_not_keep_a_form_for_every_image_size():
+    w = np.ones((256, 256, 3, 3), np.float32)
+    weights = dnnlx.Weights(w)
+    for size in [(height, width) for height in (2, 3, 4, 5, 12) for width in (2, 3, 4, 5, 12)]:
+        y = dnnlx.conv(np.ones((4, 256, *size), np.float32), weights, padding=1, algorithm="winograd")
+        np.testing.assert_allclose(y[:, :, 0, 0], 4 * 256, rtol=2e-5)
+    assert sum(form.nbytes for form in weights.packed.values()) <= 20 * w.nbytes + (4 << 20)

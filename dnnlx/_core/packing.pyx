@@ -14,11 +14,16 @@ from . import kernels
 from .dnnlx_jit import set_flushing
 
 cdef uint32_t HUGE_WEIGHT = 0x55000000  # 9e12: Winograd's products could overflow where direct ones do not
+cdef int64_t KEPT_BYTES = 4 << 20, KEPT_BYTES_PER_WEIGHT = 80  # room for both directions of the largest tiles
 
 
 @cython.final
 cdef class Packed:
     """Panels in memory. `finite` is false only if a survey or a transform found a weight that is not."""
+
+    @property
+    def nbytes(self):
+        return self.memory.nbytes
 
 
 cdef struct Packing:
@@ -96,6 +101,8 @@ cdef class Packer:
             parallel_for(survey_task, &job, panels, self.scratch_bytes, self.nbytes * 0.01)
         packed.finite = job.finite and (self.admits is None or self.admits(array))
         if kept:
+            if self.transforms:
+                make_room(w, packed.nbytes)
             (<Weights>w).packed[self.key] = packed
         return packed
 
@@ -138,6 +145,17 @@ cdef class Packer:
             if (<double*>scratch)[i] != 0 if self.size == 8 else (<float*>scratch)[i] != 0:
                 return False
         return True
+
+
+cdef int make_room(Weights w, int64_t needed) except -1:
+    """Drops the oldest forms: each image size may ask for another transform, several times as large as `w`."""
+    cdef int64_t room = KEPT_BYTES + KEPT_BYTES_PER_WEIGHT * (<object>w.array).size - needed
+    for key, form in reversed(list(w.packed.items())):
+        if type(form) is Packed:  # a GPU's forms must stay, for graphs that captured them
+            room -= form.nbytes
+            if room < 0:
+                w.packed.pop(key, None)
+    return 0
 
 
 cdef void fetch_rows(
