@@ -128,3 +128,13 @@ def test_weights_do_not_keep_a_form_for_every_image_size():
         y = dnnlx.conv(np.ones((4, 256, *size), np.float32), weights, padding=1, algorithm="winograd")
         np.testing.assert_allclose(y[:, :, 0, 0], 4 * 256, rtol=2e-5)
     assert sum(form.nbytes for form in weights.packed.values()) <= 20 * w.nbytes + (4 << 20)
+
+
+def test_the_verbose_line_names_the_epilogue():
+    source = """
+        import sys
+        import dnnlx
+        sys.stderr = sys.stdout
+        dnnlx.matmul([[1.0]], [[1.0]], post_ops=[dnnlx.post.relu()], quant=dnnlx.Quant(dst_scale=2))
+    """
+    assert "post_ops=(relu(),) quant=Quant(dst_scale=2.0)" in run_python(source, DNNLX_VERBOSE="1")

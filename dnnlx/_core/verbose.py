@@ -14,7 +14,10 @@ def report(primitive: Primitive, *call: Any) -> Any:
     start = time.perf_counter()
     result = proceed()
     elapsed = time.perf_counter() - start
-    print(f"dnnlx: {primitive!r} {primitive.impl} {elapsed * 1e6:.1f} us", file=sys.stderr)
+    desc, values = primitive.desc, {"post_ops": call[2], "quant": call[3]}
+    # A cached descriptor has let go of these.
+    more = "".join(f" {name}={value!r}" for name, value in values.items() if value and not getattr(desc, name))
+    print(f"dnnlx: {primitive!r}{more} {primitive.impl} {elapsed * 1e6:.1f} us", file=sys.stderr)
     return result
 
 
