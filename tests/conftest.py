@@ -1,3 +1,5 @@
+import signal
+
 import emulator
 import pytest
 
@@ -13,6 +15,11 @@ def pytest_addoption(parser):
         default="missing" if emulator.AVAILABLE else "none",
         help="the instruction sets that tests with the any_isa fixture run in the emulator",
     )
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would the interpreters that the tests of Ctrl-C start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):
