@@ -53,7 +53,8 @@ def machine() -> Machine:
 def use_isa(isa: str) -> None:
     """Plans and kernels made from now on target `isa`, whether or not the CPU has it. For tests."""
     global _machine
-    _machine = Machine(isa, *map(dnnlx_jit.data_cache_bytes, (1, 2, 3)))
+    l1, l2, l3 = map(dnnlx_jit.data_cache_bytes, (1, 2, 3))
+    _machine = Machine(isa, l1, l2, l3)
 
 
 def _cap() -> str:
