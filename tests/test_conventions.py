@@ -138,3 +138,23 @@ def test_the_verbose_line_names_the_epilogue():
         dnnlx.matmul([[1.0]], [[1.0]], post_ops=[dnnlx.post.relu()], quant=dnnlx.Quant(dst_scale=2))
     """
     assert "post_ops=(relu(),) quant=Quant(dst_scale=2.0)" in run_python(source, DNNLX_VERBOSE="1")
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_loud_channel_with_faint_weights_hides_no_fill_value(groups):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((1, 64 * groups, 24, 24), "f4"), rng.standard_normal((96 * groups, 64, 3, 3), "f4")
+    x[:, -3] *= 1e5
+    w[-96:, -3] *= 1e-5
+    clean = dnnlx.reference.conv(x, w, groups=groups)
+    x[0, -9, 9, 9] = 1e6
+    y = dnnlx.conv(x, w, groups=groups)
+    y[..., 7:10, 7:10] = clean[..., 7:10, 7:10]
+    assert np.abs(y - clean).max() <= 2e-5 * np.abs(clean).max()
+
+
+def test_tiny_weights_keep_their_accuracy():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((1, 64, 24, 24), "f4") * 1e9, rng.standard_normal((64, 64, 3, 3), "f4") * 1e-38
+    exact = dnnlx.reference.conv(x, w)
+    assert np.abs(dnnlx.conv(x, w) - exact).max() <= 2e-5 * np.abs(exact).max()

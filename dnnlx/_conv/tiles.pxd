@@ -48,8 +48,10 @@ cdef class Tiler:
     cdef void first(self, const Box* box, Cursor* tile) noexcept nogil
     cdef bint next(self, const Box* box, Cursor* tile) noexcept nogil
     cdef const char* locate(self, const char* src, const Cursor* tile, int64_t* table) noexcept nogil
-    cdef bint transform(self, const char* src, const Cursor* tile, int64_t* table, char* to) noexcept nogil
+    cdef bint transform(
+        self, const char* src, const Cursor* tile, int64_t* table, const uint32_t* masks, char* to
+    ) noexcept nogil
     cdef void place(self, const Cursor* tile, const int64_t* steps, int64_t absent, int64_t* table) noexcept nogil
 
 
-cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, uint32_t least) noexcept nogil
+cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, const uint32_t* masks, uint32_t least) noexcept nogil

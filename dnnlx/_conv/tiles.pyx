@@ -76,7 +76,9 @@ cdef class Tiler:
                 table, offsets = table + self.inputs[2], offsets + self.inputs[2]
         return src
 
-    cdef bint transform(self, const char* src, const Cursor* tile, int64_t* table, char* to) noexcept nogil:
+    cdef bint transform(
+        self, const char* src, const Cursor* tile, int64_t* table, const uint32_t* masks, char* to
+    ) noexcept nogil:
         """Transforms one tile of the window at `src`, with `table` as room. False if the guard refuses it."""
         cdef const Side* s = &tile.sides[0]
         cdef uint32_t magnitude = 0
@@ -85,7 +87,7 @@ cdef class Tiler:
         args.src, args.src_offsets, args.n, args.magnitude = src, table, self.channels, &magnitude
         args.output = Output(to, NULL, 0, 0, 0)
         self.forward.native.call(&args)
-        return magnitude == 0 or (TINY <= magnitude < HUGE and is_even(self, src, table, s, magnitude - OUTLIER))
+        return magnitude == 0 or TINY <= magnitude < HUGE and is_even(self, src, table, s, masks, magnitude - OUTLIER)
 
     cdef void place(self, const Cursor* tile, const int64_t* steps, int64_t absent, int64_t* table) noexcept nogil:
         """The offsets of the tile's outputs, given the `steps` along n, z, y and x; `absent` beyond the box."""
@@ -117,22 +119,26 @@ cdef inline void start_side(Tiler t, const Box* box, int axis, int64_t start, Si
         side.high = steps_within(t.src_size[axis] - first, t.dilation[axis], side.high)
 
 
-cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, uint32_t least) noexcept nogil:
-    """Whether a channel of the pixel is at least as large as the float32 with these bits."""
+cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, const uint32_t* masks, uint32_t least) noexcept nogil:
+    """Whether a channel of the pixel reaches the float32 with these bits. Any `masks` are 0 for channels to ignore."""
     cdef const uint32_t* singles = <const uint32_t*>pixel
     cdef const uint16_t* halves = <const uint16_t*>pixel
     cdef int64_t c = 0, i
+    cdef uint32_t bits
     cdef bint loud = False
     if t.kind != FLOAT32:
         least = least >> 16 if t.kind == BFLOAT16 else (max(least, 113u << 23) - (112u << 23)) >> 13
     while c < channels and not loud:
         for i in range(c, min(c + 8, channels)):  # some at a time, since a branch on each would often mispredict
-            loud |= (singles[i] & 0x7fffffffu if t.kind == FLOAT32 else halves[i] & 0x7fffu) >= least
+            bits = singles[i] & 0x7fffffffu if t.kind == FLOAT32 else halves[i] & 0x7fffu
+            loud |= (bits & masks[i] if masks else bits) >= least
         c += 8
     return loud
 
 
-cdef bint is_even(Tiler t, const char* src, const int64_t* table, const Side* s, uint32_t least) noexcept nogil:
+cdef bint is_even(
+    Tiler t, const char* src, const int64_t* table, const Side* s, const uint32_t* masks, uint32_t least
+) noexcept nogil:
     """Whether each output's window holds a value near the tile's largest, so that its rounding error is in scale.
 
     A few pixels, one a window's length after another, lie in all the windows; mostly they settle it.
@@ -154,23 +160,25 @@ cdef bint is_even(Tiler t, const char* src, const int64_t* table, const Side* s,
         for y in range(count[1]):
             first = (anchors[0][z] * t.inputs[1] + anchors[1][y]) * t.inputs[2]
             for x in range(count[2]):
-                settled = settled and is_loud(t, src + table[first + anchors[2][x]], t.channels, least)
+                settled = settled and is_loud(t, src + table[first + anchors[2][x]], t.channels, masks, least)
     if settled:
         return True
     for z in range(s[0].outputs):
         for y in range(s[1].outputs):
             for x in range(s[2].outputs):
                 first = (z * t.stride[0] * t.inputs[1] + y * t.stride[1]) * t.inputs[2] + x * t.stride[2]
-                if not window_is_loud(t, src, table + first, least):
+                if not window_is_loud(t, src, table + first, masks, least):
                     return False
     return True
 
 
-cdef bint window_is_loud(Tiler t, const char* src, const int64_t* table, uint32_t least) noexcept nogil:
+cdef bint window_is_loud(
+    Tiler t, const char* src, const int64_t* table, const uint32_t* masks, uint32_t least
+) noexcept nogil:
     cdef int z, y, x
     for z in range(t.taps[0]):
         for y in range(t.taps[1]):
             for x in range(t.taps[2]):
-                if is_loud(t, src + table[(z * t.inputs[1] + y) * t.inputs[2] + x], t.channels, least):
+                if is_loud(t, src + table[(z * t.inputs[1] + y) * t.inputs[2] + x], t.channels, masks, least):
                     return True
     return False

@@ -1,7 +1,7 @@
 """One phase of one Winograd task: V = transformed tiles, M = V @ U at each point, output = transformed M."""
 
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from libcpp.vector cimport vector
 
 from .._core.dnnlx_jit cimport Kernel
@@ -39,11 +39,12 @@ cdef class WinogradCore(Core):
         return tiles[0] > 0
 
     cdef int64_t transform_input(self, const Work* work) noexcept nogil:
-        cdef int64_t tiles = 0
+        cdef int64_t tiles = 0, first_panel = work.first_panel - work.first_panel % self.panels_in_group
+        cdef const uint32_t* masks = <const uint32_t*>(work.weights + self.packer.sums_at) + first_panel * self.ic
         cdef Cursor tile
         self.tiler.first(&work.box, &tile)
         while self.tiler.transform(
-            work.src, &tile, <int64_t*>(work.scratch + 64), work.scratch + self.v_at + tiles * self.v_row
+            work.src, &tile, <int64_t*>(work.scratch + 64), masks, work.scratch + self.v_at + tiles * self.v_row
         ):
             tiles += 1
             if not self.tiler.next(&work.box, &tile):

@@ -1,8 +1,11 @@
 """Packs weights into the panels that panels.py describes."""
 
 cimport cython
+from cython.operator cimport dereference
 from libc.stdint cimport int32_t, int64_t, uint32_t
 from libc.string cimport memcpy, memset
+from libcpp.algorithm cimport max_element, nth_element
+from libcpp.vector cimport vector
 
 import numpy as np
 
@@ -14,6 +17,8 @@ from . import kernels
 from .dnnlx_jit import set_flushing
 
 cdef uint32_t HUGE_WEIGHT = 0x55000000  # 9e12: Winograd's products could overflow where direct ones do not
+cdef uint32_t TINY_WEIGHT = 0x0f000000  # 6e-30: they could underflow
+cdef uint32_t FAINT = 4 << 23  # a factor of 16
 cdef int64_t KEPT_BYTES = 4 << 20, KEPT_BYTES_PER_WEIGHT = 80  # room for both directions of the largest tiles
 
 
@@ -99,6 +104,8 @@ cdef class Packer:
                 set_flushing(True)
         if self.survey is not None:
             parallel_for(survey_task, &job, panels, self.scratch_bytes, self.nbytes * 0.01)
+        if self.transforms and self.group == 1 and job.finite:
+            job.finite = mask_faint_rows(self, packed.data)
         packed.finite = job.finite and (self.admits is None or self.admits(array))
         if kept:
             if self.transforms:
@@ -111,21 +118,23 @@ cdef class Packer:
     ) noexcept nogil:
         """Packs `fetch_depth` steps of k from `first` on, of one panel (counted across matrices) of `packed`."""
         cdef char* to = packed + panel * self.panel_bytes + first * self.width * self.size
-        return self.pack_block(w, zero_point, panel, first, min(self.fetch_depth, self.depth - first), to, scratch)
+        cdef int64_t depth = min(self.fetch_depth, self.depth - first)
+        if not self.transforms:
+            return self.pack_block(w, zero_point, panel, first, depth, to, scratch)
+        fetch_rows(self, w, zero_point, panel, first, depth, scratch)
+        return transform_rows(self, scratch, depth, to, <uint32_t*>(packed + self.sums_at) + panel * self.depth + first)
 
     cdef bint pack_block(
         self, const char* w, const int32_t* zero_point, int64_t panel, int64_t first, int64_t depth, char* to,
         char* scratch,
     ) noexcept nogil:
-        """Packs at most `fetch_depth` steps of k of one panel to any place."""
+        """Packs at most `fetch_depth` steps of k of one panel to any place, with no transform."""
         cdef int64_t row_bytes = self.width * self.size, rows = depth * self.stored_taps
         cdef int64_t* table = <int64_t*>(scratch + (rows + 1) * self.width * 8)
         if self.finish is None and self.stored_taps == 1:
             fetch_rows(self, w, zero_point, panel, first, depth, to)
             return True
         fetch_rows(self, w, zero_point, panel, first, depth, scratch)
-        if self.transforms:
-            return transform_rows(self, scratch, depth, table, to)
         memset(scratch + rows * row_bytes, 0, row_bytes)
         spread_rows(self, scratch, depth, table, to)
         return True
@@ -197,16 +206,41 @@ cdef void spread_rows(Packer p, const char* rows, int64_t depth, int64_t* table,
                 p.finish.native.call(&args)
 
 
-cdef bint transform_rows(Packer p, const char* rows, int64_t depth, int64_t* table, char* to) noexcept nogil:
+cdef bint transform_rows(Packer p, char* rows, int64_t depth, char* to, uint32_t* magnitudes) noexcept nogil:
     cdef int64_t row_bytes = p.width * p.size, k
-    cdef uint32_t magnitude = 0, largest = 0
+    cdef int64_t* table = <int64_t*>(rows + (depth * p.stored_taps + 1) * p.width * 8)
+    cdef uint32_t largest = 0
     cdef TransformArgs args
     for k in range(p.group * <int64_t>p.taps.size()):
         table[k] = (k // p.taps.size() * p.stored_taps + p.taps[k % p.taps.size()]) * row_bytes
-    args.src_offsets, args.n, args.magnitude = table, p.width, &magnitude
+    args.src_offsets, args.n = table, p.width
     for k in range(depth // p.group):
-        args.src = rows + k * p.group * p.stored_taps * row_bytes
+        args.src, args.magnitude = rows + k * p.group * p.stored_taps * row_bytes, magnitudes + k
         args.output = Output(to + k * p.step_bytes, NULL, 0, 0, 0)
+        magnitudes[k] = 0
         p.finish.native.call(&args)
-        largest = max(largest, magnitude)
+        largest = max(largest, magnitudes[k])
     return largest < HUGE_WEIGHT
+
+
+cdef bint mask_faint_rows(Packer p, char* packed) except -1:
+    """Turns each matrix's first magnitudes into masks: 0 for a k whose weights are far below the usual, so that
+    Winograd's guard does not judge a tile by a channel that adds little to it. False if the usual ones are tiny.
+    """
+    cdef int64_t matrix, panel, k
+    cdef uint32_t* sizes
+    cdef uint32_t usual
+    cdef vector[uint32_t] ranked
+    for matrix in range(p.matrices):
+        sizes = <uint32_t*>(packed + p.sums_at) + matrix * p.panel_count * p.depth
+        for panel in range(1, p.panel_count):
+            for k in range(p.depth):
+                sizes[k] = max(sizes[k], sizes[panel * p.depth + k])
+        ranked.assign(sizes, sizes + p.depth)
+        nth_element(ranked.begin(), ranked.begin() + p.depth * 3 // 4, ranked.end())
+        usual = ranked[p.depth * 3 // 4] or dereference(max_element(ranked.begin(), ranked.end()))
+        if 0 < usual < TINY_WEIGHT:
+            return False
+        for k in range(p.depth):
+            sizes[k] = 0x7fffffff if sizes[k] + FAINT >= usual else 0
+    return True

@@ -105,12 +105,12 @@ class Panels(NamedTuple):
 
     @property
     def sums_at(self) -> int:
-        """The offset of the column sums, which are indexed by matrix * columns + column."""
+        """The offset of the column sums [matrix][column] or, after a transform, of the masks [matrix][panel][k]."""
         return round_up(self.matrices * self.panels * self.panel_bytes, 64)
 
     @property
     def nbytes(self) -> int:
-        return self.sums_at + 4 * (self.matrices * self.columns + 16)
+        return self.sums_at + 4 * (self.matrices * (self.panels * self.depth if self.transform else self.columns) + 16)
 
     @property
     def fetch_depth(self) -> int:

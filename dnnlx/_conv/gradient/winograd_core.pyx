@@ -61,7 +61,7 @@ cdef bint is_even(Tiler t, const Operand* o, const TransformArgs* tile, const Si
         for y in range(count[1]):
             row = (probes[0][z] * t.inputs[1] + probes[1][y]) * t.inputs[2]
             for x in range(count[2]):
-                if not is_loud(t, tile.src + tile.src_offsets[row + probes[2][x]], tile.n, least):
+                if not is_loud(t, tile.src + tile.src_offsets[row + probes[2][x]], tile.n, NULL, least):
                     return False
     return True
 
