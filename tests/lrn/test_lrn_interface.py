@@ -19,7 +19,7 @@ X = np.random.default_rng(0).standard_normal((2, 7, 8, 6), np.float32)
         ({"size": (3, 3)}, TypeError, "size must be an integer"),
         ({"alpha": np.nan}, ValueError, "alpha must be finite"),
         ({"beta": "0.75"}, TypeError, "beta must be a real number"),
-        ({"k": 10**400}, ValueError, "k must be finite"),
+        ({"k": 10**400}, ValueError, "k must be within float64's range"),
         ({"within_channel": "yes"}, TypeError, "within_channel must be True or False"),
         ({"layout": "ndhw"}, ValueError, "add 'c', or pass within_channel=True"),
         ({"out": X[0].copy()}, ValueError, "out must have shape"),

@@ -119,7 +119,7 @@ def test_a_primitive_takes_new_values():
         (X, {"size": (2**25,) * 2}, MemoryError, "allocate|too large"),
         (X, {"scale": 0.01}, ValueError, "scale must turn"),
         (X, {"scale": float("nan")}, ValueError, "scale must turn"),
-        (X, {"scale": 10**400}, ValueError, "scale must turn"),
+        (X, {"scale": 10**400}, ValueError, "scale must be within float64's range"),
         (X, {"scale": "2"}, TypeError, "scale must be a real number"),
         (X, {"size": 3, "mode": "bilinear"}, ValueError, "'nearest', 'linear', 'cubic'"),
         (X, {"size": 3, "mode": "nearest", "antialias": True}, ValueError, "antialias needs mode"),

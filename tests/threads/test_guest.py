@@ -26,14 +26,17 @@ def works():
     return (dnnlx.conv(x, w) == expected).all()
 
 def long_call():
-    "Three million million operations, quickly planned."
-    dnnlx.conv(np.ones((4, 32, 512, 512), np.float32), np.ones((32, 32, 41, 41), np.float32), algorithm="direct")
+    "A call of three million million operations, with nothing left to do before its work."
+    arrays = np.ones((4, 32, 512, 512), np.float32), np.ones((32, 32, 41, 41), np.float32)
+    primitive = dnnlx.Conv(dnnlx.ConvDesc(*arrays, algorithm="direct"))
+    return lambda: primitive(*arrays)
 
 def within(handler):
     "Makes the long call, in which a signal arrives for this handler once the work is under way."
+    call = long_call()
     signal.signal(signal.SIGPROF, handler)
     signal.setitimer(signal.ITIMER_PROF, 0.3)
-    long_call()
+    call()
 """
 
 
@@ -117,7 +120,7 @@ for threads in (1, 2):
 
 
 def test_exit_while_a_daemon_thread_is_in_a_call():
-    assert run("threading.Thread(target=long_call, daemon=True).start(); time.sleep(0.3); print('left')") == "left"
+    assert run("threading.Thread(target=long_call(), daemon=True).start(); time.sleep(0.3); print('left')") == "left"
 
 
 @on_linux
