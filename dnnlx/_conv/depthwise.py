@@ -95,7 +95,8 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     row_channels = channels if flat else 1
     pixels, tall = r.machine.l1_bytes * 4 // (4 * channels * math.prod(p.stride)), min(_tall(r), p.extent[2])
     shared_out = r.task_pixels(p.dst.channels * p.taps / r.lanes) * p.dst.channels // channels
-    box = r.fit(min(pixels, max(shared_out, 16384), math.prod(p.extent[1:])), (1, 1, tall, r.lanes))
+    _, depth, height, width = r.fit(min(pixels, max(shared_out, 16384)), (1, 1, tall, r.lanes))
+    box = (1, depth, height, width)  # the next plane in memory is another channel's, not another image's
     if not flat and channels == 1 and p.src.planar and p.dst.planar:  # small planes go several at a time
         channels = even_part(
             p.dst.channels, max(min(pixels // math.prod(box) // 2, p.dst.channels * r.boxes(box) // 16), 1)
@@ -179,6 +180,10 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         group=p.ic,
         zero_points=r.src_zero_point is not None and not window.staged,
     )
+    if r.is_large:  # a tile's lines lie too far apart for the CPU to see them coming
+        next_call = tile.steps[2] * (1 if axis == 2 else _tall(r)) * p.dst.dtype.itemsize
+        next_row = window.steps[2] * window.image.dtype.itemsize
+        spec = spec._replace(a_ahead=next_row * (not window.staged), dst_ahead=next_call * (not tile.staged))
     boxes = ceil_div(phase.size[axis], plan.box[1 + axis])
     by_box = [_for_box(r, plan, phase, spec, i) for i in (0, min(1, boxes - 1), max(boxes - 2, 0), boxes - 1)]
     part, total = (plan.per_task * p.oc, p.dst.channels) if axis == 2 else (plan.box[3], phase.size[2])

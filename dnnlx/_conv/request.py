@@ -17,7 +17,7 @@ from .staging import Tile, Window
 
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
-LARGER_THAN_CACHE = 26 << 20  # bytes read and written
+LARGER_THAN_CACHE = 20 << 20  # bytes read and written
 CALL = 40  # cycles from a core's loop into a kernel and back
 
 
@@ -89,12 +89,17 @@ class Request(NamedTuple):
             return Tile(p.dst, False, p.interleave)
         return staging.tile(p, box, self.sums, channels, planar)
 
+    @property
+    def is_large(self) -> bool:
+        images = (self.problem.src, self.problem.dst)
+        return sum(i.n * i.channels * math.prod(i.size) * i.dtype.itemsize for i in images) > LARGER_THAN_CACHE
+
     def streams(self, tile: Tile) -> bool:
         """Whether to store past the caches: for light sums over tensors that no cache would hold."""
         p = self.problem
-        large = sum(i.n * i.channels * math.prod(i.size) * i.dtype.itemsize for i in (p.src, p.dst)) > LARGER_THAN_CACHE
         whole_lines = p.dst.dtype == self.sums and p.dst.block * self.sums.itemsize % 64 == 0 and self.aligned
-        return large and whole_lines and p.taps * p.ic <= 32 and not tile.staged and not self.epilogue.needs_out
+        light = p.taps * p.ic <= 64 and len(p.phases) == 1
+        return self.is_large and whole_lines and light and not tile.staged and not self.epilogue.needs_out
 
     def moving_cycles(self, box: Box, window: Window, tile: Tile, stagings: float) -> float:
         """For the whole job, if each box's input is staged `stagings` times. No arithmetic hides a move's bytes."""

@@ -21,6 +21,7 @@ from .winograd_core import WinogradCore
 
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
 MOST_SCRATCH = 8 << 20  # bytes
+MOST_PRODUCTS = 24  # along one axis, whose transform holds about a register for each
 MOST_POINTS = 512  # in a tile
 # On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
 # one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
@@ -72,7 +73,7 @@ def axis_options(
         return options
     for size in exact.SIZES if integer else range(2, max(POINTS) + 2 - longest):
         tiles, products = _tiles_along(extent, size, dilation), taps + (size - 1) * min(stride, taps)
-        if tiles * products < options[-1][1] * options[-1][2]:
+        if products <= MOST_PRODUCTS and tiles * products < options[-1][1] * options[-1][2]:
             options.append((size, tiles, products, minimal_filter(size, taps, stride).error))
     return options
 
@@ -98,7 +99,8 @@ def _tile_sizes(r: Request) -> Iterator[Sizes]:
     streaming = 28 if r.fresh_weights else 9  # tiles whose arithmetic takes as long as their weights
     for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
-        if z[0] * y[0] * x[0] > 1 and z[3] * y[3] * x[3] <= budget and points <= MOST_POINTS:
+        fits = all(size == 1 or products <= r.machine.registers - 3 for size, _, products, _ in (z, y, x))
+        if fits and z[0] * y[0] * x[0] > 1 and z[3] * y[3] * x[3] <= budget and points <= MOST_POINTS:
             ranked.append((points * (p.extent[0] * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
     yield from (
         sizes for _, sizes in sorted(ranked) if not integer or exact.fits_int16(_filters(r, p.phases[0], sizes))
@@ -202,7 +204,9 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
 
 def candidates(r: Request) -> Iterator[Plan]:
     several_stores = len(r.problem.phases) > 1 and r.reads_result_sized_operand  # the guard may refuse a later phase
-    apart = several_stores or (len(r.epilogue.steps) > 0 and len(r.epilogue.spec(0).program.code) > LONGEST_EPILOGUE)
+    program = r.epilogue.spec(0).program if r.epilogue.steps else None
+    long = program is not None and (len(program.code) > LONGEST_EPILOGUE or program.slots > r.machine.registers // 5)
+    apart = several_stores or long
     yield from filter(None, (_plan(r, sizes, apart) for sizes in islice(_tile_sizes(r), 4)))
 
 

@@ -14,6 +14,8 @@ from .dtypes import BF16
 
 cnp.import_array()
 
+cdef int BFLOAT16 = BF16.num
+
 cdef enum:
     RUN = 256  # a fixed count, which the compiler vectorises
     PIECE = 16384  # elements in a task
@@ -60,10 +62,11 @@ cdef int least_exponent(object value) except -1:
         return (<Weights>value).packed["least_exponent"]
     if isinstance(value, (list, tuple)):
         return min([least_exponent(term) for term in value], default=255)
-    array = as_array(value, "an operand")
-    if array.dtype != BF16:
+    cdef cnp.ndarray flat = as_array(value, "an operand")
+    if cnp.PyArray_TYPE(flat) != BFLOAT16:
         return 255
-    cdef cnp.ndarray flat = np.ravel(array, "K")
+    if not cnp.PyArray_ISCARRAY_RO(flat):  # a dense array in another order still needs no copy
+        flat = np.require(flat.ravel("K"), BF16, "A")
     cdef int64_t size = cnp.PyArray_SIZE(flat), pieces = (size + PIECE - 1) // PIECE
     cdef vector[int16_t] ranks = vector[int16_t](pieces)
     cdef Scan scan = Scan(<uint16_t*>data_of(flat), size, ranks.data())

@@ -106,6 +106,8 @@ class BrdgmmSpec(NamedTuple):
     group: int = 1
     zero_points: bool = False
     partial_stride: int = 0
+    a_ahead: int = 0
+    dst_ahead: int = 0
 
 
 class CorrelateTap(NamedTuple):

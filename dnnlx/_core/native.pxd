@@ -90,7 +90,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int64_t stride, dilation, padding, a_rows, a_row_stride, b_tap_stride, b_period
         int group
         flag zero_points
-        int64_t partial_stride
+        int64_t partial_stride, a_ahead, dst_ahead
         EpilogueDesc epilogue
 
     struct BrdgmmArgs:

@@ -17,6 +17,7 @@ struct BrdgmmSpec {
     int group;         // a power of two; column n sums its group's columns j, each times B_i[t * group + j][n]
     bool zero_points;  // BrdgmmArgs::zero_points[n] is subtracted from A
     int64_t partial_stride;
+    int64_t a_ahead, dst_ahead;  // if not 0, the last A or the result is fetched this many bytes further on
     EpilogueDesc epilogue;
 };
 

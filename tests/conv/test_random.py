@@ -8,7 +8,7 @@ from helpers import assert_same, full_range, guarded, small_integers
 
 import dnnlx
 from dnnlx import Quant, post, reference
-from dnnlx._conv import plan
+from dnnlx._conv import plan, request
 from dnnlx._core import cpu
 
 from .cases import (
@@ -38,6 +38,7 @@ def any_plan(isa, seed, rng, monkeypatch):
     monkeypatch.setattr(plan, "min", lambda *terms, key=None: pick(rng, *terms) if key else min(*terms), raising=False)
     l1_bytes, l2_bytes = pick(rng, [(4 << 10, 16 << 10), (32 << 10, 256 << 10), (48 << 10, 2 << 20)])
     monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l1_bytes=l1_bytes, l2_bytes=l2_bytes))
+    monkeypatch.setattr(request, "LARGER_THAN_CACHE", l2_bytes)
 
 
 def assert_exact(case, src, w, out=None, algorithm="direct", **options):
@@ -146,3 +147,24 @@ def test_equal_bits_at_any_thread_count(isa, seed, rng):
     finally:
         dnnlx.set_num_threads(before)
     assert len(results) == 1, case
+
+
+@pytest.mark.parametrize("groups", [1, 8, 32])
+@pytest.mark.parametrize("misalignment", [0, 1, 8])
+def test_a_streamed_result_may_start_anywhere(isa, rng, monkeypatch, groups, misalignment):
+    monkeypatch.setattr(request, "LARGER_THAN_CACHE", 0)
+    x = small_integers(rng, (2, 9, 20, 32), "f4")
+    w = small_integers(rng, (32, 32 // groups, *[3 if groups > 1 else 1] * 2), "f4")
+    room = dnnlx.TensorDesc((x.size + 8,), "f4").empty()
+    out = room[misalignment : misalignment + x.size].reshape(x.shape)
+    options = {"padding": "same", "groups": groups, "layout": "nhwc"}
+    assert_same(dnnlx.conv(x, w, out=out, **options), reference.conv(x, w, **options))
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(40, 5), (24, 4), (16, 8), (7, 2)])
+def test_long_strided_filters_get_transforms_that_fit_the_registers(isa, rng, taps, stride):
+    x, w = normal(rng, (2, 32, 900), "f4"), dnnlx.Weights(normal(rng, (32, 32, taps), "f4"))
+    primitive = dnnlx.Conv(dnnlx.ConvDesc(x, w, stride=stride))
+    with dnnlx.verify():
+        primitive(x, w)
+    assert all(kernel.code_bytes for kernel in primitive.kernels) == (isa != "portable")

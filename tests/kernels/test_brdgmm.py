@@ -81,7 +81,7 @@ def test_periodic_b(types):
 
 @every_sum
 def test_partial_sums_prefetches_and_an_empty_batch(types):
-    check(types, 19, 21, taps=3, batch=3, split=True)
+    check(types, 19, 21, taps=3, batch=3, split=True, a_ahead=4096, dst_ahead=4096)
     check(types, 3, 21, batch=0)
 
 

@@ -57,6 +57,10 @@ class BrdgmmGenerator : public Generator {
 
     void tile(int rows, int columns, int64_t first) {
         const Scope scope(*this);
+        if (s.dst_ahead) {
+            const Scope inner(*this);
+            Epilogue(*this, vec, s.epilogue, offsetof(BrdgmmArgs, output), row, column).prefetch(rows, 1, s.dst_ahead);
+        }
         const Tile acc = vec.take_tile(rows, columns);
         reduce_batch(acc, first);
         const Ending ending{s.epilogue, s.partial_stride, offsetof(BrdgmmArgs, resume), offsetof(BrdgmmArgs, suspend),
@@ -90,6 +94,8 @@ class BrdgmmGenerator : public Generator {
             for (int member = 0; member < s.group; ++member)
                 for (int tap = 0; tap < s.taps; tap += taps_at_once) multiply(acc, a, b, first, tap, member);
         });
+        if (!s.a_ahead) return;
+        for (int64_t r = 0; r < acc.rows * s.stride; ++r) prefetcht1(ptr[a + r * s.a_row_stride + s.a_ahead]);
     }
 
     // acc[m] += A[m * stride + t * dilation - padding] * B[t], for some taps t and one member of each group.
