@@ -14,7 +14,8 @@ from .._core.layout import Layout
 BITS = {1: U8, 2: U16, 4: S32, 8: F64}  # for each size, a type that kernels copy unchanged
 WIDEST_GATHER = 4  # the kernel picks the elements of a row out of whole vectors up to this stride
 TILE_BYTES = 32 << 10
-TRANSPOSED_COLUMNS = 128
+LARGEST_TILE_BYTES = 128 << 10  # of a transpose, whose runs are much shorter than its tile
+FEWEST_TILES = 64
 WORTH_A_CALL = 256  # elements; the nearest axis gives the rows if it makes this many
 
 
@@ -82,12 +83,13 @@ def merged(axes: list[Axis]) -> list[Axis]:
     return loops
 
 
-def kernel_axes(loops: list[Axis]) -> tuple[Axis, Axis]:
+def kernel_axes(loops: list[Axis], copies_bits: bool) -> tuple[Axis, Axis]:
     """Takes the kernel's rows and columns out of `loops`. A kernel can count channels along only one, by ones."""
     column = loops.pop(0) if loops and loops[0].dst == 1 else Axis(src=1)
     usable = [axis for axis in loops if axis.channel <= 1 - column.channel]
     usable.sort(key=lambda axis: -min(axis.extent * column.extent, WORTH_A_CALL))
-    if 1 < column.src <= WIDEST_GATHER:
+    whole_pixels = copies_bits and any(axis[:2] == (column.src, 1) for axis in usable)
+    if 1 < column.src <= WIDEST_GATHER and not whole_pixels:
         usable = [axis for axis in usable if axis.src != 1]
     elif column.src != 1:
         usable.sort(key=lambda axis: axis.src != 1)
@@ -103,10 +105,16 @@ def even_tile(extent: int, most: int, multiple: int) -> int:
     return min(extent, -(-extent // (tiles * multiple)) * multiple)
 
 
+def transposed_tile(channels: int, pixels: int, elements: int) -> tuple[int, int]:
+    """Channels are the axis that is adjacent on the side with the shorter strides. Whole pixels make one long run."""
+    channels = even_tile(channels, elements // 64, 64)
+    return channels, even_tile(pixels, elements // channels, 64)
+
+
 def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | None) -> Nest:
     """Without an epilogue, it copies bits."""
     loops = merged(axes)
-    row, column = kernel_axes(loops)
+    row, column = kernel_axes(loops, epilogue is None)
     if epilogue:
         spread = Spread.PER_COLUMN if column.channel else Spread.PER_ROW if row.channel else Spread.PER_CALL
         ending = epilogue.spec(row.dst, channel=spread)
@@ -114,12 +122,19 @@ def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | N
         src_type = BITS[src_type.itemsize]
         ending = plain_store(carrier(src_type, src_type), src_type, row.dst)
     transposes = column.src != 1 and row.src == 1
-    elements = TILE_BYTES // max(src_type.itemsize, ending.dst_type.itemsize)
-    widest = max(TRANSPOSED_COLUMNS, elements // row.extent) if transposes else elements
-    tile_columns = even_tile(column.extent, widest, 64)
-    # Loops that fill the gaps between a tile's rows must find those rows still in the cache.
-    gaps = math.prod(axis.extent for axis in loops if axis.dst < row.dst and not transposes)
-    tile_rows = even_tile(row.extent, max(elements // gaps, WORTH_A_CALL) // tile_columns, 16 if transposes else 1)
+    itemsize = max(src_type.itemsize, ending.dst_type.itemsize)
+    if not transposes:
+        tile_columns = even_tile(column.extent, TILE_BYTES // itemsize, 64)
+        # Loops that fill the gaps between a tile's rows must find those rows still in the cache.
+        gaps = math.prod(axis.extent for axis in loops if axis.dst < row.dst)
+        tile_rows = even_tile(row.extent, max(TILE_BYTES // itemsize // gaps, WORTH_A_CALL) // tile_columns, 1)
+    else:
+        nbytes = math.prod(axis.extent for axis in axes) * itemsize
+        elements = min(max(nbytes // FEWEST_TILES, TILE_BYTES), LARGEST_TILE_BYTES) // itemsize
+        if abs(column.src) < row.dst:
+            tile_rows, tile_columns = transposed_tile(row.extent, column.extent, elements)
+        else:
+            tile_columns, tile_rows = transposed_tile(column.extent, row.extent, elements)
     loops += [row.tiled(tile_rows), column.tiled(tile_columns)]
     order = sorted(range(len(loops)), key=lambda i: -min(abs(loops[i].src), loops[i].dst))
     machine = cpu.machine()

@@ -70,6 +70,19 @@ def test_every_tail_of_a_transpose(dtype, side):
             check(guarded(small_integers(rng, shape, dtype, 100), side).T, dtype, side)
 
 
+@pytest.mark.parametrize("dtype", [F32, F64, BF16, U8], ids=str)
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_planes_to_pixels_and_back(dtype, side):
+    rng = np.random.default_rng(0)
+    shapes = [(c, int(rng.choice([16, 21, 32, 45, 64, 150]))) for c in range(2, 16 // dtype.itemsize + 3)]
+    for channels, pixels in [*shapes, (130, 200)]:
+        planes = small_integers(rng, (channels, pixels), dtype, 100)
+        check(guarded(planes, side).T, dtype, side)
+        check(guarded(planes.T.copy(), side).T, dtype, side)
+        if channels > 2:
+            check(guarded(planes.T.copy(), side).T[1:], dtype, side)
+
+
 @pytest.mark.parametrize("dst", [t for t in NATIVE if t != F64], ids=str)
 def test_a_transpose_leaves_registers_for_any_store(dst):
     check(guarded(np.resize(awkward_values(F32), (19, 21))).T, dst)

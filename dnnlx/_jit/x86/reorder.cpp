@@ -1,22 +1,32 @@
 #include "dnnlx/reorder.hpp"
 
+#include <algorithm>
+
 #include "epilogue.hpp"
+#include "transpose.hpp"
 
 namespace dnnlx {
 namespace {
 
 constexpr int WIDEST_STEP = 4;
+constexpr int SHORTEST_RUN = 128;  // elements written to a plane at a time
 
 class ReorderGenerator : public Generator {
   public:
     ReorderGenerator(Isa isa, const ReorderSpec& spec)
         : Generator(isa),
           s(spec),
+          sides(s),
           vec(*this, s.epilogue.sum_type == F64),
           integer(s.epilogue.sum_type == S32),
           size(size_of(s.src_type)) {
         if (s.column_stride != 1 && s.row_stride == 1) {
+            const int64_t pixel_bytes = sides.pixel_stride;
+            const bool fills_blocks = pixel_bytes % vector_bytes == 0 || pixel_bytes > 4 * vector_bytes;
+            Label done;
+            if (moves_bits() && (size < 4 || !fills_blocks)) BitTranspose(*this, s).emit(done);
             transpose();
+            L(done);
         } else if (s.column_stride >= 1 && s.column_stride <= WIDEST_STEP) {
             copy();
         } else {
@@ -25,6 +35,13 @@ class ReorderGenerator : public Generator {
     }
 
   private:
+    bool moves_bits() const {
+        const auto& code = s.epilogue.program.code;
+        const auto passes_on = [](const Instruction& i) { return i.op == OP_INPUT || i.op == OP_OUTPUT; };
+        return s.src_type == s.epilogue.dst_type && s.epilogue.operands.empty() &&
+               std::all_of(code.begin(), code.end(), passes_on);
+    }
+
     void copy() {
         const Gpr src = fetch(arg(offsetof(ReorderArgs, src))), rows = fetch(arg(offsetof(ReorderArgs, m)));
         mov(row, 0);
@@ -76,32 +93,40 @@ class ReorderGenerator : public Generator {
         if (tail) set_tail(1, 0);
     }
 
-    // Square blocks, down the rows within each vector of columns or the other way: along the side with far strides
-    // only one block's worth of streams is then open.
+    // In square blocks of whole lanes.
     void transpose() {
-        const bool columns_outside = s.column_stride >= s.epilogue.row_stride;
         const Gpr top = gpr();
-        const auto along = [&](const Gpr& index, size_t extent, const std::function<void()>& body) {
+        const Gpr &pixel = sides.to_planes ? column : top, &channel = sides.to_planes ? top : column;
+        const Address first = variable(), end = variable();
+        const auto along = [&](const Gpr& index, const Address& limit, const std::function<void()>& body) {
             Label done;
-            xor_(index, index);
             const Label again = L();
-            cmp(index, arg(extent));
+            cmp(index, limit);
             jge(done);
             body();
             add(index, vec.lanes);
             jmp(again);
             L(done);
         };
-        const size_t m = offsetof(ReorderArgs, m), n = offsetof(ReorderArgs, n);
-        along(columns_outside ? column : top, columns_outside ? n : m, [&] {
-            along(columns_outside ? top : column, columns_outside ? m : n, [&] {
-                const Scope scope(*this);
+        mov(end, 0);
+        const Label stretch = L();
+        mov(spare, end);
+        mov(first, spare);
+        add(spare, std::max(sides.stretch(vec.lanes), sides.to_planes * SHORTEST_RUN));
+        cmp(spare, arg(sides.pixel_count));
+        cmovg(spare, arg(sides.pixel_count));
+        mov(end, spare);
+        xor_(channel, channel);
+        along(channel, arg(sides.channel_count), [&] {
+            mov(pixel, first);
+            along(pixel, end, [&] {
                 Label partial, done;
-                for (const auto& [index, extent] : {std::pair(top, m), std::pair(column, n)}) {
-                    lea(spare, ptr[index + vec.lanes]);
-                    cmp(spare, arg(extent));
-                    jg(partial);
-                }
+                lea(spare, ptr[top + vec.lanes]);
+                cmp(spare, arg(offsetof(ReorderArgs, m)));
+                jg(partial);
+                lea(spare, ptr[column + vec.lanes]);
+                cmp(spare, arg(offsetof(ReorderArgs, n)));
+                jg(partial);
                 block(top, false);
                 jmp(done);
                 L(partial);
@@ -109,6 +134,9 @@ class ReorderGenerator : public Generator {
                 L(done);
             });
         });
+        mov(spare, end);
+        cmp(spare, arg(sides.pixel_count));
+        jl(stretch);
     }
 
     void block(const Gpr& top, bool partial) {
@@ -142,12 +170,14 @@ class ReorderGenerator : public Generator {
                 jle(done);
             }
             vec.load(lines[n], from, s.src_type, integer, partial);
+            if (!partial && !sides.to_planes) prefetcht1(ptr[from + Sides::PLANES_AHEAD]);
             add(from, step);
         }
         L(done);
     }
 
     const ReorderSpec& s;
+    const Sides sides;
     Vec vec;
     const bool integer;
     const int size;
