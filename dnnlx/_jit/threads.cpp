@@ -27,22 +27,24 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-constexpr auto SPIN_TIME = 500us;      // bridges the Python code between two calls
-constexpr auto POLL_PERIOD = 100ms;    // between two looks for Ctrl-C
-constexpr double THREAD_SHARE = 1200;  // nanoseconds of work that repay handing it to another thread
-constexpr double CLAIM_SHARE = 500;    // nanoseconds of work that repay an atomic claim
-constexpr int PATIENT_TURNS = 20000;   // of the caller's wait: about a millisecond
-constexpr int FOLLOWERS = 4;           // that each thread wakes
-constexpr int CONTEXT_LINES = 3;       // of a job's context, that a worker is likely to read
+constexpr auto SPIN_TIME = 500us;     // bridges the Python code between two calls
+constexpr auto POLL_PERIOD = 100ms;   // between two looks for Ctrl-C
+constexpr double THREAD_SHARE = 900;  // nanoseconds of work that repay handing it to another thread
+constexpr double CLAIM_SHARE = 500;   // nanoseconds of work that repay an atomic claim
+constexpr int PATIENT_TURNS = 20000;  // of the caller's wait: about a millisecond
+constexpr int FOLLOWERS = 4;          // that each thread wakes
+constexpr int CONTEXT_LINES = 3;      // of a job's context, that a worker is likely to read
 constexpr size_t HUGE_PAGE = 2 << 20;
 
 #if defined(__x86_64__)
 void relax() { _mm_pause(); }
+void fetch_to_write(const void* line) { asm volatile("prefetchw (%0)" : : "r"(line)); }
 uint64_t read_mode() { return _mm_getcsr(); }
 void write_mode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
 constexpr uint64_t IEEE_MODE = 0x1f80, FLUSH_BITS = 0x8040, STATUS_BITS = 0x3f;
 #elif defined(__aarch64__)
 void relax() { asm volatile("yield"); }
+void fetch_to_write(const void* line) { __builtin_prefetch(line, 1); }
 uint64_t read_mode() {
     uint64_t mode;
     asm volatile("mrs %0, fpcr" : "=r"(mode));
@@ -52,6 +54,7 @@ void write_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "me
 constexpr uint64_t IEEE_MODE = 0, FLUSH_BITS = 1 << 24, STATUS_BITS = 0;
 #else
 void relax() {}
+void fetch_to_write(const void* line) { __builtin_prefetch(line, 1); }
 uint64_t read_mode() { return 0; }
 void write_mode(uint64_t) {}
 constexpr uint64_t IEEE_MODE = 0, FLUSH_BITS = 0, STATUS_BITS = 0;
@@ -60,49 +63,46 @@ constexpr uint64_t IEEE_MODE = 0, FLUSH_BITS = 0, STATUS_BITS = 0;
 std::atomic<int> wanted_threads{1};
 thread_local Buffer own_scratch;
 
-// The tasks that one thread starts with; the others take from them when their own are done.
-struct alignas(128) Share {
-    std::atomic<int64_t> next{0};
-    int64_t end = 0;
+// What a thread changes during a job. Nothing here is reset between jobs, so that starting one takes no cache line
+// from a worker: tasks are numbered on from job to job, and what an earlier job left lies below the present one's.
+struct alignas(128) Progress {
+    std::atomic<int64_t> next{0};    // of the tasks that the thread starts with; others take them when theirs are done
+    std::atomic<uint64_t> visit{0};  // a job's epoch once it is over for this worker, and one less while it takes part
 };
 
 struct Work {
-    Job job;
-    Share* const* shares;
+    Task task;
+    void* context;
+    int64_t origin, count;  // origin: the number of the first task
     int threads;
-    int64_t chunk;
+    uint16_t chunk;
     bool flush;
 
-    void deal() const {
-        for (int t = 0; t < threads; ++t) {
-            shares[t]->next.store(job.count * t / threads, std::memory_order_relaxed);
-            shares[t]->end = job.count * (t + 1) / threads;
-        }
-    }
-
     // Thread 0 is the caller.
-    Outcome take_part(int thread, const Buffer& scratch) const {
+    Outcome take_part(int thread, Progress* const* shares, const Buffer& scratch, int (*interrupted)()) const {
         const FloatMode mode(flush);
-        const Outcome outcome = run_tasks(thread, scratch);
+        const Outcome outcome = run_tasks(thread, shares, scratch, interrupted);
         release_tiles();
         return outcome;
     }
 
-    Outcome run_tasks(int thread, const Buffer& scratch) const {
-        const auto forget_scratch = [&] { std::fill_n(scratch.data(), std::min<size_t>(scratch.size(), 8), 0); };
+    Outcome run_tasks(int thread, Progress* const* shares, const Buffer& scratch, int (*interrupted)()) const {
+        const auto forget_scratch = [&] {
+            if (scratch.size()) std::fill_n(scratch.data(), 8, 0);
+        };
         forget_scratch();
-        const bool polls = thread == 0 && job.interrupted;
-        auto next_poll = polls ? Clock::now() + POLL_PERIOD : Clock::time_point();
-        for (int t = 0; t < threads; ++t) {
-            Share& share = *shares[(thread + t) % threads];
-            while (share.next.load(std::memory_order_relaxed) < share.end) {
-                const int64_t first = share.next.fetch_add(chunk, std::memory_order_relaxed);
-                const int64_t last = std::min(first + chunk, share.end);
-                if (last == share.end) __builtin_prefetch(shares[(thread + t + 1) % threads]);
-                for (int64_t i = first; i < last; ++i) job.task(job.context, i, scratch.data());
-                if (!polls || Clock::now() < next_poll) continue;
-                if (const Outcome outcome = poll(); outcome != FINISHED) {
-                    for (int other = 0; other < threads; ++other) shares[other]->next = job.count;
+        auto next_poll = interrupted ? Clock::now() + POLL_PERIOD : Clock::time_point();
+        for (int turn = 0, owner = thread; turn < threads; ++turn) {
+            const int64_t begin = first_of(owner), end = first_of(owner + 1);
+            Progress& share = *shares[owner];
+            if (++owner == threads) owner = 0;
+            for (int64_t last = begin, first; last < end && (first = claim(share, begin, end)) < end;) {
+                last = std::min(first + chunk, end);
+                if (last == end) __builtin_prefetch(shares[owner]);
+                for (int64_t i = first; i < last; ++i) task(context, i, scratch.data());
+                if (!interrupted || Clock::now() < next_poll) continue;
+                if (const Outcome outcome = poll(interrupted); outcome != FINISHED) {
+                    for (int other = 0; other < threads; ++other) shares[other]->next = origin + count;
                     return outcome;
                 }
                 forget_scratch();  // a signal handler may have run a job of its own
@@ -112,10 +112,21 @@ struct Work {
         return FINISHED;
     }
 
+    int64_t first_of(int thread) const { return thread == threads ? count : thread ? count * thread / threads : 0; }
+
+    // Takes a chunk of the tasks from `begin` to `end`, and returns its first; `end` or more if none is left.
+    int64_t claim(Progress& share, int64_t begin, int64_t end) const {
+        for (int64_t seen = share.next.load(std::memory_order_relaxed);;) {
+            const int64_t first = std::max(seen - origin, begin), next = origin + std::min(first + chunk, end);
+            if (threads == 1) share.next.store(next, std::memory_order_relaxed);
+            if (threads == 1 || first >= end || share.next.compare_exchange_weak(seen, next)) return first;
+        }
+    }
+
     // A signal handler may raise an exception, or fork: its child would wait in vain for the other threads' tasks.
-    Outcome poll() const {
+    Outcome poll(int (*interrupted)()) const {
         const pid_t process = getpid();
-        return job.interrupted() ? INTERRUPTED : threads > 1 && getpid() != process ? FORKED : FINISHED;
+        return interrupted() ? INTERRUPTED : threads > 1 && getpid() != process ? FORKED : FINISHED;
     }
 };
 
@@ -149,28 +160,40 @@ class Pool {
         return threads;
     }
 
-    Outcome run(Work work) {
-        work.shares = shares_.data();
-        work.deal();
+    Outcome run(Work work, int (*interrupted)()) {
+        const uint64_t epoch = epoch_.load(std::memory_order_relaxed) + 2;
+        work.origin = numbered_;
+        epoch_.store(epoch - 1, std::memory_order_relaxed);
         work_ = work;
-        context_.store(work.job.context, std::memory_order_relaxed);
-        needed_.store(work.threads, std::memory_order_relaxed);
-        ++epoch_;
-        wake_followers(0);
-        const Outcome outcome = work.take_part(0, own_scratch);
-        ++epoch_;
-        for (int64_t turn = 0; inside_ > 0 && current_pool == this; ++turn) spin(turn > PATIENT_TURNS);
+        needed_.store(work.threads, std::memory_order_release);
+        context_.store(work.context, std::memory_order_relaxed);
+        epoch_ = epoch;
+        wake_followers(0, work.threads);
+        const Outcome outcome = work.take_part(0, shares_.data(), own_scratch, interrupted);
+        for (int t = 1; t < work.threads; ++t) dismiss(*shares_[t], epoch);
+        numbered_ += work.count;
+        if (outcome != FINISHED) {  // only jobs that are cut short could make the numbers overflow
+            numbered_ = 0;
+            for (Progress* share : shares_) share->next = 0;
+        }
         return outcome;
     }
 
   private:
     struct Worker {
-        Share share;
+        Progress progress;
         Buffer scratch;
         std::atomic<bool> asleep{false};
         std::mutex mutex;
         std::condition_variable wake;
     };
+
+    // Shuts a worker out of the job if it has not come yet, and otherwise waits for it to leave.
+    void dismiss(Progress& worker, uint64_t epoch) const {
+        uint64_t visit = worker.visit;
+        if (visit < epoch - 1 && worker.visit.compare_exchange_strong(visit, epoch)) return;
+        for (int64_t turn = 0; worker.visit != epoch && current_pool == this; ++turn) spin(turn > PATIENT_TURNS);
+    }
 
     // One turn of a wait. Yielding can cost a whole time slice, so it is for when the awaited thread may lack a core.
     void spin(bool overdue) const {
@@ -180,13 +203,13 @@ class Pool {
     void start_worker() {
         auto worker = std::make_unique<Worker>();
         std::thread(&Pool::serve, this, static_cast<int>(shares_.size()), worker.get()).detach();
-        shares_.push_back(&worker->share);
+        shares_.push_back(&worker->progress);
         workers_.push_back(std::move(worker));
     }
 
     // Waking spreads as a tree, so that no thread makes many system calls, and it stops at those the job needs.
-    void wake_followers(int thread) {
-        for (int t = thread * FOLLOWERS + 1; t <= (thread + 1) * FOLLOWERS && t < work_.threads; ++t) {
+    void wake_followers(int thread, int threads) {
+        for (int t = thread * FOLLOWERS + 1; t <= (thread + 1) * FOLLOWERS && t < threads; ++t) {
             Worker& worker = *workers_[t - 1];
             if (!worker.asleep) continue;
             worker.mutex.lock(), worker.mutex.unlock();  // it is now either waiting or gone
@@ -194,13 +217,12 @@ class Pool {
         }
     }
 
-    // The caller has just written all these lines. Asked for together, they cost one trip between cores, not one each.
-    void fetch_job(const Worker& self) const {
+    // The caller has just touched all these lines. Asked for together, they cost one trip between cores, not one each.
+    void fetch_job(Worker& self) const {
+        fetch_to_write(&self.progress);
         const auto context = reinterpret_cast<uintptr_t>(context_.load(std::memory_order_relaxed));
         for (int line = 0; line < CONTEXT_LINES; ++line)
             __builtin_prefetch(reinterpret_cast<void*>(context + 64 * line));
-        __builtin_prefetch(&work_.flush);
-        __builtin_prefetch(&self.share);
     }
 
     void serve(int thread, Worker* self) {
@@ -208,45 +230,48 @@ class Pool {
         sigfillset(&asynchronous);
         for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&asynchronous, fault);
         pthread_sigmask(SIG_BLOCK, &asynchronous, nullptr);
-        for (uint64_t seen = 0;;) {
-            seen = await_job(thread, *self, seen);
+        for (uint64_t epoch = 0, visit;;) {
+            epoch = await_job(thread, *self, epoch);
             fetch_job(*self);
-            ++inside_;
-            // The caller cannot leave while a worker is inside, and a late worker finds the epoch changed.
-            if (epoch_ == seen && thread < work_.threads) {
-                wake_followers(thread);
-                work_.take_part(thread, self->scratch);
-            }
-            --inside_;
+            // Once a worker is inside, the caller waits for it, and so the job stays as it is.
+            visit = self->progress.visit;
+            if (visit >= epoch || !self->progress.visit.compare_exchange_strong(visit, epoch - 1)) continue;
+            wake_followers(thread, work_.threads);
+            work_.take_part(thread, shares_.data(), self->scratch, nullptr);
+            self->progress.visit.store(epoch, std::memory_order_release);
         }
     }
 
-    // Returns the epoch of an open job that is not `seen` and seems to need this thread.
+    // The epoch of the latest job, if that is not `seen` and needs this thread; otherwise 0.
+    uint64_t offer(int thread, uint64_t seen) const {
+        const uint64_t epoch = epoch_;
+        return epoch != seen && epoch % 2 == 0 && thread < needed_ && epoch_ == epoch ? epoch : 0;
+    }
+
     uint64_t await_job(int thread, Worker& self, uint64_t seen) {
-        for (;;) {
-            const auto bedtime = Clock::now() + SPIN_TIME;
-            uint64_t epoch = 0;
-            for (int turn = 1; turn % 32 || Clock::now() < bedtime; ++turn) {
-                epoch = epoch_;
-                if (epoch != seen && epoch % 2 && thread < needed_.load(std::memory_order_relaxed)) return epoch;
-                spin(false);
-            }
-            // A waker raises the epoch and then reads `asleep`; this is the reverse, so one of the two sees the other.
-            std::unique_lock<std::mutex> lock(self.mutex);
-            self.asleep = true;
-            self.wake.wait(lock, [&] { return epoch_ > epoch + epoch % 2 && thread < needed_; });
-            self.asleep = false;
+        uint64_t epoch;
+        const auto bedtime = Clock::now() + SPIN_TIME;
+        for (int turn = 1; turn % 32 || Clock::now() < bedtime; ++turn) {
+            if ((epoch = offer(thread, seen))) return epoch;
+            spin(false);
         }
+        // A waker raises the epoch and then reads `asleep`; this is the reverse, so one of the two sees the other.
+        std::unique_lock<std::mutex> lock(self.mutex);
+        self.asleep = true;
+        self.wake.wait(lock, [&] { return epoch = offer(thread, seen); });
+        self.asleep = false;
+        return epoch;
     }
 
-    alignas(128) std::atomic<uint64_t> epoch_{0};  // odd while a job is open
-    std::atomic<int> needed_{0};                   // threads; unlike work_, it may be read at any time
+    int64_t numbered_ = 0;  // tasks of all jobs so far
+    // One cache line tells workers of a job. Unlike work_, the atomic copies of its fields may be read at any time.
+    alignas(128) std::atomic<uint64_t> epoch_{0};  // odd while the job is being written
     std::atomic<const void*> context_{nullptr};
-    const int cores_ = count_cores();
+    std::atomic<int> needed_{0};
     Work work_{};
-    alignas(128) std::atomic<int> inside_{0};
-    Share callers_share_;
-    std::vector<Share*> shares_{&callers_share_};
+    Progress callers_share_;
+    const int cores_ = count_cores();
+    std::vector<Progress*> shares_{&callers_share_};
     std::vector<std::unique_ptr<Worker>> workers_;
 };
 
@@ -312,18 +337,16 @@ Outcome run_job(const Job& job) {
     if (!own_scratch.reserve(job.scratch_bytes)) return OUT_OF_MEMORY;
     const double count = static_cast<double>(job.count);
     const int threads = static_cast<int>(std::min({1.0 * wanted_threads, count, job.nanoseconds / THREAD_SHARE}));
-    const auto chunk = static_cast<int64_t>(std::min(count, 1 + count * CLAIM_SHARE / (job.nanoseconds + 1)));
-    Work work{job, nullptr, 1, chunk, flushes_denormals()};
+    const auto chunk = static_cast<uint16_t>(std::min(CLAIM_SHARE, 1 + count * CLAIM_SHARE / (job.nanoseconds + 1)));
+    Work work{job.task, job.context, 0, job.count, 1, chunk, flushes_denormals()};
     if (Pool* pool = threads > 1 ? claim_pool() : nullptr) {
         work.threads = pool->prepare(threads, job.scratch_bytes);
-        const Outcome outcome = pool->run(work);
-        pool->busy = false;
+        const Outcome outcome = pool->run(work, job.interrupted);
+        pool->busy.store(false, std::memory_order_release);
         return outcome;
     }
-    Share everything, *shares = &everything;
-    work.shares = &shares;
-    work.deal();
-    return work.take_part(0, own_scratch);
+    Progress everything, *shares = &everything;
+    return work.take_part(0, &shares, own_scratch, job.interrupted);
 }
 
 }  // namespace dnnlx
