@@ -47,6 +47,8 @@ cdef extern from * namespace "dnnlx":
     NativeKernel make_kernel(Isa, native.PoolPlanesSpec) except +
     NativeKernel make_kernel(Isa, native.ReorderSpec) except +
     NativeKernel make_kernel(Isa, native.ResampleSpec) except +
+    NativeKernel make_kernel(Isa, native.PackSpec) except +
+    NativeKernel make_kernel(Isa, native.LeastSpec) except +
     NativeKernel make_kernel(Isa, native.TinyGemmSpec) except +
     NativeKernel make_kernel(Isa, native.TransformSpec) except +
 
@@ -84,6 +86,10 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.ReorderSpec>fields)
         elif family == "ResampleSpec":
             self.native = make_kernel(<Isa>isa, <native.ResampleSpec>fields)
+        elif family == "PackSpec":
+            self.native = make_kernel(<Isa>isa, <native.PackSpec>fields)
+        elif family == "LeastSpec":
+            self.native = make_kernel(<Isa>isa, <native.LeastSpec>fields)
         elif family == "TinyGemmSpec":
             self.native = make_kernel(<Isa>isa, <native.TinyGemmSpec>fields)
         elif family == "TransformSpec":

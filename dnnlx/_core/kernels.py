@@ -159,6 +159,20 @@ class ResampleSpec(NamedTuple):
     epilogue: EpilogueSpec
 
 
+class PackSpec(NamedTuple):
+    src_type: DType
+    dst_type: DType
+    group: int
+    n: int
+    width: int
+    src_stride: int
+    dst_stride: int
+
+
+class LeastSpec(NamedTuple):
+    ahead: int
+
+
 class TinyGemmSpec(NamedTuple):
     a_type: DType
     b_type: DType

@@ -150,6 +150,28 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
         EpilogueDesc epilogue
 
 
+cdef extern from "dnnlx/pack.hpp" namespace "dnnlx" nogil:
+    struct PackSpec:
+        Type src_type, dst_type
+        int group
+        int64_t n, width, src_stride, dst_stride
+
+    struct PackArgs:
+        const char* src
+        const int64_t* offsets
+        int64_t terms, rows
+        char* dst
+        int64_t dst_term_stride
+
+    struct LeastSpec:
+        int64_t ahead
+
+    struct LeastArgs:
+        const char* src
+        int64_t n
+        unsigned short* least
+
+
 cdef extern from "dnnlx/tiny_gemm.hpp" namespace "dnnlx" nogil:
     struct TinyGemmSpec:
         Type a_type, b_type

@@ -14,24 +14,29 @@ cdef class Packed:
     cdef object zero_point
 
 
+cdef struct Region:
+    # Of each term, which starts at w + offsets[2 * term]: steps of k, and panels counted across matrices.
+    const char* w
+    const int64_t* offsets
+    int64_t terms
+    const int32_t* zero_point
+    int64_t first, depth, panel, panels
+    char* to
+    int64_t panel_bytes, term_bytes  # from one to the next in `to`
+
+
 @cython.final
 cdef class Packer:
     cdef readonly object panels
     cdef readonly int64_t step_bytes, point_bytes, panel_bytes, nbytes
     cdef str key
     cdef object arrange, admits
-    cdef Kernel fetch, finish, survey
+    cdef Kernel fetch, finish, finish_last, survey
     cdef vector[int64_t] taps
     cdef int64_t src_size, size, group, columns, depth, width, matrices, panel_count, stored_taps, merge, points
+    cdef int64_t word, band, bands
     cdef int64_t column_stride, k_stride, matrix_stride, zero_point_stride, fetch_depth, fetches, sums_at, scratch_bytes
     cdef bint rows_of_k, transforms, sums_columns
 
     cdef Packed pack(self, object w, object zero_point)
-    cdef bint pack_rows(
-        self, const char* w, const int32_t* zero_point, char* packed, int64_t panel, int64_t first, char* scratch
-    ) noexcept nogil
-    cdef bint pack_block(
-        self, const char* w, const int32_t* zero_point, int64_t panel, int64_t first, int64_t depth, char* to,
-        char* scratch,
-    ) noexcept nogil
-    cdef bint survey_panel(self, char* packed, int64_t panel, char* scratch) noexcept nogil
+    cdef void pack_region(self, const Region* region, char* scratch) noexcept nogil

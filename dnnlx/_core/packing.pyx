@@ -11,7 +11,7 @@ import numpy as np
 
 from .arrays cimport Weights, data_of
 from .dnnlx_jit cimport allocate, borrow, parallel_for
-from .native cimport BrgemmArgs, Output, ReorderArgs, TransformArgs
+from .native cimport BrgemmArgs, Output, PackArgs, ReorderArgs, TransformArgs
 
 from . import kernels
 from .dnnlx_jit import set_flushing
@@ -19,6 +19,7 @@ from .dnnlx_jit import set_flushing
 cdef uint32_t HUGE_WEIGHT = 0x55000000  # 9e12: Winograd's products could overflow where direct ones do not
 cdef uint32_t TINY_WEIGHT = 0x0f000000  # 6e-30: they could underflow
 cdef uint32_t FAINT = 4 << 23  # a factor of 16
+cdef int64_t NO_OFFSET = 0
 cdef int64_t KEPT_BYTES = 4 << 20, KEPT_BYTES_PER_WEIGHT = 80  # room for both directions of the largest tiles
 
 
@@ -40,15 +41,12 @@ cdef struct Packing:
 
 
 cdef void pack_task(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef Packing* job = <Packing*>context
-    cdef int64_t fetches = (<Packer>job.packer).fetches, first = index % fetches * (<Packer>job.packer).fetch_depth
-    if not (<Packer>job.packer).pack_rows(job.w, job.zero_point, job.packed, index // fetches, first, scratch):
-        job.finite = False
+    pack_band(<Packer>(<Packing*>context).packer, <Packing*>context, index, scratch)
 
 
 cdef void survey_task(void* context, int64_t panel, char* scratch) noexcept nogil:
     cdef Packing* job = <Packing*>context
-    if not (<Packer>job.packer).survey_panel(job.packed, panel, scratch):
+    if not survey_panel(<Packer>job.packer, job.packed, panel, scratch):
         job.finite = False
 
 
@@ -68,10 +66,13 @@ cdef class Packer:
         self.rows_of_k, self.transforms = panels.fetches_rows_of_k, bool(panels.transform)
         self.sums_columns, self.fetch_depth = panels.survey == kernels.Dot.U8S8, max(panels.fetch_depth, 1)
         self.fetches = (self.depth + self.fetch_depth - 1) // self.fetch_depth if self.points else 0
-        # Fetched rows, a row of zeros, and a table of rows.
-        self.scratch_bytes = (self.fetch_depth * self.stored_taps + 1) * self.width * 8 + 32 * (self.stored_taps + 4)
-        specs = panels.fetch_spec(), panels.finish_spec(), panels.survey_spec()
-        self.fetch, self.finish, self.survey = [spec and kernels.make(spec) for spec in specs]
+        self.word, self.band = panels.word, panels.band
+        self.bands = (self.panel_count + self.band - 1) // self.band
+        # Fetched rows, those of one merged point, and a table of rows.
+        rows = self.fetch_depth * (self.stored_taps + self.merge)
+        self.scratch_bytes = 0 if panels.reads_rows else rows * self.width * self.size + 32 * (self.stored_taps + 4)
+        specs = panels.fetch_spec(), panels.finish_spec(False), panels.finish_spec(True), panels.survey_spec()
+        self.fetch, self.finish, self.finish_last, self.survey = [spec and kernels.make(spec) for spec in specs]
 
     cdef Packed pack(self, object w, object zero_point):
         """`w` is `Weights`, which keep the result, or an array. `zero_point` is None, a number or an int32 array."""
@@ -95,15 +96,15 @@ cdef class Packer:
             scalar = <int32_t><double>zero_point
         elif zero_point is not None:
             job.zero_point = <const int32_t*>data_of(zero_point)
-        panels = self.matrices * self.panel_count
+        cdef int64_t panels = self.matrices * self.panel_count, tasks = self.matrices * self.bands * self.fetches
         flushing = kept and set_flushing(False)  # what is kept also serves calls that do not flush denormals
         try:
-            parallel_for(pack_task, &job, panels * self.fetches, self.scratch_bytes, self.nbytes * 0.04)
+            parallel_for(pack_task, &job, tasks, self.scratch_bytes, self.nbytes * 0.04)
         finally:
             if flushing:
                 set_flushing(True)
         if self.survey is not None:
-            parallel_for(survey_task, &job, panels, self.scratch_bytes, self.nbytes * 0.01)
+            parallel_for(survey_task, &job, panels, 8 * self.width, self.nbytes * 0.01)
         if self.transforms and self.group == 1 and job.finite:
             job.finite = mask_faint_rows(self, packed.data)
         packed.finite = job.finite and (self.admits is None or self.admits(array))
@@ -113,47 +114,76 @@ cdef class Packer:
             (<Weights>w).packed[self.key] = packed
         return packed
 
-    cdef bint pack_rows(
-        self, const char* w, const int32_t* zero_point, char* packed, int64_t panel, int64_t first, char* scratch
-    ) noexcept nogil:
-        """Packs `fetch_depth` steps of k from `first` on, of one panel (counted across matrices) of `packed`."""
-        cdef char* to = packed + panel * self.panel_bytes + first * self.width * self.size
-        cdef int64_t depth = min(self.fetch_depth, self.depth - first)
-        if not self.transforms:
-            return self.pack_block(w, zero_point, panel, first, depth, to, scratch)
-        fetch_rows(self, w, zero_point, panel, first, depth, scratch)
-        return transform_rows(self, scratch, depth, to, <uint32_t*>(packed + self.sums_at) + panel * self.depth + first)
+    cdef void pack_region(self, const Region* region, char* scratch) noexcept nogil:
+        """Packs panels of one matrix to any place, with no transform."""
+        cdef int64_t matrix = 0 if self.matrices == 1 else region.panel // self.panel_count, k = 0, i, panel
+        cdef int64_t at_once = region.depth if self.fetch is None and region.panels == 1 else self.fetch_depth
+        cdef PackArgs args = PackArgs(NULL, region.offsets, region.terms, 0, NULL, region.term_bytes)
+        while k < region.depth:
+            args.rows = min(at_once, region.depth - k)
+            for i in range(region.panels):
+                panel = region.panel - matrix * self.panel_count + i
+                args.src = source(self, region.w, matrix, panel, region.first + k)
+                args.dst = region.to + i * region.panel_bytes + k * self.width * self.size
+                if self.fetch is not None:
+                    pack_fetched(self, &args, region.zero_point, matrix, panel, region.first + k, scratch)
+                elif panel + 1 < self.panel_count:
+                    self.finish.native.call(&args)
+                else:
+                    self.finish_last.native.call(&args)
+            k += args.rows
 
-    cdef bint pack_block(
-        self, const char* w, const int32_t* zero_point, int64_t panel, int64_t first, int64_t depth, char* to,
-        char* scratch,
-    ) noexcept nogil:
-        """Packs at most `fetch_depth` steps of k of one panel to any place, with no transform."""
-        cdef int64_t row_bytes = self.width * self.size, rows = depth * self.stored_taps
-        cdef int64_t* table = <int64_t*>(scratch + (rows + 1) * self.width * 8)
-        if self.finish is None and self.stored_taps == 1:
-            fetch_rows(self, w, zero_point, panel, first, depth, to)
-            return True
-        fetch_rows(self, w, zero_point, panel, first, depth, scratch)
-        memset(scratch + rows * row_bytes, 0, row_bytes)
-        spread_rows(self, scratch, depth, table, to)
-        return True
 
-    cdef bint survey_panel(self, char* packed, int64_t panel, char* scratch) noexcept nogil:
-        """Ones times the panel give its column sums; zeros times it give NaN where a weight is not finite."""
-        cdef int64_t a = 0x01010101 if self.sums_columns else 0, first = panel % self.panel_count * self.width, i
-        cdef BrgemmArgs args
-        args.a, args.b, args.batch = <char*>&a, packed + panel * self.panel_bytes, self.points * self.depth > 0
-        args.k, args.output = 0, Output(scratch, NULL, 0, 0, 0)
-        self.survey.native.call(&args)
-        if self.sums_columns:
-            i = panel // self.panel_count * self.columns + first
-            memcpy(packed + self.sums_at + 4 * i, scratch, 4 * min(self.width, self.columns - first))
-            return True
-        for i in range(self.width):
-            if (<double*>scratch)[i] != 0 if self.size == 8 else (<float*>scratch)[i] != 0:
-                return False
+cdef void pack_fetched(
+    Packer p, const PackArgs* args, const int32_t* zero_point, int64_t matrix, int64_t panel, int64_t first,
+    char* scratch,
+) noexcept nogil:
+    """Does what the pack kernel would, for weights that it cannot read."""
+    cdef int64_t term
+    cdef char* to
+    for term in range(args.terms):
+        to = args.dst + term * args.dst_term_stride
+        fetch_rows(
+            p, args.src + args.offsets[2 * term], zero_point, matrix, panel, first, args.rows,
+            to if p.finish is None else scratch,
+        )
+        if p.finish is not None:
+            spread_rows(p, scratch, args.rows, to)
+
+
+cdef void pack_band(Packer p, Packing* job, int64_t index, char* scratch) noexcept nogil:
+    """Packs `fetch_depth` steps of k of one band of panels."""
+    cdef int64_t first = index % p.fetches * p.fetch_depth, depth = min(p.fetch_depth, p.depth - first)
+    cdef int64_t matrix = index // p.fetches // p.bands, within = index // p.fetches % p.bands * p.band
+    cdef int64_t panel = matrix * p.panel_count + within
+    cdef char* to = job.packed + panel * p.panel_bytes + first * p.width * p.size
+    cdef Region region = Region(
+        job.w, &NO_OFFSET, 1, job.zero_point, first, depth, panel, min(p.band, p.panel_count - within), to,
+        p.panel_bytes, 0,
+    )
+    if not p.transforms:
+        p.pack_region(&region, scratch)
+        return
+    fetch_rows(p, source(p, job.w, matrix, within, first), job.zero_point, matrix, within, first, depth, scratch)
+    if not transform_rows(p, scratch, depth, to, <uint32_t*>(job.packed + p.sums_at) + panel * p.depth + first):
+        job.finite = False
+
+
+cdef bint survey_panel(Packer p, char* packed, int64_t panel, char* scratch) noexcept nogil:
+    """Ones times the panel give its column sums; zeros times it give NaN where a weight is not finite."""
+    cdef int64_t a = 0x01010101 if p.sums_columns else 0, first = panel % p.panel_count * p.width, i
+    cdef BrgemmArgs args
+    args.a, args.b, args.batch = <char*>&a, packed + panel * p.panel_bytes, p.points * p.depth > 0
+    args.k, args.output = 0, Output(scratch, NULL, 0, 0, 0)
+    p.survey.native.call(&args)
+    if p.sums_columns:
+        i = panel // p.panel_count * p.columns + first
+        memcpy(packed + p.sums_at + 4 * i, scratch, 4 * min(p.width, p.columns - first))
         return True
+    for i in range(p.width):
+        if (<double*>scratch)[i] != 0 if p.size == 8 else (<float*>scratch)[i] != 0:
+            return False
+    return True
 
 
 cdef int make_room(Weights w, int64_t needed) except -1:
@@ -167,14 +197,19 @@ cdef int make_room(Weights w, int64_t needed) except -1:
     return 0
 
 
+cdef inline const char* source(Packer p, const char* w, int64_t matrix, int64_t panel, int64_t k) noexcept nogil:
+    return w + (matrix * p.matrix_stride + panel * p.width * p.column_stride + k * p.k_stride) * p.src_size
+
+
 cdef void fetch_rows(
-    Packer p, const char* w, const int32_t* zero_point, int64_t panel, int64_t first, int64_t depth, char* to
+    Packer p, const char* src, const int32_t* zero_point, int64_t matrix, int64_t panel, int64_t first, int64_t depth,
+    char* to,
 ) noexcept nogil:
-    """to[k][tap][column] = w[column][first + k][tap] - zero_point"""
-    cdef int64_t matrix = panel // p.panel_count, column = panel % p.panel_count * p.width, _k
+    """to[k][tap][column] = src[column][k][tap] - zero_point"""
+    cdef int64_t column = panel * p.width, _k
     cdef ReorderArgs args
-    args.src = w + (matrix * p.matrix_stride + column * p.column_stride + first * p.k_stride) * p.src_size
-    args.m, args.n = p.stored_taps * (depth if p.rows_of_k else 1), min(p.width, p.columns - column)
+    args.src, args.n = src, min(p.width, p.columns - column)
+    args.m = p.stored_taps * (depth // p.word if p.rows_of_k else 1)
     args.output = Output(to, <const void* const*>&zero_point, 0, first, matrix * p.zero_point_stride + column)
     if args.n < p.width:
         memset(to, 0, depth * p.stored_taps * p.width * p.size)
@@ -184,31 +219,27 @@ cdef void fetch_rows(
         args.output.offset += p.stored_taps * p.width
 
 
-cdef void spread_rows(Packer p, const char* rows, int64_t depth, int64_t* table, char* to) noexcept nogil:
-    """Moves each fetched row to its point, interleaving a group at a time. A row of zeros follows the last."""
-    cdef int64_t row_bytes = p.width * p.size, point, step, member, k, tap
-    cdef TransformArgs args
-    args.src, args.src_offsets, args.n = rows, table, p.width
+cdef void spread_rows(Packer p, char* rows, int64_t depth, char* to) noexcept nogil:
+    """Moves each fetched row to its point. The rows of merged taps are first lined up behind the fetched ones."""
+    cdef int64_t row_bytes = p.width * p.size, point, member, k
+    cdef char* lined_up = rows + depth * p.stored_taps * row_bytes
+    cdef PackArgs args = PackArgs(lined_up, &NO_OFFSET, 1, depth * p.merge, to, 0)
     for point in range(p.points):
-        k, tap = 0, 0
-        for step in range((depth * p.merge + p.group - 1) // p.group):
-            for member in range(p.group):
-                table[member] = row_bytes * (
-                    k * p.stored_taps + p.taps[point * p.merge + tap] if tap < p.merge else depth * p.stored_taps
+        if p.merge == 1:
+            args.src = rows + p.taps[point] * row_bytes
+        for member in range(p.merge if p.merge > 1 else 0):
+            for k in range(depth):
+                memcpy(
+                    lined_up + (member * depth + k) * row_bytes,
+                    rows + (k * p.stored_taps + p.taps[point * p.merge + member]) * row_bytes, row_bytes,
                 )
-                k += 1
-                if k == depth:
-                    k, tap = 0, tap + 1
-            args.output = Output(to + point * p.point_bytes + step * p.step_bytes, NULL, 0, 0, 0)
-            if p.finish is None:
-                memcpy(args.output.dst, rows + table[0], row_bytes)
-            else:
-                p.finish.native.call(&args)
+        p.finish.native.call(&args)
+        args.dst += p.point_bytes
 
 
 cdef bint transform_rows(Packer p, char* rows, int64_t depth, char* to, uint32_t* magnitudes) noexcept nogil:
     cdef int64_t row_bytes = p.width * p.size, k
-    cdef int64_t* table = <int64_t*>(rows + (depth * p.stored_taps + 1) * p.width * 8)
+    cdef int64_t* table = <int64_t*>(rows + depth * p.stored_taps * row_bytes)
     cdef uint32_t largest = 0
     cdef TransformArgs args
     for k in range(p.group * <int64_t>p.taps.size()):

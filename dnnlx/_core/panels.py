@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from .dtypes import S32, U8, U16, DType
+from .dtypes import BF16, F16, F32, S8, S16, S32, U8, U16, DType
 from .kernels import (
     BrgemmSpec,
     Dot,
     EpilogueSpec,
     Operand,
+    PackSpec,
     ReorderSpec,
     Spread,
     TransformAxis,
@@ -20,6 +21,8 @@ from .kernels import (
 from .program import lower, read
 
 FETCH_BYTES = 24 << 10  # of weights at a time, so that they stay in L1 between the two steps of packing
+STREAMS = 16  # rows that hardware prefetchers follow at once
+PAGE = 4096
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -34,6 +37,11 @@ def even_part(total: int, most: int, unit: int = 1) -> int:
     """The size, in whole units, of the fewest nearly equal parts of at most `most` that cover `total`."""
     units = max(ceil_div(total, unit), 1)
     return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit
+
+
+def can_pack(src: DType, dst: DType) -> bool:
+    """Whether the pack kernel turns one type into the other with no change of value."""
+    return src == dst or (src, dst) in ((F16, F32), (BF16, F32), (U8, S16), (S8, S16))
 
 
 @cache
@@ -113,9 +121,35 @@ class Panels(NamedTuple):
         return self.sums_at + 4 * (self.matrices * (self.panels * self.depth if self.transform else self.columns) + 16)
 
     @property
+    def is_matrix(self) -> bool:
+        return self.stored_taps == 1 and self.taps == (0,) and not self.transform
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether the pack kernel can read w itself; otherwise its rows are first fetched into scratch memory."""
+        adjacent = self.column_stride == 1 or self.columns == 1
+        return self.is_matrix and adjacent and self.zero_point is None and can_pack(self.src_type, self.dtype)
+
+    @property
+    def word(self) -> int:
+        """The steps of k that are fetched as one: a group, if it lies in w as it will in the panel."""
+        whole_groups = self.k_stride == 1 and not (self.depth % self.group or self.column_stride % self.group)
+        as_is = self.is_matrix and self.zero_point is None and self.src_type == self.dtype
+        return self.group if whole_groups and as_is and not self.reads_rows else 1
+
+    @property
+    def band(self) -> int:
+        """The panels that are packed side by side, so that long rows of w are read along their length."""
+        if not self.is_matrix or self.column_stride != 1:
+            return 1
+        return even_part(self.panels, 2 * PAGE // (self.width * self.src_type.itemsize))
+
+    @property
     def fetch_depth(self) -> int:
         if self.merge > 1:
             return self.depth
+        if self.band > 1 and self.depth * abs(self.k_stride) * self.src_type.itemsize > FETCH_BYTES:
+            return STREAMS
         return even_part(self.depth, FETCH_BYTES // (self.stored_taps * self.width * self.dtype.itemsize), self.group)
 
     @property
@@ -123,8 +157,12 @@ class Panels(NamedTuple):
         """Whether one call can fetch many k; otherwise it fetches the taps of one."""
         return self.stored_taps == 1 or self.k_stride == self.stored_taps
 
-    def fetch_spec(self) -> ReorderSpec:
+    def fetch_spec(self) -> ReorderSpec | None:
         """From w to rows of [k][tap], in the packed type."""
+        if self.reads_rows:
+            return None
+        if self.word > 1:
+            return ReorderSpec(S32, 1, self.column_stride // self.word, plain_store(S32, S32, self.width))
         lanes = carrier(self.src_type, self.dtype)
         store = plain_store(lanes, self.dtype, self.width)
         if self.zero_point is not None:
@@ -133,16 +171,21 @@ class Panels(NamedTuple):
             store = EpilogueSpec(lower([w - zero_point], w), operands, lanes, self.dtype, self.width)
         return ReorderSpec(self.src_type, self.k_stride if self.stored_taps == 1 else 1, self.column_stride, store)
 
-    def finish_spec(self) -> TransformSpec | None:
-        """From fetched rows to points, if that is more than a copy."""
+    def finish_spec(self, last: bool) -> PackSpec | TransformSpec | None:
+        """From rows to points, of a whole panel or of a matrix's last; None if fetching leaves nothing to do."""
         if self.transform:
             lanes = carrier(self.dtype, self.dtype)
             stride, store = self.point_bytes // lanes.itemsize, plain_store(lanes, lanes, 0)
             ahead = 2 * self.step_bytes  # the CPU cannot follow so many streams itself
             return TransformSpec(self.dtype, self.transform, 0, stride, store, measure=lanes != S32, dst_ahead=ahead)
-        if self.group == 1:
+        if self.reads_rows:
+            n = (self.columns - 1) % self.width + 1 if last or self.panels == 1 else self.width
+            stride = self.k_stride * self.src_type.itemsize
+            return PackSpec(self.src_type, self.dtype, self.group, n, self.width, stride, self.step_bytes)
+        if self.is_matrix and self.group == self.word:
             return None
-        return interleaving(self.group)
+        stride = (self.stored_taps if self.merge == 1 else 1) * self.width * self.dtype.itemsize
+        return PackSpec(self.dtype, self.dtype, self.group, self.width, self.width, stride, self.step_bytes)
 
     def survey_spec(self) -> BrgemmSpec | None:
         """One row of A, the same at every k, times a panel."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._core.cpu import Machine
 from .._core.kernels import AMX_BLOCK, AMX_SIDE, Dot, amx_step_cycles, tile_rows, uses_amx
-from .._core.panels import ceil_div, even_part, round_up
+from .._core.panels import STREAMS, ceil_div, even_part, round_up
 
 WIDEST_TILE = 4  # vectors
 LATENCY = 4  # of a dot instruction: fewer than 8 sums in a tile leave the units idle
@@ -15,14 +15,18 @@ LONGEST_RUN = 1024  # steps added one after another; a longer sum has two levels
 MOST_TERMS = 128  # in one kernel call; as in driver.pxd
 FOLD_SUMS = 12  # about as many as a folded tile holds
 FOLD_CYCLES = 20  # to start and end one
-STREAMS = 16  # rows that hardware prefetchers follow at once
-FAR_ROW_CYCLES = 30  # until they do
+FAR_ROW_CYCLES = 30  # until hardware prefetchers follow a row
 TASK_CYCLES = 80
 FAR_BYTE_CYCLES = 1 / 64  # what a byte from beyond L2 costs after prefetching has hidden the rest
 MERGE_CYCLES = 36  # for each vector of a slice's sums, which another core may have written
+LARGEST_BLOCK = 1 << 15  # vectors: a kernel call cannot be interrupted
 THREAD_CYCLES = 4000  # the least work worth a thread
 # Plans never see the thread count, so they weigh the core time that several counts would take.
 THREAD_WEIGHTS = ((1, 1), (2, 1), (8, 0.04), (64, 0.005))
+WANTED_TASKS, AMPLE_TASK_CYCLES = 64, 250_000  # fewer tasks than that should not be longer than that
+SLICES = (1, 2, 4, 16, 64)
+SLICES_VECTORS = 1 << 16  # of the sums of all slices
+SHORTEST_SLICE = 256  # steps, where the result alone could feed many threads
 
 
 class Tile(NamedTuple):
@@ -55,7 +59,6 @@ class Work(NamedTuple):
     b_staging: float
     b_row_cycles: float  # to start reading a row of B that lies far from the last
     dst_row_cycles: float
-    may_slice: bool
     diagonal: bool
 
 
@@ -160,7 +163,7 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     too_large = (
         (work.a_staging and not a_fits and rows > work.tile.rows)
         or (work.b_staging and vectors * call_steps > room and columns > work.tile.columns)
-        or ((calls > 1 or slices > 1) and rows * vectors > room)
+        or rows * vectors > (room if calls > 1 or slices > 1 else LARGEST_BLOCK)
     )
     if too_large:
         return float("inf")
@@ -173,18 +176,25 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
 
 
 def _core_time(tasks: int, cycles: float) -> float:
-    """The last term stands for a thread that starts late or runs slowly."""
+    """A tenth of a task stands for a thread that starts late or runs slowly."""
     worth = max(int(tasks * cycles / THREAD_CYCLES), 1)
     times = (weight * threads * ceil_div(tasks, min(threads, worth)) for threads, weight in THREAD_WEIGHTS)
-    return cycles * (sum(times) + 0.1)
+    shortage = max(1 - max(tasks / WANTED_TASKS, AMPLE_TASK_CYCLES / cycles), 0)
+    return cycles * (sum(times) + 0.1) * (1 + shortage / 2)
+
+
+def _slice_counts(work: Work) -> list[int]:
+    tiles = work.copies * ceil_div(work.m, work.tile.rows) * ceil_div(work.n, work.tile.columns)
+    fit = SLICES_VECTORS // (work.copies * work.m * ceil_div(work.n, work.lanes))
+    most = work.batch * work.steps // (SHORTEST_SLICE if tiles >= WANTED_TASKS else 1)
+    return [slices for slices in SLICES if slices <= max(min(fit, most), 1)]
 
 
 def choose_blocks(machine: Machine, work: Work) -> Blocks:
     halves = [ceil_div(work.m, 2)] if work.m > work.tile.rows and not work.tile.is_amx else []
     heights, widths = [*halves, *_sizes(work.m, work.tile.rows)], _sizes(work.n, work.tile.columns)
-    tiles = work.copies * ceil_div(work.m, work.tile.rows) * ceil_div(work.n, work.tile.columns)
     best, least = Blocks(heights[-1], widths[-1], 1, *_cut_sum(work, 1), 0), float("inf")
-    for slices in (1, 2, 4, 16) if work.may_slice and tiles < 64 else (1,):
+    for slices in _slice_counts(work):
         depth, terms = _cut_sum(work, slices)
         for rows, columns in product(heights, widths):
             if (cycles := _task_cycles(machine, work, rows, columns, slices, depth, terms)) >= least:

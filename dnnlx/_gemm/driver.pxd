@@ -31,14 +31,14 @@ cdef struct Loops:
     Side a, b
     int64_t m, k, group, width, row_stride
     int64_t depth, pieces  # k is cut into `pieces` of `depth` elements
-    int64_t rows_at_once  # of B, while it is staged
     int64_t terms  # in one kernel call
     int64_t slices  # of the sum, which different tasks take
     int64_t run  # matrices of the stack in one task
     bint stacked  # and in one kernel call
-    bint tiny, rows_inside, swapped, diagonal, compensates, sums_columns
-    int64_t a_row_bytes, panel_bytes, partial_row_bytes, partial_bytes
-    int64_t staged_b_at, partial_at, sums_at, packer_at, scratch_bytes  # staged A comes first
+    bint tiny, rows_inside, swapped, diagonal, packs_a, compensates, sums_columns
+    int64_t a_row_bytes, panel_bytes, partial_row_bytes
+    int64_t partial_bytes  # the sums of B's columns, if tasks add them up, and then those of the block
+    int64_t staged_b_at, partial_at, packer_at, scratch_bytes  # staged A comes first
     double term_nanoseconds
 
 
@@ -67,7 +67,8 @@ cdef class Driver:
     cdef int64_t runs, blocks, slices_bytes
     cdef Packer packer
     cdef bint packs_ahead, streams
-    cdef Kernel full, last, full_streaming, last_streaming, full_adder, last_adder, stager, slice_adder
+    cdef Kernel full, last, full_streaming, last_streaming, full_adder, last_adder, stager, last_stager, slice_adder
 
     cdef int run(self, Call* call) except -1
+    cdef int run_in_rounds(self, Call* call, double task_nanoseconds) except -1
     cdef void run_alone(self, Call* call, char* scratch) noexcept nogil

@@ -2,15 +2,26 @@
 """The loops around the brgemm and brdgmm kernels: stack, block, slice, chunk of the sum, segment of rows."""
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uintptr_t
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int32_t, int64_t, uint16_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from .._core.dnnlx_jit cimport Kernel, Memory, borrow, parallel_for
-from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, ReorderArgs, Task, TinyGemmArgs
+from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, PackArgs, ReorderArgs, Task, TinyGemmArgs
+from .._core.packing cimport Region
 from .._core.primitive cimport MOST_OPERANDS
 
-from .._core import kernels
+from .._core import dnnlx_jit, kernels
 from .specs import Specs
+
+cdef double longest_task = 2e7  # nanoseconds; Ctrl-C is noticed only between tasks
+
+
+def set_longest_task(double nanoseconds):
+    """For tests. Returns the previous value."""
+    global longest_task
+    previous, longest_task = longest_task, nanoseconds
+    return previous
 
 
 cdef struct Lines:
@@ -27,6 +38,7 @@ cdef struct Block:
     int64_t dst, matrices
     const void** operands
     char* scratch
+    char* partial
 
 
 cdef struct Chunk:
@@ -35,6 +47,14 @@ cdef struct Chunk:
     const char* resume
     char* suspend
     int64_t offsets[2 * MOST_TERMS]
+
+
+cdef struct Round:
+    # A stretch of the sums of a few long tasks, each of which keeps a scratch of its own until its last round.
+    const Call* call
+    int64_t first_task
+    int64_t start, units  # counted from the start of a slice
+    char* scratches
 
 
 cdef Kernel optional_kernel(spec):
@@ -58,19 +78,39 @@ cdef class Driver:
             if not streaming:
                 self.full, self.last = self.full_streaming, self.last_streaming
         self.full_adder, self.last_adder = [optional_kernel(specs.column_adder(n)) for n in specs.widths]
-        self.stager, self.slice_adder = optional_kernel(specs.a_stager()), optional_kernel(specs.slice_adder())
+        self.stager, self.last_stager = [optional_kernel(specs.a_stager(depth)) for depth in specs.depths]
+        self.slice_adder = optional_kernel(specs.slice_adder())
 
     cdef int run(self, Call* call) except -1:
         cdef double nanoseconds = self.loops.term_nanoseconds * max(call.batch, 1)
         cdef Task task = tiny_task if self.loops.tiny else sum_task
+        cdef int64_t tasks = self.blocks * self.loops.slices
         cdef Memory slices
         call.driver = <void*>self
         if self.slices_bytes:
             slices = borrow(self.slices_bytes)
             call.slices = slices.data
-        parallel_for(task, call, self.blocks * self.loops.slices, self.loops.scratch_bytes, nanoseconds)
+        if nanoseconds > longest_task * tasks and self.loops.run == 1 and not self.loops.tiny:
+            self.run_in_rounds(call, nanoseconds / tasks)
+        else:
+            parallel_for(task, call, tasks, self.loops.scratch_bytes, nanoseconds)
         if self.slices_bytes:
             parallel_for(merge_task, call, self.blocks, 0, self.slices_bytes * 0.01)
+        return 0
+
+    cdef int run_in_rounds(self, Call* call, double task_nanoseconds) except -1:
+        """A round ends where a kernel call would anyway, so the bits are those of a task that runs at one go."""
+        cdef int64_t tasks = self.blocks * self.loops.slices, at_once = min(tasks, 2 * dnnlx_jit.threads())
+        cdef int64_t units = call.batch * self.loops.pieces // self.loops.slices + 1
+        cdef int64_t calls = <int64_t>(units * longest_task / task_nanoseconds) // self.loops.terms + 1
+        cdef Memory scratches = borrow(at_once * self.loops.scratch_bytes)
+        cdef Round round = Round(call, 0, 0, calls * self.loops.terms, scratches.data)
+        while round.first_task < tasks:
+            parallel_for(round_task, &round, min(at_once, tasks - round.first_task), 0, at_once * longest_task)
+            PyErr_CheckSignals()
+            round.start += round.units
+            if round.start >= units:
+                round.first_task, round.start = round.first_task + at_once, 0
         return 0
 
     cdef void run_alone(self, Call* call, char* scratch) noexcept nogil:
@@ -132,43 +172,57 @@ cdef void tiny_task(void* context, int64_t index, char* _scratch) noexcept nogil
 
 
 cdef void sum_task(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef const Call* call = <Call*>context
-    cdef const Loops* loops = &(<Driver>call.driver).loops
-    cdef char* result = call.slices + index * loops.partial_bytes if loops.slices > 1 else NULL
+    sum_block(<Driver>(<Call*>context).driver, <Call*>context, index, NULL, scratch)
+
+
+cdef void round_task(void* context, int64_t index, char* _scratch) noexcept nogil:
+    cdef const Round* round = <Round*>context
+    cdef char* scratch = round.scratches + index * (<Driver>round.call.driver).loops.scratch_bytes
+    sum_block(<Driver>round.call.driver, round.call, round.first_task + index, round, scratch)
+
+
+cdef void sum_block(Driver driver, const Call* call, int64_t index, const Round* round, char* scratch) noexcept nogil:
+    cdef const Loops* loops = &driver.loops
     cdef const void* operands[MOST_OPERANDS]
     cdef Block block
-    cdef int64_t part = take_digit(&index, loops.slices), _matrix
-    locate(<Driver>call.driver, call, index, &block)
     block.scratch = scratch
+    block.partial = call.slices + index * loops.partial_bytes if loops.slices > 1 else scratch + loops.partial_at
+    cdef int64_t part = take_digit(&index, loops.slices), _matrix
+    locate(driver, call, index, &block)
     if loops.compensates:
         block.operands = <const void**>memcpy(operands, call.operands, call.operand_count * sizeof(void*))
     for _matrix in range(1 if loops.stacked else block.matrices):
-        sum_slice(<Driver>call.driver, call, &block, part, result)
-        advance(&block, &(<Driver>call.driver).stack[0], 1)
+        sum_slice(driver, call, &block, part, round)
+        advance(&block, &driver.stack[0], 1)
 
 
-cdef void sum_slice(Driver driver, const Call* call, Block* block, int64_t part, char* result) noexcept nogil:
-    """Leaves the sums in `result`, or if that is null passes them through the epilogue."""
+cdef void sum_slice(Driver driver, const Call* call, Block* block, int64_t part, const Round* round) noexcept nogil:
+    """The only slice passes its sums through the epilogue; one of several leaves them in `block.partial`."""
     cdef const Loops* loops = &driver.loops
     cdef int64_t unit = 0, end = call.batch * loops.pieces  # a unit is one piece of one term
-    cdef char* partial = block.scratch + loops.partial_at if result == NULL else result
+    cdef char* partial = block.partial + loops.sums_columns * loops.partial_row_bytes
     cdef Chunk chunk
     if loops.slices > 1:
         unit, end = end * part // loops.slices, end * (part + 1) // loops.slices
+    cdef int64_t stop = end if round == NULL else min(end, unit + round.start + round.units)
+    chunk.resume = NULL
+    if round != NULL and round.start:
+        unit, chunk.resume = unit + round.start, partial
+        if unit >= end:
+            return
+    elif loops.sums_columns:
+        memset(block.partial, 0, loops.partial_row_bytes)
     if loops.compensates:
         point_at_column_sums(driver, call, block)
-    if loops.sums_columns:
-        memset(block.scratch + loops.sums_at, 0, loops.partial_row_bytes)
-    chunk.resume = NULL
     while True:
         chunk.term, chunk.terms = unit, min(loops.terms, end - unit)
         chunk.k = take_digit(&chunk.term, loops.pieces) * loops.depth
         chunk.depth = min(loops.depth, loops.k - chunk.k)
         unit += chunk.terms
-        chunk.suspend = partial if unit < end else result
+        chunk.suspend = partial if unit < end or loops.slices > 1 else NULL
         find_terms(driver, call, block, &chunk)
         add_segments(driver, call, block, &chunk)
-        if unit == end:
+        if unit == stop:
             return
         chunk.resume = partial
 
@@ -177,21 +231,23 @@ cdef void merge_task(void* context, int64_t index, char* _scratch) noexcept nogi
     """Adds a block's slices in their order, then runs the epilogue as the end of an empty batch."""
     cdef const Call* call = <Call*>context
     cdef const Loops* loops = &(<Driver>call.driver).loops
-    cdef char* total = call.slices + index * loops.slices * loops.partial_bytes
     cdef const void* operands[MOST_OPERANDS]
     cdef int64_t part
     cdef Block block
     cdef Chunk chunk
     cdef ReorderArgs args
     locate(<Driver>call.driver, call, index, &block)
-    args.m, args.n, args.output = block.rows.count, block.columns.count, Output(total, <const void**>&total, 0, 0, 0)
+    block.partial = call.slices + index * loops.slices * loops.partial_bytes
+    args.m, args.n = loops.sums_columns + block.rows.count, block.columns.count
+    args.output = Output(block.partial, <const void**>&block.partial, 0, 0, 0)
     for part in range(1, loops.slices):
-        args.src = total + part * loops.partial_bytes
+        args.src = block.partial + part * loops.partial_bytes
         (<Driver>call.driver).slice_adder.native.call(&args)
     if loops.compensates:
         block.operands = <const void**>memcpy(operands, call.operands, call.operand_count * sizeof(void*))
         point_at_column_sums(<Driver>call.driver, call, &block)
-    chunk.term, chunk.terms, chunk.depth, chunk.resume, chunk.suspend = 0, 0, 0, total, <char*>NULL
+    chunk.term, chunk.terms, chunk.depth, chunk.suspend = 0, 0, 0, <char*>NULL
+    chunk.resume = block.partial + loops.sums_columns * loops.partial_row_bytes
     chunk.offsets[0] = chunk.offsets[1] = 0
     add_segments(<Driver>call.driver, call, &block, &chunk)
 
@@ -200,7 +256,7 @@ cdef void point_at_column_sums(Driver driver, const Call* call, Block* block) no
     cdef const Loops* loops = &driver.loops
     cdef int64_t matrix
     if loops.sums_columns:
-        block.operands[<int>COLUMN_SUMS] = <int32_t*>(block.scratch + loops.sums_at) - block.columns.first
+        block.operands[<int>COLUMN_SUMS] = <int32_t*>block.partial - block.columns.first
     else:
         matrix = (block.b - call.base[1]) // max(loops.b.batch_stride, 1)
         block.operands[<int>COLUMN_SUMS] = call.column_sums + matrix * loops.b.extent
@@ -226,55 +282,70 @@ cdef void find_terms(Driver driver, const Call* call, const Block* block, Chunk*
     cdef int64_t b_offset = 0 if loops.b.staged_bytes else block.columns.offset + chunk.k * loops.b.k_stride
     list_terms(call, loops.swapped, a_base, chunk.term, chunk.terms, chunk.offsets)
     list_terms(call, not loops.swapped, block.b + b_offset, chunk.term, chunk.terms, chunk.offsets + 1)
-    for i in range(chunk.terms if loops.a.staged_bytes else 0):
-        chunk.offsets[2 * i] = <uintptr_t>stage_a(driver, call, block, chunk, i, <char*>chunk.offsets[2 * i])
-    for i in range(chunk.terms if loops.b.staged_bytes else 0):
-        chunk.offsets[2 * i + 1] = <uintptr_t>stage_b(driver, call, block, chunk, i, <char*>chunk.offsets[2 * i + 1])
+    if loops.a.staged_bytes:
+        stage_a(driver, call, block, chunk)
+        list_staged(block.scratch, loops.a.staged_bytes, chunk.terms, chunk.offsets)
+    if loops.b.staged_bytes:
+        stage_b(driver, call, block, chunk)
+        list_staged(block.scratch + loops.staged_b_at, loops.b.staged_bytes, chunk.terms, chunk.offsets + 1)
     for i in range(chunk.terms if loops.sums_columns else 0):
         add_columns(driver, block, chunk, <char*>chunk.offsets[2 * i + 1])
 
 
-cdef const char* stage_a(
-    Driver driver, const Call* call, const Block* block, const Chunk* chunk, int64_t i, const char* a
-) noexcept nogil:
-    """Whatever fills the last group of k meets zeros in B, and only integers have such groups."""
+cdef inline void list_staged(const char* first, int64_t stride, int64_t count, int64_t* table) noexcept nogil:
+    cdef int64_t i
+    for i in range(count):
+        table[2 * i] = <uintptr_t>first + i * stride
+
+
+cdef void stage_a(Driver driver, const Call* call, const Block* block, const Chunk* chunk) noexcept nogil:
     cdef const Loops* loops = &driver.loops
-    cdef char* to = block.scratch + i * loops.a.staged_bytes
-    cdef int64_t top = block.rows.first, bottom = top + block.rows.count, skipped
+    cdef int64_t top = block.rows.first, bottom = top + block.rows.count, i
+    cdef const int64_t* table = &chunk.offsets[0]
+    cdef PackArgs args = PackArgs(NULL, table, chunk.terms, block.rows.count, block.scratch, loops.a.staged_bytes)
+    if call.skip_rows == NULL:
+        stage_rows(driver, call, block, chunk, top, &args)
+        return
+    for i in range(chunk.terms):
+        top = max(block.rows.first, call.skip_rows[2 * (chunk.term + i)])
+        args.rows = min(bottom, loops.m - call.skip_rows[2 * (chunk.term + i) + 1]) - top
+        args.src = <char*>NULL + (top - block.rows.first) * loops.a.line_stride
+        args.dst = block.scratch + i * loops.a.staged_bytes + (top - block.rows.first) * loops.a_row_bytes
+        args.offsets, args.terms = table + 2 * i, 1
+        if args.rows > 0:
+            stage_rows(driver, call, block, chunk, top, &args)
+
+
+cdef inline void stage_rows(
+    Driver driver, const Call* call, const Block* block, const Chunk* chunk, int64_t top, const PackArgs* rows
+) noexcept nogil:
+    """Through the pack kernel, or else through a reorder, which transposes, rounds and subtracts zero points."""
+    cdef const Loops* loops = &driver.loops
+    cdef int64_t i, row
     cdef ReorderArgs args
-    if call.skip_rows != NULL:
-        top = max(top, call.skip_rows[2 * (chunk.term + i)])
-        bottom = min(bottom, loops.m - call.skip_rows[2 * (chunk.term + i) + 1])
-    skipped = top - block.rows.first
-    args.src, args.m = a + skipped * loops.a.line_stride, bottom - top
-    args.n = block.columns.count if loops.diagonal else chunk.depth
+    if loops.packs_a:
+        (<Kernel>(<void*>driver.stager if chunk.depth == loops.depth else <void*>driver.last_stager)).native.call(rows)
+        return
+    args.m, args.n = rows.rows, block.columns.count if loops.diagonal else chunk.depth
     args.output = Output(
-        to + skipped * loops.a_row_bytes, <const void**>&call.zero_point[loops.swapped], 0, top,
-        block.columns.first if loops.diagonal else chunk.k,
+        NULL, <const void**>&call.zero_point[loops.swapped], 0, top, block.columns.first if loops.diagonal else chunk.k
     )
-    if args.m > 0:
+    for i in range(rows.terms):
+        args.src, args.output.dst = rows.src + rows.offsets[2 * i], rows.dst + i * rows.dst_term_stride
         driver.stager.native.call(&args)
-    return to
+        for row in range(args.m if loops.group == 2 and args.n % 2 else 0):  # B's zero would not cancel a NaN here
+            (<uint16_t*>(<char*>args.output.dst + row * loops.a_row_bytes))[args.n] = 0
 
 
-cdef const char* stage_b(
-    Driver driver, const Call* call, const Block* block, const Chunk* chunk, int64_t i, const char* b
-) noexcept nogil:
+cdef void stage_b(Driver driver, const Call* call, const Block* block, const Chunk* chunk) noexcept nogil:
     cdef const Loops* loops = &driver.loops
-    cdef char* to = block.scratch + loops.staged_b_at + i * loops.b.staged_bytes
-    cdef int64_t first = block.columns.stored_block * driver.packer.panel_count + block.columns.within // loops.width
-    cdef int64_t panels = (block.columns.count + loops.width - 1) // loops.width, panel, k = 0, depth
-    cdef int64_t row_bytes = loops.width * driver.packer.size
-    cdef int64_t panel_bytes = row_bytes if loops.diagonal else loops.panel_bytes
-    while k < chunk.depth:
-        depth = min(loops.rows_at_once, chunk.depth - k)
-        for panel in range(panels):
-            driver.packer.pack_block(
-                b, call.zero_point[not loops.swapped], first + panel, chunk.k + k, depth,
-                to + panel * panel_bytes + k * row_bytes, block.scratch + loops.packer_at,
-            )
-        k += depth
-    return to
+    cdef Region region = Region(
+        NULL, &chunk.offsets[1], chunk.terms, call.zero_point[not loops.swapped], chunk.k, chunk.depth,
+        block.columns.stored_block * driver.packer.panel_count + block.columns.within // loops.width,
+        (block.columns.count + loops.width - 1) // loops.width, block.scratch + loops.staged_b_at, loops.panel_bytes,
+        loops.b.staged_bytes,
+    )
+    driver.packer.pack_region(&region, block.scratch + loops.packer_at)
 
 
 cdef void add_columns(Driver driver, const Block* block, const Chunk* chunk, const char* b) noexcept nogil:
@@ -282,7 +353,7 @@ cdef void add_columns(Driver driver, const Block* block, const Chunk* chunk, con
     cdef int32_t ones = 0x01010101
     cdef BrgemmArgs args
     args.a, args.b, args.batch, args.k = <char*>&ones, b, 1, (chunk.depth + loops.group - 1) // loops.group
-    args.resume = args.suspend = block.scratch + loops.sums_at
+    args.resume = args.suspend = block.partial
     if block.columns.count == loops.b.step:
         driver.full_adder.native.call(&args)
     else:

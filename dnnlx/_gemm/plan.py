@@ -6,8 +6,8 @@ from .._core.cpu import Machine
 from .._core.dtypes import F64, NATIVE, S8, S32, DType, is_integer, readable
 from .._core.epilogue import Reach
 from .._core.kernels import Dot, choose_dot, tile_rows
-from .._core.panels import ceil_div, round_up
-from .blocking import FAR_ROW_CYCLES, LONGEST_RUN, STREAMS, WIDEST_TILE, Blocks, Tile, Work, choose_blocks, choose_tile
+from .._core.panels import PAGE, STREAMS, can_pack, ceil_div, round_up
+from .blocking import FAR_ROW_CYCLES, LONGEST_RUN, WIDEST_TILE, Blocks, Tile, Work, choose_blocks, choose_tile
 from .orientation import Orientation
 from .problem import Along, BrgemmHints, Problem
 
@@ -15,11 +15,10 @@ SHIFT = 128  # makes s8 data u8
 PACK_AHEAD_ROWS = 512  # from this many rows of A on, a plain B is packed once rather than by each task
 PAIRING_ROWS = 5  # of A, that repay interleaving the rows of a plain bfloat16 B
 STACK_CYCLES = 20000  # of small matrices in one task
-COPY_CYCLES, TRANSPOSE_CYCLES = 2, 5  # to stage a vector
+PACK_CYCLES, COPY_CYCLES, TRANSPOSE_CYCLES = 3, 2, 5  # to stage a vector, or if it is not packed each of its group
 LAST_CACHE_SHARE = 12  # times L2: what weights can expect to keep of the last cache
 FEW_TILES = 48  # of rows, whose work does not hide the fetching of their weights from main memory
 TINY_TEMPORARIES = 5  # registers
-PAGE = 4096
 
 
 class Source(IntEnum):
@@ -57,7 +56,8 @@ class Plan(Orientation):
             return Dot.S16 if p.sums == S32 else Dot.F64 if p.sums == F64 else Dot.F32
         offset = a.zero_point != Along.ABSENT or a.dtype == S8
         wide = b.zero_point != Along.ABSENT or a.zero_point == Along.K or (offset and p.skips_rows)
-        dot = choose_dot(machine, a.dtype, b.dtype, p.sums, p.k, p.fpmath, wide)
+        staged_k = p.k + p.k % 2 * (p.k > 1)  # staging pads an odd k
+        dot = choose_dot(machine, a.dtype, b.dtype, p.sums, staged_k, p.fpmath, wide)
         if dot == Dot.BF16 and (a.zero_point or b.zero_point or (a.extent < PAIRING_ROWS and not self.weights)):
             return Dot.F32
         return dot
@@ -135,8 +135,10 @@ class Plan(Orientation):
 
     def _choose_blocks(self, deepest: int) -> None:
         p, a, b, l2_bytes = self.problem, self.a, self.b, self.machine.l2_bytes
-        a_cycles = COPY_CYCLES if a.k_stride == 1 else TRANSPOSE_CYCLES
-        b_cycles = (COPY_CYCLES if b.line_stride == 1 else TRANSPOSE_CYCLES) + (self.group > 1)
+        a_cycles = PACK_CYCLES if self.packs_a else self.group * (COPY_CYCLES if a.k_stride == 1 else TRANSPOSE_CYCLES)
+        b_cycles = PACK_CYCLES
+        if b.line_stride != 1 or b.zero_point or not can_pack(b.dtype, self.dot.b_dtype):
+            b_cycles += self.group * (COPY_CYCLES if b.line_stride == 1 else TRANSPOSE_CYCLES)
         self.far_dst = self.dst.nbytes > l2_bytes and b.extent > 4 * self.tile.columns
         work = Work(
             m=a.extent,
@@ -147,11 +149,10 @@ class Plan(Orientation):
             lanes=self.lanes,
             tile=self.tile,
             deepest=deepest,
-            a_staging=self.stages_a * self.group * a_cycles,
-            b_staging=(self.source == Source.STAGED) * self.group * b_cycles,
+            a_staging=self.stages_a * a_cycles,
+            b_staging=(self.source == Source.STAGED) * b_cycles,
             b_row_cycles=self.far_b_rows * self.group * FAR_ROW_CYCLES,
             dst_row_cycles=self.far_dst * FAR_ROW_CYCLES,
-            may_slice=not self.sums_columns,
             diagonal=p.diagonal,
         )
         self.blocks = choose_blocks(self.machine, work)
@@ -183,6 +184,13 @@ class Plan(Orientation):
             min(round_up(hints.block_columns or blocks.columns, columns), self.b.extent),
             *blocks[2:],
         )
+
+    @property
+    def packs_a(self) -> bool:
+        """Whether the pack kernel can stage A."""
+        a = self.a
+        as_is = self.compensates or (not a.zero_point and can_pack(a.dtype, self.dot.a_dtype))
+        return self.stages_a and as_is and a.k_stride == 1 and not self.problem.diagonal
 
     @property
     def sums_columns(self) -> bool:

@@ -9,6 +9,7 @@ from .._core.kernels import (
     Dot,
     EpilogueSpec,
     Operand,
+    PackSpec,
     ReorderSpec,
     Spread,
     TinyGemmSpec,
@@ -17,7 +18,6 @@ from .._core.kernels import (
 )
 from .._core.panels import Panels, ceil_div, round_up
 from .._core.program import Value, lower, read
-from .blocking import STREAMS
 from .orientation import Axis, Matrix
 from .plan import Plan, Source
 from .problem import Along
@@ -62,6 +62,8 @@ class Specs:
         self.staged_panel_bytes = round_up(blocks.depth * plan.panel_width * self.size, plan.machine.vector_bytes)
         self.partial_row_bytes = round_up(blocks.columns * self.size, 64)
         self.widths = blocks.columns, plan.b.extent % blocks.columns or blocks.columns  # of a block, and of the last
+        depth = min(blocks.depth * plan.group, plan.problem.k) or 1
+        self.depths = depth, plan.problem.k % depth or depth  # of a piece of k, and of the last
 
     def loops(self, packer_scratch_bytes: int) -> dict[str, Any]:
         """The fields of Loops in driver.pxd."""
@@ -74,8 +76,8 @@ class Specs:
             b["batch_stride"] = packed.panels * packed.panel_bytes
         staged_b_at = blocks.terms * a["staged_bytes"]
         partial_at = round_up(staged_b_at + blocks.terms * b["staged_bytes"], 64)
-        sums_at = partial_at + plan.suspends * blocks.rows * self.partial_row_bytes
-        packer_at = sums_at + plan.sums_columns * self.partial_row_bytes
+        partial_bytes = (plan.sums_columns + plan.suspends * blocks.rows) * self.partial_row_bytes
+        packer_at = partial_at + partial_bytes
         order = p.hints.loop_order or ("nm" if blocks.columns >= blocks.rows else "mn")
         return {
             "a": a,
@@ -87,7 +89,6 @@ class Specs:
             "row_stride": plan.row_stride,
             "depth": blocks.depth * plan.group,
             "pieces": ceil_div(plan.steps, blocks.depth),
-            "rows_at_once": STREAMS if plan.far_b_rows or not self.panels else self.panels.fetch_depth,
             "terms": blocks.terms,
             "slices": blocks.slices,
             "run": plan.run,
@@ -96,15 +97,15 @@ class Specs:
             "rows_inside": order == "nm",
             "swapped": plan.swapped,
             "diagonal": p.diagonal,
+            "packs_a": plan.packs_a,
             "compensates": plan.compensates,
             "sums_columns": plan.sums_columns,
             "a_row_bytes": self.a_row_bytes,
-            "panel_bytes": self.staged_panel_bytes,
+            "panel_bytes": plan.panel_width * plan.dot.b_dtype.itemsize if p.diagonal else self.staged_panel_bytes,
             "partial_row_bytes": self.partial_row_bytes,
-            "partial_bytes": blocks.rows * self.partial_row_bytes,
+            "partial_bytes": partial_bytes,
             "staged_b_at": staged_b_at,
             "partial_at": partial_at,
-            "sums_at": sums_at,
             "packer_at": packer_at,
             "scratch_bytes": round_up(packer_at + stages_b * packer_scratch_bytes, 64),
             "term_nanoseconds": plan.machine.nanoseconds(blocks.cycles) / (p.batch or 1),
@@ -208,10 +209,13 @@ class Specs:
         shape, store = (1, n, 0, 1, self.plan.tile.columns), plain_store(S32, S32, 0)
         return BrgemmSpec(self.plan.dot, *shape, 0, 0, **self._b_fields(), epilogue=store, partial_stride=4)
 
-    def a_stager(self) -> ReorderSpec | None:
+    def a_stager(self, depth: int) -> PackSpec | ReorderSpec | None:
         plan, a, dtype = self.plan, self.plan.a, self.plan.dot.a_dtype
         if not plan.stages_a:
             return None
+        if plan.packs_a:
+            width = round_up(depth, plan.machine.vector_bytes // dtype.itemsize)
+            return PackSpec(a.dtype, dtype, 1, depth, width, a.line_stride * a.dtype.itemsize, self.a_row_bytes)
         lanes = carrier(a.dtype, dtype)
         x = value = read(0, lanes == S32)
         operands: tuple[Operand, ...] = ()

@@ -4,15 +4,19 @@ import itertools
 
 import numpy as np
 import pytest
+from helpers import assert_same
 
 import dnnlx
 from dnnlx import TensorDesc
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F32, F64, S8
-from dnnlx._gemm import blocking, plan
+from dnnlx._gemm import blocking, driver, plan
 
 from . import test_brgemm, test_matmul
 from .cases import TYPES, pick
+
+LARGE_SHAPES = [(1, 2048, 1024, 1024), (1, 3, 3, 2**27), (1, 1, 2**14, 2**15), (1, 2**22, 8, 64), (9999, 64, 64, 64)]
+LARGE_SHAPES += [(10**6, 6, 16, 48), (9999, 23, 300, 64), (1, 100, 100, 10**6)]
 
 
 def test_tiny_caches_change_no_result(isa, monkeypatch):
@@ -48,6 +52,38 @@ def test_scratch_and_code_do_not_grow_with_the_problem(dtype, shape):
     ):
         assert primitive.scratch_bytes < 4 * cpu.machine().l2_bytes + (1 << 20)
         assert sum(kernel.code_bytes for kernel in primitive.kernels) < 400_000
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, S8], ids=str)
+@pytest.mark.parametrize("shape", [(700, 5, 20, 9), (3, 30, 70, 5000), (40, 150, 200, 130)])
+def test_rounds_change_no_bit(isa, dtype, shape):
+    rng, (batch, m, n, k) = np.random.default_rng(0), shape
+    a, b = ((30 * rng.standard_normal(s, F32)).astype(dtype) for s in ((batch, m, k), (batch, k, n)))
+    expected, longest = dnnlx.brgemm(a, b), driver.set_longest_task(1)
+    try:
+        assert_same(dnnlx.brgemm(a, b), expected)
+    finally:
+        driver.set_longest_task(longest)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, S8], ids=str)
+@pytest.mark.parametrize("shape", LARGE_SHAPES)
+def test_large_problems_have_work_for_64_threads(dtype, shape):
+    batch, m, n, k = shape
+    problem = dnnlx.BrgemmDesc(TensorDesc((batch, m, k), dtype), TensorDesc((batch, k, n), dtype)).problem
+    for isa in ("avx2", "avx512_bf16", "amx"):
+        blocks = plan.Plan(cpu.Machine(isa, 32 << 10, 1 << 20), problem, False).blocks
+        assert -(-m // blocks.rows) * -(-n // blocks.columns) * blocks.slices >= min(blocks.cycles / 4e5, 56), (
+            isa,
+            blocks,
+        )
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_an_odd_depth_meets_nothing_that_an_earlier_call_left(isa, order):
+    for k, value in ((40, np.nan), (39, 1)):
+        a, b = np.full((20, k), value, BF16, order), np.ones((k, 20), BF16)
+        assert_same(dnnlx.matmul(a, b), np.full((20, 20), k * value, BF16))
 
 
 def test_offsets_beyond_32_bits(isa):

@@ -101,6 +101,23 @@ except RuntimeError as error:
     assert run(script) == "True True"
 
 
+def test_ctrl_c_stops_one_endless_sum():
+    script = """
+term = np.ones((64, 64), np.float32)
+terms = np.broadcast_to(term, (2**31 - 1, 64, 64))
+product = dnnlx.Brgemm(dnnlx.BrgemmDesc(term[None], term[None]))  # planned for one term
+signal.signal(signal.SIGPROF, signal.default_int_handler)
+for call in (product, dnnlx.brgemm):
+    signal.setitimer(signal.ITIMER_PROF, 0.2)
+    try:
+        start = time.process_time()
+        call(terms, terms)
+    except KeyboardInterrupt:
+        print(time.process_time() - start < 1)
+"""
+    assert run(script).split() == ["True"] * 2
+
+
 def test_a_signal_handler_may_call_dnnlx_and_ctrl_c_takes_under_a_second():
     script = """
 def call_and_interrupt(*_):
