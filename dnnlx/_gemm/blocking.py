@@ -180,7 +180,7 @@ def _core_time(tasks: int, cycles: float) -> float:
     worth = max(int(tasks * cycles / THREAD_CYCLES), 1)
     times = (weight * threads * ceil_div(tasks, min(threads, worth)) for threads, weight in THREAD_WEIGHTS)
     shortage = max(1 - max(tasks / WANTED_TASKS, AMPLE_TASK_CYCLES / cycles), 0)
-    return cycles * (sum(times) + 0.1) * (1 + shortage / 2)
+    return cycles * (sum(times) + 0.1) * (1 + shortage)
 
 
 def _slice_counts(work: Work) -> list[int]:
