@@ -15,8 +15,9 @@ from ._core.kernels import isa
 from ._core.primitive import cache_clear, cache_info
 from ._core.threads import flush_denormals, get_num_threads, set_num_threads
 from ._core.values import Quant
+from ._gemm.descriptors import BrdgmmDesc, BrgemmDesc, MatmulDesc
 from ._gemm.microkernel import get_include
-from ._gemm.primitives import Brdgmm, BrdgmmDesc, Brgemm, BrgemmDesc, Matmul, MatmulDesc, brdgmm, brgemm, matmul
+from ._gemm.primitives import Brdgmm, Brgemm, Matmul, brdgmm, brgemm, matmul
 from ._gemm.problem import BrgemmHints
 from ._lrn.descriptor import LrnDesc
 from ._lrn.drivers import Lrn, LrnBackward, lrn, lrn_backward

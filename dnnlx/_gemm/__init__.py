@@ -9,5 +9,10 @@ the other two have terms and no stack, and in `brdgmm` each B_i is diagonal.
     plan.py         decides what is read in place and what is staged
     specs.py        spells the plan out in bytes, for the driver and the kernels
     driver.pyx      the loops
-    primitives.pyx  descriptors, primitives, functions and the microkernel
+
+    descriptors.pyx the descriptors
+    product.pyx     what the primitives share
+    batches.pyx     finds a call's terms in arrays, sequences or tables of offsets
+    primitives.pyx  the primitives and functions
+    microkernel.pyx Brgemm as a C function
 """

@@ -8,7 +8,8 @@ import numpy as np
 
 from .._core.arrays import TensorDesc, as_array
 from .._core.dtypes import F32, S32
-from .._gemm.primitives import Brdgmm, BrdgmmDesc, Brgemm, BrgemmDesc, Matmul, MatmulDesc
+from .._gemm.descriptors import BrdgmmDesc, BrgemmDesc, MatmulDesc
+from .._gemm.primitives import Brdgmm, Brgemm, Matmul
 from .._gemm.problem import Problem
 from .epilogue import wrapped
 from .frame import Array, Call, Sums, answer, largest, oracle, widened

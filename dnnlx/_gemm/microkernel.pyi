@@ -1,0 +1,6 @@
+class Microkernel:
+    address: int
+    handle: int
+    scratch_bytes: int
+
+def get_include() -> str: ...
