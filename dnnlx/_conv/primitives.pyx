@@ -15,7 +15,7 @@ from .._core.primitive cimport Binding, Primitive, cached, remember
 from .._core.values cimport Quant, as_post_ops, key_values
 from .sweep cimport Call, Sweep
 
-from .._core import cpu, kernels
+from .._core import checks, cpu, kernels
 from .._core.arrays import gpu_package
 from .._core.dtypes import S8, S32, readable
 from .._core.epilogue import DRIVER_OPERANDS, Reach
@@ -37,7 +37,7 @@ cdef enum:
     DENORMALS = 64  # the bfloat16 products would lose some
     VARIANTS = 128
 
-cdef int LARGEST_ZERO_POINT = 32000  # the difference from a byte must fit int16
+cdef int LARGEST_ZERO_POINT = checks.LARGEST_ZERO_POINT
 
 
 cdef class Product(Primitive):
@@ -72,9 +72,10 @@ cdef class Product(Primitive):
         self.sweep(desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, []))
 
     cdef Sweep sweep(self, int variant):
-        if self.sweeps[variant] is None:
-            self.sweeps[variant] = self.make_sweep(variant)
-        return <Sweep>self.sweeps[variant]
+        sweep = self.sweeps[variant]
+        if sweep is None:
+            sweep = self.sweeps[variant] = self.make_sweep(variant)
+        return <Sweep>sweep
 
     cdef Sweep make_sweep(self, int variant):
         r = self.request._replace(fresh_weights=bool(variant & FRESH_WEIGHTS), aligned=not variant & UNALIGNED)
@@ -200,11 +201,11 @@ cdef class ConvBackwardData(Product):
 cdef enum:
     CONV, BACKWARD_DATA, TRANSPOSE
 
-# For each function: its descriptor and primitive, the name of its source, and the one argument that only it has.
+# For each function: its descriptor and primitive, and the one argument that only it has.
 cdef tuple FUNCTIONS = (
-    (ConvDesc, Conv, "x", "padding_mode"),
-    (ConvBackwardDataDesc, ConvBackwardData, "dy", "x_shape"),
-    (ConvTransposeDesc, ConvBackwardData, "x", "output_padding"),
+    (ConvDesc, Conv, "padding_mode"),
+    (ConvBackwardDataDesc, ConvBackwardData, "x_shape"),
+    (ConvTransposeDesc, ConvBackwardData, "output_padding"),
 )
 
 
@@ -217,8 +218,7 @@ cdef object dispatch(
     cdef bint gpu = stream is not None or (
         on_gpu(src) or on_gpu(w) or on_gpu(bias) or on_gpu(out) if device is None else str(device) != "cpu"
     )
-    descriptor, build, src_name, own_name = <tuple>FUNCTIONS[function]
-    src = src if gpu and on_gpu(src) else as_array(src, src_name)
+    src = src if gpu and on_gpu(src) else as_array(src, "dy" if function == BACKWARD_DATA else "x")
     w = w if gpu and on_gpu(w) else as_operand(w, "w")
     bias = bias if bias is None or gpu and on_gpu(bias) else as_array(bias, "bias")
     target = out if out is None or gpu and on_gpu(out) else as_writable(out, "out")
@@ -242,6 +242,7 @@ cdef object dispatch(
         key_array(key, target)
         if (primitive := cached(key)) is not None:
             return primitive.run((src, w), bias, post_ops, quant, out)
+    descriptor, build, own_name = FUNCTIONS[function]
     options = {
         own_name: own, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups,
         "algorithm": algorithm, "layout": layout, "dtype": dtype, "fpmath": fpmath,

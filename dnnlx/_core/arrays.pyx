@@ -318,23 +318,20 @@ cdef object as_operand(object value, str name):
     return value if value is None or type(value) is Weights else as_array(value, name)
 
 
-cdef void span(cnp.ndarray array, char** low, char** high) noexcept:
+cdef inline int64_t reach(cnp.ndarray array, int direction) noexcept:
+    """How many bytes after (direction 1) or before (-1) the first element the furthest one starts."""
+    cdef int64_t total = 0
     cdef int axis
-    cdef int64_t reach
-    low[0] = data_of(array)
-    high[0] = low[0] + cnp.PyArray_ITEMSIZE(array)
     for axis in range(cnp.PyArray_NDIM(array)):
-        reach = (cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis)
-        (low if reach < 0 else high)[0] += reach
+        total += max((cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis) * direction, 0)
+    return total
 
 
 cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
     """Whether the two may share memory."""
-    cdef char* a_span[2]
-    cdef char* b_span[2]
-    span(a, a_span, a_span + 1)
-    span(b, b_span, b_span + 1)
-    return a_span[0] < b_span[1] and b_span[0] < a_span[1]
+    if data_of(a) > data_of(b):
+        return overlap(b, a)
+    return data_of(a) + reach(a, 1) + cnp.PyArray_ITEMSIZE(a) > data_of(b) - reach(b, -1)
 
 
 # A key is a string of bytes from which the arguments of a descriptor could be read back: equal keys, equal problems.
@@ -361,17 +358,19 @@ cdef int key_int(string& key, int64_t value) except -1:
 
 cdef int key_option(string& key, object value) except -1:
     """Adds a keyword argument: None, a number, a string, a type or a sequence of those."""
-    return key_nested(key, value, 0)
+    if key.capacity() < USUAL_KEY_BYTES:
+        key.reserve(USUAL_KEY_BYTES)
+    return key_plain(key, value) or key_nested(key, value, 0)
 
 
-cdef int key_nested(string& key, object value, int depth) except -1:
+cdef inline bint key_plain(string& key, object value) except -1:
+    """Adds None, a string or an integer, as most options are; false for anything else."""
     cdef int overflow = 0
     cdef int64_t whole
     cdef Py_ssize_t length
     cdef const char* text
-    cdef double real
-    if value is None or value is True or value is False:
-        key.push_back(c"N" if value is None else c"T" if value is True else c"F")
+    if value is None:
+        key.push_back(c"N")
     elif type(value) is str:
         text = PyUnicode_AsUTF8AndSize(value, &length)
         key.push_back(c"s")
@@ -384,6 +383,17 @@ cdef int key_nested(string& key, object value, int depth) except -1:
         else:
             key.push_back(c"o" if overflow else c"i")
             key_int(key, whole)
+    else:
+        return False
+    return True
+
+
+cdef int key_nested(string& key, object value, int depth) except -1:
+    cdef double real
+    if key_plain(key, value):
+        return 0
+    if value is True or value is False:
+        key.push_back(c"T" if value is True else c"F")
     elif isinstance(value, float):
         real = value
         key.push_back(c"f")

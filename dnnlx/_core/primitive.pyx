@@ -2,11 +2,13 @@
 
 cimport cython
 cimport numpy as cnp
+from cython.operator cimport dereference
 from libc.stdint cimport int32_t, int64_t
 from libcpp.string cimport string
+from libcpp.unordered_map cimport unordered_map
 
 import sys
-from collections import namedtuple
+from collections import deque, namedtuple
 from functools import partial
 
 import numpy as np
@@ -109,10 +111,8 @@ cdef class OperandBinder:
             else:
                 scalar.s32 = <int32_t><double>value
             return scalar
-        array = as_array(value, self.name)
-        if self.step == BIAS:
-            array = self.form.conform(array, self.name)
-        elif self.broadcasts or not self.form.fits(array) or not self.form.describes(array):
+        array = self.form.conform(value, self.name) if self.step == BIAS else as_array(value, self.name)
+        if self.step != BIAS and (self.broadcasts or not self.form.fits(array) or not self.form.describes(array)):
             copy = self.form.empty()
             with np.errstate(all="ignore"):
                 np.copyto(copy, array, casting="unsafe")
@@ -161,10 +161,11 @@ cdef class Primitive:
 
     cdef int bind(self, Binding* binding, list keep, object bias, tuple post_ops, Quant quant) except -1:
         cdef OperandBinder operand
-        cdef int number = DRIVER_OPERANDS
+        cdef int number
         if (bias is not None) != self.has_bias:
             raise ValueError(f"bias must be {'given' if self.has_bias else 'None'}, as it was in the descriptor")
-        for operand in self.operands:
+        for number in range(DRIVER_OPERANDS, DRIVER_OPERANDS + len(self.operands)):
+            operand = <OperandBinder>self.operands[number - DRIVER_OPERANDS]
             if operand.is_previous:
                 binding.operands[number] = binding.dst
             else:
@@ -175,18 +176,19 @@ cdef class Primitive:
                 else:
                     value = (<PostOp>post_ops[operand.step]).values[operand.index]
                 binding.operands[number] = operand.address(value, &binding.scalars[number], keep)
-            number += 1
         return 0
 
     cdef Py_ssize_t gather(self, tuple inputs, list arrays) except -1:
         """Appends the inputs in their forms. Returns how many of them, from the first, `out` must not even be."""
         cdef Py_ssize_t i
+        cdef TensorDesc form
         for i in range(len(inputs)):
-            if type(inputs[i]) is Weights and self.names[i] == "w":
-                (<TensorDesc>self.inputs[i]).check((<Weights>inputs[i]).array, self.names[i])
-                arrays.append(inputs[i])
+            value, name, form = inputs[i], <str>self.names[i], <TensorDesc>self.inputs[i]
+            if type(value) is Weights and name == "w":
+                form.check((<Weights>value).array, name)
+                arrays.append(value)
             else:
-                arrays.append((<TensorDesc>self.inputs[i]).conform(inputs[i], self.names[i]))
+                arrays.append(form.conform(value, name))
         return len(inputs)
 
     cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
@@ -276,17 +278,19 @@ CacheInfo = namedtuple("CacheInfo", "hits misses entries bytes max_bytes")
 
 cdef int64_t MAX_BYTES = 32 << 20
 cdef int64_t ENTRY_BYTES = 32 << 10  # covers an entry's Python objects, and keeps the count of entries moderate
-cdef dict entries = {}
+cdef object entries = deque()  # (key, primitive), oldest first
+cdef unordered_map[string, void*] index  # finds them in a third of the time that a dict takes
 cdef int64_t hits = 0, misses = 0, held = 0
 
 
 cdef Primitive cached(string& key):
     global hits
-    cdef Primitive primitive = <Primitive>entries.get(key.data()[:key.size()])
-    if primitive is not None:
-        primitive.recently_used = True
-        hits += 1
-    return primitive
+    found = index.find(key)
+    if found == index.end():
+        return None
+    (<Primitive>dereference(found).second).recently_used = True
+    hits += 1
+    return <Primitive>dereference(found).second
 
 
 cdef Primitive remember(string& key, Primitive primitive):
@@ -297,15 +301,18 @@ cdef Primitive remember(string& key, Primitive primitive):
     primitive.desc.post_ops, primitive.desc.quant = (), None  # they would keep the caller's arrays alive
     code_bytes = sum([kernel.code_bytes + 4096 for kernel in primitive.kernels])
     primitive.cached_bytes = ENTRY_BYTES + primitive.table_bytes + code_bytes
-    if entries.setdefault(bytes(key), primitive) is primitive:
+    entry = (bytes(key), primitive)
+    if not index.count(key):
+        entries.append(entry)
+        index[key] = <void*>primitive
         held += primitive.cached_bytes
     while held > MAX_BYTES:
-        oldest_key = next(iter(entries))
-        oldest = entries.pop(oldest_key)
+        oldest_key, oldest = entry = entries.popleft()
         if oldest.recently_used:
             oldest.recently_used = False
-            entries[oldest_key] = oldest
+            entries.append(entry)
         else:
+            index.erase(<string>oldest_key)
             held -= oldest.cached_bytes
     return primitive
 
@@ -319,6 +326,7 @@ def cache_clear():
     """Empties the cache, and frees the calling thread's spare memory."""
     global hits, misses, held
     hits = misses = held = 0
+    index.clear()
     entries.clear()
     if gpu := sys.modules.get("dnnlx._gpu"):
         gpu.cache_clear()
