@@ -8,8 +8,8 @@ from .arrays import TensorDesc
 from .dtypes import BYTES, F32, F64, NATIVE, S32, DType, is_integer, readable, real_dtype
 from .formulas import EXACT_ON_INTEGERS, add, apply, subtract
 from .kernels import EpilogueSpec, Operand, Spread
-from .program import Value, fma, lower, read
-from .values import QUANT_FIELDS, PostOp, Quant
+from .program import Value, fma, lower, read, to_float
+from .values import BOTH_SCALES, INVERSE_HIGH, INVERSE_LOW, QUANT_FIELDS, PostOp, Quant
 
 MOST_POST_OPS = 32
 ADDRESS_SPACE = 2**47  # bytes; a larger result is refused before any time goes into planning it
@@ -75,7 +75,7 @@ class Epilogue:
             raise ValueError(f"post_ops may hold at most {MOST_POST_OPS} post-ops, got {len(post_ops)}")
         self.result, self.sums, self.products = result, sums, products
         self.real = F64 if sums == F64 else F32
-        self.quant_values = dict(zip(QUANT_FIELDS, (quant or Quant()).values, strict=True))
+        self.quant_values = dict(zip(QUANT_FIELDS, (quant or Quant()).values, strict=False))
         self.given = frozenset(name for name, value in self.quant_values.items() if value is not None)
         self.scaled = any(name.endswith("scale") for name in self.given)
         self.bias = None if bias is None else TensorDesc.of(bias, "bias")
@@ -139,6 +139,20 @@ class Epilogue:
                 raise ValueError(f"src_scale must be a scalar, since the sum runs over its channels; got shape {shape}")
             exact = name.endswith("point") and (self.sums == S32 or (self.sums == F32 and shape is not None))
             self.slots.append(Slot(name, QUANT, index, reach, S32 if exact else self.real, shape))
+        if self.real == F32:
+            self._use_prepared_scales()
+
+    def _use_prepared_scales(self) -> None:
+        """The product of two scales, and for an integer result dst_scale's inverse, since a division is slow."""
+        slots = {slot.name: slot for slot in self.slots}
+        src, weight, dst = (slots.get(f"{tensor}_scale") for tensor in ("src", "weight", "dst"))
+        if src and weight and src.shape is None:
+            slots["weight_scale"] = weight._replace(position=BOTH_SCALES)
+            del slots["src_scale"]
+        if dst and is_integer(self.dst.dtype):
+            slots["dst_scale"] = dst._replace(name="1 / dst_scale", position=INVERSE_HIGH)
+            slots["rest"] = dst._replace(name="1 / dst_scale", position=INVERSE_LOW)
+        self.slots = list(slots.values())
 
     def _add_post_op(self, step: int, op: PostOp) -> None:
         for index, value in enumerate(op.values):
@@ -198,7 +212,7 @@ class Epilogue:
         x, whole = sums, is_integer(self.dst.dtype)
         if zero_point := quant("src_zero_point", x.integer and whole):
             x = subtract(x, zero_point)
-        src_scale, weight_scale = quant("src_scale"), quant("weight_scale")
+        src_scale, weight_scale = quant("src_scale"), quant("weight_scale") or operand(QUANT, BOTH_SCALES)
         scale = src_scale * weight_scale if src_scale and weight_scale else src_scale or weight_scale
         bias = operand(BIAS, 0, x.integer and not scale)
         x = fma(x, scale, bias) if scale and bias else x * scale if scale else x + bias if bias else x
@@ -214,6 +228,9 @@ class Epilogue:
             x = apply(name, x, self.real, *values)
         if scale := quant("dst_scale"):
             x = x / scale
+        if (high := operand(QUANT, INVERSE_HIGH)) and (low := operand(QUANT, INVERSE_LOW)):
+            x = to_float(x)
+            x = fma(x, high, x * low)
         if zero_point := quant("dst_zero_point", x.integer and whole):
             x = add(x, zero_point)
         return x

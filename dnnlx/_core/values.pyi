@@ -4,6 +4,9 @@ from numpy.typing import ArrayLike
 
 from .dtypes import DType
 
+BOTH_SCALES: int
+INVERSE_HIGH: int
+INVERSE_LOW: int
 QUANT_FIELDS: tuple[str, ...]
 
 class PostOp:

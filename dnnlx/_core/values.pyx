@@ -15,6 +15,10 @@ from .dtypes import F32, F64, S32, real_dtype
 cnp.import_array()
 
 QUANT_FIELDS = ("src_scale", "src_zero_point", "weight_scale", "weight_zero_point", "dst_scale", "dst_zero_point")
+# Positions of what Quant.values holds after those, so that float32 epilogues need not work it out for each result.
+BOTH_SCALES, INVERSE_HIGH, INVERSE_LOW = range(6, 9)
+
+cdef double LARGEST_INVERSE = 2.0**127, JUST_UNDER_ONE = 1 - 2.0**-22
 
 
 cdef int key_form(string& key, object value) except -1:
@@ -111,6 +115,28 @@ def binary(str name, operand, scale, zero_point):
     return PostOp.__new__(PostOp, name, values, True)
 
 
+cdef object single(object value):
+    """Rounds a float or a float64 array to float32's precision."""
+    return <double><float>value if type(value) is float else value.astype(F32).astype(F64)
+
+
+cdef object product(object src_scale, object weight_scale):
+    return single(src_scale) * single(weight_scale) if type(src_scale) is float and weight_scale is not None else None
+
+
+cdef tuple split_inverse(object scale):
+    """high + low is 1 / scale to 44 bits, so a quotient that is a tie stays one. One sign keeps infinities from NaN."""
+    if scale is None:
+        return None, None
+    if type(scale) is float:
+        inverse = max(min(1 / <double><float>scale, LARGEST_INVERSE), -LARGEST_INVERSE)
+    else:
+        with np.errstate(all="ignore"):
+            inverse = np.clip(1 / single(scale), -LARGEST_INVERSE, LARGEST_INVERSE)
+    high = single(inverse * JUST_UNDER_ONE)
+    return high, inverse - high
+
+
 @cython.final
 cdef class Quant:
     """Scales and zero points, given at run time: new values compile nothing.
@@ -122,15 +148,16 @@ cdef class Quant:
         self, src_scale=None, src_zero_point=None, weight_scale=None, weight_zero_point=None, dst_scale=None,
         dst_zero_point=None,
     ):
-        self.values = (
+        given = (
             checked_scale(src_scale, "src_scale"), checked_zero_point(src_zero_point, "src_zero_point"),
             checked_scale(weight_scale, "weight_scale"), checked_zero_point(weight_zero_point, "weight_zero_point"),
             checked_scale(dst_scale, "dst_scale"), checked_zero_point(dst_zero_point, "dst_zero_point"),
         )
+        self.values = (*given, product(given[0], given[2]), *split_inverse(given[4]))
         self.singles = tuple([
             value.astype(F32) if type(value) is cnp.ndarray and value.dtype == F64 else value for value in self.values
         ])
-        for value in self.values:
+        for value in given:
             key_form(self.key, value)
 
     def __getattr__(self, name):
@@ -142,7 +169,7 @@ cdef class Quant:
         return 0 if value is None else int(value) if type(value) is float else value
 
     def __reduce__(self):
-        return Quant, self.values
+        return Quant, self.values[: len(QUANT_FIELDS)]
 
     def __eq__(self, other):
         return type(other) is Quant and self.key == (<Quant>other).key and same_values(self.values, other.values)

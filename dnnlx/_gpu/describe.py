@@ -75,5 +75,5 @@ def describe(desc: Any, x: Form, w: Form, y: Form, operands: Sequence[Form | Non
     problem = Problem(g.n, g.groups, ic // g.groups, oc // g.groups, axes, *tensors, code, values)
     if x.desc.size == 0:  # all is padding
         return replace(problem, ic=1, axes=tuple(replace(axis, size=0) for axis in axes))
-    _, source_zero, _, weight_zero, _, _ = map(zero_point, (desc.quant or Quant()).values)
+    source_zero, weight_zero = (zero_point((desc.quant or Quant()).values[position]) for position in (1, 3))
     return replace(problem, source_zero=source_zero, weight_zero=weight_zero, padding_mode=g.padding_mode)

@@ -89,6 +89,28 @@ def test_ties_go_to_even_and_saturation_comes_last(isa):
     check(hundred, hundred, post_ops=[post.mul(2), post.sum()], out=-hundred)
 
 
+@pytest.mark.parametrize("each", [False, True])
+def test_a_tie_stays_one_whatever_the_scale(isa, each):
+    halves = np.arange(-255, 255, 2, dtype=np.float32)[:, None] / 2
+    scales = np.arange(-99.0, 100, 2) * 2
+    for scale in [scales] if each else scales:
+        x = halves * np.float32(scale)
+        check(
+            x,
+            np.broadcast_to(np.rint(halves), x.shape).astype(np.int8),
+            "wc",
+            "wc",
+            dtype="i1",
+            quant=Quant(dst_scale=scale),
+        )
+
+
+@pytest.mark.parametrize("scale", [3.0, 0.5, 1e-42, 1e30])
+def test_infinities_saturate_whatever_the_scale(isa, scale):
+    x = np.array([np.inf, -np.inf, np.nan, 0], np.float32)
+    check(x, np.array([127, -128, 0, 0], np.int8), dtype="i1", quant=Quant(dst_scale=scale))
+
+
 def test_int32_stays_exact_and_saturates(isa):
     rng = np.random.default_rng(0)
     x, y = (full_range(rng, (5, 21), np.int32) for _ in range(2))

@@ -1,50 +1,66 @@
 #include "epilogue.hpp"
 
 #include <algorithm>
+#include <array>
 
 namespace dnnlx {
 namespace {
 
 constexpr size_t LONGEST_UNROLLED = 24;  // instructions; a longer program runs in a loop over the tile's rows
 
+using Sources = std::array<Reg, 4>;
+
 // Registers that Vec::store takes beside the value.
 int store_temporaries(Type type) { return type == BF16 || type == S32 ? 4 : type == S8 || type == S16 ? 3 : 2; }
+
+// Any instruction but an input or an output.
+void emit_arithmetic(Generator& g, Vec& vec, const Instruction& i, const Reg& to, const Sources& sources) {
+    const auto& [a, b, c, d] = sources;
+    switch (i.op) {
+        case OP_INPUT:
+        case OP_OUTPUT: break;
+        case OP_CONSTANT: vec.set(to, i.value, i.integer); break;
+        case OP_ADD: vec.add(to, a, b, i.integer); break;
+        case OP_SUB: vec.sub(to, a, b, i.integer); break;
+        case OP_MUL: vec.mul(to, a, b, i.integer); break;
+        case OP_DIV: vec.div(to, a, b); break;
+        case OP_FMA: vec.fma(to, a, b, c); break;
+        case OP_MIN: vec.min(to, a, b, i.integer); break;
+        case OP_MAX: vec.max(to, a, b, i.integer); break;
+        case OP_ABS: vec.abs(to, a); break;
+        case OP_SQRT: vec.sqrt(to, a); break;
+        case OP_ROUGH_RSQRT: vec.rough_rsqrt(to, a); break;
+        case OP_ROUND: vec.round(to, a); break;
+        case OP_POW2: vec.pow2(to, a); break;
+        case OP_EXPONENT: vec.exponent(to, a); break;
+        case OP_IF_LESS: vec.select(to, a, Vec::LESS, b, c, d); break;
+        case OP_IF_EQUAL: vec.select(to, a, Vec::EQUAL, b, c, d); break;
+        case OP_TO_FLOAT: g.vcvtdq2ps(to, a); break;
+        case OP_SHIFT_LEFT: g.vpslld(to, a, static_cast<uint8_t>(i.value)); break;
+        case OP_SHIFT_RIGHT: g.vpsrad(to, a, static_cast<uint8_t>(i.value)); break;
+    }
+}
 
 }  // namespace
 
 void emit_program(Generator& g, Vec& vec, const Program& program, const std::vector<Reg>& slots, const Transfer& input,
                   const Transfer& output) {
     for (const Instruction& i : program.code) {
-        const Reg &to = slots[i.to], &a = slots[i.a], &b = slots[i.b], &c = slots[i.c], &d = slots[i.d];
-        switch (i.op) {
-            case OP_INPUT: input(static_cast<int>(i.value), to, i.integer); break;
-            case OP_CONSTANT: vec.set(to, i.value, i.integer); break;
-            case OP_OUTPUT: output(static_cast<int>(i.value), a, i.integer); break;
-            case OP_ADD: vec.add(to, a, b, i.integer); break;
-            case OP_SUB: vec.sub(to, a, b, i.integer); break;
-            case OP_MUL: vec.mul(to, a, b, i.integer); break;
-            case OP_DIV: vec.div(to, a, b); break;
-            case OP_FMA: vec.fma(to, a, b, c); break;
-            case OP_MIN: vec.min(to, a, b, i.integer); break;
-            case OP_MAX: vec.max(to, a, b, i.integer); break;
-            case OP_ABS: vec.abs(to, a); break;
-            case OP_SQRT: vec.sqrt(to, a); break;
-            case OP_ROUGH_RSQRT: vec.rough_rsqrt(to, a); break;
-            case OP_ROUND: vec.round(to, a); break;
-            case OP_POW2: vec.pow2(to, a); break;
-            case OP_EXPONENT: vec.exponent(to, a); break;
-            case OP_IF_LESS: vec.select(to, a, Vec::LESS, b, c, d); break;
-            case OP_IF_EQUAL: vec.select(to, a, Vec::EQUAL, b, c, d); break;
-            case OP_TO_FLOAT: g.vcvtdq2ps(to, a); break;
-            case OP_SHIFT_LEFT: g.vpslld(to, a, static_cast<uint8_t>(i.value)); break;
-            case OP_SHIFT_RIGHT: g.vpsrad(to, a, static_cast<uint8_t>(i.value)); break;
-        }
+        if (i.op == OP_INPUT) input(static_cast<int>(i.value), slots[i.to], i.integer);
+        if (i.op == OP_OUTPUT) output(static_cast<int>(i.value), slots[i.a], i.integer);
+        emit_arithmetic(g, vec, i, slots[i.to], {slots[i.a], slots[i.b], slots[i.c], slots[i.d]});
     }
 }
 
 Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t output, const Xbyak::Operand& row,
                    const Xbyak::Operand& column)
-    : offset(g.gpr()), g(g), vec(vec), desc(desc), dst(g.fetch(g.arg(output + offsetof(Output, dst)))) {
+    : offset(g.gpr()),
+      g(g),
+      vec(vec),
+      desc(desc),
+      steps(link_steps(desc)),
+      held(steps.size()),
+      dst(g.fetch(g.arg(output + offsetof(Output, dst)))) {
     const auto has = [&](Spread spread) {
         return std::any_of(desc.operands.begin(), desc.operands.end(), [&](auto& o) { return o.spread == spread; });
     };
@@ -79,46 +95,79 @@ void Epilogue::load_operand(int number, const Reg& to, bool integer, int64_t m, 
     }
 }
 
-void Epilogue::run_program(const Reg& sum, int64_t m, int64_t n, bool tail, const Consumer& consume) {
+// A steady value, made from nothing.
+void Epilogue::make_steady(int step, const Reg& to, int64_t n, bool tail) {
     const Generator::Scope scope(g);
-    auto slots = vec.take(desc.program.slots - 1);
-    slots.insert(slots.begin(), sum);
-    const auto input = [&](int number, const Reg& to, bool integer) {
-        if (number) load_operand(number - 1, to, integer, m, n, tail);
+    const Instruction& i = desc.program.code[step];
+    if (i.op == OP_INPUT) return load_operand(static_cast<int>(i.value) - 1, to, i.integer, 0, n, tail);
+    Sources sources;
+    for (size_t k = 0; k < steps[step].sources.size(); ++k) {
+        sources[k] = k ? g.reg() : to;
+        make_steady(steps[step].sources[k], sources[k], n, tail);
+    }
+    emit_arithmetic(g, vec, i, to, sources);
+}
+
+void Epilogue::hold(Stage stage, int64_t n, bool tail, int registers) {
+    choose_held(steps, stage, registers);
+    for (int step = stage.start + 1; step <= stage.end; ++step)
+        if (steps[step].held) make_steady(step, held[step] = g.reg(), n, tail);
+}
+
+void Epilogue::hold(bool tail, int reserved) { hold(whole(), 0, tail, g.free_regs() - desc.program.slots - reserved); }
+
+// `value` goes in and comes out.
+void Epilogue::run(Stage stage, const Reg& value, int64_t m, int64_t n, bool tail) {
+    const Generator::Scope scope(g);
+    const auto& code = desc.program.code;
+    std::map<int, Reg> slots{{code[stage.start].to, value}};
+    const auto place = [&](int step) {
+        if (steps[step].held) return held[step];
+        return slots.count(code[step].to) ? slots[code[step].to] : slots[code[step].to] = g.reg();
     };
-    const auto output = [&](int, const Reg& value, bool integer) {
-        for (const Reg& r : slots)
-            if (r != value) g.release(r);
-        consume(value, integer);
-    };
-    emit_program(g, vec, desc.program, slots, input, output);
+    for (int step = stage.start + 1; step <= stage.end; ++step) {
+        if (!steps[step].repeated) continue;
+        const Instruction& i = code[step];
+        const Reg to = step == stage.end ? value : place(step);
+        Sources sources;
+        std::transform(steps[step].sources.begin(), steps[step].sources.end(), sources.begin(), place);
+        if (i.op == OP_INPUT) load_operand(static_cast<int>(i.value) - 1, to, i.integer, m, n, tail);
+        emit_arithmetic(g, vec, i, to, sources);
+    }
+}
+
+void Epilogue::store_value(const Reg& value, int64_t m, int64_t n, bool tail) {
+    const RegExp to = address(dst, offset, m * desc.row_stride + n, desc.dst_type);
+    vec.store(to, value, desc.dst_type, desc.program.code.back().integer, tail, desc.stream);
 }
 
 void Epilogue::store(const Reg& sum, int64_t m, int64_t n, bool tail) {
-    run_program(sum, m, n, tail, [&](const Reg& value, bool integer) {
-        const RegExp to = address(dst, offset, m * desc.row_stride + n, desc.dst_type);
-        vec.store(to, value, desc.dst_type, integer, tail, desc.stream);
-    });
+    run(whole(), sum, m, n, tail);
+    store_value(sum, m, n, tail);
 }
 
 // Neighbouring vectors of a narrow type are packed into one store.
-void Epilogue::store_row(const Tile& sums, int m) {
+void Epilogue::store_values(const Tile& values, int m) {
     const int count = vec.packed_count(desc.dst_type);
     int v = 0;
-    for (; count > 1 && v + count <= sums.vectors - sums.tail; v += count) {
-        std::vector<Reg> values;
-        bool integers = false;
-        for (int i = v; i < v + count; ++i) {
-            values.push_back(sums(m, i));
-            run_program(sums(m, i), m, i * vec.lanes, false, [&](const Reg& value, bool integer) {
-                vec.move(sums(m, i), value);
-                integers = integer;
-            });
-        }
+    for (; count > 1 && v + count <= values.vectors - values.tail; v += count) {
         const RegExp to = address(dst, offset, m * desc.row_stride + v * vec.lanes, desc.dst_type);
-        vec.store_packed(to, values, desc.dst_type, integers, desc.stream);
+        vec.store_packed(to, {&values(m, v), &values(m, v) + count}, desc.dst_type, desc.program.code.back().integer,
+                         desc.stream);
     }
-    for (; v < sums.vectors; ++v) store(sums(m, v), m, v * vec.lanes, sums.is_tail(v));
+    for (; v < values.vectors; ++v) store_value(values(m, v), m, v * vec.lanes, values.is_tail(v));
+}
+
+// Stage by stage, so that neighbouring instructions do not wait for each other; column by column, so that rows share.
+void Epilogue::run_stages(const Tile& sums) {
+    const int spare = sums.rows > 1 ? g.free_regs() - desc.program.slots : 0;
+    for (const Stage stage : cut_stages(steps))
+        for (int v = 0; v < sums.vectors; ++v) {
+            const Generator::Scope scope(g);
+            hold(stage, v * vec.lanes, sums.is_tail(v), spare);
+            for (int m = 0; m < sums.rows; ++m) run(stage, sums(m, v), m, v * vec.lanes, sums.is_tail(v));
+        }
+    choose_held(steps, whole(), 0);
 }
 
 void Epilogue::store(const Tile& sums, const Gpr* rows) {
@@ -131,8 +180,10 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
     };
     const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
     if (desc.program.code.size() <= LONGEST_UNROLLED && needed <= g.free_regs()) {
+        if (!rows) run_stages(sums);
         for (int m = 0; m < sums.rows; ++m) {
-            store_row(sums, m);
+            for (int v = 0; rows && v < sums.vectors; ++v) run(whole(), sums(m, v), m, v * vec.lanes, sums.is_tail(v));
+            store_values(sums, m);
             count_row();
         }
         return g.L(done);

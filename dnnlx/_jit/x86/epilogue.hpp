@@ -1,6 +1,7 @@
 // Emits programs, and the epilogue that turns sums into stored results.
 #pragma once
 
+#include "stages.hpp"
 #include "vec.hpp"
 
 namespace dnnlx {
@@ -17,6 +18,9 @@ class Epilogue {
     Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t output, const Xbyak::Operand& row,
              const Xbyak::Operand& column);
 
+    // Keeps what later stores at the position's column share in registers, but for `reserved` ones. Lasts as long as
+    // the scope.
+    void hold(bool tail, int reserved);
     // Finishes one vector, m rows and n columns past the position. Overwrites `sum`.
     void store(const Reg& sum, int64_t m, int64_t n, bool tail);
     // If `rows` is given, it counts down the rows to store, from 1 or more, and may end the tile early.
@@ -31,14 +35,20 @@ class Epilogue {
 
   private:
     RegExp address(const Gpr& base, const Gpr& index, int64_t more, Type type) const;
-    using Consumer = std::function<void(const Reg& value, bool integer)>;
-    void run_program(const Reg& sum, int64_t m, int64_t n, bool tail, const Consumer& consume);
-    void store_row(const Tile& sums, int m);
+    void make_steady(int step, const Reg& to, int64_t n, bool tail);
+    Stage whole() const { return {0, static_cast<int>(steps.size()) - 2}; }
+    void hold(Stage stage, int64_t n, bool tail, int registers);
+    void run(Stage stage, const Reg& value, int64_t m, int64_t n, bool tail);
+    void run_stages(const Tile& sums);
+    void store_value(const Reg& value, int64_t m, int64_t n, bool tail);
+    void store_values(const Tile& values, int m);
     void load_operand(int number, const Reg& to, bool integer, int64_t m, int64_t n, bool tail);
 
     Generator& g;
     Vec& vec;
     const EpilogueDesc& desc;
+    std::vector<Step> steps;
+    std::vector<Reg> held;  // by step
     Gpr dst, operands, row_index, column_index;
 };
 

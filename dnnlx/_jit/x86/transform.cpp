@@ -5,6 +5,8 @@
 namespace dnnlx {
 namespace {
 
+constexpr int STORE_REGISTERS = 5;  // a copy of the sum, and the temporaries of its conversion
+
 class TransformGenerator : public Generator {
   public:
     TransformGenerator(Isa isa, const TransformSpec& spec)
@@ -40,6 +42,7 @@ class TransformGenerator : public Generator {
         }
         Epilogue epilogue(*this, vec, s.epilogue, offsetof(TransformArgs, output), row, column);
         const Gpr origin = fetch(epilogue.offset), places = fetch(arg(offsetof(TransformArgs, dst_offsets)));
+        epilogue.hold(tail, s.axes[0].program.slots + STORE_REGISTERS);
         apply(s.axes[0], 1, after, load, [&](int point, const Reg& from, bool) {
             const Scope scope(*this);
             Label dropped;
