@@ -27,6 +27,7 @@ MOST_POINTS = 512  # in a tile
 # one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
 ERROR_BUDGET = 460
 SLICES = (256, 128, 64)  # input channels in one accumulator
+SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alone
 LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile
 
 Sizes = tuple[int, ...]
@@ -124,14 +125,23 @@ def _sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
     return exact.SmallSums(shape, 1 if p.transposed else 2, limit)
 
 
-def _summed_planes(r: Request, filters: list[Filter]) -> int:
-    """Integers cannot afford a third transformed axis; its taps are then the batch of each product."""
-    return filters[0].products if r.sums == S32 and filters[0].size == 1 else 1
+def _summed_planes(r: Request, sizes: Sizes) -> int:
+    """Integers cannot afford a third transformed axis. Each plane is then transformed alone, once for all the outputs
+    of a box, and the taps along z are the batch of each product.
+    """
+    p = r.problem
+    return p.phases[0].kernel[0] if r.sums == S32 and sizes[0] == p.stride[0] == 1 else 1
 
 
-def _product_filters(r: Request, filters: list[Filter]) -> list[Filter]:
-    """The filters as the output transform sees them."""
-    return [minimal_filter(1, 1, 1), *filters[1:]] if _summed_planes(r, filters) > 1 else filters
+def _transformed_tiles(r: Request, box: Box, sizes: Sizes) -> int:
+    depth = box[1] + (_summed_planes(r, sizes) - 1) * r.problem.dilation[0]
+    return tile_count(r, (box[0], depth, box[2], box[3]), sizes)
+
+
+def _data_filters(r: Request, phase: Phase, sizes: Sizes) -> list[Filter]:
+    """The filters as the input and output transforms see them."""
+    filters = _filters(r, phase, sizes)
+    return [minimal_filter(1, 1, 1), *filters[1:]] if _summed_planes(r, sizes) > 1 else filters
 
 
 def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int) -> Box:
@@ -146,7 +156,11 @@ def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int)
     else:
         tiles = 28 if weight_bytes < 16 * l2 else 48
     z, y, x = (size * (dilation if size > 1 else 1) for size, dilation in zip(sizes, p.dilation, strict=True))
-    return r.fit(max(min(tiles, 3 * l2 // tile_bytes), 6) * outputs, (1, z, y, x))
+    tiles = max(min(tiles, 3 * l2 // tile_bytes), 6)
+    if _summed_planes(r, sizes) == 1:
+        return r.fit(tiles * outputs, (1, z, y, x))
+    depth = even_part(p.extent[1], SHARING_PLANES)
+    return (1, *r.fit(max(tiles, 4 * depth) * outputs, (1, depth, y, x))[1:])
 
 
 def _window(r: Request, box: Box) -> Window:
@@ -157,43 +171,41 @@ def _window(r: Request, box: Box) -> Window:
     return base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic, False, padded, False)
 
 
-def _tile_cycles(r: Request, filters: list[Filter], panel: int) -> float:
-    """Both transforms of one tile, for all of a group's channels."""
+def _transforms_cycles(r: Request, filters: list[Filter], panel: int, tiles_in: int, tiles_out: int) -> float:
+    """For one box, and all of a group's channels."""
     p, group = r.problem, _dot(r).group
     ins, products = [len(f.inputs[0]) for f in filters], [f.products for f in filters]
-    forward = ceil_div(p.ic // group, r.lanes) * transform_cycles(ins, products)
-    back = ceil_div(p.oc, r.lanes) * transform_cycles(
-        [f.products for f in _product_filters(r, filters)], [f.size for f in filters]
-    )
-    return forward + back + 3 * math.prod(ins) + (2 + ceil_div(p.oc, panel)) * CALL
+    forward = ceil_div(p.ic // group, r.lanes) * transform_cycles(ins, products) + 3 * math.prod(ins) + 2 * CALL
+    back = ceil_div(p.oc, r.lanes) * transform_cycles(products, [f.size for f in filters])
+    return tiles_in * forward + tiles_out * (back + ceil_div(p.oc, panel) * CALL)
 
 
 def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     """None if its buffers would be too large, as with a very wide dilation."""
     p, dot = r.problem, _dot(r)
-    steps, filters = p.ic // dot.group, [_filters(r, phase, sizes) for phase in p.phases]
+    steps, filters = p.ic // dot.group, [_data_filters(r, phase, sizes) for phase in p.phases]
+    planes = _summed_planes(r, sizes)
     points = sum(math.prod(f.products for f in axes) for axes in filters)
-    weight_bytes = sum(math.prod(len(f.distinct_weights) for f in axes) for axes in filters) * steps * p.oc * 4
+    matrices = planes * sum(math.prod(len(f.distinct_weights) for f in axes) for axes in filters)
+    weight_bytes = matrices * steps * p.oc * 4
     widest = min(ceil_div(p.oc, r.lanes), 4 if r.machine.registers > 16 else 3)
     box = _box(r, sizes, points, weight_bytes, widest)
-    tiles, window = tile_count(r, box, sizes), _window(r, box)
-    if (
-        tiles * points * (steps + widest * r.lanes) * 4 + window.staged * staging.buffer_bytes(window.image)
-        > MOST_SCRATCH
-    ):
+    tiles, tiles_in, window = tile_count(r, box, sizes), _transformed_tiles(r, box, sizes), _window(r, box)
+    scratch = points * (tiles_in * steps + tiles * widest * r.lanes) * 4
+    if scratch + window.staged * staging.buffer_bytes(window.image) > MOST_SCRATCH:
         return None
-
-    planes = _summed_planes(r, filters[0])
 
     def product_cycles(vectors: int) -> float:
         whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
         panels = ((whole, vectors), (1, rest))
-        return sum(n * r.gemm_cycles(dot, tiles, v, steps * planes, 2) for n, v in panels if v) / planes
+        return sum(n * r.gemm_cycles(dot, tiles, v, steps * planes, 2) for n, v in panels if v)
 
     vectors = min(range(widest, 0, -1), key=product_cycles)
     panel = vectors * r.lanes
     tile = r.tile(box, min(panel, p.oc), False, apart)
-    per_box = tiles * sum(_tile_cycles(r, axes, panel) for axes in filters) + points * product_cycles(vectors)
+    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in, tiles) for axes in filters) + points * product_cycles(
+        vectors
+    )
     per_box += 0.01 * weight_bytes * (weight_bytes > r.machine.l2_bytes // 2)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and _sum_check(r, sizes) is not None)
     cycles = p.groups * (r.boxes(box) * per_box + r.packing_cycles(weight_bytes) + checking)
@@ -259,8 +271,9 @@ def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
 
     # V[point][tile][ic] and M[point][tile][panel]; an odd number of cache lines between points spreads them over L1.
     v_row = round_up(steps, 16) + (16 if steps % 256 == 0 else 0)
-    v_point, m_point = ((ceil_div(tiles * row, 16) | 1) * 16 for row in (v_row, plan.panel))
-    planes = _summed_planes(r, filters)
+    extents = (_transformed_tiles(r, plan.box, sizes) * v_row, tiles * plan.panel)
+    v_point, m_point = ((ceil_div(extent, 16) | 1) * 16 for extent in extents)
+    planes, data_filters = _summed_planes(r, sizes), _data_filters(r, phase, sizes)
     points = len(weight_offsets) // planes
     slice_steps = steps if dot.group > 1 else _slice(r, filters)
     tall = tile_rows(r.machine, dot, vectors)
@@ -278,18 +291,18 @@ def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         b_tile_stride=0,
         epilogue=plain_store(r.sums, r.sums, plan.panel),
         b_padded=True,
-        a_batch_stride=4 * v_point * points,
-        b_batch_stride=panels.panel_bytes // planes,
+        offsets=planes > 1,
         partial_stride=4 * plan.panel if slice_steps < steps else 0,
         prefetch_lines=ceil_div(4 * panels.step_bytes // 64, ceil_div(tiles, tall)) if streams else 0,
     )
     widths = (round_up(n, r.lanes) for n in (min(p.oc, plan.panel), p.oc % plan.panel or plan.panel))
     specs = (
-        _output_transform(r, plan, _product_filters(r, filters), m_point),
+        _output_transform(r, plan, data_filters, m_point),
         *(multiply._replace(n=n) for n in widths),
     )
+    tiled = phase._replace(kernel=(1, *phase.kernel[1:])) if planes > 1 else phase
     return WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0).finish(
-        Tiler(p, plan.window, phase, sizes, kernels.make(_input_transform(r, plan, filters, v_point))),
+        Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, data_filters, v_point))),
         list(map(kernels.make, specs)),
         weight_offsets[:points],
         (4 * v_row, 4 * v_point, 4 * m_point),

@@ -7,6 +7,7 @@ from libcpp.vector cimport vector
 from .._core.dnnlx_jit cimport Kernel
 from .._core.native cimport BrgemmArgs, NativeKernel, Output, TransformArgs
 from .cores cimport Core, Work
+from .moves cimport Box
 from .tiles cimport Cursor, Tiler
 
 
@@ -22,9 +23,9 @@ cdef class WinogradCore(Core):
         self.planes, self.steps, self.slice_steps = steps
         self.back, self.whole, self.last = kernels
         self.v_row, self.v_point, self.m_point = strides
-        # The scratch holds the count of tiles in V (0 if the guard refused one), a table of offsets, V and M.
-        self.v_at = 64 + (8 * tiler.inputs[0] * tiler.inputs[1] * tiler.inputs[2] + 63) // 64 * 64
-        self.m_at = self.v_at + self.planes * len(weight_offsets) * self.v_point
+        # The scratch holds the count of output tiles (0 if the guard refused one), a table of offsets, V and M.
+        self.v_at = 64 + (8 * max(<int64_t>tiler.offsets.size(), 2 * self.planes) + 63) // 64 * 64
+        self.m_at = self.v_at + len(weight_offsets) * self.v_point
         self.scratch_bytes, self.keeps_scratch = self.m_at + len(weight_offsets) * self.m_point, True
         return self
 
@@ -41,14 +42,16 @@ cdef class WinogradCore(Core):
     cdef int64_t transform_input(self, const Work* work) noexcept nogil:
         cdef int64_t tiles = 0, first_panel = work.first_panel - work.first_panel % self.panels_in_group
         cdef const uint32_t* masks = <const uint32_t*>(work.weights + self.packer.sums_at) + first_panel * self.ic
+        cdef Box box = work.box
         cdef Cursor tile
-        self.tiler.first(&work.box, &tile)
+        box.count[1] += (self.planes - 1) * self.dilation[0]
+        self.tiler.first(&box, &tile)
         while self.tiler.transform(
             work.src, &tile, <int64_t*>(work.scratch + 64), masks, work.scratch + self.v_at + tiles * self.v_row
         ):
             tiles += 1
-            if not self.tiler.next(&work.box, &tile):
-                return tiles
+            if not self.tiler.next(&box, &tile):
+                return tiles * work.box.count[1] // box.count[1]
         return 0
 
     cdef void multiply(self, const Work* work, int64_t tiles, int64_t channels) noexcept nogil:
@@ -57,7 +60,11 @@ cdef class WinogradCore(Core):
         cdef int64_t points = self.weight_offsets.size(), point, k
         cdef const NativeKernel* kernel = &self.whole.native if channels == self.panel else &self.last.native
         cdef BrgemmArgs args
-        args.batch, args.m, args.suspend = self.planes, tiles, NULL
+        cdef int64_t* batch = <int64_t*>(work.scratch + 64)
+        for k in range(self.planes):
+            batch[2 * k] = k * self.dilation[0] * tiles // work.box.count[1] * self.v_row
+            batch[2 * k + 1] = k * self.packer.panel_bytes // self.planes
+        args.offsets, args.batch, args.m, args.suspend = batch, self.planes, tiles, NULL
         for point in range(points):
             args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
             k = 0

@@ -168,3 +168,12 @@ def test_long_strided_filters_get_transforms_that_fit_the_registers(isa, rng, ta
     with dnnlx.verify():
         primitive(x, w)
     assert all(kernel.code_bytes for kernel in primitive.kernels) == (isa != "portable")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_integer_winograd_shares_the_planes_of_a_volume(any_plan, rng):
+    types, taps, dilation = pick(rng, BYTE_PAIRS[:3]), rng.integers(1, 5), (rng.integers(1, 4), 1, 1)
+    x, w = full_range(rng, (2, 21, 6, 9, 6), types[0]), full_range(rng, (20, 6, taps, 3, 3), types[1])
+    options = {"padding": rng.integers(0, 4, (3, 2)).tolist(), "dilation": dilation, "layout": "ndhwc"}
+    options["stride"] = (pick(rng, [1, 1, 2]), 1, 1)
+    assert_same(dnnlx.conv(x, w, algorithm="winograd", **options), reference.conv(x, w, **options))
