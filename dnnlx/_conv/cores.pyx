@@ -2,6 +2,7 @@
 
 cimport cython
 from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
 
 from .._core.dnnlx_jit cimport Kernel
 from .._core.native cimport BrdgmmArgs, BrgemmArgs, NativeKernel
@@ -184,12 +185,14 @@ cdef class DepthwiseCore(Core):
     cdef int64_t skipped_bytes[8]
     cdef int axis
     cdef bint by_plane
-    cdef int64_t boxes, weight_size, channels
+    cdef int64_t boxes, weight_size, channels, row_channels
+    cdef vector[int64_t] shifts  # the same for each plane of taps, so leaving some planes out keeps them valid
 
-    def finish(self, kernels, int axis, bint by_plane, int64_t boxes, int64_t weight_size, int64_t channels):
+    def finish(self, kernels, int axis, bint by_plane, int64_t boxes, int64_t channels, shifts, int row_channels):
         cdef Kernel kernel
         self.owned, self.axis, self.by_plane, self.boxes = kernels, axis, by_plane, boxes
-        self.weight_size, self.channels = weight_size, channels
+        self.weight_size, self.channels = self.packer.size, channels
+        self.shifts, self.row_channels = shifts, row_channels
         for i, (kernel, skipped) in enumerate(kernels):
             self.kernels[i], self.skipped_bytes[i] = &kernel.native, skipped
         return self
@@ -201,6 +204,7 @@ cdef class DepthwiseCore(Core):
         cdef Taps taps
         which += work.panels * self.oc < self.channels if self.axis == 2 else work.box.count[3] < self.box[3]
         args.output, args.zero_points = work.output, work.zero_points + work.output.column
+        args.shifts, args.first_column = self.shifts.data(), work.box.first[3] * self.row_channels
         find_taps(self, 2, 0, &taps)
         for plane in range(work.panels if self.by_plane else 1):
             args.b = work.weights + (work.output.column + plane) * self.weight_size

@@ -8,43 +8,36 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._core import kernels
-from .._core.dtypes import F64, S16, S32, DType
+from .._core.dtypes import F64, S8, S16, S32, DType
 from .._core.kernels import BrdgmmSpec, Dot, Spread
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, round_up
 from . import staging
+from .arrangements import RepeatChannels, SwapWithinGroups, TapsInWords
 from .cores import DepthwiseCore
-from .problem import Phase
+from .problem import Box, Phase
 from .request import CALL, Plan, Request
 from .staging import Window
 
 NO_ROWS = -1  # as BrdgmmSpec.a_rows, where 0 means all
 MOST_TAPS = 4096  # in one accumulator
+LEAST_AHEAD = 8192  # bytes from a load to its prefetch
 MOST_UNROLLED = 32  # taps along the sliding axis
 
 
 class Detail(NamedTuple):
     axis: int  # along which the kernel slides: 1 (y) or 2 (x)
     period: int = 0  # of the weights along a vector, as in BrdgmmSpec
+    masks: bool = False  # reads rows in place, and zeros beyond their ends
+    in_bytes: bool = False  # sums four taps with one instruction
 
 
-class SwapWithinGroups(NamedTuple):
-    """The weights of a data gradient in the forward order."""
-
-    group: int
-
-    def __call__(self, w: Any) -> Any:
-        return np.ascontiguousarray(w.reshape(len(w) // self.group, self.group, self.group, -1).swapaxes(1, 2))
-
-
-class RepeatChannels(NamedTuple):
-    times: int
-
-    def __call__(self, w: Any) -> Any:
-        return np.concatenate([w] * self.times)
+def _has_byte_taps(r: Request) -> bool:
+    """Whether the kernel can sum four taps with one instruction, given a source of bytes."""
+    plain = r.w_dtype == S8 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
+    slides = all(1 < phase.kernel[2] <= MOST_UNROLLED for phase in r.problem.phases if phase.taps)
+    return r.machine.has("avx512_vnni") and r.sums == S32 and r.problem.ic == 1 and plain and slides
 
 
 def _staged_dtype(r: Request) -> DType:
@@ -56,37 +49,67 @@ def _tall(r: Request) -> int:
     return 16 if r.machine.registers > 16 else 10
 
 
-def _vector_cycles(r: Request, axis: int, rows: int, unaligned: bool) -> float:
+def _vector_cycles(r: Request, axis: int, rows: int, unaligned: bool, in_bytes: bool = False) -> float:
     """For one vector of each phase's output, if the kernel slides over `rows` outputs."""
     p, cycles, rows = r.problem, 0.0, min(rows, _tall(r))
     for phase in p.phases:
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
         loads = min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (2 if unaligned else 1) + taps / rows
         sliding = max(taps, loads, 8 * taps / rows / 2) / 2 + 2 / rows + (0.15 * loads if p.ic > 1 else 0)
+        sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if in_bytes else sliding
         cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + 1 + 12 / rows
     return cycles
+
+
+def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:
+    """On the sliding axis, where only the first box and the last two have kernels that can."""
+    p, length = r.problem, box[1 + axis]
+    overhang = max(max(p.overhang(phase, axis)) for phase in p.phases)
+    slides = all(phase.kernel[axis] <= MOST_UNROLLED for phase in p.phases)
+    near = length == p.extent[1 + axis] or overhang <= length * p.stride[axis]
+    return not p.pads() or (p.padding_mode == "zeros" and slides and near)
 
 
 def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     p, total = r.problem, r.problem.dst.channels
     as_it_lies = not padded and (p.src.channels_last or p.src.blocked)
+    in_bytes = _has_byte_taps(r) and (as_it_lies or r.src_zero_point is None)
+    staged_dtype, widest = (p.src.dtype, 4 * r.lanes) if in_bytes else (_staged_dtype(r), 2 * r.lanes)
     whole_pixels = as_it_lies and p.src.channels_last and p.dst.channels_last
-    channels = total if whole_pixels else p.src.block if p.src.blocked else even_part(total, 2 * r.lanes, r.lanes)
+    channels = total if whole_pixels else p.src.block if p.src.blocked else even_part(total, widest, r.lanes)
     channels = min(channels, total)
-    per_vector, parts = _vector_cycles(r, 2, p.extent[3], False), ceil_div(total, channels)
+    per_vector, parts = _vector_cycles(r, 2, p.extent[3], False, in_bytes), ceil_div(total, channels)
     pixels = r.task_pixels(ceil_div(total, r.lanes) * per_vector) * (total // channels)
     if not whole_pixels:
         pixels = min(max(pixels, 1024), r.machine.l2_bytes // 32 // (channels * math.prod(p.stride + p.interleave)))
     box = r.fit(max(pixels, min(p.extent[3], 64)))
-    if box[3] < p.extent[3] and not padded and max(max(p.overhang(f, 2)) for f in p.phases) > box[3] * p.stride[2]:
-        return None  # only the first box and the last two may meet padding
+    if not padded and not _can_skip_padding(r, box, 2):
+        return None
     strips = len(p.phases) == 1
-    window = base if as_it_lies else staging.staged(base, box, _staged_dtype(r), channels, False, padded, strips)
+    window = base if as_it_lies else staging.staged(base, box, staged_dtype, channels, False, padded, strips)
     tile = r.tile(box, channels, False)
     row = box[3] * ceil_div(channels, r.lanes) * per_vector + CALL * len(p.phases)
     cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + r.moving_cycles(box, window, tile, parts)
     per_task = channels // p.oc
-    return Plan("depthwise", cycles, box, window, tile, p.oc, per_task, _core, Detail(2), streams=r.streams(tile))
+    return Plan(
+        "depthwise",
+        cycles,
+        box,
+        window,
+        tile,
+        p.oc,
+        per_task,
+        _core,
+        Detail(2, in_bytes=in_bytes),
+        streams=r.streams(tile),
+    )
+
+
+def _reads_rows(r: Request, flat: bool) -> bool:
+    """Whether the kernel gains from reading the source's rows as they lie; narrower types are better widened once."""
+    src = r.problem.src
+    dense = src.channels_last and src.strides[2] == src.channels if flat else src.planar and not src.blocked
+    return dense and src.dtype == r.sums and r.problem.stride[2] == 1 and r.problem.padding_mode == "zeros"
 
 
 def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
@@ -101,13 +124,16 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
         channels = even_part(
             p.dst.channels, max(min(pixels // math.prod(box) // 2, p.dst.channels * r.boxes(box) // 16), 1)
         )
-    window = staging.staged(base, box, _staged_dtype(r), channels, not flat, True, len(p.phases) == 1)
+    masks = _reads_rows(r, flat) and _can_skip_padding(r, box, 1)
+    window = (
+        base if masks else staging.staged(base, box, _staged_dtype(r), channels, not flat, True, len(p.phases) == 1)
+    )
     tile = r.tile(box, channels, not flat)
     vectors = ceil_div(box[3] * row_channels, r.lanes)
     calls = p.dst.channels // row_channels * r.boxes(box) * box[0] * box[1]
     cycles = calls * (box[2] * vectors * _vector_cycles(r, 1, box[2], True) + CALL * len(p.phases))
     cycles += r.moving_cycles(box, window, tile, p.dst.channels / channels)
-    detail = Detail(1, math.lcm(channels, r.lanes) if flat else 1)
+    detail = Detail(1, math.lcm(channels, r.lanes) if flat else 1, masks)
     return Plan("depthwise_rows", cycles, box, window, tile, 1, channels, _core, detail, repeats_channels=box[3] * flat)
 
 
@@ -117,9 +143,7 @@ def candidates(r: Request) -> Iterator[Plan]:
     if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding or r.box:
         return
     base = staging.in_place(p)
-    slides = all(phase.kernel[2] <= MOST_UNROLLED for phase in p.phases)
-    if not p.pads() or (p.padding_mode == "zeros" and slides):
-        yield from filter(None, [_across_channels(r, base, False)])
+    yield from filter(None, [_across_channels(r, base, False)])
     if p.pads():
         yield from filter(None, [_across_channels(r, base, True)])
     if p.ic > 1:
@@ -135,14 +159,19 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
     """One panel of [tap][member of a group][channel]."""
     p, period = r.problem, plan.detail.period
     columns = period if period > 1 else p.dst.channels
+    width = round_up(columns, r.lanes)
+    if plan.detail.in_bytes and phase.taps:
+        words: Any = TapsInWords(phase.taps, phase.kernel[2])
+        count = len(phase.taps) // words.width * words.words
+        return Panels(S32, S32, 1, columns, 1, count, count, width, 1, 0, count, tuple(range(count)), arrange=words)
     form: dict[str, Any] = {"matrices": 1, "column_stride": p.ic * p.stored_taps, "k_stride": p.stored_taps}
     if period > 1:
         form["arrange"] = RepeatChannels(period // p.dst.channels)
     elif p.transposed and p.ic > 1:
         form["arrange"] = SwapWithinGroups(p.ic)
-    if r.multiplies_padding(plan.window):
+    if r.multiplies_padding(plan.window) or (plan.detail.masks and p.pads(2)):
         form["survey"] = Dot.F64 if r.sums == F64 else Dot.F32
-    return r.panels(phase, _staged_dtype(r), 1, round_up(columns, r.lanes), columns=columns, **form)
+    return r.panels(phase, _staged_dtype(r), 1, width, columns=columns, **form)
 
 
 def _for_box(r: Request, plan: Plan, phase: Phase, spec: BrdgmmSpec, index: int) -> BrdgmmSpec:
@@ -158,12 +187,22 @@ def _for_box(r: Request, plan: Plan, phase: Phase, spec: BrdgmmSpec, index: int)
     return spec._replace(padding=max(-origin, 0), a_rows=present if present > 0 else NO_ROWS)
 
 
+def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec) -> BrdgmmSpec:
+    """A tile's lines lie too far apart for the CPU to see them coming."""
+    window, tile = plan.window, plan.tile
+    src_row, dst_row = window.steps[2] * window.image.dtype.itemsize, tile.steps[2] * tile.image.dtype.itemsize
+    rows = 1 if plan.detail.axis == 2 else max(_tall(r), LEAST_AHEAD // (src_row or 1))
+    reads, writes = (r.is_large or plan.detail.masks) and not window.staged, r.is_large and not tile.staged
+    return spec._replace(a_ahead=rows * src_row * reads, dst_ahead=rows * dst_row * writes)
+
+
 def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
-    p, window, tile, (axis, period) = r.problem, plan.window, plan.tile, plan.detail
+    p, window, tile, (axis, period, masks, _) = r.problem, plan.window, plan.tile, plan.detail
     panels, (_, height, width) = _panels(r, plan, phase), phase.kernel
     taps = phase.kernel[axis] if 0 < phase.kernel[axis] <= MOST_UNROLLED else 1
     places, inputs = staging.batch(window, phase, (1, taps, 1) if axis == 1 else (1, 1, taps))
-    weights = [((z * height + y) * width + x) * panels.point_bytes for z, y, x in places]
+    row = panels.arrange.words if isinstance(panels.arrange, TapsInWords) else width
+    weights = [((z * height + y) * row + x) * panels.point_bytes for z, y, x in places]
     store = r.store(tile, tile.steps[1 + axis], Spread.PER_CALL if period == 1 else Spread.PER_COLUMN)
     spec = BrdgmmSpec(
         window.image.dtype,
@@ -180,15 +219,17 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         group=p.ic,
         zero_points=r.src_zero_point is not None and not window.staged,
     )
-    if r.is_large:  # a tile's lines lie too far apart for the CPU to see them coming
-        next_call = tile.steps[2] * (1 if axis == 2 else _tall(r)) * p.dst.dtype.itemsize
-        next_row = window.steps[2] * window.image.dtype.itemsize
-        spec = spec._replace(a_ahead=next_row * (not window.staged), dst_ahead=next_call * (not tile.staged))
+    row_channels, shifts = p.dst.channels if period > 1 else 1, []
+    if masks and p.pads(2):
+        spec = spec._replace(a_columns=p.src.size[2] * row_channels)
+        shifts = [(x * p.dilation[2] - phase.before[2]) * row_channels for _, _, x in places]
+    spec = _prefetching(r, plan, spec)
     boxes = ceil_div(phase.size[axis], plan.box[1 + axis])
     by_box = [_for_box(r, plan, phase, spec, i) for i in (0, min(1, boxes - 1), max(boxes - 2, 0), boxes - 1)]
     part, total = (plan.per_task * p.oc, p.dst.channels) if axis == 2 else (plan.box[3], phase.size[2])
-    columns = [n * (p.dst.channels if period > 1 else 1) for n in (min(part, total), total % part or part)]
+    columns = [n * row_channels for n in (min(part, total), total % part or part)]
     made = [(kernels.make(s._replace(n=n)), s.padding * s.a_row_stride) for s in by_box for n in columns]
-    skips, pairs = p.padding_mode == "zeros" and axis == 2, list(zip(inputs, weights, strict=True))
-    core = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=(skips, skips, False), scratch_bytes=0)
-    return core.finish(made, axis, period == 1, boxes, panels.dtype.itemsize, plan.per_task * p.oc)
+    zeros, pairs = p.padding_mode == "zeros", list(zip(inputs, weights, strict=True))
+    skips = (zeros and (axis == 2 or masks), zeros and axis == 2, False)
+    core = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=0)
+    return core.finish(made, axis, period == 1, boxes, plan.per_task * p.oc, shifts, row_channels)

@@ -101,6 +101,7 @@ class BrdgmmSpec(NamedTuple):
     dilation: int = 1
     padding: int = 0
     a_rows: int = 0
+    a_columns: int = 0
     b_tap_stride: int = 0
     b_period: int = 0
     group: int = 1

@@ -87,7 +87,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         Type a_type, b_type
         int64_t m, n
         int taps
-        int64_t stride, dilation, padding, a_rows, a_row_stride, b_tap_stride, b_period
+        int64_t stride, dilation, padding, a_rows, a_columns, a_row_stride, b_tap_stride, b_period
         int group
         flag zero_points
         int64_t partial_stride, a_ahead, dst_ahead
@@ -101,6 +101,8 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         const void* resume
         void* suspend
         const int32_t* zero_points
+        const int64_t* shifts
+        int64_t first_column
         Output output
 
 

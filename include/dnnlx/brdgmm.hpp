@@ -6,12 +6,17 @@
 namespace dnnlx {
 
 // Strides are in bytes. Integer elements, less their zero points, must fit 16 bits.
+//
+// With int32 sums, a B of S32 holds four int8 taps in each element: taps / 4 + 1 rows of them, and then as many with a
+// zero before the first tap. A must then be bytes with one zero point, itself a byte, and B padded to whole vectors.
 struct BrdgmmSpec {
     Type a_type, b_type;
     int64_t m, n;  // m may be 0, if there is no padding: each call then tells
     int taps;
     int64_t stride, dilation, padding;
-    int64_t a_rows;  // if not 0, rows of A outside [0, a_rows) are absent and never read
+    int64_t a_rows;     // if not 0, rows of A outside [0, a_rows) are absent and never read
+    int64_t a_columns;  // if not 0, columns of A outside [0, a_columns) hold zero and are never read; B must then
+                        // repeat, with no groups or zero points
     int64_t a_row_stride, b_tap_stride;
     int64_t b_period;  // if not 0, B's columns repeat after this many: 1, or a multiple of the vector length
     int group;         // a power of two; column n sums its group's columns j, each times B_i[t * group + j][n]
@@ -28,6 +33,8 @@ struct BrdgmmArgs {
     const void* resume;  // as in BrgemmArgs
     void* suspend;
     const int32_t* zero_points;
+    const int64_t* shifts;  // with a_columns: term i's column n is column first_column + shifts[i] + n of A
+    int64_t first_column;
     Output output;
 };
 

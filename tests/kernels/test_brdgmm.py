@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, full_range, guarded, poisoned, small_integers, stored
 
+from dnnlx._conv.arrangements import TapsInWords
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8
 from dnnlx._core.kernels import BrdgmmSpec, plain_store
@@ -15,7 +16,7 @@ every_type = pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(
 every_sum = pytest.mark.parametrize("types", [TYPES[0], TYPES[1], TYPES[5]], ids=lambda types: str(types[2]))
 
 
-def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split=False, **fields):
+def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split=False, in_words=False, **fields):
     a_type, b_type, sums = types
     s = BrdgmmSpec(a_type, b_type, m, n, n * a_type.itemsize, plain_store(sums, dst or sums, n), **fields)
     rng, draw = np.random.default_rng([m, n]), full_range if sums == S32 else small_integers
@@ -23,6 +24,7 @@ def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split
     a = guarded(draw(rng, (batch, s.a_rows or rows.max() + 1, n), a_type), side)
     b = guarded(draw(rng, (batch, s.taps, s.group, s.b_period or n), b_type), side)
     zero_points = guarded(full_range(rng, n, a_type).astype(S32) if s.zero_points else np.zeros(n, S32), side)
+    zero_points[:] = zero_points[0] if in_words else zero_points
 
     present = (rows >= 0) & (rows < a.shape[1])
     windows = (a.astype(np.int64) - zero_points)[:, rows * present] * present[..., None]
@@ -30,10 +32,15 @@ def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split
     weights = b.astype(np.int64)[..., np.arange(n) % b.shape[-1]]
     expected = np.einsum("imtjn,itjn->mn", windows[..., members], weights)
 
-    s = s._replace(m=0 if run_time_m else m, b_tap_stride=b.strides[2], partial_stride=split * n * sums.itemsize)
+    if in_words:
+        words = TapsInWords(tuple(range(batch * s.taps)), s.taps)(b.reshape(-1, n).T).reshape(n, batch, -1, 1)
+        s, b = s._replace(b_type=S32), np.pad(np.moveaxis(words, 0, -1), [(0, 0)] * 3 + [(0, -n % 16)]).copy()
+    s = s._replace(
+        m=0 if run_time_m else m, b_tap_stride=b.strides[1] // s.group, partial_stride=split * n * sums.itemsize
+    )
     offsets = guarded(np.outer(np.arange(batch), [a.strides[0], b.strides[0]]))
     args = {"a": a, "b": b, "offsets": offsets, "batch": batch, "m": m, "zero_points": zero_points}
-    args["generated"] = s.group <= cpu.machine().lanes(sums)
+    args["generated"] = s.group <= lanes(sums) and (cpu.machine().has("avx512_vnni") or not in_words)
     if split:
         partial = poisoned((m, n), sums, side)
         call(s, 0, **args | {"batch": 1, "suspend": partial})
@@ -64,6 +71,32 @@ def test_absent_rows_are_never_read(types, taps):
         before, after = rng.integers(0, taps * dilation + 2, 2).tolist()
         geometry = {"stride": stride, "dilation": dilation, "padding": before, "a_rows": max(span - before - after, 1)}
         check(types, m, 5, taps=taps, side=side, zero_points=types[2] == S32, **geometry)
+
+
+@pytest.mark.parametrize("a_type", [U8, S8], ids=str)
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_taps_of_bytes(a_type, zero_points):
+    rng = np.random.default_rng(zero_points)
+    for taps in range(2, 10):
+        stride, dilation, m, n, before = rng.integers([1, 1, 1, 1, 0], [4, 4, 20, 140, 4]).tolist()
+        geometry = {"stride": stride, "dilation": dilation, "padding": before, "a_rows": m * stride + 1}
+        check((a_type, S8, S32), m, n, taps=taps, zero_points=zero_points, in_words=True, **geometry)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_columns_beyond_a_row_are_zeros_and_never_read(dtype, side):
+    rng, shifts = np.random.default_rng(0), np.array([-19, -2, 0, 1, 23])
+    for width, first in [(1, 0), (5, 0), (16, 0), (37, 0), (37, 20)]:
+        n, size = width - first, dtype.itemsize
+        a, b = guarded(small_integers(rng, (4, width), dtype), side), small_integers(rng, (5, 2), dtype)
+        padded = np.pad(a, ((0, 0), (32, 32)))
+        terms = [padded[t : t + 3, 32 + first + s :][:, :n] * b[i, t] for i, s in enumerate(shifts) for t in (0, 1)]
+        spec = BrdgmmSpec(dtype, dtype, 3, n, width * size, plain_store(dtype, dtype, n), taps=2, a_columns=width)
+        offsets = np.stack([(first + shifts) * size, np.arange(5) * 2 * size], axis=1)
+        args = {"a": a, "b": b, "offsets": offsets, "batch": 5, "shifts": shifts, "first_column": first}
+        got = call(spec._replace(b_tap_stride=size, b_period=1), poisoned((3, n), dtype, side), **args)
+        assert_same(got, sum(terms))
 
 
 @every_type

@@ -1,7 +1,9 @@
 #include "dnnlx/brdgmm.hpp"
 
 #include <algorithm>
+#include <optional>
 
+#include "byte_taps.hpp"
 #include "epilogue.hpp"
 
 namespace dnnlx {
@@ -15,19 +17,22 @@ class BrdgmmGenerator : public Generator {
           s(spec),
           vec(*this, s.epilogue.sum_type == F64),
           integer(s.epilogue.sum_type == S32),
+          in_bytes(integer && s.b_type == S32),
           taps_at_once(std::min(s.taps, isa >= AVX512 ? 8
                                         : s.taps == 5 ? 5
                                                       : 4)) {
-        if (s.group > vec.lanes) throw Unsupported();
+        const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
+        if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512) || (in_bytes && isa < AVX512_VNNI))
+            throw Unsupported();
         const int others = taps_at_once + 1 + integer + s.zero_points + (s.group > 1);
-        const int most = std::min(free_regs() - std::max(others, 4), s.m ? 16 : 8);
+        const int most = in_bytes ? ByteTaps::ROWS : std::min(free_regs() - std::max(others, 4), s.m ? 16 : 8);
         mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
         mov(row, 0);
         if (!s.a_rows) {
             for_row_tiles(s.m, arg(offsetof(BrdgmmArgs, m)), most, [&](int rows) { row_tile(rows, INSIDE); });
             return;
         }
-        const int64_t tiles = (s.m + most - 1) / most, height = (s.m + tiles - 1) / tiles;
+        const int64_t tiles = (s.m + most - 1) / most, height = in_bytes ? most : (s.m + tiles - 1) / tiles;
         for (int64_t first = 0; first < s.m;) {
             const int64_t inside = rows_inside(first) / height;
             const int rows = static_cast<int>(std::min(height, s.m - first));
@@ -49,8 +54,9 @@ class BrdgmmGenerator : public Generator {
     void row_tile(int rows, int64_t first) {
         xor_(column, column);
         xor_(b_column, b_column);
-        repeat(s.n / vec.lanes, [&] { tile(rows, vec.lanes, first); });
-        if (s.n % vec.lanes) tile(rows, static_cast<int>(s.n % vec.lanes), first);
+        const int width = vec.lanes * (in_bytes ? ByteTaps::VECTORS : 1);
+        repeat(s.n / width, [&] { tile(rows, width, first); });
+        if (s.n % width) tile(rows, static_cast<int>(s.n % width), first);
         advance(a_rows, rows * s.stride * s.a_row_stride);
         add(row, rows);
     }
@@ -59,10 +65,11 @@ class BrdgmmGenerator : public Generator {
         const Scope scope(*this);
         if (s.dst_ahead) {
             const Scope inner(*this);
-            Epilogue(*this, vec, s.epilogue, offsetof(BrdgmmArgs, output), row, column).prefetch(rows, 1, s.dst_ahead);
+            Epilogue(*this, vec, s.epilogue, offsetof(BrdgmmArgs, output), row, column)
+                .prefetch(rows, columns, s.dst_ahead);
         }
         const Tile acc = vec.take_tile(rows, columns);
-        reduce_batch(acc, first);
+        reduce_batch(acc, columns, first);
         const Ending ending{s.epilogue, s.partial_stride, offsetof(BrdgmmArgs, resume), offsetof(BrdgmmArgs, suspend),
                             offsetof(BrdgmmArgs, output)};
         end_tile(*this, vec, ending, acc, row, column);
@@ -74,28 +81,48 @@ class BrdgmmGenerator : public Generator {
         cmove(b_column, spare);
     }
 
-    void reduce_batch(const Tile& acc, int64_t first) {
+    void reduce_batch(const Tile& acc, int columns, int64_t first) {
         const Scope scope(*this);
         const Gpr a = gpr(), b = gpr(), a_tile = gpr(), b_tile = fetch(arg(offsetof(BrdgmmArgs, b)));
         const Gpr batch = fetch(arg(offsetof(BrdgmmArgs, batch))), pair = fetch(arg(offsetof(BrdgmmArgs, offsets)));
         lea(a_tile, ptr[a_rows + column * size_of(s.a_type)]);
         lea(b_tile, ptr[b_tile + b_column * size_of(s.b_type)]);
-        if (s.zero_points) {
+        if (s.zero_points && !in_bytes) {
             zero_point = reg();
             mov(a, arg(offsetof(BrdgmmArgs, zero_points)));
             vec.load_bits(zero_point, a + column * 4, acc.tail);
         }
+        std::optional<ByteTaps> bytes;
+        if (in_bytes) bytes.emplace(*this, vec, s, acc, columns);
+        const Gpr shift = s.a_columns ? fetch(arg(offsetof(BrdgmmArgs, shifts))) : Gpr();
         repeat(batch, [&] {
             mov(a, ptr[pair]);
             mov(b, ptr[pair + 8]);
             add(a, a_tile);
             add(b, b_tile);
             add(pair, 16);
+            if (s.a_columns) select_columns(shift);
+            if (bytes) return bytes->multiply(a, b, [&](int64_t r) { return is_present(first, r); });
             for (int member = 0; member < s.group; ++member)
                 for (int tap = 0; tap < s.taps; tap += taps_at_once) multiply(acc, a, b, first, tap, member);
         });
+        if (bytes) bytes->compensate();
+        if (s.a_columns && acc.tail) vec.set_tail(columns % vec.lanes);
         if (!s.a_ahead) return;
         for (int64_t r = 0; r < acc.rows * s.stride; ++r) prefetcht1(ptr[a + r * s.a_row_stride + s.a_ahead]);
+    }
+
+    void select_columns(const Gpr& shift) {
+        mov(spare, arg(offsetof(BrdgmmArgs, first_column)));
+        add(spare, ptr[shift]);
+        add(spare, column);
+        add(shift, 8);
+        vec.set_window(spare, s.a_columns);
+    }
+
+    // Whether a tile that starts at output `first` has this row of A, counted from its own first.
+    bool is_present(int64_t first, int64_t r) const {
+        return first == INSIDE || (first * s.stride + r >= 0 && first * s.stride + r < s.a_rows);
     }
 
     // acc[m] += A[m * stride + t * dilation - padding] * B[t], for some taps t and one member of each group.
@@ -104,16 +131,16 @@ class BrdgmmGenerator : public Generator {
         const auto b = vec.take(std::min(taps_at_once, s.taps - first_tap));
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
         for (int t = 0; t < static_cast<int>(b.size()); ++t) {
-            load_b(b[t], b_i + ((first_tap + t) * s.group + member) * s.b_tap_stride, acc.tail);
+            load_b(b[t], b_i + ((first_tap + t) * s.group + member) * s.b_tap_stride, acc.tail && !s.a_columns);
             for (int m = 0; m < acc.rows; ++m) {
-                const int64_t r = m * s.stride + (first_tap + t) * s.dilation - s.padding, at = first * s.stride + r;
-                if (first == INSIDE || (at >= 0 && at < s.a_rows)) uses[r].emplace_back(m, t);
+                const int64_t r = m * s.stride + (first_tap + t) * s.dilation - s.padding;
+                if (is_present(first, r)) uses[r].emplace_back(m, t);
             }
         }
         const Reg a = reg();
         const Dot kind = integer ? DOT_S16 : vec.wide ? DOT_F64 : DOT_F32;
         for (const auto& [r, users] : uses) {
-            vec.load(a, a_i + r * s.a_row_stride, s.a_type, integer, acc.tail);
+            vec.load(a, a_i + r * s.a_row_stride, s.a_type, integer, acc.tail || s.a_columns);
             if (s.zero_points) vec.sub(a, a, zero_point, true);
             if (s.group > 1) spread_member(a, member);
             for (const auto& [m, t] : users) vec.dot(kind, acc(m, 0), a, b[t]);
@@ -133,7 +160,7 @@ class BrdgmmGenerator : public Generator {
 
     const BrdgmmSpec& s;
     Vec vec;
-    const bool integer;
+    const bool integer, in_bytes;
     const int taps_at_once;
     const Gpr a_rows = gpr(), column = gpr(), b_column = gpr();
     const Address row = variable();

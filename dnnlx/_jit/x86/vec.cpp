@@ -61,6 +61,22 @@ void Vec::set_tail(const Gpr& count) {
     store_bits(tail_mask_, mask);
 }
 
+void Vec::set_window(const Gpr& first, int64_t count) {
+    const Generator::Scope scope(g);
+    static_tail_ = -1;
+    std::vector<uint32_t> flipped_lane(g.vector_bytes /
+                                       4);  // the sign bit turns a signed comparison into an unsigned one
+    for (size_t i = 0; i < flipped_lane.size(); ++i) flipped_lane[i] = 0x80000000 + (!evex && wide ? i / 2 : i);
+    const Reg column = g.reg(), limit = g.reg();
+    g.vmovd(part(column, 16), first.cvt32());
+    g.vpbroadcastd(column, part(column, 16));
+    add(column, column, g.constant(flipped_lane), true);
+    move(limit, int32(0x80000000 + count));
+    if (evex) return g.vpcmpgtd(g.k1, limit, column);
+    g.vpcmpgtd(column, limit, column);
+    store_bits(tail_mask_, column);
+}
+
 void Vec::for_columns(const Gpr& column, const Source& n, bool ragged, const std::function<void(bool)>& body) {
     const Generator::Scope scope(g);
     const auto emit = [&](bool tail) {

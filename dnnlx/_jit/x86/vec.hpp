@@ -33,6 +33,8 @@ class Vec {
 
     void set_tail(int count);
     void set_tail(const Gpr& count);  // any value: it is clamped to [0, lanes]
+    // Makes the tail the lanes i with 0 <= first + i < count. With AVX2, only for loads of whole lanes.
+    void set_window(const Gpr& first, int64_t count);
     // Emits `body(tail)` for each vector of n columns, with `column` counting from 0.
     void for_columns(const Gpr& column, const Source& n, bool ragged, const std::function<void(bool)>& body);
 
