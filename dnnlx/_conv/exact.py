@@ -5,7 +5,7 @@ removes the odd factor and a shift the even one, which is exact if the result fi
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ import numpy as np
 
 from .._core.kernels import TransformAxis
 from .._core.program import Value, lower, read
-from .toom_cook import Filter, Matrix, Step, minimal_filter, toom_cook
+from .toom_cook import Filter, Matrix, minimal_filter, toom_cook
+
+Step = Callable[[Value], Value]
 
 SIZES = (2, 4)  # outputs of a filter of 3 taps
 _SCALES = {1: 1, 2: 2, 4: 24}

@@ -12,7 +12,7 @@ def choose(r: Request, algorithm: str) -> Plan:
     if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
         plans += winograd.candidates(r)
     # Planning takes time too, so the direct plans are left unmade where they could not win.
-    if algorithm != "winograd" and not any(plan.cycles < direct.least_cycles(r) for plan in plans):
+    if algorithm != "winograd" and (not plans or min(plan.cycles for plan in plans) > direct.least_cycles(r)):
         plans += [*direct.candidates(r), *depthwise.candidates(r)]
     if not plans:
         raise ValueError(

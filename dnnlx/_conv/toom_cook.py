@@ -1,17 +1,11 @@
-"""The matrices of Winograd's minimal filters along one axis, their rounding error, and their programs."""
+"""The matrices of Winograd's minimal filters along one axis, and their rounding error."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from operator import mul
 from typing import NamedTuple
 
-from .._core.kernels import TransformAxis
-from .._core.program import Value, fma, lower, read, to_float
-
 Matrix = tuple[tuple[float, ...], ...]
-
-MOST_CONSTANTS = 20  # that a program keeps in registers
 
 # By the number of products. Each point comes with its negative; infinity is always one, and 0 makes up the count.
 # Chosen among short binary fractions for the least `Filter.error`.
@@ -110,73 +104,3 @@ def minimal_filter(size: int, taps: int, stride: int) -> Filter:
         weights += spread(part.weights, first, taps)
         outputs = tuple(so_far + row for so_far, row in zip(outputs, part.outputs, strict=True))
     return Filter(inputs, weights, outputs)
-
-
-def _mirrored(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Whether the two are equal but for some signs, so that a sum and a difference serve both."""
-    return list(map(abs, a)) == list(map(abs, b)) and len({x == y for x, y in zip(a, b, strict=True) if x}) == 2
-
-
-Step = Callable[[Value], Value] | None
-
-
-def _combine_floats(terms: list[tuple[float, Value]], constant: Callable[[float], Value]) -> Value:
-    (first, total), *rest = terms
-    total = total if first == 1 else total * constant(first)
-    for factor, x in rest:
-        total = total + x if factor == 1 else total - x if factor == -1 else fma(x, constant(factor), total)
-    return total
-
-
-def _combine_integers(terms: list[tuple[float, Value]]) -> Value:
-    def times(x: Value, n: int) -> Value:
-        return x if n == 1 else x << n.bit_length() - 1 if n > 0 and n & (n - 1) == 0 else x * n
-
-    (first, x), *rest = sorted(terms, key=lambda term: term[0] < 0)
-    total = times(x, int(first))
-    for factor, x in rest:
-        total = total + times(x, int(factor)) if factor > 0 else total - times(x, -int(factor))
-    return total
-
-
-@cache
-def transform_axis(
-    matrix: Matrix, hold_constants: bool, integer: bool = False, before: Step = None, after: Step = None
-) -> TransformAxis:
-    """The program for `after(matrix @ before(x))`. Constants are reloaded at each use unless `hold_constants`."""
-    held: dict[float, Value] = {}
-    hold_constants &= len({abs(factor) for row in matrix for factor in row}) <= MOST_CONSTANTS
-
-    def constant(value: float) -> Value:
-        if value not in held or not hold_constants:
-            held[value] = to_float(value)
-        return held[value]
-
-    def combine(terms: Iterable[tuple[float, Value]]) -> Value:
-        present = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
-        return _combine_integers(present) if integer else _combine_floats(present, constant)
-
-    def finish(value: Value) -> Value:
-        return after(value) if after else value
-
-    values = [before(read(i, integer)) if before else read(i, integer) for i in range(len(matrix[0]))]
-    columns = [list(column) for column in zip(*matrix, strict=True)]
-    for i in range(len(values) - 1):
-        if _mirrored(a := columns[i], b := columns[i + 1]) and len(matrix) < len(values):
-            values[i : i + 2] = values[i] + values[i + 1], values[i] - values[i + 1]
-            columns[i : i + 2] = (
-                [x if (x == y) == same else 0.0 for x, y in zip(a, b, strict=True)] for same in (True, False)
-            )
-    rows = list(zip(*columns, strict=True))
-    results: list[Value] = []
-    while len(results) < len(rows):
-        row, *below = rows[len(results) : len(results) + 2]
-        if below and _mirrored(row, below[0]) and sum(map(bool, row)) > 2:
-            even, odd = (
-                combine((x, v) for x, y, v in zip(row, below[0], values, strict=True) if (x == y) == same)
-                for same in (True, False)
-            )
-            results += [finish(even + odd), finish(even - odd)]
-        else:
-            results.append(finish(combine(zip(row, values, strict=True))))
-    return TransformAxis(len(values), len(rows), lower(results))

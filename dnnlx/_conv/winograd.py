@@ -12,11 +12,12 @@ from .._core.kernels import BrgemmSpec, Dot, Spread, TransformAxis, TransformSpe
 from .._core.packing import Packer
 from .._core.panels import ceil_div, even_part, round_up
 from . import exact, staging
+from .matrix_programs import transform_axis
 from .problem import Box, Phase
 from .request import CALL, Plan, Request
 from .staging import Window
 from .tiles import Tiler
-from .toom_cook import POINTS, Filter, Matrix, Step, minimal_filter, transform_axis
+from .toom_cook import POINTS, Filter, Matrix, minimal_filter
 from .winograd_core import WinogradCore
 
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
@@ -97,12 +98,14 @@ def _tile_sizes(r: Request) -> Iterator[Sizes]:
         return
     kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
     budget = math.inf if integer else _error_budget(r, SLICES[-1])
+    images, most_products = p.dst.n, r.machine.registers - 3
     streaming = 28 if r.fresh_weights else 9  # tiles whose arithmetic takes as long as their weights
     for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
-        fits = all(size == 1 or products <= r.machine.registers - 3 for size, _, products, _ in (z, y, x))
-        if fits and z[0] * y[0] * x[0] > 1 and z[3] * y[3] * x[3] <= budget and points <= MOST_POINTS:
-            ranked.append((points * (p.extent[0] * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
+        if z[3] * y[3] * x[3] > budget or z[0] * y[0] * x[0] == 1 or points > MOST_POINTS:
+            continue
+        if all(size == 1 or products <= most_products for size, _, products, _ in (z, y, x)):
+            ranked.append((points * (images * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
     yield from (
         sizes for _, sizes in sorted(ranked) if not integer or exact.fits_int16(_filters(r, p.phases[0], sizes))
     )
@@ -195,12 +198,14 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     if scratch + window.staged * staging.buffer_bytes(window.image) > MOST_SCRATCH:
         return None
 
+    all_vectors = ceil_div(p.oc, r.lanes)
+
     def product_cycles(vectors: int) -> float:
-        whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
+        whole, rest = divmod(all_vectors, vectors)
         panels = ((whole, vectors), (1, rest))
         return sum(n * r.gemm_cycles(dot, tiles, v, steps * planes, 2) for n, v in panels if v)
 
-    vectors = min(range(widest, 0, -1), key=product_cycles)
+    products, vectors = min((product_cycles(vectors), vectors) for vectors in range(widest, widest // 2, -1))
     panel = vectors * r.lanes
     tile = r.tile(box, min(panel, p.oc), False, apart)
     per_box = sum(_transforms_cycles(r, axes, panel, tiles_in, tiles) for axes in filters) + points * product_cycles(
@@ -223,7 +228,7 @@ def candidates(r: Request) -> Iterator[Plan]:
 
 
 def transform_axes(
-    r: Request, matrices: list[Matrix], before: Step = None, after: Step = None
+    r: Request, matrices: list[Matrix], before: exact.Step | None = None, after: exact.Step | None = None
 ) -> tuple[TransformAxis, ...]:
     """The kernel takes the last axis first."""
     used = [matrix for matrix in matrices if len(matrix) * len(matrix[0]) > 1] or matrices[:1]

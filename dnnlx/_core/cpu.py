@@ -8,6 +8,8 @@ from .dtypes import F64, DType
 
 # In the order of Isa in kernel.hpp.
 ISAS = ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx")
+_RANKS = {isa: rank for rank, isa in enumerate(ISAS)}
+_VECTOR_BYTES = {isa: 64 if rank >= _RANKS["avx512"] else 32 for isa, rank in _RANKS.items()}
 
 
 class Machine(NamedTuple):
@@ -18,7 +20,7 @@ class Machine(NamedTuple):
     keeps_denormals: bool = False  # rules out the bfloat16 products, which do not
 
     def has(self, isa: str) -> bool:
-        return ISAS.index(self.isa) >= ISAS.index(isa)
+        return _RANKS[self.isa] >= _RANKS[isa]
 
     @property
     def vnni(self) -> bool:
@@ -26,14 +28,14 @@ class Machine(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self.has("avx512") else 32
+        return _VECTOR_BYTES[self.isa]
 
     @property
     def registers(self) -> int:
-        return 32 if self.has("avx512") else 16
+        return _VECTOR_BYTES[self.isa] // 2
 
     def lanes(self, sums: DType) -> int:
-        return self.vector_bytes // (8 if sums == F64 else 4)
+        return _VECTOR_BYTES[self.isa] // (8 if sums == F64 else 4)
 
     def nanoseconds(self, cycles: float) -> float:
         """A rough time, good enough to decide how many threads a job deserves."""

@@ -13,7 +13,7 @@ import numpy as np
 from . import cpu
 from .dnnlx_jit import Kernel
 from .dtypes import BF16, F32, F64, NATIVE, S8, S16, S32, U8, DType, is_integer
-from .program import Instruction, Program, lower, read
+from .program import Program, lower, read
 
 
 class Spread(IntEnum):
@@ -263,8 +263,8 @@ def carrier(src: DType, dst: DType) -> DType:
 
 
 def _fields(value: Any) -> Any:
-    if type(value) is Program:  # the bulk of a spec, so it has a short cut
-        return {"code": [dict(zip(Instruction._fields, i, strict=True)) for i in value.code], "slots": value.slots}
+    if type(value) is Program:
+        return {"code": value.code, "slots": value.slots}
     if isinstance(value, tuple):
         if hasattr(value, "_fields"):
             return {

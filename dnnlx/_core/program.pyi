@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 OPS: tuple[str, ...]
 Term: TypeAlias = Value | float
@@ -38,18 +38,8 @@ def if_less(a: Term, b: Term, then: Term, otherwise: Term) -> Value: ...
 def if_equal(a: Term, b: Term, then: Term, otherwise: Term) -> Value: ...
 def schedule(outputs: Sequence[Value], *first: Value) -> list[Value]: ...
 
-class Instruction(NamedTuple):
-    op: int
-    integer: bool
-    value: float
-    to: int
-    a: int = 0
-    b: int = 0
-    c: int = 0
-    d: int = 0
-
-class Program(NamedTuple):
-    code: tuple[Instruction, ...]
+class Program:
+    code: list[dict[str, float]]
     slots: int
 
 def lower(outputs: Sequence[Value], *first: Value) -> Program: ...

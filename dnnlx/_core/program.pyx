@@ -17,10 +17,13 @@ graph into straight-line code over a few slots. A back end implements only these
 """
 
 cimport cython
+from libc.string cimport memset
+from libcpp.string cimport string
+from libcpp.vector cimport vector
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple, Union
+from typing import Union
 
 # In the order of Op in program.hpp.
 OPS = (
@@ -97,13 +100,13 @@ cpdef Value to_float(term):
 
 
 def _on_floats(op: str, *terms: Term) -> Value:
-    return Value(op, tuple([to_float(term) for term in terms]))
+    return Value.__new__(Value, op, tuple([to_float(term) for term in terms]))
 
 
-def _arithmetic(op: str, *terms: Term) -> Value:
-    if not all([t.integer if isinstance(t, Value) else isinstance(t, int) for t in terms]):
-        return _on_floats(op, *terms)
-    return Value(op, tuple(t if isinstance(t, Value) else Value("constant", (), t, True) for t in terms), 0, True)
+cdef Value _arithmetic(str op, a, b):
+    if not all([(<Value>t).integer if type(t) is Value else isinstance(t, int) for t in (a, b)]):
+        return Value.__new__(Value, op, (to_float(a), to_float(b)))
+    return Value(op, tuple([t if type(t) is Value else Value("constant", (), t, True) for t in (a, b)]), 0, True)
 
 
 def fma(a: Term, b: Term, c: Term) -> Value:
@@ -166,43 +169,55 @@ def schedule(outputs: Sequence[Value], *first: Value) -> list[Value]:
     return list(dict.fromkeys(order))
 
 
-class Instruction(NamedTuple):
-    op: int
-    integer: bool
-    value: float
-    to: int
-    a: int = 0
-    b: int = 0
-    c: int = 0
-    d: int = 0
+@cython.final
+cdef class Program:
+    """`code` holds each instruction's fields, named as in program.hpp. A first call hashes and prints many of these."""
 
+    cdef readonly list code
+    cdef readonly int slots
+    cdef bytes key
 
-class Program(NamedTuple):
-    code: tuple[Instruction, ...]
-    slots: int
+    def __hash__(self):
+        return hash(self.key)
+
+    def __eq__(self, other):
+        return type(other) is Program and self.key == (<Program>other).key
+
+    def __repr__(self):
+        return f"Program({self.key.hex()})"
 
 
 def lower(outputs: Sequence[Value], *first: Value) -> Program:
     """Assigns slots, reusing each as soon as its value is dead. `first` get the slots from 0 on."""
-    cdef Value value
-    order = schedule(outputs, *first)
-    last_use = {arg: value for value in order for arg in value.args}
-    slot: dict[Value, int] = {}
-    free: list[int] = []
-    code, slots = [], 0
+    cdef Program program = Program.__new__(Program)
+    cdef Value value, arg
+    cdef vector[char] free
+    cdef char fields[7]
+    cdef double number
+    cdef string key
+    cdef int position
+    cdef list order = schedule(outputs, *first)
+    cdef dict slots = {}, last_use = {arg: value for value in order for arg in value.args}
+    program.code = []
     for value in order:
-        sources = [0, 0, 0, 0]
+        memset(fields, 0, sizeof(fields))
+        fields[0], fields[1], number = _OP_NUMBERS[value.op], value.integer, value.value
         for position, arg in enumerate(value.args):
-            sources[position] = slot[arg]
-            if last_use[arg] is value and slot[arg] not in free:
-                free.append(slot[arg])
+            fields[3 + position] = slots[arg]
+            if last_use[arg] is value and arg not in value.args[:position]:
+                free.push_back(fields[3 + position])
         if value.op != "output":
-            if not free:
-                free.append(slots)
-                slots += 1
-            slot[value] = free.pop()
-        fields = (_OP_NUMBERS[value.op], value.integer, value.value, slot.get(value, 0), *sources)
-        code.append(tuple.__new__(Instruction, fields))
-    if slots > MOST_SLOTS:
-        raise ValueError(f"a program needs {slots} slots, and kernels have {MOST_SLOTS}")
-    return Program(tuple(code), slots)
+            if free.empty():
+                free.push_back(program.slots)
+                program.slots += 1
+            slots[value] = fields[2] = free.back()
+            free.pop_back()
+        if program.slots > MOST_SLOTS:
+            raise ValueError(f"a program needs more than the {MOST_SLOTS} slots that kernels have")
+        key.append(fields, sizeof(fields)).append(<char*>&number, sizeof(number))
+        program.code.append({
+            "op": fields[0], "integer": value.integer, "value": number,
+            "to": fields[2], "a": fields[3], "b": fields[4], "c": fields[5], "d": fields[6],
+        })
+    program.key = key
+    return program

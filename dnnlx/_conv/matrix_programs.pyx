@@ -1,0 +1,70 @@
+"""Turns a transform's matrix into a short program. It is compiled because a first call waits for it."""
+
+from functools import cache
+
+from .._core.kernels import TransformAxis
+from .._core.program import fma, lower, read, to_float
+
+cdef int MOST_CONSTANTS = 20  # that a program keeps in registers
+
+
+cdef bint mirrored(a, b) except -1:
+    """Whether the two are equal but for some signs, so that a sum and a difference serve both."""
+    cdef double x, y
+    cdef bint same = False, opposite = False
+    for x, y in zip(a, b):
+        if abs(x) != abs(y):
+            return False
+        same, opposite = same or x == y != 0, opposite or x != y
+    return same and opposite
+
+
+cdef list part(a, b, bint same):
+    """The entries of `a` whose signs in `b` are the same, or else opposite."""
+    return [x if (x == y) == same else 0.0 for x, y in zip(a, b)]
+
+
+cdef object times(x, long n):
+    return x if n == 1 else x << int(n).bit_length() - 1 if n > 0 and n & (n - 1) == 0 else x * n
+
+
+cdef object combine(row, list values, dict held, bint integer):
+    """row @ values. Constants that `held` keeps are made once."""
+    cdef double factor
+    cdef list terms = [term for term in zip(row, values) if term[0]]
+    total = None
+    for factor, x in sorted(terms, key=lambda term: (term[0] < 0, term[0] != 1) if integer else term[0] != 1):
+        if integer:
+            x, factor = (times(x, <long>factor), 1) if total is None or factor > 0 else (times(x, <long>-factor), -1)
+        if factor == 1 or (factor == -1 and total is not None):
+            total = x if total is None else total + x if factor == 1 else total - x
+            continue
+        constant = to_float(factor) if held is None else held.setdefault(factor, to_float(factor))
+        total = x * constant if total is None else fma(x, constant, total)
+    return total
+
+
+@cache
+def transform_axis(matrix, bint hold_constants, bint integer=False, before=None, after=None):
+    """The program for `after(matrix @ before(x))`. Constants are reloaded at each use unless `hold_constants`."""
+    cdef Py_ssize_t i
+    few = len({abs(factor) for row in matrix for factor in row}) <= MOST_CONSTANTS
+    cdef dict held = {} if hold_constants and few else None
+    cdef list values = [before(read(i, integer)) if before else read(i, integer) for i in range(len(matrix[0]))]
+    cdef list columns = list(zip(*matrix)), results = []
+    for i in range(len(values) - 1 if len(matrix) < len(values) else 0):
+        if mirrored(a := columns[i], b := columns[i + 1]):
+            values[i : i + 2] = values[i] + values[i + 1], values[i] - values[i + 1]
+            columns[i : i + 2] = part(a, b, True), part(a, b, False)
+    cdef list rows = list(zip(*columns))
+    while (i := len(results)) < len(rows):
+        if i + 1 < len(rows) and mirrored(rows[i], rows[i + 1]) and len(values) - rows[i].count(0) > 2:
+            even, odd = [combine(part(rows[i], rows[i + 1], same), values, held, integer) for same in (True, False)]
+            results += [finished(even + odd, after), finished(even - odd, after)]
+        else:
+            results.append(finished(combine(rows[i], values, held, integer), after))
+    return TransformAxis(len(values), len(rows), lower(results))
+
+
+cdef object finished(value, after):
+    return after(value) if after else value
