@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice, product
+from operator import itemgetter
 from typing import NamedTuple
 
 from .._core import kernels
@@ -205,12 +206,10 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
         panels = ((whole, vectors), (1, rest))
         return sum(n * r.gemm_cycles(dot, tiles, v, steps * planes, 2) for n, v in panels if v)
 
-    products, vectors = min((product_cycles(vectors), vectors) for vectors in range(widest, widest // 2, -1))
+    products, vectors = min(((product_cycles(v), v) for v in range(widest, widest // 2, -1)), key=itemgetter(0))
     panel = vectors * r.lanes
     tile = r.tile(box, min(panel, p.oc), False, apart)
-    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in, tiles) for axes in filters) + points * product_cycles(
-        vectors
-    )
+    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in, tiles) for axes in filters) + points * products
     per_box += 0.01 * weight_bytes * (weight_bytes > r.machine.l2_bytes // 2)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and _sum_check(r, sizes) is not None)
     cycles = p.groups * (r.boxes(box) * per_box + r.packing_cycles(weight_bytes) + checking)
