@@ -16,7 +16,7 @@ MOST_TERMS = 128  # in one kernel call; as in driver.pxd
 FOLD_SUMS = 12  # about as many as a folded tile holds
 FOLD_CYCLES = 20  # to start and end one
 FAR_ROW_CYCLES = 30  # until hardware prefetchers follow a row
-TASK_CYCLES = 80
+TASK_CYCLES = 160  # twice that for a slice
 FAR_BYTE_CYCLES = 1 / 64  # what a byte from beyond L2 costs after prefetching has hidden the rest
 MERGE_CYCLES = 36  # for each vector of a slice's sums, which another core may have written
 LARGEST_BLOCK = 1 << 15  # vectors: a kernel call cannot be interrupted
@@ -172,7 +172,7 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     staging = a_vectors * work.a_staging + vectors * work.b_staging + work.b_row_cycles
     endings = rows * vectors * (calls + MERGE_CYCLES * (slices > 1))
     endings += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > STREAMS else 1)
-    return TASK_CYCLES + endings + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
+    return TASK_CYCLES * min(slices, 2) + endings + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
 
 
 def _core_time(tasks: int, cycles: float) -> float:
