@@ -22,6 +22,7 @@ from .program import lower, read
 
 FETCH_BYTES = 24 << 10  # of weights at a time, so that they stay in L1 between the two steps of packing
 STREAMS = 16  # rows that hardware prefetchers follow at once
+SQUARE = 16  # steps of k that make whole squares for a transposition
 PAGE = 4096
 
 
@@ -150,7 +151,8 @@ class Panels(NamedTuple):
             return self.depth
         if self.band > 1 and self.depth * abs(self.k_stride) * self.src_type.itemsize > FETCH_BYTES:
             return STREAMS
-        return even_part(self.depth, FETCH_BYTES // (self.stored_taps * self.width * self.dtype.itemsize), self.group)
+        most = FETCH_BYTES // (self.stored_taps * self.width * self.dtype.itemsize)
+        return even_part(self.depth, most, SQUARE if most >= SQUARE // 2 and self.depth > SQUARE else self.group)
 
     @property
     def fetches_rows_of_k(self) -> bool:

@@ -16,6 +16,8 @@ MOST_TERMS = 128  # in one kernel call; as in driver.pxd
 FOLD_SUMS = 12  # about as many as a folded tile holds
 FOLD_CYCLES = 20  # to start and end one
 FAR_ROW_CYCLES = 30  # until hardware prefetchers follow a row
+NEAR_ROW_CYCLES = 4  # what they fetch in vain past the end of a row that is not far
+SPILL_CYCLES = 3  # for each staged vector, if they do not all stay in L1
 TASK_CYCLES = 160  # twice that for a slice
 FAR_BYTE_CYCLES = 1 / 64  # what a byte from beyond L2 costs after prefetching has hidden the rest
 MERGE_CYCLES = 36  # for each vector of a slice's sums, which another core may have written
@@ -57,7 +59,7 @@ class Work(NamedTuple):
     deepest: int  # the most steps in one kernel call
     a_staging: float  # cycles for each vector; 0 if the operand is read in place
     b_staging: float
-    b_row_cycles: float  # to start reading a row of B that lies far from the last
+    b_row_cycles: float  # to start reading a row of B from beyond L2
     dst_row_cycles: float
     diagonal: bool
 
@@ -169,10 +171,15 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
         return float("inf")
     passes = 1 if a_fits or work.diagonal else ceil_div(columns, work.tile.columns)
     far = (a_vectors * passes + vectors) * machine.vector_bytes * FAR_BYTE_CYCLES
-    staging = a_vectors * work.a_staging + vectors * work.b_staging + work.b_row_cycles
+    spills = work.b_staging and vectors * call_steps * machine.vector_bytes > 0.75 * machine.l1_bytes
+    staging = a_vectors * work.a_staging + vectors * (work.b_staging + SPILL_CYCLES * spills) + work.b_row_cycles
     endings = rows * vectors * (calls + MERGE_CYCLES * (slices > 1))
     endings += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > STREAMS else 1)
-    return TASK_CYCLES * min(slices, 2) + endings + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
+    return (
+        TASK_CYCLES * min(slices, 2)
+        + endings
+        + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
+    )
 
 
 def _core_time(tasks: int, cycles: float) -> float:

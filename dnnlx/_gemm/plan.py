@@ -7,7 +7,17 @@ from .._core.dtypes import F64, NATIVE, S8, S32, DType, is_integer, readable
 from .._core.epilogue import Reach
 from .._core.kernels import Dot, choose_dot, tile_rows
 from .._core.panels import PAGE, STREAMS, can_pack, ceil_div, round_up
-from .blocking import FAR_ROW_CYCLES, LONGEST_RUN, WIDEST_TILE, Blocks, Tile, Work, choose_blocks, choose_tile
+from .blocking import (
+    FAR_ROW_CYCLES,
+    LONGEST_RUN,
+    NEAR_ROW_CYCLES,
+    WIDEST_TILE,
+    Blocks,
+    Tile,
+    Work,
+    choose_blocks,
+    choose_tile,
+)
 from .orientation import Orientation
 from .problem import Along, BrgemmHints, Problem
 
@@ -140,6 +150,7 @@ class Plan(Orientation):
         if b.line_stride != 1 or b.zero_point or not can_pack(b.dtype, self.dot.b_dtype):
             b_cycles += self.group * (COPY_CYCLES if b.line_stride == 1 else TRANSPOSE_CYCLES)
         self.far_dst = self.dst.nbytes > l2_bytes and b.extent > 4 * self.tile.columns
+        large_b = self.source != Source.PACKED and b.line_stride == 1 and self.b_form.nbytes > l2_bytes // 2
         work = Work(
             m=a.extent,
             n=b.extent,
@@ -151,7 +162,7 @@ class Plan(Orientation):
             deepest=deepest,
             a_staging=self.stages_a * a_cycles,
             b_staging=(self.source == Source.STAGED) * b_cycles,
-            b_row_cycles=self.far_b_rows * self.group * FAR_ROW_CYCLES,
+            b_row_cycles=self.group * (FAR_ROW_CYCLES if self.far_b_rows else large_b * NEAR_ROW_CYCLES),
             dst_row_cycles=self.far_dst * FAR_ROW_CYCLES,
             diagonal=p.diagonal,
         )
