@@ -152,8 +152,10 @@ class ResampleSpec(NamedTuple):
     src_pixel_stride: int
     dst_pixel_stride: int
     n: int
-    window: int
+    rows: int
     lanes: int
+    window: int
+    parts: int
     carried: int
     pace: int
     paced_by_taps: bool

@@ -147,7 +147,7 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
         Type src_type
         flag weighted
         int64_t row_taps, pixel_taps, src_row_stride, src_pixel_stride, dst_pixel_stride, n
-        int window, lanes, carried, pace
+        int rows, lanes, window, parts, carried, pace
         flag paced_by_taps
         EpilogueDesc epilogue
 

@@ -38,6 +38,7 @@ STREAMED = MAIN._replace(write=4.5, run=60)
 class Pass(NamedTuple):
     axes: tuple[int, ...]  # none for a copy
     window: int = 0  # in elements, if lanes are picked
+    parts: int = 1  # lanes that share the taps of one result
     carried: int = 0  # in vectors, if the sums over the height stay in registers along the width
 
 
@@ -56,7 +57,6 @@ class Costs:
         dst_bytes = problem.planes * self.nbytes(self.whole, problem.dst_type)
         self.far = src_bytes + dst_bytes > LAST_CACHE_BYTES
         self.streams = dst_bytes > LAST_CACHE_BYTES / 2 and src_bytes + dst_bytes > 1.5 * LAST_CACHE_BYTES
-        self.skips_rows = any(self.taps[axis] * self.whole[axis] < 0.8 * self.source[axis] for axis in (D, H))
 
     def nbytes(self, extents: Extents, dtype: DType) -> int:
         return math.prod(extents) * self.p.channels * dtype.itemsize
@@ -68,51 +68,69 @@ class Costs:
             sizes.append(tuple(tile[axis] if axis in step.axes else sizes[-1][axis] for axis in (D, H, W)))
         return sizes
 
+    def is_flat(self, step: Pass, extents: Extents) -> bool:
+        """Whether a pass takes adjacent rows as one run. `extents` are those before it or after it."""
+        whole_rows = extents[W] in (self.source[W], self.whole[W])
+        return whole_rows and step.axes in ((), (D,)) and self.p.period == 1
+
     def row_length(self, extents: Extents) -> int:
-        """Of a buffer."""
+        """Of a buffer, at most."""
         return round_up(extents[W] * self.p.channels, self.lanes)
 
     def buffer_bytes(self, extents: Extents) -> int:
         return extents[D] * extents[H] * self.row_length(extents) * self.p.sum_type.itemsize
 
-    def windows(self, window: int) -> tuple[int, int]:
-        """The most windows for one vector of results, and the most rounds in one window."""
-        band, channels = self.p.bands[W], self.p.channels
-        pixels = ceil_div(self.lanes - math.gcd(self.lanes, channels), channels) + 1
-        count = min(ceil_div(band.span(pixels) * channels, window), self.lanes * band.most_taps)
-        split_taps = self.p.sum_type == S16
-        return count, min(band.most_taps, ceil_div(window, channels) + split_taps)
+    def share(self, step: Pass, axis: int) -> float:
+        """Of the cells along an axis, those that a pass reads."""
+        skips = axis in step.axes and axis != W and self.taps[axis] * self.whole[axis] < 0.9 * self.source[axis]
+        return self.taps[axis] * self.whole[axis] / self.source[axis] if skips else 1
 
-    def table_bytes(self, axis: int, tile: int, window: int) -> tuple[int, int]:
+    def windows(self, step: Pass) -> tuple[int, int]:
+        """The most windows for one vector of results, and the most rounds in one window."""
+        band, channels, results = self.p.bands[W], self.p.channels, self.lanes // step.parts
+        pixels = ceil_div(results - math.gcd(results, channels), channels) + 1
+        count = min(ceil_div(band.span(pixels) * channels, step.window), results * band.most_taps)
+        split_taps = self.p.sum_type == S16
+        rounds = min(band.most_taps, ceil_div(step.window, channels) + split_taps)
+        return step.parts * count, ceil_div(rounds, step.parts)
+
+    def table_bytes(self, axis: int, tile: int, step: Pass) -> tuple[int, int]:
         """Of one tile's taps, and at most of its windows."""
         taps_bytes = tile * (1 + self.p.bands[axis].most_taps) * TAP_BYTES
-        if not window:
+        if not step.window:
             return taps_bytes, 0
-        windows, rounds = self.windows(window)
+        windows, rounds = self.windows(step)
         vectors = ceil_div(tile * self.p.channels, self.lanes)
         return taps_bytes, round_up(vectors * windows * (WINDOW_BYTES + rounds * self.round_bytes), TAP_BYTES)
 
-    def keeps(self, axis: int, tile: int, window: int) -> bool:
+    def keeps(self, axis: int, tile: int, step: Pass) -> bool:
         """Whether the primitive keeps the tables of an axis."""
         band = self.p.bands[axis]
         tiles = ceil_div(band.writes, tile)
         distinct = min(tiles, 5) if tile % band.period == 0 else tiles
-        return distinct * self.table_bytes(axis, tile, window)[bool(window)] <= MOST_KEPT_BYTES
+        return distinct * self.table_bytes(axis, tile, step)[bool(step.window)] <= MOST_KEPT_BYTES
 
     def runs(self, step: Pass, after: Extents) -> tuple[int, int]:
         """How many runs of adjacent results a pass writes, and their length."""
         d, h, w = after
+        if self.is_flat(step, after):
+            sheets = d if step.axes or h not in (self.source[H], self.whole[H]) else 1
+            return sheets, d * h * w * self.p.channels // sheets
         return (d * h * w, self.p.channels) if W in step.axes and not step.window else (d * h, w * self.p.channels)
+
+    def rows_at_once(self, step: Pass) -> int:
+        """Rows that have no table of their own share the reading of the width's."""
+        if step.window:
+            registers = step.parts.bit_length() + step.window // self.lanes
+            return min((self.machine.registers - 4) // registers, 6 if self.machine.has("avx512") else 4)
+        return 4 if step.axes == (W,) and self.p.channels <= 2 * self.lanes else 1
 
     def steps(self, step: Pass, after: Extents) -> float:
         """How often the kernel's outer loop runs: once for each tile of sums, or for each window."""
         runs, n = self.runs(step, after)
         vectors = ceil_div(n, self.lanes)
-        if step.window:
-            rows = min(after[H], 6 if self.machine.has("avx512") else 4)
-            return runs / rows * vectors * self.windows(step.window)[0]
-        rows = min(after[H], 4) if step.axes == (W,) and vectors <= 2 else 1
-        return runs / rows * ceil_div(vectors, step.carried or 8)
+        each = vectors * self.windows(step)[0] if step.window else ceil_div(vectors, step.carried or 8)
+        return runs / after[H] * ceil_div(after[H], self.rows_at_once(step)) * each
 
     def arithmetic(self, step: Pass, before: Extents, after: Extents, src: DType, dst: DType) -> float:
         runs, n = self.runs(step, after)
@@ -122,9 +140,9 @@ class Costs:
         unmasked = not self.machine.has("avx512") and min(src.itemsize, dst.itemsize) < 4
         tails = runs * (n % self.lanes) * (1 if step.window else 3) * unmasked
         if step.window:
-            windows, rounds = self.windows(step.window)
-            rounds = min(windows * rounds, round(self.lanes * self.taps[W]) + 1)
-            picks = (windows + 0.4 * rounds) * step.window / self.lanes
+            windows, rounds = self.windows(step)
+            rounds = min(windows * rounds, round(self.lanes * self.taps[W]) + step.parts)
+            picks = (windows + 0.4 * rounds) * step.window / self.lanes + step.parts - 1
             return vectors * (picks + store) + steps * (1 + 1.4 * rounds / windows) + tails
         load += 0.6 if n % self.lanes and W in step.axes else 0  # vectors straddle lines
         if self.machine.isa == "portable" and len(step.axes) > 1:  # it carries nothing, and converts at every tap
@@ -135,19 +153,19 @@ class Costs:
         taps = math.prod(self.taps[axis] for axis in step.axes)
         return vectors * (taps * load + store) + steps * (1.5 + taps) + tails
 
-    def can_stream(self, step: Pass) -> bool:
+    def can_stream(self, step: Pass, tile: Extents) -> bool:
         """Whether the last pass writes whole aligned vectors of the result."""
-        size = self.p.dst_type.itemsize
-        run = self.runs(step, self.whole)[1] * size
-        if step.window and size != self.p.sum_type.itemsize:
+        size, sums = self.p.dst_type.itemsize, self.p.sum_type
+        run = self.runs(step, tile if self.is_flat(step, tile) else self.whole)[1] * size
+        if size != sums.itemsize and (step.window or sums == F64):
             return False
         return self.streams and (run % LINE == 0 or (W not in step.axes and run >= SHORTEST_UNALIGNED_STREAM))
 
-    def run_count(self, extents: Extents, whole: Extents, step: Pass) -> float:
+    def run_count(self, extents: Extents, whole: Extents, step: Pass, skips: bool = False) -> float:
         d, h, w = extents
         pieces = ceil_div(self.p.channels, step.carried * self.lanes) if step.carried else 1
         short_pieces = d * h * w * pieces / 100 if pieces > 1 else 0
-        return short_pieces + (d * h if w < whole[W] or self.skips_rows else d if h < whole[H] else 1)
+        return short_pieces + (d * h if w < whole[W] or skips else d if h < whole[H] else 1)
 
     def rereading(self, step: Pass, before: Extents, after: Extents, dtype: DType) -> float:
         """A row that serves several results comes from L2 again, unless it has stayed in L1."""
@@ -162,15 +180,15 @@ class Costs:
         step, before, after = route[number], sizes[number], sizes[number + 1]
         outside = MAIN if self.far else L3
         if number == 0:
-            share = math.prod(min(1, self.taps[a] * after[a] / before[a]) for a in step.axes if a != W)
+            share = self.share(step, D) * self.share(step, H)
             lines = self.nbytes(before, self.p.src_type) * share / LINE
-            cycles = lines * outside.read + self.run_count(before, self.source, step) * share * outside.run
+            cycles = lines * outside.read + self.run_count(before, self.source, step, share < 1) * share * outside.run
         else:
             cycles = self.buffer_bytes(before) / LINE * buffers.read
         cycles += self.rereading(step, before, after, self.p.sum_type if number else self.p.src_type)
         if number < len(route) - 1:
             return cycles + self.buffer_bytes(after) / LINE * buffers.write
-        outside = STREAMED if self.can_stream(step) else outside
+        outside = STREAMED if self.can_stream(step, after) else outside
         lines = self.nbytes(after, self.p.dst_type) / LINE
         return cycles + lines * outside.write + self.run_count(after, self.whole, step) * outside.run
 
@@ -187,13 +205,13 @@ class Costs:
         sizes = self.extents(route, tile)
         buffer_bytes = sum(map(self.buffer_bytes, sizes[1:-1]))
         task = TASK_CYCLES + self.passes(route, sizes, L1 if buffer_bytes <= self.machine.l1_bytes / 2 else L2)
-        written = 0 if self.can_stream(route[-1]) else self.nbytes(tile, self.p.dst_type)
+        written = 0 if self.can_stream(route[-1], tile) else self.nbytes(tile, self.p.dst_type)
         held = buffer_bytes + 2 * self.far * (self.nbytes(sizes[0], self.p.src_type) + written)  # with the next tile
         task *= 1 + 0.15 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)
         for step, after in zip(route, sizes[1:], strict=True):
             task += CALL_CYCLES * (after[D] if W in step.axes and tile[H] < self.whole[H] else 1)
             for axis in step.axes:
-                if not self.keeps(axis, tile[axis], step.window):
-                    spill = sum(self.table_bytes(axis, tile[axis], step.window)) / self.machine.l2_bytes
+                if not self.keeps(axis, tile[axis], step):
+                    spill = sum(self.table_bytes(axis, tile[axis], step)) / self.machine.l2_bytes
                     task += tile[axis] * self.taps[axis] * TAP_WRITING_CYCLES * (1 + spill)
         return task * (self.p.planes * math.prod(w / t for w, t in zip(self.whole, tile, strict=True)) + SPARE_TASKS)

@@ -25,6 +25,7 @@ class Form(NamedTuple):
     itemsize: int = 0
     weight_bytes: int = 0
     window: int = 0
+    parts: int = 1
     lanes: int = 0
     round_bytes: int = 0
     taps_bytes: int = 0  # for one tile
@@ -32,6 +33,7 @@ class Form(NamedTuple):
     bounded: bool = False  # windows must end within the row
     kept: bool = False
     repeats: bool = False  # tiles away from the edges have equal tables
+    sparse: bool = False  # some cells of the source are never read
 
 
 class Stage(NamedTuple):
@@ -39,7 +41,10 @@ class Stage(NamedTuple):
 
     axes: tuple[int, ...]
     window: int
+    parts: int
     carried: int
+    rows: int  # at a time
+    flat: bool
     src_type: DType
     src_strides: Extents
     dst_strides: Extents
@@ -71,13 +76,21 @@ class Planner:
         self.p, self.machine, self.costs = problem, machine, Costs(problem, machine)
         self.whole = self.costs.whole
 
+    def best_parts(self, window: int) -> Pass:
+        """Sharing many taps among lanes keeps a vector's taps within few windows."""
+        costs, sums = self.costs, self.p.sum_type
+        most = 1 if sums == S16 else min(self.p.bands[W].most_taps, costs.lanes)
+        steps = [Pass((W,), window, 1 << power) for power in range(most.bit_length())]
+        return min(steps, key=lambda step: costs.arithmetic(step, costs.source, self.whole, sums, sums))
+
     def ways(self, axes: tuple[int, ...]) -> Iterator[Pass]:
         lanes, taps = self.costs.lanes, self.p.bands[W].most_taps
         if len(axes) < 2 or self.p.sum_type != S16:  # a product of two weights would lose bits
             yield Pass(axes)
         if axes == (W,):
             windows = (lanes, 2 * lanes) if self.machine.has("avx512") else (lanes,)
-            yield from (Pass(axes, w) for w in windows if self.costs.table_bytes(W, 1, w)[1] < self.machine.l2_bytes)
+            picking = [self.best_parts(window) for window in windows]
+            yield from (step for step in picking if self.costs.table_bytes(W, 1, step)[1] < self.machine.l2_bytes)
         if axes == (H, W) and self.p.weighted and taps <= MOST_CARRIED_TAPS:
             vectors = min((self.machine.registers - 4) // (taps + 1), 8)
             yield Pass(axes, carried=1 << vectors.bit_length() - 1)
@@ -98,7 +111,10 @@ class Planner:
                 for route in product(*map(self.ways, order)):
                     # A window must not reach beyond the source, so a shorter row is copied to a buffer first.
                     short = route[0].window > self.p.bands[W].reads * self.p.channels
-                    yield (Pass(()), *route) if short else route
+                    route = (Pass(()), *route) if short else route
+                    yield route
+                    if self.costs.streams and not self.costs.can_stream(route[-1], self.whole):
+                        yield (*route, Pass(()))
 
     def halved(self, tile: Extents, axis: int) -> Extents:
         """Whole periods let tiles share a table, and whole lines keep the rows of buffers aligned."""
@@ -124,11 +140,11 @@ class Planner:
         routes = sorted(self.routes(), key=lambda route: costs.passes(route, costs.extents(route, self.whole), L2))
         return min((*self.best_tile(route), route) for route in routes[:ROUTES_TILED])
 
-    def form(self, axis: int, tile: int, stages: list[Stage]) -> Form:
+    def form(self, axis: int, tile: int, route: Route, stages: list[Stage]) -> Form:
         band = self.p.bands[axis]
         if not band.changes:
             return Form(tile)
-        stage = next(stage for stage in stages if axis in stage.axes)
+        step, stage = next((step, stage) for step, stage in zip(route, stages, strict=True) if axis in step.axes)
         size = stage.src_type.itemsize
         return Form(
             tile,
@@ -136,33 +152,33 @@ class Planner:
             stage.src_strides[axis] * size,
             size,
             self.p.sum_type.itemsize,
-            stage.window,
+            step.window,
+            step.parts,
             self.costs.lanes,
             self.costs.round_bytes,
-            *self.costs.table_bytes(axis, tile, stage.window),
+            *self.costs.table_bytes(axis, tile, step),
             bounded=stage is stages[0],
-            kept=self.costs.keeps(axis, tile, stage.window),
+            kept=self.costs.keeps(axis, tile, step),
             repeats=tile % band.period == 0,
+            sparse=self.costs.share(route[0], axis) < 1,
         )
 
     def pace(self, step: Pass, after: Extents, nbytes: float) -> tuple[int, bool]:
         """A long burst of prefetches would stall the arithmetic, so it is divided among the taps."""
         pace = nbytes / self.costs.steps(step, after)
-        by_taps = pace > LONGEST_BURST and bool(step.axes) and not step.carried
-        if by_taps:
-            pace /= self.costs.windows(step.window)[1] if step.window else max(self.costs.taps[step.axes[0]], 1)
+        by_taps = pace > LONGEST_BURST and bool(step.axes) and not step.carried and not step.window
+        pace /= max(self.costs.taps[step.axes[0]], 1) if by_taps else 1
         return min(math.ceil(pace), 8 * LONGEST_BURST), by_taps
 
     def lookahead(self, route: Route, sizes: list[Extents]) -> Lookahead:
         """Spreads the prefetching of a tile in main memory evenly over the arithmetic of the one before."""
         costs, p = self.costs, self.p
-        src = costs.nbytes(sizes[0], p.src_type) * (costs.far and not costs.skips_rows)
-        dst = costs.nbytes(sizes[-1], p.dst_type) * (costs.far and not costs.can_stream(route[-1]))
+        src = costs.nbytes(sizes[0], p.src_type) * costs.far * costs.share(route[0], D) * costs.share(route[0], H)
+        dst = costs.nbytes(sizes[-1], p.dst_type) * (costs.far and not costs.can_stream(route[-1], sizes[-1]))
         efforts = costs.efforts(route, sizes)
         rate = (src + dst) / sum(efforts)
         paces = tuple(self.pace(step, sizes[n + 1], rate * efforts[n]) for n, step in enumerate(route))
-        whole_rows = sizes[-1][W] == self.whole[W]
-        runs = sum(d * (1 if whole_rows else h) for d, h, _ in (sizes[0], sizes[-1]))
+        runs = sum(d * h for d, h, _ in (sizes[0], sizes[-1]))
         return Lookahead(paces, src > 0, dst > 0, runs * costs.far)
 
     def plan(self) -> Plan:
@@ -170,20 +186,27 @@ class Planner:
         cycles, tile, route = self.choose()
         sizes = costs.extents(route, tile)
         whole_rows = tile[W] == self.whole[W]
-        blocks = [(extents[H], costs.row_length(extents)) for extents in sizes]
+        flat = [whole_rows and costs.is_flat(step, tile) for step in route]
+        blocks = [
+            (extents[H], extents[W] * p.channels if any(flat[number - 1 : number + 1]) else costs.row_length(extents))
+            for number, extents in enumerate(sizes)
+        ]
         blocks[0], blocks[-1] = ((extents[H], extents[W] * p.channels) for extents in (costs.source, self.whole))
         strides = [(rows * length, length, p.channels) for rows, length in blocks]
         stages: list[Stage] = []
         end = 0
         for number, (step, after) in enumerate(zip(route, sizes[1:], strict=True)):
             last, src_type = number == len(route) - 1, p.sum_type if number else p.src_type
-            streams = last and costs.can_stream(step)
+            streams = last and costs.can_stream(step, tile)
             n = costs.runs(step, after)[1]
             aligns = streams and n * p.dst_type.itemsize >= SHORTEST_UNALIGNED_STREAM
-            if step.window or (W not in step.axes and (aligns or not whole_rows)):
+            if step.window or flat[number] or (W not in step.axes and (aligns or not whole_rows)):
                 n = 0
-            stages.append(Stage(*step, src_type, strides[number], strides[number + 1], end, n, streams))
+            rows = costs.rows_at_once(step)
+            stages.append(
+                Stage(*step, rows, flat[number], src_type, strides[number], strides[number + 1], end, n, streams)
+            )
             if not last:
                 end += round_up(costs.buffer_bytes(after), LINE) + 2 * LINE  # a window may reach beyond the last row
-        forms = tuple(self.form(axis, tile[axis], stages) for axis in (D, H, W))
+        forms = tuple(self.form(axis, tile[axis], route, stages) for axis in (D, H, W))
         return Plan(tuple(stages), forms, costs.lanes, end, self.lookahead(route, sizes), cycles)

@@ -25,13 +25,13 @@ cnp.import_array()
 
 cdef enum:
     D, H, W
-    MOST_STAGES = 4
+    MOST_STAGES = 5
 
 
 cdef struct Stage:
     const NativeKernel* kernel
     bint changes[3]
-    bint picks
+    bint picks, flat
     int64_t src_strides[3]  # in bytes
     int64_t dst_strides[3]  # in elements
     int64_t buffer
@@ -52,6 +52,12 @@ cdef void run_stage(const Stage* stage, const Piece* pieces, const int64_t* exte
     args.row_table, args.rows = pieces[outer].table, extents[outer]
     args.pixel_table, args.pixels = pieces[outer + 1].table, extents[outer + 1]
     args.n = channels if stage.changes[W] and not stage.picks else extents[W] * channels
+    if stage.flat:
+        args.pixels, args.n = 1, args.pixels * args.n
+        if not stage.changes[D] and stage.src_strides[D] == extents[H] * stage.src_strides[H] and (
+            stage.dst_strides[D] == args.n
+        ):
+            args.rows, args.n = 1, args.rows * args.n
     if outer == D:
         sheets = 1
     elif not stage.changes[H] and (
@@ -153,11 +159,10 @@ cdef class Resampler(Primitive):
         strides = [stride * stage.src_type.itemsize for stride in stage.src_strides]
         cdef Kernel kernel = kernels.make(ResampleSpec(
             stage.src_type, problem.weighted and bool(stage.axes), taps[outer], taps[outer + 1], strides[outer],
-            strides[outer + 1], stage.dst_strides[outer + 1], stage.n, stage.window,
-            plan.lanes, stage.carried,
-            *plan.lookahead.paces[self.stage_count - 1], epilogue,
+            strides[outer + 1], stage.dst_strides[outer + 1], stage.n, stage.rows, plan.lanes, stage.window,
+            stage.parts, stage.carried, *plan.lookahead.paces[self.stage_count - 1], epilogue,
         ))
-        native.kernel, native.picks, native.buffer = &kernel.native, stage.window, stage.buffer
+        native.kernel, native.picks, native.flat, native.buffer = &kernel.native, stage.window, stage.flat, stage.buffer
         for axis in range(3):
             native.changes[axis] = axis in stage.axes
             native.src_strides[axis], native.dst_strides[axis] = strides[axis], stage.dst_strides[axis]
@@ -174,13 +179,17 @@ cdef class Resampler(Primitive):
     cdef Run memory_of(self, const Call* call, int64_t index, Run* runs) noexcept nogil:
         """Lists what is to be prefetched for a task, between two empty runs, and returns the first."""
         cdef Piece p[3]
-        cdef int64_t plane = self.locate(index, p)
+        cdef int64_t d, h, plane = self.locate(index, p)
         cdef const char* src = call.src + plane * self.src_plane_bytes
         cdef const char* dst = call.binding.dst + plane * self.dst_plane * self.dst_itemsize
         cdef Run* last = runs
         runs[0] = Run(<char*>runs, <char*>runs, runs + 1)
-        if self.fetches_src:
-            last = list_runs(src, p[D].read, p[H].read, p[W].read, self.stages[0].src_strides, last)
+        for d in range(self.depth.clusters(&p[D])):
+            for h in range(self.height.clusters(&p[H])):
+                last = list_runs(
+                    src, self.depth.cluster(&p[D], d), self.height.cluster(&p[H], h), p[W].read,
+                    self.stages[0].src_strides, last,
+                )
         if self.fetches_dst:
             last = list_runs(dst, p[D].written, p[H].written, p[W].written, self.dst_byte_strides, last)
         last[1] = Run(<char*>runs, <char*>runs, last + 1)
@@ -193,7 +202,7 @@ cdef class Resampler(Primitive):
         cdef ResampleArgs args
         cdef const Stage* stage
         cdef int axis, number
-        if self.fetches_src or self.fetches_dst:
+        if self.fetches_src:
             args.ahead = self.memory_of(call, min(index + 1, self.tasks - 1), <Run*>(scratch + self.runs_at))
         cdef int64_t plane = self.locate(index, pieces)
         cdef char* tables = self.depth.supply_table(&pieces[D], scratch + self.buffer_bytes)

@@ -6,7 +6,8 @@ from .._core.native cimport Output
 
 
 cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
-    const int PICKED
+    enum:
+        PICKED, MOST_LANES
 
     struct Tap:
         int64_t offset
@@ -45,8 +46,8 @@ cdef struct Band:  # as in bands.py
 
 
 cdef struct Form:  # as in plan.py
-    int64_t tile, taps, stride, itemsize, weight_bytes, window, lanes, round_bytes, taps_bytes, windows_bytes
-    bint bounded, kept, repeats
+    int64_t tile, taps, stride, itemsize, weight_bytes, window, parts, lanes, round_bytes, taps_bytes, windows_bytes
+    bint bounded, kept, repeats, sparse
 
 
 cdef struct Range:
@@ -68,4 +69,6 @@ cdef class Axis:
     cdef vector[int64_t] starts
 
     cdef Piece piece(self, int64_t tile) noexcept nogil
+    cdef int64_t clusters(self, const Piece* piece) noexcept nogil
+    cdef Range cluster(self, const Piece* piece, int64_t number) noexcept nogil
     cdef char* supply_table(self, Piece* piece, char* scratch) noexcept nogil

@@ -6,7 +6,6 @@ from libc.stdint cimport INT64_MAX, int16_t, int64_t, uint8_t
 from libc.string cimport memmove, memset
 
 cdef enum:
-    MOST_LANES = 32
     ONE = 1 << 15  # as a weight in fixed point
 
 
@@ -130,7 +129,7 @@ cdef struct Lane:
 
 
 cdef inline int64_t next_offset(const Lane* lane) noexcept nogil:
-    return lane.tap.offset + lane.channel if lane.tap != lane.end else INT64_MAX
+    return lane.tap.offset + lane.channel if lane.tap < lane.end else INT64_MAX
 
 
 cdef inline int64_t write_round(const Form* form, Lane* lanes, int64_t start, char* table) noexcept nogil:
@@ -148,7 +147,7 @@ cdef inline int64_t write_round(const Form* form, Lane* lanes, int64_t start, ch
                 (<float*>table)[j], picks[j] = lanes[j].tap.f32, PICKED + place
             else:
                 (<int16_t*>table)[j], picks[j] = lanes[j].tap.fixed[0], PICKED + place
-            lanes[j].tap += 1
+            lanes[j].tap += form.parts
         lowest = min(lowest, next_offset(lanes + j))
     return lowest
 
@@ -174,16 +173,19 @@ cdef char* write_vector(const Form* form, Lane* lanes, int64_t last_start, char*
 cdef char* write_windows(const Band* b, const Form* form, const Piece* piece, Tap* entry, char* table) noexcept nogil:
     cdef Lane lanes[MOST_LANES]
     cdef const Tap* end = entry + piece.written.count * (1 + form.taps)
-    cdef int64_t j, channel = 0, last_start = INT64_MAX
+    cdef int64_t j, vectors = 0, channel = 0, last_start = INT64_MAX
     if form.bounded:
         last_start = (b.reads - piece.read.first) * form.stride - form.window * form.itemsize
-    while entry != end:
+    while entry != end or vectors % form.parts:
         for j in range(form.lanes):
-            lanes[j] = Lane(entry + 1, entry + 1 + entry.offset, channel) if entry != end else Lane(NULL, NULL, 0)
-            channel += form.itemsize
-            if channel == form.stride and entry != end:
+            lanes[j] = Lane(NULL, NULL, 0)
+            if entry == end:
+                continue
+            lanes[j] = Lane(entry + 1 + (j & form.parts - 1), entry + 1 + entry.offset, channel)
+            channel += form.itemsize if (j + 1) & form.parts - 1 == 0 else 0
+            if channel == form.stride:
                 channel, entry = 0, entry + 1 + form.taps
-        table = write_vector(form, lanes, last_start, table)
+        table, vectors = write_vector(form, lanes, last_start, table), vectors + 1
     return table
 
 
@@ -244,6 +246,14 @@ cdef class Axis:
             piece.read = reach(&self.band, first, first + piece.written.count - 1)
         piece.table = NULL
         return piece
+
+    cdef int64_t clusters(self, const Piece* piece) noexcept nogil:
+        """Into how many ranges the cells fall that a piece really reads."""
+        return piece.written.count if self.form.sparse else 1
+
+    cdef Range cluster(self, const Piece* piece, int64_t number) noexcept nogil:
+        cdef int64_t result = piece.written.first + number
+        return reach(&self.band, result, result) if self.form.sparse else piece.read
 
     cdef char* supply_table(self, Piece* piece, char* scratch) noexcept nogil:
         """Returns the end of the scratch memory that it may have used."""

@@ -19,14 +19,14 @@ struct Tap {
     };
 };
 
-// A table of windows has one or more of these for each vector of outputs, each followed by its rounds. A round is a
+// A table of windows has one or more of these for each vector of lanes, each followed by its rounds. A round is a
 // vector of weights, then a byte for each word of a vector: PICKED + the word of the window to take, or 0 for none.
 // A word is a lane, or half a lane of float64.
 struct Window {
     int64_t offset;  // in bytes
     int32_t rounds, last;
 };
-constexpr int PICKED = 128;
+constexpr int PICKED = 128, MOST_LANES = 32;
 
 // A run of memory that is needed soon. The last of a list is its own successor.
 struct Run {
@@ -41,11 +41,13 @@ struct ResampleSpec {
     int64_t src_row_stride, src_pixel_stride;  // in bytes
     int64_t dst_pixel_stride;                  // in elements
     int64_t n;                                 // 0 if each call tells
+    int rows;                                  // at a time; more than one only if they have no table
+    int lanes;                                 // of the vectors in a table of windows
     int window;          // if not 0, a row is one run of n outputs, picked from windows of this many elements
-    int lanes;           // of the vectors in a table of windows
+    int parts;           // so many adjacent lanes of a table of windows share the taps of an output; a power of two
     int carried;         // if not 0, so many vectors of a pixel at a time go along the row, keeping the sums over r
     int pace;            // bytes of ResampleArgs::ahead to prefetch at each tile of sums, or at each window
-    bool paced_by_taps;  // or rather at each of the outer taps, or at each round
+    bool paced_by_taps;  // or rather at each of the tile's outer taps
     EpilogueDesc epilogue;
 };
 

@@ -83,7 +83,7 @@ void blend_pixel(const ResampleArgs& args, const ResampleSpec& s, int64_t row, i
     }
 }
 
-// Sums one vector of outputs, and returns the next one's place in the table.
+// Sums one vector of lanes, and returns the next one's place in the table.
 template <class Sum>
 const char* pick_vector(const ResampleSpec& s, const char* line, const char* table, Sum* sums) {
     constexpr int WORDS = sizeof(Sum) == 8 ? 2 : 1;
@@ -112,8 +112,13 @@ void pick_row(const ResampleArgs& args, const ResampleSpec& s, int64_t row) {
         const int n = run_length(column, args.n);
         Lanes sums;
         std::fill_n(sums.as<Sum>(), RUN, 0);
-        for (int j = 0; j < n; j += s.lanes)
-            table = pick_vector(s, args.src + row * s.src_row_stride, table, sums.as<Sum>() + j);
+        for (int j = 0; j < n; j += s.lanes) {
+            for (int part = 0; part < s.parts; ++part) {
+                Sum lanes[MOST_LANES] = {}, *to = sums.as<Sum>() + j + part * s.lanes / s.parts;
+                table = pick_vector(s, args.src + row * s.src_row_stride, table, s.parts == 1 ? to : lanes);
+                for (int i = 0; s.parts > 1 && i < s.lanes; ++i) to[i / s.parts] = to[i / s.parts] + lanes[i];
+            }
+        }
         end<Sum>(s, args.output, row, column, sums, n);
     }
 }

@@ -10,7 +10,11 @@ FixedVec::FixedVec(Generator& g, bool)
       words(g, false),
       evex(g.isa >= AVX512),
       staged(g.local(32)),
-      tail_count(g.variable()) {}
+      tail_count(g.variable()) {
+    if (!evex) return;
+    for (const uint32_t value : {1 << FRACTION_BITS, 1, 1 << (15 - FRACTION_BITS)})
+        words.move(rounding.emplace_back(g.reg()), every(value));
+}
 
 void FixedVec::set_tail(int count) {
     if (!evex) return g.mov(tail_count, count);
@@ -54,14 +58,14 @@ void FixedVec::load(const Reg& to, const RegExp& from, Type type, bool, bool tai
 void FixedVec::round(const Reg& r) {
     const Generator::Scope scope(g);
     if (evex) {
-        g.vptestnmw(g.k2, r, every(1 << FRACTION_BITS));
-        g.vpsubw(r | g.k2, r, every(1));
-    } else {
-        const Reg even = g.reg();
-        g.vpsrlw(even, r, FRACTION_BITS);
-        g.vpandn(even, even, every(1));
-        g.vpsubw(r, r, even);
+        g.vptestnmw(g.k2, r, rounding[0]);
+        g.vpsubw(r | g.k2, r, rounding[1]);
+        return mul(r, r, rounding[2]);
     }
+    const Reg even = g.reg();
+    g.vpsrlw(even, r, FRACTION_BITS);
+    g.vpandn(even, even, every(1));
+    g.vpsubw(r, r, even);
     mul(r, r, every(1 << (15 - FRACTION_BITS)));
 }
 

@@ -45,6 +45,7 @@ class FixedVec {
     const bool evex;
     const RegExp staged;  // AVX2 has no masks for these lanes, so a tail passes through the stack
     const Address tail_count;
+    std::vector<Reg> rounding;  // its constants, where there are registers to spare
 };
 
 }  // namespace dnnlx

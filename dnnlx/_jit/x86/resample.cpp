@@ -24,7 +24,7 @@ class ResampleGenerator : public Generator {
           integer(s.epilogue.sum_type == S32),
           size(size_of(s.src_type)) {
         mov(row, 0);
-        for_row_tiles(0, arg(offsetof(ResampleArgs, rows)), rows_at_once(), [&](int rows) {
+        for_row_tiles(0, arg(offsetof(ResampleArgs, rows)), s.rows, [&](int rows) {
             s.window ? pick_rows(rows) : s.carried ? carry_row() : blend_rows(rows);
             s.row_taps ? advance(row_taps, entry_bytes(s.row_taps)) : advance(src, rows * s.src_row_stride);
             add(row, rows);
@@ -39,19 +39,13 @@ class ResampleGenerator : public Generator {
 
     static int64_t entry_bytes(int64_t taps) { return (1 + taps) * sizeof(Tap); }
 
-    // Rows that have no table of their own share the reading of the pixels' table.
-    int rows_at_once() const {
-        if (s.window) return isa >= AVX512 ? 6 : 4;
-        return s.row_taps || !s.n || s.n > 2 * vec.lanes ? 1 : 4;
-    }
-
     // Prefetches a little at every step, so that memory is busy during all the passes and not just the outer ones.
     void look_ahead() {
         if (!s.pace) return;
         const Scope scope(*this);
         const size_t ahead = offsetof(ResampleArgs, ahead);
         const Gpr at = fetch(arg(ahead + offsetof(Run, start)));
-        for (int byte = 0; byte < s.pace; byte += 64) prefetcht1(ptr[at + byte]);
+        for (int byte = 0; byte < s.pace; byte += 64) prefetcht0(ptr[at + byte]);
         add(at, s.pace);
         Label within;
         cmp(at, arg(ahead + offsetof(Run, end)));
@@ -213,13 +207,11 @@ class ResampleGenerator : public Generator {
         repeat(pixels, [&] {
             look_ahead();
             const Tile sums = zeros(1, taps[0].sums.vectors, taps[0].sums.tail);
-            int t = 0;
-            for_taps(pixel, s.pixel_taps, [&](const RegExp& tap) {
+            for_taps(pixel, s.pixel_taps, [&](const RegExp& tap, int t) {
                 renew(taps, t, tap);
                 const Reg b = reg();
                 vec.broadcast_bits(b, tap + offsetof(Tap, f32));
-                for (int v = 0; v < sums.vectors; ++v) vec.dot(product(), sums(0, v), b, taps[t].sums(0, v));
-                ++t;
+                for (int v = 0; v < sums.vectors; ++v) add_product(sums(0, v), b, taps[t].sums(0, v), t == 0);
             });
             store(sums);
             advance(pixel, entry_bytes(s.pixel_taps));
@@ -249,24 +241,25 @@ class ResampleGenerator : public Generator {
         add(offset, src);
         lea(offset, ptr[offset + column * size]);
         const Reg a = reg();
-        for_taps(row_taps, s.row_taps, [&](const RegExp& row_tap) {
+        for_taps(row_taps, s.row_taps, [&](const RegExp& row_tap, int r) {
             mov(spare, ptr[row_tap]);
             vec.broadcast_bits(a, row_tap + offsetof(Tap, f32));
-            accumulate(sums, offset + spare, a);
+            accumulate(sums, offset + spare, a, r == 0);
         });
         L(done);
     }
 
-    // Emits `body(tap)` for the taps of the table entry at `entry`; absent ones are jumped over.
-    void for_taps(const Gpr& entry, int64_t most, const std::function<void(const RegExp&)>& body) {
+    // Emits `body(tap, its number or -1 in a loop)` for the taps of the table entry at `entry`, jumping over absent
+    // ones.
+    void for_taps(const Gpr& entry, int64_t most, const std::function<void(const RegExp&, int)>& body) {
         const Scope scope(*this);
-        if (!s.weighted) return body(entry + sizeof(Tap));
+        if (!s.weighted) return body(entry + sizeof(Tap), 0);
         const Gpr count = fetch(qword[entry]);
         if (most > MOST_UNROLLED) {
             const Gpr tap = fetch(entry);
             return repeat(count, [&] {
                 add(tap, sizeof(Tap));
-                body(tap);
+                body(tap, -1);
             });
         }
         Label done;
@@ -274,7 +267,7 @@ class ResampleGenerator : public Generator {
             const Scope inner(*this);
             cmp(count, t);
             jle(done);
-            body(entry + (1 + t) * sizeof(Tap));
+            body(entry + (1 + t) * sizeof(Tap), t);
         }
         L(done);
     }
@@ -290,30 +283,30 @@ class ResampleGenerator : public Generator {
         const Scope scope(*this);
         const Gpr line = gpr();
         const Reg a = reg(), b = reg();
-        const auto over_pixels = [&] {
-            if (!s.pixel_taps) return accumulate(sums, line + pixel, a);
-            for_taps(pixel, s.pixel_taps, [&](const RegExp& tap) {
+        const auto over_pixels = [&](bool first) {
+            if (!s.pixel_taps) return accumulate(sums, line + pixel, a, first);
+            for_taps(pixel, s.pixel_taps, [&](const RegExp& tap, int t) {
                 if (s.paced_by_taps && !s.row_taps) look_ahead();
                 mov(spare, ptr[tap]);
                 if (s.weighted) vec.broadcast_bits(b, tap + offsetof(Tap, f32));
                 if (s.weighted && s.row_taps) vec.mul(b, b, a);
-                accumulate(sums, line + spare, b);
+                accumulate(sums, line + spare, b, first && t == 0);
             });
         };
         if (!s.row_taps) {
             lea(line, ptr[src + column * size]);
-            return over_pixels();
+            return over_pixels(true);
         }
-        for_taps(row_taps, s.row_taps, [&](const RegExp& tap) {
+        for_taps(row_taps, s.row_taps, [&](const RegExp& tap, int r) {
             if (s.paced_by_taps) look_ahead();
             lea(line, ptr[src + column * size]);
             add(line, ptr[tap]);
             if (s.weighted) vec.broadcast_bits(a, tap + offsetof(Tap, f32));
-            over_pixels();
+            over_pixels(r == 0);
         });
     }
 
-    void accumulate(const Tile& sums, const RegExp& from, const Reg& weight) {
+    void accumulate(const Tile& sums, const RegExp& from, const Reg& weight, bool first) {
         const Scope scope(*this);
         const Reg value = reg();
         for (int m = 0; m < sums.rows; ++m) {
@@ -322,10 +315,10 @@ class ResampleGenerator : public Generator {
                 if (!s.weighted) {
                     vec.load(sums(m, v), at, s.src_type, integer, sums.is_tail(v));
                 } else if (s.src_type == s.epilogue.sum_type && !sums.is_tail(v)) {
-                    vec.dot(product(), sums(m, v), weight, ptr[at]);
+                    add_product(sums(m, v), weight, ptr[at], first);
                 } else {
                     vec.load(value, at, s.src_type, false, sums.is_tail(v));
-                    vec.dot(product(), sums(m, v), weight, value);
+                    add_product(sums(m, v), weight, value, first);
                 }
             }
         }
@@ -337,13 +330,44 @@ class ResampleGenerator : public Generator {
         xor_(position, position);
         xor_(column, column);
         for_columns(arg(offsetof(ResampleArgs, n)), vec.lanes, [&](int vectors, bool tail) {
-            const Tile sums = zeros(rows, vectors, tail);
-            const Label next = L();
-            if (!s.paced_by_taps) look_ahead();
-            pick_from_window(sums);
-            jz(next);
+            const Tile sums{rows, vectors, tail, vec.take(rows)};
+            pick_parts(sums, s.parts);
             store(sums);
         });
+    }
+
+    // Each lane of `sums` becomes the total of `parts` adjacent lanes, out of the table's next `parts` vectors.
+    void pick_parts(const Tile& sums, int parts) {
+        const Scope scope(*this);
+        if (parts == 1) {
+            for (const Reg& r : sums.regs) vec.zero(r);
+            const Label next = L();
+            look_ahead();
+            pick_from_window(sums);
+            return jz(next);
+        }
+        pick_parts(sums, parts / 2);
+        const Tile high{sums.rows, 1, false, vec.take(sums.rows)};
+        pick_parts(high, parts / 2);
+        for (int m = 0; m < sums.rows; ++m) add_neighbours(sums(m, 0), high(m, 0));
+    }
+
+    // low[i] = x[2 * i] + x[2 * i + 1], where x is `low` followed by `high`. For floats.
+    void add_neighbours(const Reg& low, const Reg& high) {
+        if (isa < AVX512) {
+            vec.wide ? vhaddpd(low, low, high) : vhaddps(low, low, high);
+            return vpermpd(low, low, 0xd8);
+        }
+        const Scope scope(*this);
+        const Reg even = reg(), odd = reg();
+        const uint32_t words = vec.wide ? 2 : 1;
+        for (const Reg& r : {even, odd}) {
+            std::vector<uint32_t> sources(16);
+            for (uint32_t i = 0; i < 16; ++i) sources[i] = 2 * i - i % words + (r == odd) * words;
+            vmovups(r, constant(sources));
+            vpermi2ps(r, low, high);
+        }
+        vec.wide ? vaddpd(low, even, odd) : vaddps(low, even, odd);
     }
 
     // sums += weights * window[picks], for each round. Sets the zero flag unless the window is the last.
@@ -361,20 +385,22 @@ class ResampleGenerator : public Generator {
         mov(last.cvt32(), ptr[pixel + offsetof(Window, last)]);
         add(pixel, sizeof(Window));
         repeat(rounds, [&] {
-            if (s.paced_by_taps) look_ahead();
             const Vec::Picks picks = vec.take_picks(pixel + vector_bytes);
             const Reg weights = reg(), value = reg();
             if (s.weighted) vec.load_bits(weights, pixel);
             for (int m = 0; m < sums.rows; ++m) {
                 vec.pick(value, windows[m], picks);
-                s.weighted ? vec.dot(product(), sums(m, 0), weights, value) : vorps(sums(m, 0), sums(m, 0), value);
+                s.weighted ? add_product(sums(m, 0), weights, value, false) : vorps(sums(m, 0), sums(m, 0), value);
             }
             add(pixel, vector_bytes + vector_bytes / (FIXED ? 2 : 4));
         });
         test(last, last);
     }
 
-    Dot product() const { return vec.wide ? DOT_F64 : DOT_F32; }
+    // Fixed point has no fused instruction, so it gains from leaving out the first addition.
+    void add_product(const Reg& sum, const Reg& weight, const Vec::Source& value, bool first) {
+        FIXED&& first ? vec.mul(sum, weight, value) : vec.dot(vec.wide ? DOT_F64 : DOT_F32, sum, weight, value);
+    }
 
     const ResampleSpec& s;
     Vectors vec;
