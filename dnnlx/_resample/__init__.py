@@ -6,12 +6,13 @@ each tile, one to three passes apply the matrices, through buffers that stay in 
     desc.py         checks the arguments
     bands.py        describes the matrix of an axis in integers
     problem.py      reduces every layout to planes of (depth, height, width) pixels
+    geometry.py     gives the shapes of a tile from pass to pass, and the sizes of buffers and tables
     costs.py        estimates the cycles of a tile
     plan.py         chooses the order of the passes and the tile, and lays out their memory
     tables.pyx      writes the part of a matrix that a tile needs, in the forms that the kernel reads
     primitives.pyx  runs the passes; the primitives and the functions
 
 One kernel serves every pass. It blends whole vectors, along one axis or two at once; or, where a pixel is narrower
-than a vector, it picks each lane's taps out of a window held in registers. Absent taps are skipped, so that
-NaN does not spread.
+than a vector, it picks each lane's taps out of a window held in registers; several lanes share the taps of a
+long filter. Absent taps are skipped, so that NaN does not spread.
 """

@@ -3,19 +3,9 @@
 import math
 from typing import NamedTuple
 
-from .._core.cpu import Machine
-from .._core.dtypes import F64, S16, DType
-from .._core.panels import ceil_div, round_up
-from .problem import Problem
-
-D, H, W = range(3)
-Extents = tuple[int, ...]
-
-LINE = 64  # bytes
-TAP_BYTES = WINDOW_BYTES = 16
-MOST_KEPT_BYTES = 8 << 20  # of one axis's tables
-LAST_CACHE_BYTES = 32 << 20
-SHORTEST_UNALIGNED_STREAM = 32 * LINE  # its ends go through the cache, and wait for their lines
+from .._core.dtypes import DType
+from .._core.panels import ceil_div
+from .geometry import LINE, D, Extents, Geometry, H, Pass, Route, W
 
 CALL_CYCLES = 25
 TASK_CYCLES = 150
@@ -31,100 +21,11 @@ class Memory(NamedTuple):
     run: float
 
 
-L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(0.9, 1.5, 0), Memory(1.6, 2.3, 50), Memory(6.5, 6.5, 200)
+L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(1.4, 1.2, 0), Memory(1.6, 2.3, 12), Memory(6.5, 6.5, 200)
 STREAMED = MAIN._replace(write=4.5, run=60)
 
 
-class Pass(NamedTuple):
-    axes: tuple[int, ...]  # none for a copy
-    window: int = 0  # in elements, if lanes are picked
-    parts: int = 1  # lanes that share the taps of one result
-    carried: int = 0  # in vectors, if the sums over the height stay in registers along the width
-
-
-Route = tuple[Pass, ...]
-
-
-class Costs:
-    def __init__(self, problem: Problem, machine: Machine) -> None:
-        self.p, self.machine = problem, machine
-        self.lanes = machine.vector_bytes // problem.sum_type.itemsize
-        self.round_bytes = machine.vector_bytes + self.lanes * (2 if problem.sum_type == F64 else 1)
-        self.source = tuple(band.reads for band in problem.bands)
-        self.whole = tuple(band.writes for band in problem.bands)
-        self.taps = tuple(band.mean_taps for band in problem.bands)
-        src_bytes = problem.planes * self.nbytes(self.source, problem.src_type)
-        dst_bytes = problem.planes * self.nbytes(self.whole, problem.dst_type)
-        self.far = src_bytes + dst_bytes > LAST_CACHE_BYTES
-        self.streams = dst_bytes > LAST_CACHE_BYTES / 2 and src_bytes + dst_bytes > 1.5 * LAST_CACHE_BYTES
-
-    def nbytes(self, extents: Extents, dtype: DType) -> int:
-        return math.prod(extents) * self.p.channels * dtype.itemsize
-
-    def extents(self, route: Route, tile: Extents) -> list[Extents]:
-        """Of a tile, before each pass and after the last."""
-        sizes = [tuple(b.reads if t == b.writes else b.span(t) for b, t in zip(self.p.bands, tile, strict=True))]
-        for step in route:
-            sizes.append(tuple(tile[axis] if axis in step.axes else sizes[-1][axis] for axis in (D, H, W)))
-        return sizes
-
-    def is_flat(self, step: Pass, extents: Extents) -> bool:
-        """Whether a pass takes adjacent rows as one run. `extents` are those before it or after it."""
-        whole_rows = extents[W] in (self.source[W], self.whole[W])
-        return whole_rows and step.axes in ((), (D,)) and self.p.period == 1
-
-    def row_length(self, extents: Extents) -> int:
-        """Of a buffer, at most."""
-        return round_up(extents[W] * self.p.channels, self.lanes)
-
-    def buffer_bytes(self, extents: Extents) -> int:
-        return extents[D] * extents[H] * self.row_length(extents) * self.p.sum_type.itemsize
-
-    def share(self, step: Pass, axis: int) -> float:
-        """Of the cells along an axis, those that a pass reads."""
-        skips = axis in step.axes and axis != W and self.taps[axis] * self.whole[axis] < 0.9 * self.source[axis]
-        return self.taps[axis] * self.whole[axis] / self.source[axis] if skips else 1
-
-    def windows(self, step: Pass) -> tuple[int, int]:
-        """The most windows for one vector of results, and the most rounds in one window."""
-        band, channels, results = self.p.bands[W], self.p.channels, self.lanes // step.parts
-        pixels = ceil_div(results - math.gcd(results, channels), channels) + 1
-        count = min(ceil_div(band.span(pixels) * channels, step.window), results * band.most_taps)
-        split_taps = self.p.sum_type == S16
-        rounds = min(band.most_taps, ceil_div(step.window, channels) + split_taps)
-        return step.parts * count, ceil_div(rounds, step.parts)
-
-    def table_bytes(self, axis: int, tile: int, step: Pass) -> tuple[int, int]:
-        """Of one tile's taps, and at most of its windows."""
-        taps_bytes = tile * (1 + self.p.bands[axis].most_taps) * TAP_BYTES
-        if not step.window:
-            return taps_bytes, 0
-        windows, rounds = self.windows(step)
-        vectors = ceil_div(tile * self.p.channels, self.lanes)
-        return taps_bytes, round_up(vectors * windows * (WINDOW_BYTES + rounds * self.round_bytes), TAP_BYTES)
-
-    def keeps(self, axis: int, tile: int, step: Pass) -> bool:
-        """Whether the primitive keeps the tables of an axis."""
-        band = self.p.bands[axis]
-        tiles = ceil_div(band.writes, tile)
-        distinct = min(tiles, 5) if tile % band.period == 0 else tiles
-        return distinct * self.table_bytes(axis, tile, step)[bool(step.window)] <= MOST_KEPT_BYTES
-
-    def runs(self, step: Pass, after: Extents) -> tuple[int, int]:
-        """How many runs of adjacent results a pass writes, and their length."""
-        d, h, w = after
-        if self.is_flat(step, after):
-            sheets = d if step.axes or h not in (self.source[H], self.whole[H]) else 1
-            return sheets, d * h * w * self.p.channels // sheets
-        return (d * h * w, self.p.channels) if W in step.axes and not step.window else (d * h, w * self.p.channels)
-
-    def rows_at_once(self, step: Pass) -> int:
-        """Rows that have no table of their own share the reading of the width's."""
-        if step.window:
-            registers = step.parts.bit_length() + step.window // self.lanes
-            return min((self.machine.registers - 4) // registers, 6 if self.machine.has("avx512") else 4)
-        return 4 if step.axes == (W,) and self.p.channels <= 2 * self.lanes else 1
-
+class Costs(Geometry):
     def steps(self, step: Pass, after: Extents) -> float:
         """How often the kernel's outer loop runs: once for each tile of sums, or for each window."""
         runs, n = self.runs(step, after)
@@ -142,7 +43,7 @@ class Costs:
         if step.window:
             windows, rounds = self.windows(step)
             rounds = min(windows * rounds, round(self.lanes * self.taps[W]) + step.parts)
-            picks = (windows + 0.4 * rounds) * step.window / self.lanes + step.parts - 1
+            picks = (windows + 0.4 * rounds) * (1.6 if step.window > self.lanes else 1) + step.parts - 1
             return vectors * (picks + store) + steps * (1 + 1.4 * rounds / windows) + tails
         load += 0.6 if n % self.lanes and W in step.axes else 0  # vectors straddle lines
         if self.machine.isa == "portable" and len(step.axes) > 1:  # it carries nothing, and converts at every tap
@@ -153,18 +54,10 @@ class Costs:
         taps = math.prod(self.taps[axis] for axis in step.axes)
         return vectors * (taps * load + store) + steps * (1.5 + taps) + tails
 
-    def can_stream(self, step: Pass, tile: Extents) -> bool:
-        """Whether the last pass writes whole aligned vectors of the result."""
-        size, sums = self.p.dst_type.itemsize, self.p.sum_type
-        run = self.runs(step, tile if self.is_flat(step, tile) else self.whole)[1] * size
-        if size != sums.itemsize and (step.window or sums == F64):
-            return False
-        return self.streams and (run % LINE == 0 or (W not in step.axes and run >= SHORTEST_UNALIGNED_STREAM))
-
     def run_count(self, extents: Extents, whole: Extents, step: Pass, skips: bool = False) -> float:
         d, h, w = extents
         pieces = ceil_div(self.p.channels, step.carried * self.lanes) if step.carried else 1
-        short_pieces = d * h * w * pieces / 100 if pieces > 1 else 0
+        short_pieces = d * h * w * pieces / 25 if pieces > 1 else 0
         return short_pieces + (d * h if w < whole[W] or skips else d if h < whole[H] else 1)
 
     def rereading(self, step: Pass, before: Extents, after: Extents, dtype: DType) -> float:
@@ -172,7 +65,7 @@ class Costs:
         taps = math.prod(self.taps[axis] for axis in step.axes if axis != W)
         row, written = self.nbytes(before[W:], dtype), self.nbytes(after[W:], dtype)
         fetched = taps * after[D] * after[H]
-        if taps * row + written <= 0.7 * self.machine.l1_bytes:
+        if taps * row + written <= self.machine.l1_bytes:
             fetched = (self.taps[D] if D in step.axes else 1) * after[D] * before[H]
         return max(fetched - before[D] * before[H], 0) * row / LINE * L2.read
 
@@ -202,12 +95,12 @@ class Costs:
         return sum(max(pair) + 0.45 * min(pair) for pair in pairs)
 
     def job(self, route: Route, tile: Extents) -> float:
-        sizes = self.extents(route, tile)
+        route, sizes = self.flattened(route, tile), self.extents(route, tile)
         buffer_bytes = sum(map(self.buffer_bytes, sizes[1:-1]))
         task = TASK_CYCLES + self.passes(route, sizes, L1 if buffer_bytes <= self.machine.l1_bytes / 2 else L2)
         written = 0 if self.can_stream(route[-1], tile) else self.nbytes(tile, self.p.dst_type)
         held = buffer_bytes + 2 * self.far * (self.nbytes(sizes[0], self.p.src_type) + written)  # with the next tile
-        task *= 1 + 0.15 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)
+        task *= 1 + 0.08 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)
         for step, after in zip(route, sizes[1:], strict=True):
             task += CALL_CYCLES * (after[D] if W in step.axes and tile[H] < self.whole[H] else 1)
             for axis in step.axes:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from .._core.cpu import Machine
 from .._core.dtypes import S16, DType
 from .._core.panels import ceil_div, round_up
-from .costs import L2, LINE, SHORTEST_UNALIGNED_STREAM, Costs, D, Extents, H, Pass, Route, W
+from .costs import L2, Costs
+from .geometry import LINE, SHORTEST_UNALIGNED_STREAM, D, Extents, H, Pass, Route, W
 from .problem import Problem
 
 ROUTES_TILED = 4  # of those that are cheapest without tiles
@@ -43,8 +44,8 @@ class Stage(NamedTuple):
     window: int
     parts: int
     carried: int
-    rows: int  # at a time
     flat: bool
+    rows: int  # at a time
     src_type: DType
     src_strides: Extents
     dst_strides: Extents
@@ -111,10 +112,7 @@ class Planner:
                 for route in product(*map(self.ways, order)):
                     # A window must not reach beyond the source, so a shorter row is copied to a buffer first.
                     short = route[0].window > self.p.bands[W].reads * self.p.channels
-                    route = (Pass(()), *route) if short else route
-                    yield route
-                    if self.costs.streams and not self.costs.can_stream(route[-1], self.whole):
-                        yield (*route, Pass(()))
+                    yield (Pass(()), *route) if short else route
 
     def halved(self, tile: Extents, axis: int) -> Extents:
         """Whole periods let tiles share a table, and whole lines keep the rows of buffers aligned."""
@@ -124,20 +122,29 @@ class Planner:
         unit = next((unit for unit in units if 2 * unit <= half or unit == half), 1)
         return (*tile[:axis], round_up(half, unit), *tile[axis + 1 :])
 
-    def best_tile(self, route: Route) -> tuple[float, Extents]:
+    def descend(self, route: Route, tile: Extents, axes: tuple[int, ...]) -> tuple[float, Extents]:
         """Halves the axis that costs least, for as long as that may pay, and takes the best on the way."""
-        tile = self.whole
         seen = [(self.costs.job(route, tile), tile)]
-        while smaller := [self.halved(tile, axis) for axis in (D, H, W) if tile[axis] > 1]:
+        while smaller := [self.halved(tile, axis) for axis in axes if tile[axis] > 1]:
             seen.append(min((self.costs.job(route, candidate), candidate) for candidate in smaller))
             cycles, tile = seen[-1]
             if cycles > 1.3 * min(seen)[0]:
                 break
         return min(seen)
 
+    def best_tile(self, route: Route) -> tuple[float, Extents]:
+        """Narrow tiles pay only once their rows stay in L1, which a descent would stop short of."""
+        best = self.descend(route, self.whole, (D, H, W))
+        narrow: Extents = (best[1][D], self.whole[H], best[1][W])
+        while narrow[W] > 1 and self.costs.nbytes(narrow[W:], self.p.sum_type) > self.machine.l1_bytes / 3:
+            narrow = self.halved(narrow, W)
+        return best if narrow[W] == best[1][W] else min(best, self.descend(route, narrow, (H, W)))
+
+    def untiled_cycles(self, route: Route) -> float:
+        return self.costs.passes(self.costs.flattened(route, self.whole), self.costs.extents(route, self.whole), L2)
+
     def choose(self) -> tuple[float, Extents, Route]:
-        costs = self.costs
-        routes = sorted(self.routes(), key=lambda route: costs.passes(route, costs.extents(route, self.whole), L2))
+        routes = sorted(self.routes(), key=self.untiled_cycles)
         return min((*self.best_tile(route), route) for route in routes[:ROUTES_TILED])
 
     def form(self, axis: int, tile: int, route: Route, stages: list[Stage]) -> Form:
@@ -184,9 +191,9 @@ class Planner:
     def plan(self) -> Plan:
         p, costs = self.p, self.costs
         cycles, tile, route = self.choose()
-        sizes = costs.extents(route, tile)
+        route, sizes = costs.flattened(route, tile), costs.extents(route, tile)
         whole_rows = tile[W] == self.whole[W]
-        flat = [whole_rows and costs.is_flat(step, tile) for step in route]
+        flat = [step.flat for step in route]
         blocks = [
             (extents[H], extents[W] * p.channels if any(flat[number - 1 : number + 1]) else costs.row_length(extents))
             for number, extents in enumerate(sizes)
@@ -200,12 +207,10 @@ class Planner:
             streams = last and costs.can_stream(step, tile)
             n = costs.runs(step, after)[1]
             aligns = streams and n * p.dst_type.itemsize >= SHORTEST_UNALIGNED_STREAM
-            if step.window or flat[number] or (W not in step.axes and (aligns or not whole_rows)):
+            if step.window or step.flat or (W not in step.axes and (aligns or not whole_rows)):
                 n = 0
             rows = costs.rows_at_once(step)
-            stages.append(
-                Stage(*step, rows, flat[number], src_type, strides[number], strides[number + 1], end, n, streams)
-            )
+            stages.append(Stage(*step, rows, src_type, strides[number], strides[number + 1], end, n, streams))
             if not last:
                 end += round_up(costs.buffer_bytes(after), LINE) + 2 * LINE  # a window may reach beyond the last row
         forms = tuple(self.form(axis, tile[axis], route, stages) for axis in (D, H, W))

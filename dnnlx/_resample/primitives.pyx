@@ -25,7 +25,7 @@ cnp.import_array()
 
 cdef enum:
     D, H, W
-    MOST_STAGES = 5
+    MOST_STAGES = 4
 
 
 cdef struct Stage:

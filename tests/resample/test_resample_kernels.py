@@ -6,8 +6,8 @@ from helpers import assert_same, full_range, guarded, poisoned
 
 import dnnlx
 from dnnlx import post, reference
-from dnnlx._core.dtypes import BF16, F32, NATIVE, U8
-from dnnlx._resample import costs, plan
+from dnnlx._core.dtypes import BF16, F32, NATIVE, S16, U8
+from dnnlx._resample import geometry, plan
 
 OPTIONS = [{"mode": "nearest"}] + [
     {"mode": mode, "align_corners": align, "antialias": antialias}
@@ -48,11 +48,16 @@ def any_plan(monkeypatch):
 
     def choose(planner):
         tile = tuple(int(rng.integers(1, whole + 1)) if rng.random() < 0.5 else whole for whole in planner.whole)
-        monkeypatch.setattr(costs, "MOST_KEPT_BYTES", pick(rng, (0, 1 << 20, 1 << 20)))
+        monkeypatch.setattr(geometry, "MOST_KEPT_BYTES", pick(rng, (0, 1 << 20, 1 << 20)))
         planner.costs.far = planner.costs.streams = rng.random() < 0.4
         return 1e5, tile, pick(rng, list(planner.routes()))
 
+    def best_parts(planner, window):
+        most = 1 if planner.p.sum_type == S16 or not planner.p.weighted else planner.costs.lanes
+        return geometry.Pass((geometry.W,), window, min(pick(rng, (1, 1, 2, 4, 8, 16)), most))
+
     monkeypatch.setattr(plan.Planner, "choose", choose)
+    monkeypatch.setattr(plan.Planner, "best_parts", best_parts)
 
 
 def check_random_problems(seed, count):
@@ -145,7 +150,7 @@ def test_doubling_and_halving_are_exact_at_ties(any_isa, dtype):
 
 @pytest.mark.parametrize("dtype", [F32, BF16, U8])
 def test_streamed_results_at_any_alignment(isa, monkeypatch, dtype):
-    monkeypatch.setattr(costs, "LAST_CACHE_BYTES", 0)
+    monkeypatch.setattr(geometry, "LAST_CACHE_BYTES", 0)
     x = data(np.random.default_rng(13), (3, 900), dtype)
     for start, width in ((0, 2112), (1, 2112), (7, 2101)):
         memory = poisoned(start + 8 * width + 64, dtype, "start")

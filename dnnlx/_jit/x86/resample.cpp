@@ -1,9 +1,8 @@
 #include "dnnlx/resample.hpp"
 
-#include <algorithm>
-
 #include "epilogue.hpp"
 #include "fixed_vec.hpp"
+#include "windows.hpp"
 
 namespace dnnlx {
 namespace {
@@ -66,16 +65,22 @@ class ResampleGenerator : public Generator {
         xor_(position, position);
         repeat(pixels, [&] {
             xor_(column, column);
-            s.n ? blend_pixel(rows) : blend_run();
+            s.n ? across_pixel(MOST_SUMS, [&](int columns) { blend(zeros(rows, columns)); }) : blend_run();
             advance(pixel, s.pixel_taps ? entry_bytes(s.pixel_taps) : s.src_pixel_stride);
             advance(position, s.dst_pixel_stride);
         });
     }
 
-    void blend_pixel(int rows) {
-        const int widest = MOST_SUMS * vec.lanes;
-        repeat(s.n / widest, [&] { blend_tile(rows, widest); });
-        if (s.n % widest) blend_tile(rows, static_cast<int>(s.n % widest));
+    // Emits `body(columns)` for tiles across a pixel, none wider than `vectors`.
+    void across_pixel(int vectors, const std::function<void(int)>& body) {
+        const int widest = vectors * vec.lanes;
+        const auto tile = [&](int columns) {
+            const Scope scope(*this);
+            body(columns);
+            add(column, columns);
+        };
+        repeat(s.n / widest, [&] { tile(widest); });
+        if (s.n % widest) tile(static_cast<int>(s.n % widest));
     }
 
     // A run whose length the call tells. One that is streamed first goes up to the start of a line.
@@ -123,12 +128,6 @@ class ResampleGenerator : public Generator {
         body(1, true);
         mov(column, end);
         L(done);
-    }
-
-    void blend_tile(int rows, int columns) {
-        const Scope scope(*this);
-        blend(zeros(rows, columns));
-        add(column, columns);
     }
 
     // Into `spare`.
@@ -187,15 +186,12 @@ class ResampleGenerator : public Generator {
     }
 
     void carry_row() {
-        const int widest = s.carried * vec.lanes;
         xor_(column, column);
-        repeat(s.n / widest, [&] { carry_along_row(widest); });
-        if (s.n % widest) carry_along_row(static_cast<int>(s.n % widest));
+        across_pixel(s.carried, [&](int columns) { carry_along_row(columns); });
     }
 
     // Neighbouring pixels share taps, so the sums over r of the latest taps stay in registers.
     void carry_along_row(int columns) {
-        const Scope scope(*this);
         std::vector<Carried> taps;
         for (int t = 0; t < s.pixel_taps; ++t) {
             taps.push_back({zeros(1, columns), variable()});
@@ -217,7 +213,6 @@ class ResampleGenerator : public Generator {
             advance(pixel, entry_bytes(s.pixel_taps));
             advance(position, s.dst_pixel_stride);
         });
-        add(column, columns);
     }
 
     // Makes taps[t] the sum over r for `tap`: it may be so already, or a later one may, or else it is computed.
@@ -331,70 +326,9 @@ class ResampleGenerator : public Generator {
         xor_(column, column);
         for_columns(arg(offsetof(ResampleArgs, n)), vec.lanes, [&](int vectors, bool tail) {
             const Tile sums{rows, vectors, tail, vec.take(rows)};
-            pick_parts(sums, s.parts);
+            Windows<Vectors>{*this, vec, s, src, pixel, [&] { look_ahead(); }}.sum(sums.regs, s.parts);
             store(sums);
         });
-    }
-
-    // Each lane of `sums` becomes the total of `parts` adjacent lanes, out of the table's next `parts` vectors.
-    void pick_parts(const Tile& sums, int parts) {
-        const Scope scope(*this);
-        if (parts == 1) {
-            for (const Reg& r : sums.regs) vec.zero(r);
-            const Label next = L();
-            look_ahead();
-            pick_from_window(sums);
-            return jz(next);
-        }
-        pick_parts(sums, parts / 2);
-        const Tile high{sums.rows, 1, false, vec.take(sums.rows)};
-        pick_parts(high, parts / 2);
-        for (int m = 0; m < sums.rows; ++m) add_neighbours(sums(m, 0), high(m, 0));
-    }
-
-    // low[i] = x[2 * i] + x[2 * i + 1], where x is `low` followed by `high`. For floats.
-    void add_neighbours(const Reg& low, const Reg& high) {
-        if (isa < AVX512) {
-            vec.wide ? vhaddpd(low, low, high) : vhaddps(low, low, high);
-            return vpermpd(low, low, 0xd8);
-        }
-        const Scope scope(*this);
-        const Reg even = reg(), odd = reg();
-        const uint32_t words = vec.wide ? 2 : 1;
-        for (const Reg& r : {even, odd}) {
-            std::vector<uint32_t> sources(16);
-            for (uint32_t i = 0; i < 16; ++i) sources[i] = 2 * i - i % words + (r == odd) * words;
-            vmovups(r, constant(sources));
-            vpermi2ps(r, low, high);
-        }
-        vec.wide ? vaddpd(low, even, odd) : vaddps(low, even, odd);
-    }
-
-    // sums += weights * window[picks], for each round. Sets the zero flag unless the window is the last.
-    void pick_from_window(const Tile& sums) {
-        const Scope scope(*this);
-        const Gpr rounds = gpr(), last = gpr();
-        std::vector<std::vector<Reg>> windows;
-        mov(spare, ptr[pixel + offsetof(Window, offset)]);
-        for (int m = 0; m < sums.rows; ++m) {
-            windows.push_back(vec.take(s.window / vec.lanes));
-            for (int v = 0; v < s.window / vec.lanes; ++v)
-                vec.load(windows[m][v], src + spare + m * s.src_row_stride + v * vec.lanes * size, s.src_type, integer);
-        }
-        mov(rounds.cvt32(), ptr[pixel + offsetof(Window, rounds)]);
-        mov(last.cvt32(), ptr[pixel + offsetof(Window, last)]);
-        add(pixel, sizeof(Window));
-        repeat(rounds, [&] {
-            const Vec::Picks picks = vec.take_picks(pixel + vector_bytes);
-            const Reg weights = reg(), value = reg();
-            if (s.weighted) vec.load_bits(weights, pixel);
-            for (int m = 0; m < sums.rows; ++m) {
-                vec.pick(value, windows[m], picks);
-                s.weighted ? add_product(sums(m, 0), weights, value, false) : vorps(sums(m, 0), sums(m, 0), value);
-            }
-            add(pixel, vector_bytes + vector_bytes / (FIXED ? 2 : 4));
-        });
-        test(last, last);
     }
 
     // Fixed point has no fused instruction, so it gains from leaving out the first addition.
