@@ -41,8 +41,6 @@ cdef extern from * namespace "dnnlx":
     NativeKernel make_kernel(Isa, native.BrdgmmSpec) except +
     NativeKernel make_kernel(Isa, native.CorrelateSpec) except +
     NativeKernel make_kernel(Isa, native.PoolSpec) except +
-    NativeKernel make_kernel(Isa, native.PoolRowsSpec) except +
-    NativeKernel make_kernel(Isa, native.PoolBackwardSpec) except +
     NativeKernel make_kernel(Isa, native.LrnSpec) except +
     NativeKernel make_kernel(Isa, native.PoolPlanesSpec) except +
     NativeKernel make_kernel(Isa, native.ReorderSpec) except +
@@ -74,10 +72,6 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.CorrelateSpec>fields)
         elif family == "PoolSpec":
             self.native = make_kernel(<Isa>isa, <native.PoolSpec>fields)
-        elif family == "PoolRowsSpec":
-            self.native = make_kernel(<Isa>isa, <native.PoolRowsSpec>fields)
-        elif family == "PoolBackwardSpec":
-            self.native = make_kernel(<Isa>isa, <native.PoolBackwardSpec>fields)
         elif family == "LrnSpec":
             self.native = make_kernel(<Isa>isa, <native.LrnSpec>fields)
         elif family == "PoolPlanesSpec":

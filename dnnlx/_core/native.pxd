@@ -238,27 +238,21 @@ cdef extern from "dnnlx/lrn.hpp" namespace "dnnlx" nogil:
 
 
 cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
-    struct Windows:
-        flag average
-        Type type
-        int64_t n
-        int tile_rows, tile_vectors
-        vector[int64_t] strides
-        int64_t step, ahead
+    enum Pooling:
+        PLACES, ROUTES, SHARES
+
+    struct PoolRow:
+        int64_t cells, padded_cells, window, stride, start, windows, first, end
+        flag count_padding
 
     struct PoolSpec:
-        Windows windows
-        Type packed
-        int64_t sum_block
+        Pooling kind
+        PoolRow row
+        Type type, packed
+        int64_t channels, pitch, dst_slice_stride, ahead, fresh_rows, height, sum_block
+        int pixels, vectors
+        vector[int64_t] strides, place_strides
         flag fills
-        EpilogueDesc epilogue
-
-    struct PoolRowsSpec:
-        flag average, count_padding
-        Type type
-        int channels, pixels
-        int64_t width, padded_width, window, stride, start, outputs, ahead
-        vector[int64_t] strides
         EpilogueDesc epilogue
 
     struct PoolPlanesSpec:
@@ -267,21 +261,19 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         int64_t n, cells, ahead, sum_block
         EpilogueDesc epilogue
 
-    struct PoolBackwardSpec:
-        Windows windows
-        Type dy_type, sum_type, dx_type
-        int64_t dy_step, sum_step
-        vector[int64_t] sum_strides
-        flag whole_vectors, adds
+    struct PoolLine:
+        int64_t src, places, dst, place
+        int64_t taps[3]
+        double divisor, cells
+        const double* weights
 
     struct PoolArgs:
         const char* src
-        int64_t m
-        int64_t taps[3]
-        double divisor, padded
+        const char* places
         const char* fill
-        const char* dy
-        char* sums
+        const PoolLine* lines
+        const PoolLine* end
+        int64_t slices
         Output output
 
 

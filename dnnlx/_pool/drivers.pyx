@@ -5,48 +5,53 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 from libcpp.string cimport string
-from libcpp.vector cimport vector
 
 import numpy as np
 
 from .._core.arrays cimport as_array, data_of, key_array, key_option
 from .._core.dnnlx_jit cimport Kernel, parallel_for
-from .._core.native cimport NativeKernel, Output, PoolArgs, ReorderArgs, Task
+from .._core.native cimport PLACES, ROUTES, SHARES, NativeKernel, Output, PoolArgs, PoolLine
 from .._core.primitive cimport Binding, Primitive, cached, remember
 from .._core.values cimport Quant, as_post_ops, key_values
 
 from .._core import cpu, kernels
+from . import sliding
 from .descriptor import PoolDesc
-from .plan import BackwardPlanner, ForwardPlanner
+from .plan import Planner
 
 cnp.import_array()
 
 
 cdef struct Axis:
-    int64_t cells, outputs, window, stride, before, after, tile, tiles, halo
+    int64_t cells, outputs, window, stride, before, after, tile, tiles, halo, windows, span
 
 
 cdef struct Grid:
-    int64_t itemsize, image_stride, group_stride, start
-    int64_t strides[3]
+    int64_t itemsize, channel_stride
+    int64_t strides[4]
 
 
 cdef struct Geometry:
     Axis axes[3]
-    int64_t images, channels, group, packing
-    bint count_padding, transposed, adds
-    Grid x, y, dx, x_box, y_box, dx_box
+    int64_t slices, slices_per_image, task_slices, pitch, group, real_size
+    int64_t places  # this, `lines` and `weights` are offsets in scratch memory
+    bint count_padding, per_channel
+
+
+cdef struct Sweep:
+    int kind
+    bint rows
+    Grid src, dst
+    int64_t lines, weights
+    const NativeKernel* kernels[8]
 
 
 cdef struct Job:
-    Geometry* geometry
-    const NativeKernel** kernels
-    const NativeKernel* copy_x
-    const NativeKernel* copy_y
-    const NativeKernel* copy_dx
-    char* x
-    char* dy
-    char* fill
+    const Geometry* geometry
+    const Sweep* sweeps
+    int count
+    const char* sources[2]
+    const char* fill
     Binding* binding
 
 
@@ -55,256 +60,218 @@ cdef struct Box:
     int64_t high[3]
 
 
-cdef struct Tile:
-    int64_t image, group, first_channel, channels, number_in_row
-    Box windows
+cdef struct Task:
+    int64_t slice, slices, channel, channels, kernel, key
+    Box windows, own
+    int64_t origin[3]  # the first cell of the windows
 
 
-cdef struct View:
-    # The pixel (d, h, w) of a tile's channels is element `origin + d * strides[0] + ...` of `data`.
-    char* data
-    const Grid* grid
-    int64_t origin
+cdef struct Listed:
+    # Starts scratch memory. A thread's next task often has the same lines, in other slices.
+    int64_t key
+    const PoolLine* ends[2]
 
 
-cdef struct Run:
-    # Neighbouring windows that are clipped alike.
-    int64_t count, first_cell, taps, divisor
-
-
-cdef inline int64_t index_of(const View& view, int64_t d, int64_t h, int64_t w) noexcept nogil:
-    return view.origin + d * view.grid.strides[0] + h * view.grid.strides[1] + w * view.grid.strides[2]
-
-
-cdef inline char* address(const View& view, int64_t d, int64_t h, int64_t w) noexcept nogil:
-    return view.data + index_of(view, d, h, w) * view.grid.itemsize
-
-
-cdef inline View in_tensor(char* data, const Grid* grid, const Tile& tile) noexcept nogil:
-    return View(data, grid, tile.image * grid.image_stride + tile.group * grid.group_stride)
-
-
-cdef inline View in_scratch(char* scratch, const Grid* grid, const Box& box) noexcept nogil:
-    cdef View view = View(scratch + grid.start, grid, 0)
-    view.origin = -index_of(view, box.low[0], box.low[1], box.low[2])
-    return view
-
-
-cdef Tile tile_at(const Geometry* g, int64_t index) noexcept nogil:
-    cdef Tile tile
-    cdef int64_t groups = (g.channels + g.group - 1) // g.group
-    cdef int a
-    tile.number_in_row = index % g.axes[2].tiles
-    for a in range(2, -1, -1):
-        tile.windows.low[a] = index % g.axes[a].tiles * g.axes[a].tile
-        tile.windows.high[a] = min(tile.windows.low[a] + g.axes[a].tile, g.axes[a].outputs)
-        index //= g.axes[a].tiles
-    tile.image, tile.group = index // groups, index % groups
-    tile.first_channel = tile.group * g.group
-    tile.channels = min(g.group, g.channels - tile.first_channel)
-    return tile
+cdef struct Taps:
+    # Those of one result along one axis.
+    int64_t first, count
 
 
 cdef inline int64_t start_of(const Axis& axis, int64_t window) noexcept nogil:
     return window * axis.stride - axis.before
 
 
-cdef inline int64_t clipped(const Axis& axis, int64_t cell) noexcept nogil:
-    return min(max(cell, 0), axis.cells)
+cdef inline Taps cells_of(const Axis& axis, int64_t window) noexcept nogil:
+    cdef int64_t start = start_of(axis, window)
+    return Taps(max(start, 0), min(start + axis.window, axis.cells) - max(start, 0))
 
 
-cdef Box cells_under(const Geometry* g, const Box& windows) noexcept nogil:
-    cdef Box cells
-    cdef int a
-    for a in range(3):
-        cells.low[a] = clipped(g.axes[a], start_of(g.axes[a], windows.low[a]))
-        cells.high[a] = clipped(g.axes[a], start_of(g.axes[a], windows.high[a] - 1) + g.axes[a].window)
-    return cells
+cdef inline Taps windows_of(const Axis& axis, int64_t cell) noexcept nogil:
+    cdef int64_t end = min((cell + axis.before) // axis.stride + 1, axis.outputs)
+    cdef int64_t first = min(max(cell + axis.before - axis.window + axis.stride, 0) // axis.stride, end)
+    return Taps(first, end - first)
 
 
-cdef inline Run run_at(const Geometry* g, int a, int64_t window, int64_t end) noexcept nogil:
-    """The run along axis `a` that starts at `window` and stops by `end`."""
+cdef inline double divisor_of(const Geometry* g, int a, int64_t window) noexcept nogil:
     cdef const Axis* axis = &g.axes[a]
-    cdef int64_t low = start_of(axis[0], window), high = low + axis.window
-    cdef Run run = Run(1, max(low, 0), min(high, axis.cells) - max(low, 0), 0)
-    run.divisor = min(high, axis.cells + axis.after) - low if g.count_padding else run.taps
-    if run.taps == axis.window and end - window > 1:
-        run.count = min(end - window, (axis.cells - high) // axis.stride + 1)
-    return run
+    if g.count_padding:
+        return min(axis.window, axis.cells + axis.after - start_of(axis[0], window))
+    return cells_of(axis[0], window).count
 
 
-cdef inline void set_window(PoolArgs* args, const Run& d, const Run& h, const Run& w) noexcept nogil:
-    args.taps[0], args.taps[1], args.taps[2] = d.taps, h.taps, w.taps
-    args.divisor = <double>d.divisor * h.divisor * w.divisor
-    args.padded = args.divisor - <double>d.taps * h.taps * w.taps
+cdef inline int64_t pieces(int64_t total, int64_t piece) noexcept nogil:
+    return (total + piece - 1) // piece
 
 
-cdef void copy_box(
-    const NativeKernel* kernel, const View& source, const View& target, const Box& box, const Tile& tile,
-    const void* const* operands, bint channels_in_rows,
-) noexcept nogil:
-    """Copies, in runs of pixels that are adjacent on both sides."""
-    cdef ReorderArgs args
-    cdef int64_t pixels = box.high[2] - box.low[2], d, h
-    cdef int64_t ends[2]
-    cdef bint adjacent = True
+cdef Task task_at(const Geometry* g, int64_t index, bint backward) noexcept nogil:
+    """Backward, a tile owns the cells from the start of its first window to the start of the next tile's."""
+    cdef Task task
+    cdef const Axis* axis
+    cdef int64_t groups = pieces(g.pitch, g.group), tiles = g.axes[2].tiles, number = index % tiles, low, high
     cdef int a
-    for a in range(1, -1, -1):
-        adjacent = adjacent and source.grid.strides[a] == pixels * source.grid.strides[2]
-        adjacent = adjacent and target.grid.strides[a] == pixels * target.grid.strides[2]
-        ends[a] = box.low[a] + 1 if adjacent else box.high[a]
-        pixels *= box.high[a] - box.low[a] if adjacent else 1
-    args.m = tile.channels if channels_in_rows else pixels
-    args.n = pixels if channels_in_rows else tile.channels
-    args.output = Output(target.data, operands, 0, tile.first_channel, tile.first_channel)
-    for d in range(box.low[0], ends[0]):
-        for h in range(box.low[1], ends[1]):
-            args.src = address(source, d, h, box.low[2])
-            args.output.offset = index_of(target, d, h, box.low[2])
-            kernel.call(&args)
+    task.key = 0
+    for a in range(2, -1, -1):
+        axis = &g.axes[a]
+        low = index % axis.tiles * axis.tile
+        high = min(low + axis.tile, axis.outputs)
+        task.key, index = task.key * axis.tiles + index % axis.tiles, index // axis.tiles
+        task.own.low[a] = max(start_of(axis[0], low), 0)
+        task.own.high[a] = axis.cells if high == axis.outputs else start_of(axis[0], high)
+        task.windows.low[a], task.windows.high[a] = max(low - axis.halo * backward, 0), high
+        task.origin[a] = cells_of(axis[0], task.windows.low[a]).first
+    task.slice, task.channel = index // groups * g.task_slices, index % groups * g.group
+    task.slices, task.channels = min(g.task_slices, g.slices - task.slice), min(g.group, g.pitch - task.channel)
+    task.kernel = 4 * (task.channels < g.group) + (number and max(number + 4 - tiles, 1))
+    task.key = 2 * task.key + 1 + (task.channels < g.group)
+    return task
 
 
-cdef View readable(
-    const NativeKernel* copy, char* data, const Grid* grid, const Grid* box_grid, const Box& box, const Tile& tile,
-    char* scratch,
-) noexcept nogil:
-    """The box with its channels adjacent: in place, or transposed by `copy`."""
-    cdef View view = in_tensor(data, grid, tile), staged
-    if copy == NULL:
-        return view
-    staged = in_scratch(scratch, box_grid, box)
-    copy_box(copy, view, staged, box, tile, NULL, False)
-    return staged
-
-
-cdef void sweep(
-    const Job* job, const Tile& tile, const Box& windows, const View& x, const View& y, const View* sums
-) noexcept nogil:
-    """Calls the kernel for each run of windows. It writes `y`, or, if there are `sums`, reads it."""
-    cdef const Geometry* g = job.geometry
-    cdef const NativeKernel* kernel = job.kernels[tile.channels < g.group]
-    cdef PoolArgs args
-    cdef Run depth, height, width
+cdef double* add_weights(const Geometry* g, const Taps* taps, bint rows, double* weights) noexcept nogil:
     cdef int64_t d, h, w
-    args.output = Output(y.data, &job.binding.operands[0], 0, 0, tile.first_channel)
-    args.fill = job.fill
-    for d in range(windows.low[0], windows.high[0]):
-        depth = run_at(g, 0, d, d)
-        for h in range(windows.low[1], windows.high[1]):
-            height, w = run_at(g, 1, h, h), windows.low[2]
-            while w < windows.high[2]:
-                width = run_at(g, 2, w, windows.high[2])
-                set_window(&args, depth, height, width)
-                args.src, args.m = address(x, depth.first_cell, height.first_cell, width.first_cell), width.count
-                if sums:
-                    args.dy = address(y, d, h, w)
-                    args.sums = address(sums[0], depth.first_cell, height.first_cell, width.first_cell)
-                else:
-                    args.output.offset = index_of(y, d, h, w) // g.packing
-                kernel.call(&args)
-                w += width.count
+    for d in range(taps[0].first, taps[0].first + taps[0].count):
+        for h in range(taps[1].first, taps[1].first + taps[1].count):
+            for w in range(taps[2].first, taps[2].first + taps[2].count):
+                weights[0] = 1 / (divisor_of(g, 0, d) * divisor_of(g, 1, h) * (1 if rows else divisor_of(g, 2, w)))
+                weights += 1
+    return weights
 
 
-cdef void pool_channels(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef Job* job = <Job*>context
+cdef inline void extend(
+    PoolLine* line, const Geometry* g, const Sweep* sweep, const Task& task, int a, int64_t result, Taps* taps
+) noexcept nogil:
+    """Adds a result's position along one axis to the line. That along a row only says where the row starts."""
+    cdef const Axis* axis = &g.axes[a]
+    cdef bint backward = sweep.kind >= ROUTES
+    cdef int64_t cell = task.origin[a], window = task.windows.low[a]
+    if a == 2 and sweep.rows:
+        taps[0] = Taps(window if backward else cell, 1)
+    elif backward:
+        taps[0] = windows_of(axis[0], result)
+        cell, window = result, taps.first
+    else:
+        taps[0] = cells_of(axis[0], result)
+        cell, window = taps.first, result
+        line.divisor *= divisor_of(g, a, result)
+    line.src += taps.first * sweep.src.strides[a]
+    line.dst += result * sweep.dst.strides[a]
+    line.places = line.places * axis.windows + (window - task.windows.low[a]) * task.channels
+    line.place = line.place * axis.span + cell - task.origin[a]
+    line.cells *= taps.count
+    line.taps[a] = taps.count
+
+
+cdef PoolLine* list_lines(const Geometry* g, const Sweep* sweep, const Task& task, char* scratch) noexcept nogil:
+    """Returns their end."""
+    cdef PoolLine* line = <PoolLine*>(scratch + sweep.lines)
+    cdef double* weights = <double*>(scratch + sweep.weights)
+    cdef Box results = task.own if sweep.kind >= ROUTES else task.windows
+    cdef PoolLine plane, row
+    cdef Taps taps[3]
+    cdef int64_t d, h, w
+    if sweep.rows:
+        results.high[2] = min(results.high[2], results.low[2] + 1)
+    for d in range(results.low[0], results.high[0]):
+        memset(&plane, 0, sizeof(plane))
+        plane.divisor = plane.cells = 1
+        extend(&plane, g, sweep, task, 0, d, &taps[0])
+        for h in range(results.low[1], results.high[1]):
+            row = plane
+            extend(&row, g, sweep, task, 1, h, &taps[1])
+            for w in range(results.low[2], results.high[2]):
+                line[0] = row
+                extend(line, g, sweep, task, 2, w, &taps[2])
+                if not line.cells:
+                    line.taps[0] = 0
+                if sweep.kind == PLACES:
+                    line.dst = line.places
+                elif sweep.kind == SHARES:
+                    line.weights, weights = weights, add_weights(g, taps, sweep.rows, weights)
+                line += 1
+    return line
+
+
+cdef void run_sweep(const Job* job, int number, const Task& task, char* scratch) noexcept nogil:
+    """Each slice needs a call of its own if the epilogue tells channels apart."""
     cdef const Geometry* g = job.geometry
-    cdef Tile tile = tile_at(g, index)
-    cdef View x = readable(job.copy_x, job.x, &g.x, &g.x_box, cells_under(g, tile.windows), tile, scratch)
-    cdef View y = in_tensor(job.binding.dst, &g.y, tile)
-    cdef View staged = in_scratch(scratch, &g.y_box, tile.windows) if g.transposed else y
-    sweep(job, tile, tile.windows, x, staged, NULL)
-    if g.transposed:
-        copy_box(job.copy_y, staged, y, tile.windows, tile, job.binding.operands, True)
-
-
-cdef void pool_rows(void* context, int64_t index, char* _scratch) noexcept nogil:
-    cdef Job* job = <Job*>context
-    cdef const Geometry* g = job.geometry
-    cdef Tile tile = tile_at(g, index)
-    cdef View x = in_tensor(job.x, &g.x, tile), y = in_tensor(job.binding.dst, &g.y, tile)
-    cdef int64_t first_cell = clipped(g.axes[2], start_of(g.axes[2], tile.windows.low[2])), d, h
+    cdef const Sweep* sweep = &job.sweeps[number]
+    cdef int64_t box = g.axes[0].windows * g.axes[1].windows * g.axes[2].windows * task.channels
+    cdef int64_t done = 0, step = 1 if g.per_channel else task.slices, first, channel
     cdef PoolArgs args
-    cdef Run depth, height
-    args.output = Output(y.data, &job.binding.operands[0], 0, tile.first_channel, 0)
-    for d in range(tile.windows.low[0], tile.windows.high[0]):
-        depth, h = run_at(g, 0, d, d), tile.windows.low[1]
-        while h < tile.windows.high[1]:
-            height = run_at(g, 1, h, tile.windows.high[1])
-            set_window(&args, depth, height, Run(1, 0, 1, 1))
-            args.src, args.m = address(x, depth.first_cell, height.first_cell, first_cell), height.count
-            args.output.offset = index_of(y, d, h, tile.windows.low[2])
-            job.kernels[tile.number_in_row].call(&args)
-            h += height.count
+    args.lines, args.end = <PoolLine*>(scratch + sweep.lines), (<Listed*>scratch).ends[number]
+    while done < task.slices and args.lines < args.end:
+        first = task.slice + done
+        channel = first % g.slices_per_image * g.pitch + task.channel
+        args.src = job.sources[number] + sweep.src.itemsize * (
+            first * sweep.src.strides[3] + task.channel * sweep.src.channel_stride
+        )
+        args.places = scratch + g.places + done * box * g.real_size
+        args.fill, args.slices = job.fill + channel * g.real_size, step
+        args.output = Output(
+            job.binding.dst, &job.binding.operands[0], first * sweep.dst.strides[3] + task.channel, channel, channel
+        )
+        if sweep.kind == PLACES:
+            args.output.dst, args.output.offset = scratch + g.places, done * box
+        sweep.kernels[task.kernel].call(&args)
+        done += step
 
 
-cdef void pool_gradients(void* context, int64_t index, char* scratch) noexcept nogil:
-    """A tile owns the cells from the start of its first window to the start of the next tile's."""
+cdef void run_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef Job* job = <Job*>context
-    cdef const Geometry* g = job.geometry
-    cdef Tile tile = tile_at(g, index)
-    cdef Box windows = tile.windows, own, cells
-    cdef View x, dy, sums, dx
-    cdef int a
-    for a in range(3):
-        own.low[a] = clipped(g.axes[a], start_of(g.axes[a], windows.low[a]))
-        own.high[a] = clipped(g.axes[a], start_of(g.axes[a], windows.high[a]))
-        if windows.high[a] == g.axes[a].outputs:
-            own.high[a] = g.axes[a].cells
-        if own.low[a] == own.high[a]:
-            return
-        windows.low[a] = max(windows.low[a] - g.axes[a].halo, 0)
-    cells = cells_under(g, windows)
-    x = readable(job.copy_x, job.x, &g.x, &g.x_box, cells, tile, scratch)
-    dy = readable(job.copy_y, job.dy, &g.y, &g.y_box, windows, tile, scratch)
-    dx = in_tensor(job.binding.dst, &g.dx, tile)
-    sums = in_scratch(scratch, &g.dx_box, cells) if job.copy_dx else dx
-    for a in range(3):
-        cells.high[a] = max(cells.high[a], own.high[a])
-    if g.adds:
-        memset(scratch, 0, address(sums, cells.high[0] - 1, cells.high[1] - 1, cells.high[2]) - scratch)
-    sweep(job, tile, windows, x, dy, &sums)
-    if job.copy_dx:
-        copy_box(job.copy_dx, sums, dx, own, tile, job.binding.operands, g.transposed)
-
-
-cdef const NativeKernel* native(spec) except? NULL:
-    """The primitive under construction keeps the kernel alive."""
-    if spec is None:
-        return NULL
-    cdef Kernel kernel = kernels.make(spec)
-    return &kernel.native
+    cdef Task task = task_at(job.geometry, index, job.sweeps[job.count - 1].kind >= ROUTES)
+    cdef int number
+    cdef Listed* listed = <Listed*>scratch
+    for number in range(job.count):
+        if listed.key != task.key:
+            listed.ends[number] = list_lines(job.geometry, &job.sweeps[number], task, scratch)
+        run_sweep(job, number, task, scratch)
+    listed.key = task.key
 
 
 cdef class PoolPrimitive(Primitive):
     cdef Geometry geometry
-    cdef Job job
-    cdef vector[const NativeKernel*] natives
-    cdef Task task
+    cdef Sweep sweeps[2]
+    cdef int count
     cdef int64_t tasks
     cdef double nanoseconds
-    cdef object fill_dtype
+    cdef object fill_dtype, sliding_desc
 
     descriptor = PoolDesc
 
-    def _adopt(self, plan, epilogue):
-        self._expect(plan.inputs, epilogue, plan.dst)
+    def _adopt(self, desc):
+        cdef Geometry* g = &self.geometry
+        cdef Sweep* target
+        plan = Planner(desc, cpu.machine()).plan()
+        self._expect(plan.inputs, desc.epilogue, plan.dst)
         self.algorithm, self.scratch_bytes, self.nanoseconds = plan.algorithm, plan.scratch_bytes, plan.nanoseconds
-        self.geometry, self.fill_dtype = plan.geometry._asdict(), plan.fill
-        for spec in plan.kernels:
-            self.natives.push_back(native(spec))
-        self.job.geometry, self.job.kernels = &self.geometry, self.natives.data()
-        self.job.copy_x, self.job.copy_y = native(plan.copies.get("x")), native(plan.copies.get("y"))
-        self.job.copy_dx = native(plan.copies.get("dx"))
-        self.tasks = self.geometry.images * ((self.geometry.channels + self.geometry.group - 1) // self.geometry.group)
-        self.tasks *= self.geometry.axes[0].tiles * self.geometry.axes[1].tiles * self.geometry.axes[2].tiles
+        self.geometry, self.fill_dtype, self.count = plan.geometry, plan.fill, len(plan.sweeps)
+        self.sliding_desc = desc if plan.algorithm == "sliding" else None
+        for number, sweep in enumerate(plan.sweeps):
+            target = &self.sweeps[<int>number]
+            target.kind, target.rows, target.lines, target.weights = sweep.kind, sweep.rows, sweep.lines, sweep.weights
+            target.src, target.dst = sweep.src._asdict(), sweep.dst._asdict()
+            for index, spec in enumerate(sweep.kernels):
+                kernel = kernels.make(spec)
+                target.kernels[<int>index] = &(<Kernel>kernel).native
+        self.tasks = pieces(g.slices, g.task_slices) * pieces(g.pitch, g.group)
+        self.tasks *= g.axes[0].tiles * g.axes[1].tiles * g.axes[2].tiles
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
-        cdef Job job = self.job
-        job.x, job.dy, job.binding = data_of(arrays[0]), data_of(arrays[len(self.inputs) - 1]), binding
-        if self.fill_dtype is not None:
-            fill = np.full(self.geometry.channels, np.ravel(quant.src_zero_point), self.fill_dtype)
+        cdef Job job
+        cdef int number, inputs = len(self.inputs)
+        job.geometry, job.sweeps, job.count, job.binding = &self.geometry, self.sweeps, self.count, binding
+        job.fill = NULL
+        for number in range(self.count):
+            job.sources[number] = data_of(arrays[inputs - self.count + number])
+        if self.sliding_desc is not None:
+            sums = self.dst.stored_as(self.sliding_desc.epilogue.sums).empty()
+            zero_point = None if quant is None else quant.src_zero_point
+            sliding.pool(self.sliding_desc, arrays[:inputs], 0 if zero_point is None else np.ravel(zero_point), sums)
+            job.sources[0] = data_of(sums)
+        elif self.fill_dtype is not None:
+            channels = self.geometry.slices_per_image * self.geometry.pitch
+            fill = np.full(channels, np.ravel(quant.src_zero_point), self.fill_dtype)
             job.fill = data_of(fill)
-        return parallel_for(self.task, &job, self.tasks, self.scratch_bytes, self.nanoseconds)
+        return parallel_for(run_task, &job, self.tasks, self.scratch_bytes, self.nanoseconds)
 
 
 @cython.final
@@ -314,8 +281,7 @@ cdef class Pool(PoolPrimitive):
     def _prepare(self, desc):
         if desc.dy is not None:
             raise ValueError("a PoolDesc with dy describes the gradient; build PoolBackward from it, or leave dy out")
-        self._adopt(ForwardPlanner(desc, cpu.machine()).plan(), desc.epilogue)
-        self.task = pool_rows if self.algorithm == "rows" else pool_channels
+        self._adopt(desc)
 
     def __call__(self, x, *, post_ops=None, quant=None, out=None):
         return self.call((as_array(x, "x"),), None, post_ops, quant, out)
@@ -326,9 +292,7 @@ cdef class PoolBackward(PoolPrimitive):
     """`pool_backward` for the problem of a `PoolDesc`."""
 
     def _prepare(self, desc):
-        desc = desc.backward()
-        self._adopt(BackwardPlanner(desc, cpu.machine()).plan(), desc.epilogue)
-        self.task = pool_gradients
+        self._adopt(desc.backward())
 
     def __call__(self, x, dy, *, post_ops=None, quant=None, out=None):
         return self.call((as_array(x, "x"), as_array(dy, "dy")), None, post_ops, quant, out)

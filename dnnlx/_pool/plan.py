@@ -1,11 +1,12 @@
-"""Chooses what a vector's lanes hold, cuts the tensor into tiles, and describes the kernels.
+"""Cuts a problem into tasks, and describes the kernels that run them.
 
-    channels    the lanes hold adjacent channels of one window: channels-last and blocked tensors
-    transposed  the same, on a tile of planes that is transposed into scratch memory and back
-    rows        the lanes hold neighbouring windows: planes, and pixels of few channels (forward only)
-    planes      the lanes hold neighbouring cells of a window that is a whole plane (forward only)
+A tensor is seen as (slices, depth, height, width, channels): a slice is an image, a plane or a block of channels. A
+task is some slices, a group of channels and a box of windows. It takes one sweep, or two for the gradient of a maximum,
+which first finds the maxima's places. A sweep goes line by line, and its kernel serves
 
-A task is one image, one group of channels and one box of windows.
+    rows      a line is a row of results, whose windows along the row are unrolled
+    pixels    a line is one result, for windows too wide for that
+    planes    a window is a whole plane, whose cells are in the lanes
 """
 
 import math
@@ -15,120 +16,56 @@ from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
 from .._core.dtypes import F64, S32, DType, readable
 from .._core.epilogue import Reach
-from .._core.kernels import EpilogueSpec, ReorderSpec, Spread, plain_store
-from .._core.layout import Image, Triple, triple
+from .._core.kernels import Spread, plain_store
+from .._core.layout import triple
 from .._core.panels import ceil_div
+from . import sliding
 from .descriptor import Axis, PoolDesc
+from .specs import Block, Kind, PoolPlanesSpec, PoolSpec, Row, blocks
 
 LONGEST_PLAIN_SUM = 512
-AHEAD = 2048  # bytes by which each of several rows is fetched early
-AHEAD_IN_ORDER = 8192  # the same where the whole tensor is read from start to end
+LONGEST_JOINED = 192  # elements in a window that is made of two axes
+AHEAD = 4096  # bytes by which each of several rows is fetched early
+AHEAD_IN_ORDER = 12288  # the same where the whole tensor is read from start to end
 TASKS = 32  # enough to share out evenly
-SMALLEST_TASK = 8 << 10  # bytes
-WINDOWS_PER_HALO = 8  # a tile repeats no more than this share of its neighbour's work
-
-
-class Windows(NamedTuple):
-    average: bool
-    type: DType
-    n: int
-    tile_rows: int
-    tile_vectors: int
-    strides: tuple[int, ...]
-    step: int
-    ahead: int
-
-
-class PoolSpec(NamedTuple):
-    windows: Windows
-    packed: DType
-    sum_block: int
-    fills: bool
-    epilogue: EpilogueSpec
-
-
-class PoolRowsSpec(NamedTuple):
-    average: bool
-    count_padding: bool
-    type: DType
-    channels: int
-    pixels: int
-    width: int
-    padded_width: int
-    window: int
-    stride: int
-    start: int
-    outputs: int
-    strides: tuple[int, ...]
-    ahead: int
-    epilogue: EpilogueSpec
-
-
-class PoolPlanesSpec(NamedTuple):
-    average: bool
-    type: DType
-    n: int
-    cells: int
-    ahead: int
-    sum_block: int
-    epilogue: EpilogueSpec
-
-
-class PoolBackwardSpec(NamedTuple):
-    windows: Windows
-    dy_type: DType
-    sum_type: DType
-    dy_step: int
-    sum_strides: tuple[int, ...]
-    sum_step: int
-    whole_vectors: bool
-    adds: bool
-    dx_type: DType
+SMALLEST_TASK = 16 << 10  # bytes
+SHORTEST_ROW = 1024  # elements, of a row that is cut
+WINDOWS_PER_HALO = 12  # a tile repeats no more than this share of its neighbour's work
+LINE_CYCLES = 30  # to list one
+LINE_BYTES = 80  # of a PoolLine
+MOST_PLACES = 2**31 - 2
 
 
 class Grid(NamedTuple):
-    """Where a tensor, or a box in scratch memory, keeps its elements. In elements, but `start` is in bytes."""
+    """Where a tensor, or a box in scratch memory, keeps its elements."""
 
     itemsize: int
-    strides: Triple
-    image_stride: int = 0
-    group_stride: int = 0
-    start: int = 0
+    strides: tuple[int, ...]  # through depth, height, width and slices
+    channel_stride: int = 1
 
 
-class Geometry(NamedTuple):
-    """Mirrors the struct in drivers.pyx."""
-
-    axes: list[dict[str, int]]
-    images: int
-    channels: int
-    group: int
-    count_padding: bool
-    transposed: bool
-    adds: bool  # gradients are summed in a box that starts as zeros
-    packing: int  # elements in each of the kernel's
-    x: dict[str, Any]
-    y: dict[str, Any]
-    dx: dict[str, Any]
-    x_box: dict[str, Any]
-    y_box: dict[str, Any]
-    dx_box: dict[str, Any]
+class Sweep(NamedTuple):
+    kind: Kind
+    rows: bool
+    src: Grid
+    dst: Grid
+    lines: int  # this and `weights` are offsets in scratch memory
+    weights: int
+    kernels: list[
+        tuple[Any, ...]
+    ]  # for whole groups and then for the last: the first, inner and last two tiles of a row
+    cycles: float
 
 
 class Plan(NamedTuple):
     algorithm: str
-    geometry: Geometry
+    geometry: dict[str, Any]  # the struct in drivers.pyx
     inputs: dict[str, TensorDesc]
     dst: TensorDesc
-    kernels: list[tuple[Any, ...]]  # for "rows", one for each tile of a row; else for whole groups and for the last
-    copies: dict[str, ReorderSpec]  # between a tensor and its box
+    sweeps: list[Sweep]
     fill: DType | None  # the type in which padding needs the source's zero point
     scratch_bytes: int
     nanoseconds: float
-
-
-def _taps(axis: Axis) -> int:
-    return min(axis.window, axis.cells)
 
 
 def _halo(axis: Axis) -> int:
@@ -136,277 +73,250 @@ def _halo(axis: Axis) -> int:
     return min((axis.window - 1) // axis.stride, axis.outputs - 1)
 
 
-def _partitions(axis: Axis) -> bool:
-    """Whether each cell is in exactly one window."""
-    abut = axis.outputs == 1 or axis.window == axis.stride
-    return abut and axis.outputs * axis.window - axis.before >= axis.cells
+def _taps(axis: Axis, kind: Kind = Kind.MAXIMA) -> int:
+    return _halo(axis) + 1 if kind.backward else min(axis.window, axis.cells)
 
 
-def _span(axis: Axis, windows: int) -> int:
-    return min((windows - 1) * axis.stride + axis.window, axis.cells)
+def _is_whole(axis: Axis) -> bool:
+    return axis.outputs == 1 and axis.window == axis.cells and not axis.before
 
 
-def _box(extents: list[int], pitch: int, dtype: DType, start: int) -> tuple[Grid, int]:
-    """A box in scratch memory, and where it ends."""
-    strides = (extents[1] * extents[2] * pitch, extents[2] * pitch, pitch)
-    return Grid(dtype.itemsize, strides, start=start), start + ceil_div(
-        extents[0] * strides[0] * dtype.itemsize, 64
-    ) * 64
+def _grid(dtype: DType, extents: list[int], pitch: int) -> Grid:
+    return Grid(dtype.itemsize, tuple(pitch * math.prod(extents[start:]) for start in (1, 2, 3, 0)))
 
 
 class Planner:
-    """What the plans of both directions share."""
+    """If `finishing`, it plans only the epilogue, on results that `sliding` has made."""
 
-    def __init__(self, desc: PoolDesc, machine: Machine) -> None:
-        self.desc, self.machine, self.epilogue = desc, machine, desc.epilogue
-        self.sums = self.epilogue.sums
-        self.lanes = machine.lanes(self.sums)
-        self.axes: list[Axis] = [
+    def __init__(self, desc: PoolDesc, machine: Machine, finishing: bool = False) -> None:
+        self.desc, self.machine, self.epilogue, self.finishing = desc, machine, desc.epilogue, finishing
+        self.sums, self.lanes = self.epilogue.sums, machine.lanes(self.epilogue.sums)
+        x = desc.layout.served(desc.x, readable(desc.src_dtype, self.sums) if desc.dy else desc.src_dtype)
+        self.inputs, self.dst = {"x": x}, self.epilogue.dst.stored_as(order=x.order)
+        self.kinds = [Kind.AVERAGES if desc.average else Kind.MAXIMA]
+        if desc.dy:
+            self.inputs["dy"] = desc.dy.stored_as(readable(desc.dy.dtype, self.sums), x.order)
+            self.kinds = [Kind.SHARES] if desc.average else [Kind.PLACES, Kind.ROUTES]
+        self.types = [tensor.dtype for tensor in self.inputs.values()][-len(self.kinds) :]
+        image = desc.layout.image(x)
+        self.axes = [
             axis._replace(stride=min(axis.stride, axis.cells + axis.before)) for axis in triple(desc.axes, Axis())
         ]
-        self.x = desc.layout.served(desc.x, desc.src_dtype)
-        self.image = image = desc.layout.image(self.x)
-        self.planar = not image.blocked and not image.channels_last
+        if finishing:
+            self.kinds, self.types = [Kind.MAXIMA], [self.sums]
+            self.axes = [Axis(n, n) for n in desc.layout.image(self.dst).size]
+        self.pitch = max(image.block if image.blocked or image.channels_last else 1, 1)
+        self.slices_per_image = image.channels // self.pitch
+        self.slices = image.n * self.slices_per_image
+        padded = desc.count_include_pad and any(axis.before or axis.after for axis in self.axes)
+        self.fills = self.kinds == [Kind.AVERAGES] and padded and "src_zero_point" in self.epilogue.given
         self.per_channel = any(slot.reach == Reach.CHANNEL for slot in self.epilogue.slots)
-        self.images, self.channels = image.n, image.channels
-        if self.planar and not self.per_channel:
-            self.images, self.channels = 1, image.n * image.channels
-        self.taps = math.prod(map(_taps, self.axes))
-        self.windows = math.prod(axis.outputs for axis in self.axes)
+        unchanged = not self.epilogue.slots and not self.epilogue.steps and self.dst.dtype == self.types[0]
+        self.packed = self.types[0]
+        self.packs = self.sums == S32 and unchanged and self.pitch * self.packed.itemsize % S32.itemsize == 0
+        if self.packs:
+            self.pitch, self.types = self.pitch * self.packed.itemsize // S32.itemsize, [S32]
+        self.moved = self.dst.nbytes + sum(t.nbytes for t in list(self.inputs.values())[-len(self.kinds) :])
+        self.fetches = self.moved > machine.l3_bytes
         self.cells = math.prod(axis.cells for axis in self.axes)
-        self.group = max(image.block, 1)
-        self.fetches = self.x.nbytes > machine.l3_bytes // 8
-        self.unchanged = not self.epilogue.slots and not self.epilogue.steps
-        self.tiles = [axis.outputs for axis in self.axes]
+        self.scratch_bytes = 64  # the driver's own
+        self.group, self.task_slices, self.tiles = self.pitch, 1, [axis.outputs for axis in self.axes]
 
-    def cut(self, budget: int, least_group: int, halos: bool) -> None:
-        """Halves the group of channels and the tile until a task's cells fit `budget` bytes, as far as that pays."""
+    def join_axes(self) -> None:
+        """A window that spans a short row goes on into the next."""
+        while _is_whole(row := self.axes[2]) and (column := self.axes[1]) != Axis():
+            if row.cells * column.window * self.pitch > LONGEST_JOINED * self.lanes // 16:
+                break
+            joined = Axis(*(n * row.cells for n in column))._replace(outputs=column.outputs)
+            self.axes, self.tiles = [Axis(), self.axes[0], joined], [1, *self.tiles[:2]]
 
-        def task_bytes() -> int:
-            spans = (min(tile * axis.stride, axis.cells) for axis, tile in zip(self.axes, self.tiles, strict=True))
-            cells = max(math.prod(spans), self.taps)
-            return cells * (ceil_div(self.group, self.lanes) * self.lanes if halos else self.group) * self.sums.itemsize
+    def budget(self) -> int:
+        """For the cells of a task, in elements."""
+        least, most = (size // self.sums.itemsize for size in (SMALLEST_TASK, self.machine.l2_bytes // 2))
+        return max(min(self.slices * self.cells * self.pitch // TASKS, most), least)
 
-        def narrow_group() -> None:
-            while task_bytes() > budget and self.group > least_group and not self.image.blocked:
-                self.group = ceil_div(self.group, 2 * least_group) * least_group
+    def cut(self) -> None:
+        """Halves the tile and then the group of channels until a task fits the budget, as far as that pays."""
 
-        if self.planar:
-            self.group = min(self.group, self.channels) or 1
-            narrow_group()
+        def task_size() -> int:
+            spans = (
+                max(min(n * axis.stride, axis.cells), _taps(axis))
+                for axis, n in zip(self.axes, self.tiles, strict=True)
+            )
+            return math.prod(spans) * self.group
+
+        budget = self.budget()
         for number, axis in enumerate(self.axes):
-            least = max(WINDOWS_PER_HALO * _halo(axis) * halos, 8 if number == 2 else 1)
-            while task_bytes() > budget and self.tiles[number] >= 2 * least:
+            least = max(WINDOWS_PER_HALO * _halo(axis) * (Kind.PLACES in self.kinds), 1)
+            if number == 2:  # only the tiles at the ends of a row may meet its padding
+                least = max(least, 2 * axis.window // axis.stride + 2, SHORTEST_ROW // (axis.stride * self.group))
+            while task_size() > budget and self.tiles[number] >= 2 * least:
                 self.tiles[number] = ceil_div(self.tiles[number], 2)
-        narrow_group()
+        least = 4 * self.lanes
+        if self.slices * math.prod(map(ceil_div, (axis.outputs for axis in self.axes), self.tiles)) >= TASKS // 4:
+            budget = 4 * self.machine.l2_bytes // self.sums.itemsize  # whole pixels are read faster
+        while task_size() > budget and self.group > least:
+            self.group = ceil_div(self.group, 2 * least) * least
+        if self.tiles == [axis.outputs for axis in self.axes]:
+            self.task_slices = max(self.budget() // (self.cells * self.group), 1)
 
-    def budget(self, most: int) -> int:
-        return max(min(self.x.size * self.sums.itemsize // TASKS, most), SMALLEST_TASK)
+    def windows(self) -> list[int]:
+        """The extents of the windows that a task visits."""
+        halos = (_halo(axis) * self.kinds[-1].backward for axis in self.axes)
+        return [min(n + halo, axis.outputs) for axis, n, halo in zip(self.axes, self.tiles, halos, strict=True)]
 
-    def grid(self, image: Image) -> Grid:
-        group_stride = image.block_stride or self.group * image.c_stride
-        return Grid(image.dtype.itemsize, image.strides, image.n_stride, group_stride)
+    def spans(self) -> list[int]:
+        """Bounds on the extents of their cells."""
+        return [min(n * a.stride + a.window, a.cells) for a, n in zip(self.axes, self.windows(), strict=True)]
 
-    def group_sizes(self) -> list[int]:
-        return [self.group, self.channels % self.group or self.group]
+    def row(self, kind: Kind, number: int) -> Row:
+        """That of a tile. Backward, it owns the cells from the start of its first window to that of the next tile's."""
+        axis, tile = self.axes[2], self.tiles[2]
+        own, end = number * tile, min((number + 1) * tile, axis.outputs)
+        first = max(own - _halo(axis), 0) if self.kinds[-1].backward else own
+        start, own_start, own_end = (n * axis.stride - axis.before for n in (first, own, end))
+        origin, reach = max(start, 0), own_end - axis.stride + axis.window
+        cells, padded_cells = (min(n, reach) - origin for n in (axis.cells, axis.cells + axis.after))
+        owned = (max(own_start, 0) - origin, (axis.cells if end == axis.outputs else own_end) - origin)
+        results = owned if kind.backward else (0, end - first)
+        windows = (axis.window, axis.stride, start - origin, end - first)
+        return Row(cells, padded_cells, *windows, *results, self.desc.count_include_pad)
 
-    def cell_strides(self, grid: Grid) -> tuple[int, ...]:
-        """In bytes; 0 along an axis on which a window has one cell."""
-        return tuple(s * grid.itemsize * (_taps(axis) > 1) for s, axis in zip(grid.strides, self.axes, strict=True))
+    def best_block(self, kind: Kind, row: Row, channels: int, axes: list[Axis]) -> Block:
+        taps = math.prod(_taps(axis, kind) for axis in axes)
+        shared = channels == self.pitch and (channels == 1 or not self.per_channel)
+        results = (
+            math.prod(axis.cells if kind.backward else axis.outputs for axis in self.axes) * self.slices * self.pitch
+        )
+        speed = 12 if self.moved > self.machine.l3_bytes else 60 if self.moved > self.machine.l2_bytes else math.inf
+        memory = self.moved / len(self.kinds) / speed * (row.end - row.first) * channels / max(results, 1)  # cycles
+        found = blocks(kind, row, channels, taps, shared, self.lanes, self.machine)
+        costed = (b._replace(cycles=b.cycles + memory * b.scatter(channels, self.lanes)) for b in found)
+        return min(costed, default=Block(math.inf, 0, 0))
 
-    def step(self, grid: Grid) -> int:
-        return self.axes[2].stride * grid.strides[2] * grid.itemsize
+    def reserve(self, size: int) -> int:
+        start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + ceil_div(size, 64) * 64
+        return start
 
-    def windows_in(self, grid: Grid, dtype: DType, n: int, accumulators: int) -> Windows:
-        vectors = ceil_div(n, self.lanes)
-        vectors = ceil_div(vectors, ceil_div(vectors, accumulators))
-        ahead = AHEAD * (self.fetches and not self.planar)
-        rows = max(min((4 if ahead else accumulators) // vectors, self.tiles[2], 4), 1)  # short tiles fetch evenly
-        return Windows(self.desc.average, dtype, n, rows, vectors, self.cell_strides(grid), self.step(grid), ahead)
+    def sweep(self, kind: Kind, dtype: DType) -> Sweep:
+        cells, outputs = [axis.cells for axis in self.axes], [axis.outputs for axis in self.axes]
+        src_size, dst_size = (outputs, cells) if kind.backward else (cells, outputs)
+        src, dst = (
+            _grid(dtype, src_size, self.pitch),
+            _grid(S32 if self.packs else self.dst.dtype, dst_size, self.pitch),
+        )
+        tiles = ceil_div(outputs[2], self.tiles[2])
+        rows = [self.row(kind, min(max(n, 0), tiles - 1)) for n in (0, 1, tiles - 2, tiles - 1)]
+        variants = [(row, n) for n in (self.group, self.pitch % self.group or self.group) for row in rows]
+        chosen = {variant: self.best_block(kind, *variant, self.axes[:2]) for variant in set(variants)}
+        by_pixels = {(Row(), n): self.best_block(kind, Row(), n, self.axes) for n in {n for _, n in variants}}
+        cycles = (by_pixels[Row(), self.group].cycles + LINE_CYCLES) * (rows[0].end - rows[0].first)
+        unrolls = chosen[variants[0]].cycles <= cycles and all(block.pixels for block in chosen.values())
+        if unrolls:
+            cycles = chosen[variants[0]].cycles
+        else:
+            chosen, variants = by_pixels, [(Row(), n) for _, n in variants]
+        taps = [_taps(axis, kind) for axis in self.axes[: 3 - unrolls]] + [1] * unrolls
+        specs = {variant: self.spec(kind, dtype, *variant, block, taps, src, dst) for variant, block in chosen.items()}
+        lines = math.prod((self.spans() if kind.backward else self.windows())[: 3 - unrolls])
+        tables = self.reserve(lines * LINE_BYTES), self.reserve(lines * math.prod(taps) * 8 * (kind == Kind.SHARES))
+        cycles *= self.slices * ceil_div(self.pitch, self.group) * dst_size[0] * dst_size[1] * tiles
+        return Sweep(kind, unrolls, src, dst, *tables, [specs[variant] for variant in variants], cycles)
 
-    def copy_in(self, image: Image, box: Grid) -> ReorderSpec:
-        return ReorderSpec(image.dtype, 1, image.c_stride, plain_store(self.sums, self.sums, box.strides[2]))
+    def spec(
+        self, kind: Kind, dtype: DType, row: Row, n: int, block: Block, taps: list[int], src: Grid, dst: Grid
+    ) -> PoolSpec:
+        """For n channels."""
+        places, numbers = _grid(self.sums, self.windows(), n), _grid(self.sums, self.spans(), 1)
+        if kind == Kind.PLACES:
+            epilogue, dst, place_strides = plain_store(self.sums, self.sums, n), places, (*numbers.strides[:3], 0)
+        else:
+            channel = Spread.PER_COLUMN if self.pitch > 1 else Spread.PER_CALL
+            epilogue = (
+                plain_store(S32, S32, self.pitch) if self.packs else self.epilogue.spec(self.pitch, channel=channel)
+            )
+            epilogue, place_strides = epilogue._replace(stream=self.streams(block, dst)), places.strides
+        long_sum = kind == Kind.AVERAGES and math.prod(taps) > LONGEST_PLAIN_SUM
+        return PoolSpec(
+            kind,
+            row,
+            dtype,
+            self.packed if self.packs else dtype,
+            n,
+            self.pitch,
+            block.pixels,
+            block.vectors,
+            tuple(stride * (count > 1) for stride, count in zip(src.strides, [*taps, math.inf], strict=True)),
+            place_strides,
+            dst.strides[3],
+            *self.fetching(kind, row, taps[1], src),
+            math.isqrt(math.prod(taps)) * long_sum,
+            self.fills,
+            epilogue,
+        )
 
-    def copy_out(self, box: Grid, image: Image) -> ReorderSpec:
-        if self.planar:
-            return ReorderSpec(self.sums, 1, box.strides[2], self.epilogue.spec(image.c_stride, channel=Spread.PER_ROW))
-        return ReorderSpec(self.sums, box.strides[2], 1, self.epilogue.spec(image.strides[2]))
+    def fetching(self, kind: Kind, row: Row, height: int, src: Grid) -> tuple[int, int, int]:
+        """A spec's `ahead`, `fresh_rows` and `height`."""
+        fresh = 1 if kind.backward else self.axes[1].stride
+        whole_rows = row != Row() and self.tiles[2] == self.axes[2].outputs and self.group == self.pitch
+        if self.fetches and whole_rows and fresh <= height:
+            return AHEAD_IN_ORDER + height * src.strides[1] * src.itemsize, fresh, height
+        return AHEAD * self.fetches, 0, 0
 
-    def geometry(self, transposed: bool, packing: int = 1, adds: bool = False, **grids: Grid) -> Geometry:
-        axes = [
-            axis._asdict() | {"tile": tile, "tiles": ceil_div(axis.outputs, tile), "halo": _halo(axis)}
-            for axis, tile in zip(self.axes, self.tiles, strict=True)
-        ]
-        places = (grids.get(name, Grid(0, (0, 0, 0)))._asdict() for name in Geometry._fields[-6:])
-        counts = self.desc.count_include_pad
-        return Geometry(axes, self.images, self.channels, self.group, counts, transposed, adds, packing, *places)
+    def streams(self, block: Block, dst: Grid) -> bool:
+        """Whether the result is beyond the cache, and is stored in whole cache lines."""
+        runs = [self.pitch, self.group, block.vectors * self.lanes]
+        if not block.vectors:
+            runs = [block.pixels * self.pitch, dst.strides[1], self.tiles[2] < self.axes[2].outputs]
+        aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
+        return self.moved > self.machine.l3_bytes and aligned and not self.epilogue.needs_out
 
-    def nanoseconds(self, cycles_per_plane: float) -> float:
-        memory = (self.x.nbytes + self.epilogue.dst.nbytes) / 32
-        return self.machine.nanoseconds(memory + cycles_per_plane * self.images * self.channels)
-
-    def cycles_across_channels(self) -> float:
-        """For one plane, with channels in the lanes."""
-        busy = max(min(self.channels if self.planar else self.image.block, self.lanes), 1)
-        transposing = 5 * (self.cells + self.windows) * self.planar
-        return (self.windows * (self.taps * 0.8 + 3) + transposing) / busy
-
-
-class ForwardPlanner(Planner):
-    def __init__(self, desc: PoolDesc, machine: Machine) -> None:
-        super().__init__(desc, machine)
-        self.y = self.epilogue.dst.stored_as(order=self.x.order)
-        self.y_image = desc.layout.image(self.y)
-        padded = any(axis.before or axis.after for axis in self.axes)
-        self.fills = desc.average and desc.count_include_pad and padded and "src_zero_point" in self.epilogue.given
-        self.row_channels = 1 if self.planar else self.image.channels
-
-    def plan(self) -> Plan:
-        whole_planes = self.windows == 1 and all(axis.window - axis.before >= axis.cells for axis in self.axes)
-        if whole_planes and self.row_channels == 1 and self.cells >= self.lanes and self.sums != F64 and not self.fills:
-            return self.planes()
-        across = self.cycles_across_channels()
-        along, pixels = min(self.ways_along_rows(), default=(math.inf, 0))
-        return self.rows(pixels, along) if along < across else self.channels_in_lanes(across)
-
-    def planes(self) -> Plan:
-        fitting = self.budget(self.machine.l2_bytes // 4) // (self.cells * self.sums.itemsize)
-        self.group = max(min(fitting // self.lanes * self.lanes or fitting, self.channels), 1)
+    def planes(self) -> Sweep:
+        """The kernel sees planes as the channels of one pixel."""
+        self.pitch = self.slices_per_image if self.per_channel else self.slices
+        self.slices, self.slices_per_image = self.slices // self.pitch, 1
+        fitting = self.budget() // 2 // self.cells
+        self.group = max(min(fitting // self.lanes * self.lanes or fitting, self.pitch), 1)
         block = max(math.isqrt(self.cells // self.lanes), LONGEST_PLAIN_SUM)
         ending = (self.cells, AHEAD_IN_ORDER * self.fetches, block, self.epilogue.spec(0))
-        specs = [PoolPlanesSpec(self.desc.average, self.x.dtype, n, *ending) for n in self.group_sizes()]
-        geometry = self.geometry(False, x=self.grid(self.image), y=self.grid(self.y_image))
-        return Plan("planes", geometry, {"x": self.x}, self.y, [*specs], {}, None, 0, self.nanoseconds(4))
-
-    def ways_along_rows(self) -> list[tuple[float, int]]:
-        """(cycles for one plane, windows in a vector) for each way to put windows in the lanes."""
-        channels, row = self.row_channels, self.axes[2]
-        long_sum = self.desc.average and self.taps > LONGEST_PLAIN_SUM
-        by_lane = self.per_channel and channels > 1
-        if self.image.blocked or self.sums == F64 or self.fills or long_sum or by_lane or not channels:
-            return []
-        ways = []
-        for pixels in range(1, min(self.lanes // channels, row.outputs) + 1):
-            vectors = ceil_div(((pixels - 1) * row.stride + row.window) * channels, self.lanes)
-            if vectors <= self.machine.registers // 2:
-                picks = row.window * (1 + ceil_div(pixels * row.stride * channels, self.lanes))
-                block = vectors * self.taps // _taps(row) + picks * 0.7 + 4
-                cycles = self.windows // row.outputs * ceil_div(row.outputs, pixels) * block + 120
-                ways.append((cycles / channels, pixels))
-        return ways
-
-    def rows(self, pixels: int, cycles: float) -> Plan:
-        self.group = self.row_channels
-        self.cut(self.budget(self.machine.l2_bytes // 4), self.group, halos=False)
-        row, x = self.axes[2], self.grid(self.image)
-        self.tiles[2] = tile = max(self.tiles[2], ceil_div(row.outputs, TASKS))
-        epilogue = self.epilogue.spec(self.y_image.strides[1], channel=Spread.PER_CALL)
-        strides = (*self.cell_strides(x)[:2], self.axes[1].stride * x.strides[1] * x.itemsize)
-        specs = []
-        for first in range(0, row.outputs, tile):
-            start, outputs = first * row.stride - row.before, min(tile, row.outputs - first)
-            origin, reach = max(start, 0), start + (outputs - 1) * row.stride + row.window
-            width, padded_width = (min(end, reach) - origin for end in (row.cells, row.cells + row.after))
-            kind = (self.desc.average, self.desc.count_include_pad, self.x.dtype, self.group, pixels)
-            extent = (width, padded_width, row.window, row.stride, start - origin, outputs)
-            specs.append(PoolRowsSpec(*kind, *extent, strides, AHEAD_IN_ORDER * self.fetches, epilogue))
-        geometry = self.geometry(False, x=x, y=self.grid(self.y_image))
-        return Plan("rows", geometry, {"x": self.x}, self.y, [*specs], {}, None, 0, self.nanoseconds(cycles))
-
-    def channels_in_lanes(self, cycles: float) -> Plan:
-        packing = 1
-        if self.planar:
-            self.group = self.channels
-            self.cut(self.machine.l1_bytes // 2, self.lanes, halos=True)
-            spans = [_span(axis, tile) for axis, tile in zip(self.axes, self.tiles, strict=True)]
-            source, scratch = _box(spans, self.group, self.sums, 0)
-            target, scratch = _box(self.tiles, self.group, self.sums, scratch)
-            copies = {"x": self.copy_in(self.image, source), "y": self.copy_out(target, self.y_image)}
-            dtype = packed = self.sums
-            epilogue = plain_store(self.sums, self.sums, self.group)
-        else:
-            self.cut(self.budget(self.machine.l2_bytes // 4), 4 * self.lanes, halos=False)
-            source, target, scratch, copies = self.grid(self.image), self.grid(self.y_image), 0, {}
-            dtype = packed = self.x.dtype
-            epilogue = self.epilogue.spec(target.strides[2])
-            unchanged = self.unchanged and self.y.dtype == dtype
-            if self.sums == S32 and unchanged and self.image.block * dtype.itemsize % S32.itemsize == 0:
-                packing, dtype = S32.itemsize // dtype.itemsize, S32
-                epilogue = plain_store(S32, S32, target.strides[2] // packing)
-        block = math.isqrt(self.taps) if self.desc.average and self.taps > LONGEST_PLAIN_SUM else 0
-        accumulators = self.machine.registers // 2
-        windows = (self.windows_in(source, dtype, n // packing, accumulators) for n in self.group_sizes())
-        return Plan(
-            "transposed" if self.planar else "channels",
-            self.geometry(
-                self.planar, packing, x=self.grid(self.image), y=self.grid(self.y_image), x_box=source, y_box=target
-            ),
-            {"x": self.x},
-            self.y,
-            [PoolSpec(each, packed, block, self.fills, epilogue) for each in windows],
-            copies,
-            self.sums if self.fills else None,
-            scratch,
-            self.nanoseconds(cycles),
+        groups = [self.group] * 4 + [self.pitch % self.group or self.group] * 4
+        specs = [PoolPlanesSpec(self.desc.average, self.types[0], n, *ending) for n in groups]
+        src = Grid(self.types[0].itemsize, (0, 0, 0, self.pitch * self.cells), self.cells)
+        return Sweep(
+            self.kinds[0],
+            False,
+            src,
+            _grid(self.dst.dtype, [1] * 3, self.pitch),
+            self.reserve(LINE_BYTES),
+            0,
+            [*specs],
+            0,
         )
-
-
-class BackwardPlanner(Planner):
-    """A task sums the gradients of a box of cells in scratch memory, from all the windows that reach into it."""
 
     def plan(self) -> Plan:
-        assert self.desc.dy
-        layout, average = self.desc.layout, self.desc.average
-        x = self.x.stored_as(readable(self.x.dtype, self.sums))
-        dy = self.desc.dy.stored_as(readable(self.desc.dy.dtype, self.sums), x.order)
-        dx = self.epilogue.dst.stored_as(order=x.order)
-        images = {name: layout.image(tensor) for name, tensor in (("x", x), ("y", dy), ("dx", dx))}
-        if self.planar:
-            self.group = self.channels
-        most = self.machine.l2_bytes // 2 if any(map(_halo, self.axes)) else self.machine.l1_bytes
-        self.cut(self.budget(most), self.lanes * (1 if self.planar else 4), halos=True)
-        windows = [min(tile + _halo(axis), axis.outputs) for axis, tile in zip(self.axes, self.tiles, strict=True)]
-        spans = [_span(axis, count + 1) for axis, count in zip(self.axes, windows, strict=True)]
-        pitch = ceil_div(self.group, self.lanes) * self.lanes
-        if math.prod(spans) * pitch * self.sums.itemsize > self.machine.l2_bytes:
-            pitch = self.group
-        grids = {name: self.grid(image) for name, image in images.items()}
-        source, gradient, types = grids["x"], grids["y"], (x.dtype, dy.dtype)
-        adds = not all(map(_partitions, self.axes))
-        if adds or self.planar or not self.unchanged:
-            sums, scratch = _box(spans, pitch, self.sums, 0)
-            copies, dx_type = {"dx": self.copy_out(sums, images["dx"])}, self.sums
+        whole = all(axis.outputs == 1 and axis.window - axis.before >= axis.cells for axis in self.axes)
+        plain = not self.kinds[-1].backward and not self.fills and not self.packs and self.sums != F64
+        if whole and plain and self.pitch == 1 and self.slices and self.cells >= self.lanes:
+            algorithm, sweeps = "planes", [self.planes()]
         else:
-            sums, scratch, copies, dx_type = grids["dx"], 0, {}, dx.dtype
-        if self.planar:
-            gradient, scratch = _box(windows, self.group, self.sums, scratch)
-            copies["y"], types = self.copy_in(images["y"], gradient), (self.sums, self.sums)
-            if not average:
-                source, scratch = _box(spans, self.group, self.sums, scratch)
-                copies["x"] = self.copy_in(images["x"], source)
-        accumulators = self.machine.registers // 4
-        specs = (
-            PoolBackwardSpec(
-                self.windows_in(source, types[0], n, accumulators),
-                types[1],
-                self.sums,
-                gradient.strides[2] * gradient.itemsize,
-                self.cell_strides(sums),
-                self.step(sums),
-                bool(copies) and pitch % self.lanes == 0,
-                adds,
-                dx_type,
-            )
-            for n in self.group_sizes()
-        )
-        return Plan(
-            "transposed" if self.planar else "channels",
-            self.geometry(self.planar, 1, adds, **grids, x_box=source, y_box=gradient, dx_box=sums),
-            {"x": x, "dy": dy},
-            dx,
-            [*specs],
-            copies,
-            None,
-            scratch,
-            self.nanoseconds(3 * self.cycles_across_channels()),
-        )
+            self.join_axes()
+            self.cut()
+            sweeps = list(map(self.sweep, self.kinds, self.types))
+            algorithm = "rows" if sweeps[0].rows else "pixels"
+        nanoseconds = self.machine.nanoseconds(self.moved / 32 + sum(sweep.cycles for sweep in sweeps))
+        uncountable = Kind.PLACES in self.kinds and math.prod(self.spans()) > MOST_PLACES
+        if not self.finishing and (nanoseconds > sliding.nanoseconds(self.desc) or uncountable):
+            return Planner(self.desc, self.machine, finishing=True).plan()._replace(algorithm="sliding")
+        places = self.task_slices * math.prod(self.windows()) * self.group * self.sums.itemsize
+        geometry = {
+            name: getattr(self, name) for name in ("slices", "slices_per_image", "task_slices", "pitch", "group")
+        }
+        geometry["axes"] = [
+            axis._asdict()
+            | {"tile": n, "tiles": ceil_div(axis.outputs, n), "halo": _halo(axis), "windows": w, "span": s}
+            for axis, n, w, s in zip(self.axes, self.tiles, self.windows(), self.spans(), strict=True)
+        ]
+        geometry |= {"count_padding": self.desc.count_include_pad, "per_channel": self.per_channel}
+        geometry |= {"places": self.reserve(places * (Kind.PLACES in self.kinds)), "real_size": self.sums.itemsize}
+        fill = self.sums if self.fills else None
+        return Plan(algorithm, geometry, self.inputs, self.dst, sweeps, fill, self.scratch_bytes, nanoseconds)

@@ -1,42 +1,65 @@
-// Maxima and averages over windows, and their gradients. The driver leaves padding out of the windows that it passes.
+// Maxima and averages over windows, and their gradients. Each result gathers from a box of source pixels. Its extent
+// along a row is known when the kernel is made; the rest comes with each line of results.
 #pragma once
+
+#include <algorithm>
 
 #include "program.hpp"
 
 namespace dnnlx {
 
-// A row of windows over pixels of n adjacent channels, each channel in a lane. Strides are in bytes.
-struct Windows {
-    bool average;
-    Type type;
-    int64_t n;
-    int tile_rows, tile_vectors;   // windows and vectors that are reduced together
-    std::vector<int64_t> strides;  // from one cell of a window to the next in depth, height and width
-    int64_t step;                  // from one window to the next
-    int64_t ahead;                 // if not 0, reads fetch this many bytes ahead
+enum Pooling {
+    MAXIMA,
+    AVERAGES,
+    PLACES,  // the number of the first cell that holds the maximum, as an integer in each 32 bits of a float
+    ROUTES,  // for each cell, the sum of dy over the windows whose place it is
+    SHARES,  // for each cell, the sum of dy / divisor over the windows that hold it
 };
 
-// dst[m][n] = epilogue(the maximum or average of window m in channel n).
-struct PoolSpec {
-    Windows windows;
-    Type packed;        // if not `windows.type`, each S32 element is several of these, each with its own maximum
-    int64_t sum_block;  // if not 0, this many cells are summed apart and then added to the total
-    bool fills;         // an average also counts `padded` cells that hold fill[Output::column + n]
-    EpilogueDesc epilogue;
-};
-
-// The same with the windows in the lanes, for pixels of few channels. Each of the m rows of results comes from whole
-// rows of the source: `taps[2]` is not used, and `divisor` counts depth and height alone.
-struct PoolRowsSpec {
-    bool average, count_padding;
-    Type type;
-    int channels, pixels;           // a vector holds the results of `pixels` windows
-    int64_t width, padded_width;    // where the row's cells end, and where its padding does
+// The windows along a row. Forward there is a result for each window, and backward for each cell from `first` to `end`.
+struct PoolRow {
+    int64_t cells, padded_cells;    // where the cells end, and where the padding does
     int64_t window, stride, start;  // the first window starts at cell `start`, which is negative in padding
-    int64_t outputs;
-    std::vector<int64_t> strides;  // in bytes: through a window's depth and height, and to the next row of windows
-    int64_t ahead;
-    EpilogueDesc epilogue;
+    int64_t windows, first, end;
+    bool count_padding;
+
+    using Range = std::pair<int64_t, int64_t>;
+
+    Range cells_of(int64_t j) const {
+        return {std::max<int64_t>(start + j * stride, 0), std::min(start + j * stride + window, cells)};
+    }
+    Range windows_of(int64_t cell) const {
+        const int64_t high = std::min((cell - start) / stride + 1, windows);
+        return {std::clamp<int64_t>((cell - start - window + stride) / stride, 0, high), high};
+    }
+    int64_t divisor(int64_t j) const {
+        const auto [low, high] = cells_of(j);
+        return count_padding ? std::min(window, padded_cells - start - j * stride) : high - low;
+    }
+};
+
+// Strides are in elements.
+struct PoolSpec {
+    Pooling kind;
+    PoolRow row;
+    Type type;
+    Type packed;  // if not `type`, each S32 element is several of these, each with its own maximum
+    int64_t channels, pitch;
+    // A block is `pixels` results by `vectors` of channels. With 0 vectors, whole pixels are packed into the lanes.
+    int pixels, vectors;
+    // From one tap of a line to the next in depth, height and width (0 if it has but one), and to the next slice.
+    std::vector<int64_t> strides;
+    std::vector<int64_t> place_strides;  // the same for the cells' numbers, or with ROUTES for the array of places
+    int64_t dst_slice_stride;
+    int64_t ahead;  // if not 0, reads fetch this many bytes ahead
+    // If not 0, each line reads this many rows that the last did not, adjacent in memory. Its `height` taps fetch them.
+    int64_t fresh_rows, height;
+    int64_t sum_block;      // if not 0, this many taps are summed apart and then added to the total
+    bool fills;             // an average counts padding as fill[channel]
+    EpilogueDesc epilogue;  // its `stream` holds only for calls with an aligned `dst`
+
+    bool backward() const { return kind >= ROUTES; }
+    PoolRow::Range sources(int64_t result) const { return backward() ? row.windows_of(result) : row.cells_of(result); }
 };
 
 // dst[n] = epilogue(the maximum or average of plane n), for adjacent planes of a vector's length or more.
@@ -48,32 +71,24 @@ struct PoolPlanesSpec {
     EpilogueDesc epilogue;
 };
 
-// Adds dy[m][n] to the first cell of window m that holds the maximum, or dy[m][n] / divisor to all its cells.
-struct PoolBackwardSpec {
-    Windows windows;
-    Type dy_type, sum_type;
-    int64_t dy_step;
-    std::vector<int64_t> sum_strides;
-    int64_t sum_step;
-    bool whole_vectors;  // the pixels of the sums are padded to them
-    bool adds;           // otherwise no two windows share a cell, and the kernel stores elements of `dx_type`
-    Type dx_type;
+// A row of results. The driver leaves padding out of its taps.
+struct PoolLine {
+    int64_t src, places, dst;  // offsets of the row's first pixel, at its first tap
+    int64_t place;             // the number of the row's cell 0
+    int64_t taps[3];           // backward, the first may be 0
+    double divisor, cells;     // of the taps: with padding if that counts, and without
+    const double* weights;     // for SHARES, 1 / divisor of each tap
 };
 
+// A call runs every line for each slice, and may change these.
 struct PoolArgs {
-    const char* src;  // the first cell of the first window
-    int64_t m;
-    int64_t taps[3];  // a window's depth, height and width, each at least 1
-    double divisor, padded;
-    const char* fill;
-    const char* dy;
-    char* sums;  // the first cell of the first window
+    const char *src, *places, *fill;
+    const PoolLine *lines, *end;
+    int64_t slices;
     Output output;
 };
 
 Kernel make_kernel(Isa isa, const PoolSpec& spec);
-Kernel make_kernel(Isa isa, const PoolRowsSpec& spec);
 Kernel make_kernel(Isa isa, const PoolPlanesSpec& spec);
-Kernel make_kernel(Isa isa, const PoolBackwardSpec& spec);
 
 }  // namespace dnnlx

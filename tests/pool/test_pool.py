@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16
 import dnnlx
 from dnnlx import post
 from dnnlx._core import cpu
+from dnnlx._pool import sliding
 
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint16, np.int32]
@@ -72,6 +73,10 @@ LARGE = {
     "gaps": ((1, 3, 12, 40, 41), {"size": 2, "stride": (5, 3, 4)}),
     "global": ((1, 300, 7, 7), {"size": 7}),
     "global_planes": ((2, 3, 150, 131), {"size": (150, 131)}),
+    "whole_lines": ((2, 32, 40, 64), {"size": 3, "stride": 2, "padding": 1}),
+    "channel_groups": ((1, 1030, 9, 9), {"size": 8, "stride": 1}),
+    "small_planes": ((9, 50, 6, 6), {"size": 3, "stride": 1, "padding": 1}),
+    "long_windows": ((1, 17, 3000), {"size": 700, "stride": 450, "padding": 99, "ceil_mode": True}),
     "wide": ((1, 5, 9, 700), {"size": (2, 300), "stride": (1, 50), "padding": "same"}),
 }
 
@@ -80,11 +85,43 @@ LARGE = {
 @pytest.mark.parametrize("arrange", [np.asarray, channels_last])
 @pytest.mark.parametrize("name", LARGE)
 def test_problems_of_many_tiles(isa, monkeypatch, name, arrange, mode):
-    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))  # so that kernels fetch ahead
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))  # so that kernels fetch and stream
     shape, options = LARGE[name]
     x = guarded(arrange(np.random.default_rng(0).standard_normal(shape, np.float32)))
     with dnnlx.verify():
-        dnnlx.pool_backward(x, dnnlx.pool(x, mode=mode, **options), mode=mode, **options)
+        y = dnnlx.pool(x, mode=mode, **options)
+        dx = dnnlx.pool_backward(x, y, mode=mode, **options)
+    unaligned = np.empty(dx.size + 1, np.float32)[1:]
+    out = np.lib.stride_tricks.as_strided(unaligned, dx.shape, dx.strides)
+    assert_same(dnnlx.pool_backward(x, y, mode=mode, out=out, **options), dx)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16, np.int8, np.int32])
+def test_sliding_on_random_problems(monkeypatch, dtype, mode):
+    monkeypatch.setattr(sliding, "nanoseconds", lambda _: 0)
+    monkeypatch.setattr(sliding, "SLAB", 500)
+    dnnlx.cache_clear()
+    rng = np.random.default_rng(list(f"{dtype}{mode}".encode()))
+    for _ in range(12):
+        x, options = random_problem(rng, dtype)
+        for special in (np.nan, np.inf, -np.inf) * (dtype in FLOATS):
+            x[rng.random(x.shape) < 0.01] = special
+        channels = x.shape[1] * (x.shape[-1] if options["layout"] else 1)
+        quant = dnnlx.Quant(0.5, rng.integers(0, 99, channels)) if dtype == np.int8 else None
+        with dnnlx.verify():
+            y = dnnlx.pool(x, mode=mode, quant=quant, **options)
+            dnnlx.pool_backward(x, y, mode=mode, post_ops=[post.mul(rng.random(channels))], **options)
+    dnnlx.cache_clear()
+
+
+def test_windows_of_100_000_cells_slide():
+    x, size = np.arange(300_000.0), 100_001
+    assert dnnlx.Pool(dnnlx.PoolDesc(x, size, stride=1, layout="w")).impl.startswith("sliding")
+    y = dnnlx.pool(x, size, stride=1, layout="w")
+    assert_same(y, x[size - 1 :])
+    assert_same(dnnlx.pool(x, size, mode="avg", stride=1, layout="w"), y - size // 2)
+    assert_same(dnnlx.pool_backward(x, y, size, stride=1, layout="w"), np.where(x < size - 1, 0, x))
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -1,6 +1,6 @@
 #include "dnnlx/pool.hpp"
 
-#include <limits>
+#include <cstring>
 
 #include "lanes.hpp"
 
@@ -8,204 +8,188 @@ namespace dnnlx {
 namespace portable {
 namespace {
 
+constexpr int SPAN = 32 * RUN;  // the most elements that a block reads at one tap: no plan holds more in registers
+
 template <class Lane>
 constexpr Type LANE_TYPE = std::is_integral_v<Lane> ? S32
                            : sizeof(Lane) == 8      ? F64
                                                     : F32;
 
-template <class Body>
-void with_lane(Type type, Body body) {
-    type == F32 ? body(float()) : type == F64 ? body(double()) : body(int32_t());
-}
-
-// Calls body(d, h, w) for the cells of a window, in order.
-template <class Body>
-void for_cells(const int64_t* taps, Body body) {
-    for (int64_t d = 0; d < taps[0]; ++d)
-        for (int64_t h = 0; h < taps[1]; ++h)
-            for (int64_t w = 0; w < taps[2]; ++w) body(d, h, w);
-}
-
-int64_t offset(const std::vector<int64_t>& strides, int64_t d, int64_t h, int64_t w) {
-    return d * strides[0] + h * strides[1] + w * strides[2];
-}
-
-// The running maxima, or sums, of a run of windows. Sums are in float64, so they need no blocks.
 template <class Lane>
-class Reduction {
+bool beats(Lane x, Lane best) {
+    return (best == best) & !(best >= x);
+}
+
+// Up to RUN results: `pixels` by n channels. Like the generated kernel, it first reduces their sources over the taps.
+// Lanes narrower than 32 bits are packed elements. Sums are in float64, so they need no blocks.
+template <class Lane>
+class Block {
   public:
-    explicit Reduction(bool average) : average(average) {
-        using Limits = std::numeric_limits<Lane>;
-        average ? void(std::fill_n(sums, RUN, 0))
-                : void(std::fill_n(maxima, RUN, Limits::has_infinity ? -Limits::infinity() : Limits::min()));
+    static constexpr int PACKING = std::max<int>(4 / sizeof(Lane), 1);
+
+    Block(const PoolSpec& s, const PoolArgs& args, const PoolLine& line, int64_t first, int pixels, int64_t column,
+          int n)
+        : s(s), args(args), line(line), first(first), pixels(pixels), column(column), n(n) {
+        if (s.kind == MAXIMA) return;
+        std::fill_n(sums, s.kind == ROUTES ? pixels * n : span * n, 0);
     }
 
-    // Takes in n cells, for the windows from `first` on.
-    void add(const char* cells, Type type, int n, int first = 0, int64_t step = 1) {
-        Lanes converted;
-        const bool as_it_is = type == LANE_TYPE<Lane> && step == 1;
-        if (!as_it_is) load(converted, LANE_TYPE<Lane>, cells, type, n, step);
-        const Lane* x = as_it_is ? reinterpret_cast<const Lane*>(cells) : converted.as<Lane>();
-        if (average) {
-            for (int j = 0; j < n; ++j) sums[first + j] += x[j];
-        } else {
-            for (int j = 0; j < n; ++j) raise(maxima[first + j], x[j]);
+    void run() {
+        int64_t tap = 0;
+        for (int64_t d = 0; d < line.taps[0]; ++d)
+            for (int64_t h = 0; h < line.taps[1]; ++h)
+                for (int64_t w = 0; w < line.taps[2]; ++w) {
+                    const auto offset = [&](auto& strides) { return d * strides[0] + h * strides[1] + w * strides[2]; };
+                    take_tap(tap++, offset(s.strides), offset(s.place_strides));
+                }
+        Lanes lanes;
+        for (int p = 0; p < pixels; ++p) finish_pixel(p, lanes.as<Lane>() + p * n);
+        Output output = args.output;
+        output.offset += line.dst;
+        const int64_t row = first - s.row.first, at = output.offset + row * s.epilogue.row_stride + column;
+        if (PACKING == 1 && s.kind != PLACES) return finish(s.epilogue, output, row, column, lanes, pixels * n);
+        std::memcpy(static_cast<Lane*>(output.dst) + at * PACKING, &lanes, pixels * n * sizeof(Lane));
+    }
+
+  private:
+    using Place = std::conditional_t<sizeof(Lane) == 8, int64_t, int32_t>;
+    static constexpr Place EACH_WORD = static_cast<Place>(0x100000001);
+
+    void take_tap(int64_t tap, int64_t offset, int64_t place) {
+        const int run = s.pitch * PACKING == n ? RUN : n;
+        for (int e = 0; e < span * n; e += run) {
+            const int count = std::min(run, span * n - e);
+            const int64_t at =
+                line.src + offset + origin * s.pitch + column + (run == n ? e / n * s.pitch : e / PACKING);
+            Lanes room;
+            const Lane* x = view<Lane>(room, LANE_TYPE<Lane>, args.src + at * size_of(s.type), s.type, count);
+            if (s.kind == AVERAGES || s.kind == SHARES) {
+                const double weight = s.kind == SHARES ? line.weights[tap] : 1;
+                for (int j = 0; j < count; ++j) sums[e + j] += x[j] * weight;
+            } else if (s.kind == PLACES) {
+                for (int j = 0; j < count; ++j) {
+                    const bool better = !tap || beats(x[j], values[e + j]);
+                    values[e + j] = better ? x[j] : values[e + j];
+                    places[e + j] = better ? static_cast<Place>(place) : places[e + j];
+                }
+            } else if (s.kind == MAXIMA && tap) {
+                for (int j = 0; j < count; ++j) values[e + j] = beats(x[j], values[e + j]) ? x[j] : values[e + j];
+            } else {
+                std::copy_n(x, count, values + e);
+            }
+        }
+        if (s.kind == ROUTES) route(reinterpret_cast<const Place*>(args.places) + line.places + place + column);
+    }
+
+    void route(const Place* wanted) {
+        for (int p = 0; p < pixels; ++p) {
+            const Place cell = static_cast<Place>(line.place + first + p) * EACH_WORD;
+            for (auto [j, end] = s.sources(first + p); j < end; ++j)
+                for (int c = 0; c < n; ++c)
+                    sums[p * n + c] += wanted[j * s.channels + c] == cell ? values[(j - origin) * n + c] : 0;
         }
     }
 
-    // Takes the first n of another reduction into one window.
-    void add_whole(const Reduction& other, int n, int window) {
-        for (int j = 0; j < n; ++j)
-            average ? void(sums[window] += other.sums[j]) : raise(maxima[window], other.maxima[j]);
+    void finish_pixel(int p, Lane* to) const {
+        const auto [low, high] = s.sources(first + p);
+        const int64_t e = (low - origin) * n;
+        if (s.kind == ROUTES) return void(std::copy_n(sums + p * n, n, to));
+        if (s.kind == MAXIMA || s.kind == PLACES) {
+            std::copy_n(values + e, n, to);
+            for (int64_t t = 1; t < high - low; ++t)
+                for (int c = 0; c < n; ++c) to[c] = beats(values[e + t * n + c], to[c]) ? values[e + t * n + c] : to[c];
+        }
+        if (s.kind == MAXIMA) return;
+        for (int c = 0; c < n; ++c) {
+            double sum = 0;
+            int64_t place = INT32_MAX;
+            for (int64_t j = low, i = e + c; j < high; ++j, i += n) {
+                if (s.kind != PLACES) sum += s.kind == SHARES ? sums[i] / s.row.divisor(j) : sums[i];
+                if (s.kind == PLACES && !beats(to[c], values[i])) place = std::min(place, line.place + places[i] + j);
+            }
+            const double divisor = s.kind == AVERAGES ? line.divisor * s.row.divisor(first + p) : 1;
+            if (s.fills)
+                sum += (divisor - line.cells * (high - low)) * reinterpret_cast<const Lane*>(args.fill)[column + c];
+            s.kind == PLACES ? void(reinterpret_cast<Place*>(to)[c] = static_cast<Place>(place) * EACH_WORD)
+                             : void(to[c] = static_cast<Lane>(sum / divisor));
+        }
     }
 
-    static void raise(Lane& best, Lane x) { best = ((x > best) | (x != x)) ? x : best; }
-
-    template <class Divisor>
-    Lanes result(int n, Divisor divisor) const {
-        Lanes lanes;
-        for (int j = 0; j < n; ++j) lanes.as<Lane>()[j] = average ? static_cast<Lane>(sums[j] / divisor(j)) : maxima[j];
-        return lanes;
-    }
-
-    const bool average;
-    double sums[RUN];
-    Lane maxima[RUN];
+    const PoolSpec& s;
+    const PoolArgs& args;
+    const PoolLine& line;
+    const int64_t first;
+    const int pixels;
+    const int64_t column;
+    const int n;
+    const int64_t origin = s.sources(first).first;
+    const int span = static_cast<int>(s.sources(first + pixels - 1).second - origin);
+    double sums[SPAN];
+    Lane values[SPAN];
+    Place places[SPAN];
 };
 
 template <class Lane>
-Reduction<Lane> reduce(const Windows& w, const PoolArgs& args, const char* first, int n) {
-    Reduction<Lane> reduction(w.average);
-    for_cells(args.taps, [&](auto... cell) { reduction.add(first + offset(w.strides, cell...), w.type, n); });
-    return reduction;
-}
-
-template <class Lane>
-void pool_run(const PoolSpec& s, const PoolArgs& args, int64_t row, int64_t column, int n) {
-    const Windows& w = s.windows;
-    auto reduction = reduce<Lane>(w, args, args.src + row * w.step + column * size_of(w.type), n);
-    if (s.fills)
-        for (int j = 0; j < n; ++j)
-            reduction.sums[j] +=
-                args.padded * reinterpret_cast<const Lane*>(args.fill)[args.output.column + column + j];
-    finish(s.epilogue, args.output, row, column, reduction.result(n, [&](int) { return args.divisor; }), n);
-}
-
-// The epilogue of packed elements only stores.
-template <class Element>
-void pool_packed(const PoolSpec& s, const PoolArgs& args) {
-    const int64_t n = s.windows.n * size_of(S32) / sizeof(Element);
-    for (int64_t row = 0; row < args.m; ++row) {
-        int32_t* words = static_cast<int32_t*>(args.output.dst) + args.output.offset + row * s.epilogue.row_stride;
-        auto* best = reinterpret_cast<Element*>(words);
-        std::fill_n(best, n, std::numeric_limits<Element>::min());
-        for_cells(args.taps, [&](auto... cell) {
-            const char* cells = args.src + row * s.windows.step + offset(s.windows.strides, cell...);
-            for (int64_t j = 0; j < n; ++j) best[j] = std::max(best[j], reinterpret_cast<const Element*>(cells)[j]);
-        });
+void pool_lines(const PoolSpec& s, PoolArgs args) {
+    constexpr int packing = Block<Lane>::PACKING;
+    const int64_t channels = s.channels * packing;
+    const int most = s.vectors ? 1 : static_cast<int>(std::clamp<int64_t>(RUN / channels, 1, s.pixels));
+    for (; args.slices--; args.output.offset += s.dst_slice_stride) {
+        for (const PoolLine* line = args.lines; line < args.end; ++line)
+            for (int64_t first = s.row.first; first < s.row.end; first += most)
+                for (int64_t c = 0; c < channels; c += RUN)
+                    Block<Lane>(s, args, *line, first, std::min(most, run_length(first, s.row.end)), c / packing,
+                                run_length(c, channels))
+                        .run();
+        args.src += s.strides[3] * size_of(s.type);
+        args.places += s.place_strides[3] * sizeof(Lane);
     }
 }
 
 void pool(const PoolArgs& args, const PoolSpec& s) {
-    if (s.packed != s.windows.type) {
-        if (size_of(s.packed) == 1) return (s.packed == U8 ? pool_packed<uint8_t> : pool_packed<int8_t>)(s, args);
-        return (s.packed == U16 ? pool_packed<uint16_t> : pool_packed<int16_t>)(s, args);
+    switch (s.packed != s.type ? s.packed : s.epilogue.sum_type) {
+        case U8: return pool_lines<uint8_t>(s, args);
+        case S8: return pool_lines<int8_t>(s, args);
+        case U16: return pool_lines<uint16_t>(s, args);
+        case S16: return pool_lines<int16_t>(s, args);
+        case S32: return pool_lines<int32_t>(s, args);
+        case F32: return pool_lines<float>(s, args);
+        default: return pool_lines<double>(s, args);
     }
-    with_lane(s.epilogue.sum_type, [&](auto lane) {
-        for (int64_t row = 0; row < args.m; ++row)
-            for (int64_t column = 0; column < s.windows.n; column += RUN)
-                pool_run<decltype(lane)>(s, args, row, column, run_length(column, s.windows.n));
-    });
 }
 
-// Finishes `pixels` windows from output `first` on. Within the reduction, each channel's windows are adjacent.
+// Reduces the plane's runs to one, and then that run's lanes.
 template <class Lane>
-void pool_row_run(const PoolRowsSpec& s, const PoolArgs& args, int64_t row, int64_t first, int pixels) {
-    const int64_t taps[] = {args.taps[0], args.taps[1], s.window}, start = s.start + first * s.stride;
-    const auto windows_before = [&](int64_t cell) {
-        return static_cast<int>(std::clamp<int64_t>((cell + s.stride - 1) / s.stride, 0, pixels));
-    };
-    Reduction<Lane> reduction(s.average);
-    for_cells(taps, [&](int64_t d, int64_t h, int64_t w) {
-        const int low = windows_before(-start - w), high = windows_before(s.width - start - w);
-        for (int c = 0; c < s.channels && low < high; ++c) {
-            const int64_t element = (start + low * s.stride + w) * s.channels + c;
-            reduction.add(args.src + offset(s.strides, d, h, row) + element * size_of(s.type), s.type, high - low,
-                          c * pixels + low, s.stride * s.channels);
-        }
-    });
-    Lanes ordered, planar = reduction.result(pixels * s.channels, [&](int j) {
-        const int64_t low = start + j % pixels * s.stride, high = low + s.window;
-        return args.divisor * (s.count_padding ? std::min(high, s.padded_width) - low
-                                               : std::min(high, s.width) - std::max<int64_t>(low, 0));
-    });
-    for (int c = 0; c < s.channels; ++c)
-        for (int p = 0; p < pixels; ++p) ordered.as<Lane>()[p * s.channels + c] = planar.as<Lane>()[c * pixels + p];
-    finish(s.epilogue, args.output, row, first * s.channels, ordered, pixels * s.channels);
-}
-
-void pool_rows(const PoolArgs& args, const PoolRowsSpec& s) {
-    const int most = RUN / s.channels;
-    with_lane(s.epilogue.sum_type, [&](auto lane) {
-        for (int64_t row = 0; row < args.m; ++row)
-            for (int64_t first = 0; first < s.outputs; first += most)
-                pool_row_run<decltype(lane)>(s, args, row, first, std::min(most, run_length(first, s.outputs)));
-    });
-}
-
-template <class Lane>
-void pool_plane_run(const PoolPlanesSpec& s, const PoolArgs& args, int64_t first, int n) {
-    Reduction<Lane> planes(s.average);
-    for (int i = 0; i < n; ++i) {
-        const char* plane = args.src + (first + i) * s.cells * size_of(s.type);
-        Reduction<Lane> runs(s.average);
-        for (int64_t cell = 0; cell < s.cells; cell += RUN)
-            runs.add(plane + cell * size_of(s.type), s.type, run_length(cell, s.cells));
-        planes.add_whole(runs, run_length(0, s.cells), i);
+Lane pool_plane(const PoolPlanesSpec& s, const char* plane, double divisor) {
+    Lanes best, room;
+    double sums[RUN] = {};
+    Lane* maxima = best.as<Lane>();
+    load(best, LANE_TYPE<Lane>, plane, s.type, run_length(0, s.cells));
+    for (int64_t cell = 0; cell < s.cells; cell += RUN) {
+        const int n = run_length(cell, s.cells);
+        const Lane* x = view<Lane>(room, LANE_TYPE<Lane>, plane + cell * size_of(s.type), s.type, n);
+        for (int j = 0; s.average && j < n; ++j) sums[j] += x[j];
+        for (int j = 0; !s.average && j < n; ++j) maxima[j] = beats(x[j], maxima[j]) ? x[j] : maxima[j];
     }
-    finish(s.epilogue, args.output, 0, first, planes.result(n, [&](int) { return args.divisor; }), n);
+    for (int j = 1; j < run_length(0, s.cells); ++j) {
+        sums[0] += sums[j];
+        if (beats(maxima[j], maxima[0])) maxima[0] = maxima[j];
+    }
+    return s.average ? static_cast<Lane>(sums[0] / divisor) : maxima[0];
 }
 
 void pool_planes(const PoolArgs& args, const PoolPlanesSpec& s) {
-    with_lane(s.epilogue.sum_type, [&](auto lane) {
-        for (int64_t first = 0; first < s.n; first += RUN)
-            pool_plane_run<decltype(lane)>(s, args, first, run_length(first, s.n));
-    });
-}
-
-template <class Real>
-void pool_backward_run(const PoolBackwardSpec& s, const PoolArgs& args, int64_t row, int64_t column, int n) {
-    const Windows& w = s.windows;
-    const auto give = [&](Lanes& amounts, auto... cell) {
-        char* to = args.sums + row * s.sum_step + offset(s.sum_strides, cell...) + column * size_of(s.dx_type);
-        if (!s.adds) return store(to, s.dx_type, amounts, s.sum_type, n);
-        for (int j = 0; j < n; ++j) reinterpret_cast<Real*>(to)[j] += amounts.as<Real>()[j];
-    };
-    Lanes gradients, cells;
-    Real *dy = gradients.as<Real>(), *x = cells.as<Real>();
-    load(gradients, s.sum_type, args.dy + row * s.dy_step + column * size_of(s.dy_type), s.dy_type, n);
-    if (w.average) {
-        for (int j = 0; j < n; ++j) dy[j] /= static_cast<Real>(args.divisor);
-        return for_cells(args.taps, [&](auto... cell) { give(gradients, cell...); });
-    }
-    const char* first = args.src + row * w.step + column * size_of(w.type);
-    const auto reduction = reduce<Real>(w, args, first, n);
-    for_cells(args.taps, [&](auto... cell) {
-        load(cells, s.sum_type, first + offset(w.strides, cell...), w.type, n);
-        for (int j = 0; j < n; ++j) {
-            const bool holds = (x[j] == reduction.maxima[j]) | (x[j] != x[j]);
-            x[j] = holds ? dy[j] : 0;
-            dy[j] = holds ? 0 : dy[j];
+    for (int64_t first = 0; first < s.n; first += RUN) {
+        Lanes results;
+        for (int i = 0; i < run_length(first, s.n); ++i) {
+            const char* plane = args.src + (first + i) * s.cells * size_of(s.type);
+            const double divisor = args.lines->divisor;
+            if (s.epilogue.sum_type == F32) results.f32[i] = pool_plane<float>(s, plane, divisor);
+            if (s.epilogue.sum_type == F64) results.f64[i] = pool_plane<double>(s, plane, divisor);
+            if (s.epilogue.sum_type == S32) results.s32[i] = pool_plane<int32_t>(s, plane, divisor);
         }
-        give(cells, cell...);
-    });
-}
-
-void pool_backward(const PoolArgs& args, const PoolBackwardSpec& s) {
-    const auto run = s.sum_type == F64 ? pool_backward_run<double> : pool_backward_run<float>;
-    for (int64_t row = 0; row < args.m; ++row)
-        for (int64_t column = 0; column < s.windows.n; column += RUN)
-            run(s, args, row, column, run_length(column, s.windows.n));
+        finish(s.epilogue, args.output, 0, first, results, run_length(first, s.n));
+    }
 }
 
 }  // namespace
@@ -213,14 +197,8 @@ void pool_backward(const PoolArgs& args, const PoolBackwardSpec& s) {
 
 Kernel make_kernel(Isa isa, const PoolSpec& spec) { return generated_or_portable(isa, spec, portable::pool); }
 
-Kernel make_kernel(Isa isa, const PoolRowsSpec& spec) { return generated_or_portable(isa, spec, portable::pool_rows); }
-
 Kernel make_kernel(Isa isa, const PoolPlanesSpec& spec) {
     return generated_or_portable(isa, spec, portable::pool_planes);
-}
-
-Kernel make_kernel(Isa isa, const PoolBackwardSpec& spec) {
-    return generated_or_portable(isa, spec, portable::pool_backward);
 }
 
 }  // namespace dnnlx

@@ -1,478 +1,489 @@
-#include "dnnlx/pool.hpp"
+#include <array>
+#include <cstring>
+#include <set>
 
-#include <algorithm>
-#include <limits>
-
-#include "epilogue.hpp"
+#include "pool_reducer.hpp"
 
 namespace dnnlx {
 namespace {
 
-// Loops over the cells of a window, and reduces them.
-class WindowGenerator : public Generator {
-  protected:
-    WindowGenerator(Isa isa, Type lane_type, bool average)
-        : Generator(isa), vec(*this, lane_type == F64), integer(lane_type == S32), average(average) {}
+constexpr int ABSENT = -1, UNUSED = -2;  // in place of a lane's source: it must be 0, or may be anything
 
-    // A pointer that moves through a window.
-    struct Walker {
-        Gpr at;
-        const std::vector<int64_t>& strides;
-    };
+// Neighbouring results, with their sources counted from the first. Blocks that are equal share their code.
+struct Block {
+    std::vector<PoolRow::Range> sources;
+    std::vector<int64_t> divisors;  // of each result, or for SHARES of each source
+    int64_t readable = 0;           // elements, if pixels are packed into the lanes
 
-    // Emits `body` to run for each cell of the first `axes` axes, and leaves the walkers where they were.
-    void for_cells(int axes, const std::vector<Walker>& walkers, const std::function<void()>& body, int axis = 0) {
-        const Scope scope(*this);
-        if (axis == axes) return body();
-        const Address taps = arg(offsetof(PoolArgs, taps) + 8 * axis);
-        if (std::all_of(walkers.begin(), walkers.end(), [&](auto& w) { return !w.strides[axis]; }))
-            return for_cells(axes, walkers, body, axis + 1);
-        const Gpr left = fetch(taps);
-        const Label top = L();
-        for_cells(axes, walkers, body, axis + 1);
-        for (const Walker& w : walkers) advance(w.at, w.strides[axis]);
-        dec(left);
-        jnz(top);
-        for (const Walker& w : walkers) {
-            mov(spare, w.strides[axis]);
-            imul(spare, taps);
-            sub(w.at, spare);
+    bool operator==(const Block& b) const {
+        return sources == b.sources && divisors == b.divisors && readable == b.readable;
+    }
+};
+
+// A block first reduces whole vectors of the source ("chunks") over the line's taps, and then picks each result's
+// sources out of them. Element e of either is channel e % width of pixel e / width.
+class PoolGenerator : public Reducer {
+  public:
+    PoolGenerator(Isa isa, const PoolSpec& spec)
+        : Reducer(isa, spec.epilogue.sum_type, spec.kind != MAXIMA && spec.kind != PLACES), s(spec) {
+        const Label next_slice = L();
+        mov(line, arg(offsetof(PoolArgs, lines)));
+        const Label next_line = L();
+        row_of_blocks();
+        add(line, sizeof(PoolLine));
+        cmp(line, arg(offsetof(PoolArgs, end)));
+        jb(next_line);
+        advance(arg(offsetof(PoolArgs, src)), s.strides[3] * size_of(s.type));
+        advance(arg(offsetof(PoolArgs, places)), s.place_strides[3] * size_of(real));
+        advance(arg(offsetof(PoolArgs, output.offset)), s.dst_slice_stride);
+        dec(arg(offsetof(PoolArgs, slices)));
+        jnz(next_slice);
+    }
+
+  private:
+    using Chunks = std::map<int, Reg>;
+    using Lanes = std::vector<int>;
+
+    Address field(size_t offset) const { return qword[line + offset]; }
+
+    // Returns the block's first source.
+    int64_t describe(int64_t first, Block& block) const {
+        const int64_t origin = s.sources(first).first;
+        int64_t span = 0;
+        block = {};
+        for (int64_t result = first; result < std::min(first + s.pixels, s.row.end); ++result) {
+            const auto [low, high] = s.sources(result);
+            block.sources.emplace_back(low - origin, high - origin);
+            span = high - origin;
+            if (s.kind == AVERAGES) block.divisors.push_back(s.row.divisor(result));
+        }
+        for (int64_t j = 0; s.kind == SHARES && j < span; ++j) block.divisors.push_back(s.row.divisor(origin + j));
+        const int64_t left = ((s.backward() ? s.row.windows : s.row.cells) - origin) * s.channels;
+        if (!s.vectors) block.readable = std::min(left, (span * s.channels + vec.lanes - 1) / vec.lanes * vec.lanes);
+        return origin;
+    }
+
+    void row_of_blocks() {
+        for (int64_t first = s.row.first, count; first < s.row.end; first += count * s.pixels) {
+            Block next;
+            const int64_t origin = describe(first, b);
+            int64_t step = 0;
+            for (count = 1; first + count * s.pixels < s.row.end; ++count) {
+                const int64_t distance = describe(first + count * s.pixels, next) - origin;
+                if (!(next == b) || (count > 1 && distance != count * step)) break;
+                step = distance / count;
+            }
+            const int64_t after = first + count * s.pixels;
+            consumed = count > 1 ? step : after < s.row.end ? s.sources(after).first - origin : b.sources.back().second;
+            mov(source, origin);
+            mov(pixel, first - s.row.first);
+            repeat(count, [&] {
+                const int64_t most = s.vectors ? s.vectors * vec.lanes : s.channels;
+                xor_(column, column);
+                repeat(s.channels / most, [&] {
+                    block(static_cast<int>(most));
+                    add(column, static_cast<int>(most));
+                });
+                if (s.channels % most) block(static_cast<int>(s.channels % most));
+                advance(source, step);
+                add(pixel, s.pixels);
+            });
         }
     }
 
-    // Fetches ahead of vector v of a run that starts at `first`, once for each cache line.
-    void fetch_ahead(const RegExp& first, int64_t v, Type type, int64_t ahead) {
-        const int64_t offset = v * vec.lanes * size_of(type);
-        if (ahead && offset % 64 == 0) prefetcht0(ptr[first + offset + ahead]);
+    void block(int channels) {
+        const Scope scope(*this);
+        const int pixels = static_cast<int>(b.sources.size()), columns = s.vectors ? channels : pixels * channels;
+        const int rows = s.vectors ? pixels : 1, vectors = (columns + vec.lanes - 1) / vec.lanes;
+        const Tile results{rows, vectors, columns % vec.lanes != 0, vec.take(rows * vectors)};
+        block_channels = channels;
+        width = s.vectors ? vectors * vec.lanes : channels;
+        tail = static_cast<int>((s.vectors ? channels : b.readable) % vec.lanes);
+        if (tail) vec.set_tail(tail);
+        if (s.backward()) {
+            Label none;
+            for (const Reg& r : results.regs) vec.zero(r);
+            cmp(field(offsetof(PoolLine, taps)), 0);
+            je(none);
+            s.kind == ROUTES ? route(results.regs) : reduce(results.regs);
+            L(none);
+        } else {
+            s.kind == PLACES ? locate(results.regs) : reduce(results.regs);
+        }
+        if (results.tail) vec.set_tail(columns % vec.lanes);
+        if (s.kind == AVERAGES) divide(results);
+        Label unaligned, done;
+        if (s.epilogue.stream) {
+            test(arg(offsetof(PoolArgs, output.dst)), 63);
+            jnz(unaligned);
+            store(results, s.epilogue);
+            jmp(done);
+        }
+        L(unaligned);
+        EpilogueDesc cached = s.epilogue;
+        cached.stream = false;
+        store(results, cached);
+        L(done);
     }
 
-    void start(const Reg& r) {
-        const double lowest = integer ? INT32_MIN : -std::numeric_limits<double>::infinity();
-        vec.set(r, average ? 0 : lowest, integer);
+    void store(const Tile& results, const EpilogueDesc& desc) {
+        const Scope scope(*this);
+        Epilogue epilogue(*this, vec, desc, offsetof(PoolArgs, output), pixel, column);
+        add(epilogue.offset, field(offsetof(PoolLine, dst)));
+        if (s.ahead && s.kind != PLACES) epilogue.prefetch(results.rows, results.vectors * vec.lanes, 2048);
+        epilogue.store(results);
     }
 
-    void combine(const Reg& acc, const Reg& x) {
-        average ? vec.add(acc, acc, x) : integer ? vec.max(acc, acc, x, true) : vec.max_keeping_nan(acc, x);
+    // For each tap along the row, the element that each lane of result vector r takes.
+    std::vector<Lanes> picks(int r) const {
+        std::vector<Lanes> taps;
+        for (bool more = true; more;) {
+            Lanes lanes(vec.lanes, UNUSED);
+            more = false;
+            for (int i = 0, e = r * vec.lanes; i < vec.lanes && e / width < static_cast<int>(b.sources.size());
+                 ++i, ++e) {
+                const auto [low, high] = b.sources[e / width];
+                const int64_t from = low + static_cast<int64_t>(taps.size());  // a maximum may see a cell twice
+                lanes[i] = from >= high && adds ? ABSENT : std::min(from, high - 1) * width + e % width;
+                more |= from < high;
+            }
+            if (more) taps.push_back(lanes);
+        }
+        return taps;
     }
 
-    Vec vec;
-    const bool integer, average;
-};
-
-// Cuts a row of windows into tiles, with channels in the lanes.
-class ChannelsGenerator : public WindowGenerator {
-  protected:
-    ChannelsGenerator(Isa isa, const Windows& windows, Type lane_type)
-        : WindowGenerator(isa, lane_type, windows.average), w(windows) {}
-
-    void for_tiles(const std::function<void(const Tile&)>& body) {
-        const int width = w.tile_vectors * vec.lanes;
-        const auto tile = [&](int rows, int columns) {
-            const Scope scope(*this);
-            body(vec.take_tile(rows, columns));
-            add(column, columns);
-        };
-        xor_(row, row);
-        for_row_tiles(0, arg(offsetof(PoolArgs, m)), w.tile_rows, [&](int rows) {
-            xor_(column, column);
-            repeat(w.n / width, [&] { tile(rows, width); });
-            if (w.n % width) tile(rows, static_cast<int>(w.n % width));
-            add(row, rows);
-        });
+    Chunks take_chunks(size_t results) {
+        Chunks chunks;
+        for (size_t r = 0; r < results; ++r)
+            for (const Lanes& lanes : picks(static_cast<int>(r)))
+                for (const int e : lanes)
+                    if (e >= 0 && !chunks.count(e / vec.lanes)) chunks[e / vec.lanes] = reg();
+        return chunks;
     }
 
-    // The tile's first element in the array whose pointer is the argument at `offset`.
-    Gpr corner(size_t offset, int64_t step, Type type) {
+    // Returns `to`, or the chunk that already holds these lanes.
+    Reg pick(const Reg& to, const Chunks& chunks, const Lanes& lanes) {
+        std::set<int> used;
+        bool adjacent = lanes[0] >= 0, zeros = false;
+        for (int i = 0; i < vec.lanes; ++i) {
+            if (lanes[i] >= 0) used.insert(lanes[i] / vec.lanes);
+            adjacent &= lanes[i] == lanes[0] + i || lanes[i] == UNUSED;
+            zeros |= lanes[i] == ABSENT;
+        }
+        const Reg &low = chunks.at(*used.begin()), &high = chunks.at(*used.rbegin());
+        if (adjacent && !zeros) {
+            if (lanes[0] % vec.lanes == 0) return low;
+            vec.shift(to, low, high, lanes[0] % vec.lanes);
+        } else if (isa >= AVX512 && used.size() <= 2 && !vec.wide) {
+            std::vector<uint32_t> order;
+            uint32_t present = 0;
+            for (const int e : lanes) {
+                present |= (e != ABSENT) << order.size();
+                order.push_back((e & 15) + 16 * (e / 16 == *used.rbegin()));
+            }
+            if (zeros) kmovw(k2, constant({present}));
+            vec.move(to, constant(order));
+            vpermi2ps(zeros ? to | k2 | T_z : to, low, high);
+        } else {
+            if (zeros) vec.zero(to);
+            for (const int c : used) {
+                const int others = zeros || c != *used.begin() ? -1 : 0;
+                Lanes within;
+                for (const int e : lanes) within.push_back(e >= 0 && e / vec.lanes == c ? e % vec.lanes : others);
+                vec.permute(to, chunks.at(c), within);
+            }
+        }
+        return to;
+    }
+
+    // A constant with value(pixel) in each lane of vector v, as a float or as an integer in each 32 bits.
+    Address by_pixel(int v, const std::function<double(size_t)>& value, bool whole = false) {
+        std::vector<uint32_t> words(vector_bytes / 4);
+        for (int i = 0; i < vec.lanes; ++i) {
+            const double number = value((v * vec.lanes + i) / width);
+            const float single = static_cast<float>(number);
+            vec.wide ? std::memcpy(&words[2 * i], &number, 8) : std::memcpy(&words[i], &single, 4);
+            if (whole) std::fill_n(&words[i << vec.wide], 1 + vec.wide, static_cast<uint32_t>(number));
+        }
+        return constant(words);
+    }
+
+    double divisor_of(size_t pixel) const { return b.divisors[std::min(pixel, b.divisors.size() - 1)]; }
+
+    // The block's first element at the line's first tap, in the array whose pointer is the argument at `array`.
+    Gpr corner(size_t array, size_t offset, int64_t pitch, Type type) {
         const Gpr at = gpr();
-        mov(at, step);
-        imul(at, row);
-        add(at, arg(offset));
-        lea(at, ptr[at + column * size_of(type)]);
+        mov(at, pitch);
+        imul(at, source);
+        add(at, column);
+        add(at, field(offset));
+        mov(spare, arg(array));
+        lea(at, ptr[spare + at * size_of(type)]);
         return at;
     }
 
-    RegExp element(const Gpr& at, int64_t step, Type type, int m, int v) const {
-        return at + m * step + v * vec.lanes * size_of(type);
+    void load_chunk(const Reg& to, const Gpr& at, int c, int64_t pitch, Type type) {
+        const int e = c * vec.lanes;
+        const RegExp run = at + (s.vectors ? e / width * pitch * size_of(type) : 0);
+        const int64_t offset = (s.vectors ? e % width : e) * size_of(type);
+        vec.load(to, run + offset, type, integer,
+                 tail && (s.vectors ? (e + vec.lanes) % width == 0 : e + vec.lanes > b.readable));
     }
 
-    void each(const Tile& tile, const std::function<void(int m, int v)>& body) {
-        for (int m = 0; m < tile.rows; ++m) {
-            for (int v = 0; v < tile.vectors; ++v) {
-                const Scope scope(*this);
-                body(m, v);
+    // Each tap fetches `runs` of `bytes`, a pixel apart.
+    struct Fetcher {
+        Gpr cursor = Gpr();
+        int64_t runs = 0, bytes = 0;
+    };
+
+    // Whatever the order of the blocks and taps, memory is asked for in its own order and at an even pace.
+    Fetcher start_fetching(const Gpr& src) {
+        const int64_t fresh = std::min(consumed, b.sources.back().second), rows = std::max<int64_t>(s.fresh_rows, 1);
+        const int64_t size = size_of(s.type), adjacent = s.pitch == s.channels ? fresh : 1;
+        const int64_t bytes = adjacent * block_channels * size;
+        const Gpr cursor = gpr();
+        imul(cursor, column, static_cast<int>((adjacent * rows - 1) * size));
+        mov(spare, (rows - 1) * s.pitch * size);
+        imul(spare, source);
+        add(cursor, spare);
+        add(cursor, src);
+        return {cursor, s.pitch == s.channels ? 1 : fresh,
+                s.fresh_rows ? (bytes * rows + 64 * s.height - 1) / (64 * s.height) * 64 : bytes};
+    }
+
+    // Emits `body(src, first)` for the first tap of the line, and in a loop for the others. If given, `other` moves by
+    // the strides of the places times `scale`.
+    void for_taps(const std::function<void(const Gpr&, bool)>& body, const Gpr& other = Gpr(), int scale = 0) {
+        const Scope scope(*this);
+        const Gpr src = corner(offsetof(PoolArgs, src), offsetof(PoolLine, src), s.pitch, s.type);
+        const auto taps = [&](int axis) { return field(offsetof(PoolLine, taps) + 8 * axis); };
+        std::map<int, Gpr, std::greater<>> left;
+        for (int axis = 0; axis < 3; ++axis)
+            if (s.strides[axis]) left[axis] = fetch(taps(axis));
+        const int size = size_of(s.type);
+        const Fetcher fetcher = s.ahead ? start_fetching(src) : Fetcher();
+        const auto tap = [&](bool first) {
+            for (int64_t run = 0; run < fetcher.runs; ++run)
+                for (int64_t at = 0; at < fetcher.bytes; at += 64)
+                    fetch_ahead(fetcher.cursor + run * s.pitch * size, at, s.ahead);
+            body(src, first);
+        };
+        tap(true);
+        Label next;
+        jmp(next);
+        const Label top = L();
+        if (!left.empty()) tap(false);
+        L(next);
+        for (const auto& [axis, count] : left) {
+            const std::pair<Gpr, int64_t> walkers[] = {
+                {src, s.strides[axis] * size},
+                {fetcher.cursor, axis == 1 && s.fresh_rows ? fetcher.bytes : s.strides[axis] * size * bool(s.ahead)},
+                {other, s.place_strides[axis] * scale}};
+            for (const auto& [at, stride] : walkers) advance(at, stride);
+            dec(count);
+            jnz(top);
+            if (axis == left.rbegin()->first) break;
+            mov(count, taps(axis));
+            for (const auto& [at, stride] : walkers) {
+                if (!stride) continue;
+                mov(spare, stride);
+                imul(spare, count);
+                sub(at, spare);
             }
         }
     }
 
-    Reg load_cell(const Gpr& src, const Tile& tile, int m, int v, bool first_visit = true) {
+    void merge(const Reg& acc, const Reg& x) {
+        s.packed != s.type ? vec.max_packed(acc, x, s.packed) : combine(acc, x);
+    }
+
+    void reduce(const std::vector<Reg>& results) {
+        const Scope scope(*this);
+        const Chunks chunks = take_chunks(results.size());
         const Reg x = reg();
-        if (first_visit) fetch_ahead(src + m * w.step, v, w.type, w.ahead);
-        vec.load(x, element(src, w.step, w.type, m, v), w.type, integer, tile.is_tail(v));
-        return x;
+        s.kind == SHARES ? weigh_taps(chunks, x) : reduce_taps(chunks, x);
+        for (size_t r = 0; r < results.size(); ++r) reduce_row(results[r], chunks, static_cast<int>(r), x);
     }
 
-    const Windows& w;
-    const Gpr row = gpr(), column = gpr();
-};
-
-class PoolGenerator : public ChannelsGenerator {
-  public:
-    PoolGenerator(Isa isa, const PoolSpec& spec)
-        : ChannelsGenerator(isa, spec.windows, spec.epilogue.sum_type), s(spec) {
-        for_tiles([&](const Tile& acc) {
-            if (w.ahead) {
-                const Scope scope(*this);
-                Epilogue(*this, vec, s.epilogue, offsetof(PoolArgs, output), row, column)
-                    .prefetch(acc.rows, acc.vectors * vec.lanes);
-            }
-            s.packed != w.type ? packed_maxima(acc) : s.sum_block ? long_sums(acc) : reduce(acc, [] {});
-            if (s.fills) add_padding(acc);
-            if (average) divide(acc);
-            Epilogue(*this, vec, s.epilogue, offsetof(PoolArgs, output), row, column).store(acc);
-        });
+    void reduce_row(const Reg& result, const Chunks& chunks, int r, const Reg& x) {
+        const auto taps = picks(r);
+        for (size_t t = 0; t < taps.size(); ++t)
+            t ? merge(result, pick(x, chunks, taps[t])) : vec.move(result, pick(result, chunks, taps[t]));
     }
 
-  private:
-    void reduce(const Tile& acc, const std::function<void()>& after_cell) {
+    void reduce_taps(const Chunks& chunks, const Reg& x) {
         const Scope scope(*this);
-        const Gpr src = corner(offsetof(PoolArgs, src), w.step, w.type);
-        for (const Reg& r : acc.regs) start(r);
-        for_cells(3, {{src, w.strides}}, [&] {
-            each(acc, [&](int m, int v) { combine(acc(m, v), load_cell(src, acc, m, v)); });
-            after_cell();
-        });
-    }
-
-    void packed_maxima(const Tile& acc) {
-        const Scope scope(*this);
-        const Gpr src = corner(offsetof(PoolArgs, src), w.step, w.type);
-        const int64_t lowest = s.packed == S8 ? 0x80808080 : s.packed == S16 ? 0x80008000 : 0;
-        for (const Reg& r : acc.regs) vec.move(r, vec.int32(lowest));
-        for_cells(3, {{src, w.strides}}, [&] {
-            each(acc, [&](int m, int v) { vec.max_packed(acc(m, v), load_cell(src, acc, m, v), s.packed); });
-        });
-    }
-
-    void long_sums(const Tile& acc) {
-        const Scope scope(*this);
-        const RegExp totals = local(vector_bytes * acc.regs.size());
-        const auto total = [&](int m, int v) { return totals + (m * acc.vectors + v) * vector_bytes; };
         const Gpr left = gpr();
-        each(acc, [&](int m, int v) { vec.store_bits(total(m, v), acc(m, v)); });
-        mov(left, s.sum_block);
-        reduce(acc, [&] {
+        std::map<int, RegExp> totals;
+        for (const auto& [c, chunk] : s.sum_block ? chunks : Chunks()) {
+            vec.zero(x);
+            vec.store_bits(totals[c] = local(vector_bytes), x);
+            mov(left, s.sum_block);
+        }
+        for_taps([&](const Gpr& src, bool first) {
+            for (const auto& [c, chunk] : chunks) {
+                load_chunk(first ? chunk : x, src, c, s.pitch, s.type);
+                if (!first) merge(chunk, x);
+            }
+            if (first || !s.sum_block) return;
             Label unfinished;
             dec(left);
             jnz(unfinished);
-            each(acc, [&](int m, int v) {
-                vec.add(acc(m, v), acc(m, v), ptr[total(m, v)]);
-                vec.store_bits(total(m, v), acc(m, v));
-                vec.zero(acc(m, v));
-            });
+            for (const auto& [c, total] : totals) {
+                vec.add(x, chunks.at(c), ptr[total]);
+                vec.store_bits(total, x);
+                vec.zero(chunks.at(c));
+            }
             mov(left, s.sum_block);
             L(unfinished);
         });
-        each(acc, [&](int m, int v) { vec.add(acc(m, v), acc(m, v), ptr[total(m, v)]); });
+        for (const auto& [c, total] : totals) vec.add(chunks.at(c), chunks.at(c), ptr[total]);
     }
 
-    void add_padding(const Tile& acc) {
+    void weigh_taps(const Chunks& chunks, const Reg& x) {
         const Scope scope(*this);
-        const Type type = s.epilogue.sum_type;
-        const Gpr fills = corner(offsetof(PoolArgs, fill), 0, type);
-        mov(spare, arg(offsetof(PoolArgs, output) + offsetof(Output, column)));
-        lea(fills, ptr[fills + spare * size_of(type)]);
-        const Reg padded = reg(), fill = reg();
-        vec.broadcast_double(padded, args + offsetof(PoolArgs, padded));
-        each(acc, [&](int m, int v) {
-            vec.load_bits(fill, element(fills, 0, type, m, v), acc.is_tail(v));
-            vec.fma(acc(m, v), fill, padded, acc(m, v));
+        const Gpr weights = fetch(field(offsetof(PoolLine, weights)));
+        const Reg weight = reg();
+        for_taps([&](const Gpr& src, bool first) {
+            vec.broadcast_double(weight, weights);
+            add(weights, sizeof(double));
+            for (const auto& [c, chunk] : chunks) {
+                load_chunk(x, src, c, s.pitch, s.type);
+                first ? vec.mul(chunk, x, weight) : vec.fma(chunk, x, weight, chunk);
+            }
         });
+        for (const auto& [c, chunk] : chunks)
+            vec.mul(chunk, chunk, by_pixel(c, [&](size_t j) { return 1 / divisor_of(j); }));
     }
 
-    void divide(const Tile& acc) {
+    void divide(const Tile& results) {
         const Scope scope(*this);
-        const Reg divisor = reg();
-        vec.broadcast_double(divisor, args + offsetof(PoolArgs, divisor));
-        for (const Reg& r : acc.regs) vec.div(r, r, divisor);
+        const Reg taps = reg(), divisor = reg();
+        vec.broadcast_double(taps, line + offsetof(PoolLine, divisor));
+        for (int r = 0; r < results.rows * results.vectors; ++r) {
+            vec.mul(divisor, taps, by_pixel(r, [&](size_t j) { return divisor_of(j); }));
+            if (s.fills) add_padding(results, r, divisor);
+            vec.div(results.regs[r], results.regs[r], divisor);
+        }
+    }
+
+    void add_padding(const Tile& results, int r, const Reg& divisor) {
+        const Scope scope(*this);
+        const Reg padded = reg(), fill = reg();
+        const int v = r % results.vectors;
+        vec.broadcast_double(padded, line + offsetof(PoolLine, cells));
+        vec.mul(padded, padded, by_pixel(r, [&](size_t j) {
+                    return j < b.sources.size() ? b.sources[j].second - b.sources[j].first : 0;
+                }));
+        vec.sub(padded, divisor, padded);
+        mov(spare, arg(offsetof(PoolArgs, fill)));
+        s.vectors ? vec.load_bits(fill, spare + column * size_of(real) + v * vector_bytes, results.is_tail(v))
+                  : vec.broadcast_bits(fill, spare);
+        vec.fma(results.regs[r], fill, padded, results.regs[r]);
+    }
+
+    void broadcast_place(const Reg& to, const Gpr& place) {
+        if (isa >= AVX512) return vpbroadcastd(to, place.cvt32());
+        vmovd(Xbyak::Xmm(to.getIdx()), place.cvt32());
+        vpbroadcastd(to, Xbyak::Xmm(to.getIdx()));
+    }
+
+    // For each (to, then, otherwise): to = then where `a` is not NaN and `b` is greater or NaN.
+    void where_beaten(const Reg& a, const Reg& b, const std::vector<std::array<Reg, 3>>& choices) {
+        constexpr int ORDERED = 0x07, NOT_GREATER_EQUAL = 0x19;
+        const Scope scope(*this);
+        const auto compare = [&](const auto& to, const Reg& other, int is) {
+            vec.wide ? vcmppd(to, a, other, is) : vcmpps(to, a, other, is);
+        };
+        if (isa >= AVX512) {
+            compare(k2, a, ORDERED);
+            compare(k2 | k2, b, NOT_GREATER_EQUAL);
+            for (const auto& [to, then, otherwise] : choices)
+                vec.wide ? vblendmpd(to | k2, otherwise, then) : vblendmps(to | k2, otherwise, then);
+            return;
+        }
+        const Reg number = reg(), beaten = reg();
+        compare(number, a, ORDERED);
+        compare(beaten, b, NOT_GREATER_EQUAL);
+        vandps(beaten, beaten, number);
+        for (const auto& [to, then, otherwise] : choices) vblendvps(to, otherwise, then, beaten);
+    }
+
+    // Each chunk keeps the first tap that holds its maximum; a window's place is the least of those that hold its own.
+    void locate(const std::vector<Reg>& results) {
+        const Scope scope(*this);
+        const Chunks maxima = take_chunks(results.size()), places = take_chunks(results.size());
+        const Reg x = reg(), here = reg(), best = reg();
+        const Gpr place = fetch(field(offsetof(PoolLine, place)));
+        add(place, source);
+        const auto take_tap = [&](const Gpr& src, bool first) {
+            broadcast_place(here, place);
+            for (const auto& [c, most] : maxima) {
+                load_chunk(first ? most : x, src, c, s.pitch, s.type);
+                first ? vec.move(places.at(c), here)
+                      : where_beaten(most, x, {{most, x, most}, {places.at(c), here, places.at(c)}});
+            }
+        };
+        for_taps(take_tap, place, 1);
+        for (const auto& [c, at] : places) vec.add(at, at, by_pixel(c, [](size_t j) { return j; }, true), true);
+        for (int r = 0; r < static_cast<int>(results.size()); ++r) {
+            reduce_row(best, maxima, r, x);
+            vec.move(results[r], vec.int32(INT32_MAX));
+            for (const Lanes& lanes : picks(r)) {
+                vec.min(here, results[r], pick(here, places, lanes), true);
+                where_beaten(pick(x, maxima, lanes), best, {{results[r], results[r], here}});
+            }
+        }
+    }
+
+    void route(const std::vector<Reg>& results) {
+        const Scope scope(*this);
+        const Chunks dy = take_chunks(results.size()), places = take_chunks(results.size());
+        const Reg origin = reg(), x = reg(), place = reg();
+        const Gpr at = corner(offsetof(PoolArgs, places), offsetof(PoolLine, places), s.channels, real);
+        mov(spare, field(offsetof(PoolLine, place)));  // the block's cells count from 1, since an absent lane is 0
+        lea(spare, ptr[spare + pixel + static_cast<int>(s.row.first - 1)]);
+        broadcast_place(origin, spare);
+        const auto take_tap = [&](const Gpr& src, bool) {
+            for (const auto& [c, chunk] : dy) {
+                load_chunk(chunk, src, c, s.pitch, s.type);
+                load_chunk(places.at(c), at, c, s.channels, real);
+                vec.sub(places.at(c), places.at(c), origin, true);
+            }
+            for (int r = 0; r < static_cast<int>(results.size()); ++r) {
+                const Address cells = by_pixel(r, [](size_t j) { return j + 1; }, true);
+                for (Lanes& lanes : picks(r)) {
+                    const Reg wanted = pick(place, places, lanes);
+                    std::replace(lanes.begin(), lanes.end(), ABSENT, UNUSED);
+                    const Reg amount = pick(x, dy, lanes);
+                    if (isa >= AVX512) {
+                        vec.wide ? vpcmpeqq(k2, wanted, cells) : vpcmpeqd(k2, wanted, cells);
+                        vec.add(results[r] | k2, results[r], amount);
+                    } else {
+                        vpcmpeqd(place, wanted, cells);
+                        vandps(place, place, amount);
+                        vec.add(results[r], results[r], place);
+                    }
+                }
+            }
+        };
+        for_taps(take_tap, at, size_of(real));
     }
 
     const PoolSpec& s;
-};
-
-class PoolBackwardGenerator : public ChannelsGenerator {
-  public:
-    PoolBackwardGenerator(Isa isa, const PoolBackwardSpec& spec)
-        : ChannelsGenerator(isa, spec.windows, spec.sum_type), s(spec) {
-        for_tiles([&](const Tile& dy) {
-            const Gpr sums = corner(offsetof(PoolArgs, sums), s.sum_step, s.dx_type);
-            const Gpr from = corner(offsetof(PoolArgs, dy), s.dy_step, s.dy_type);
-            each(dy, [&](int m, int v) {
-                fetch_ahead(from + m * s.dy_step, v, s.dy_type, w.ahead);
-                vec.load(dy(m, v), element(from, s.dy_step, s.dy_type, m, v), s.dy_type, false, dy.is_tail(v));
-            });
-            average ? share(dy, sums) : give_to_maxima(dy, sums);
-        });
-    }
-
-  private:
-    void add_to_cell(const Gpr& sums, const Tile& dy, int m, int v, const Reg& amount, const Reg& sum) {
-        const RegExp cell = element(sums, s.sum_step, s.dx_type, m, v);
-        if (!s.adds) {
-            fetch_ahead(sums + m * s.sum_step, v, s.dx_type, w.ahead);
-            vec.move(sum, amount);
-            return vec.store(cell, sum, s.dx_type, false, !s.whole_vectors && dy.is_tail(v));
-        }
-        if (s.whole_vectors || !dy.is_tail(v)) {
-            vec.add(sum, amount, ptr[cell]);
-            return vec.store_bits(cell, sum);
-        }
-        const Reg earlier = reg();
-        vec.load_bits(earlier, cell, true);
-        vec.add(sum, amount, earlier);
-        vec.store_bits(cell, sum, true);
-    }
-
-    void share(const Tile& dy, const Gpr& sums) {
-        const Reg divisor = reg();
-        vec.broadcast_double(divisor, args + offsetof(PoolArgs, divisor));
-        for (const Reg& r : dy.regs) vec.div(r, r, divisor);
-        for_cells(3, {{sums, s.sum_strides}},
-                  [&] { each(dy, [&](int m, int v) { add_to_cell(sums, dy, m, v, dy(m, v), reg()); }); });
-    }
-
-    // The first cell that holds the maximum takes the gradient, and leaves zero for the others.
-    void give_to_maxima(const Tile& dy, const Gpr& sums) {
-        const Gpr src = corner(offsetof(PoolArgs, src), w.step, w.type);
-        const Tile best{dy.rows, dy.vectors, dy.tail, vec.take(static_cast<int>(dy.regs.size()))};
-        for (const Reg& r : best.regs) start(r);
-        for_cells(3, {{src, w.strides}},
-                  [&] { each(dy, [&](int m, int v) { combine(best(m, v), load_cell(src, dy, m, v)); }); });
-        for_cells(3, {{src, w.strides}, {sums, s.sum_strides}}, [&] {
-            each(dy, [&](int m, int v) {
-                const Reg x = load_cell(src, dy, m, v, false);
-                vec.take_where_equal_or_nan(x, best(m, v), dy(m, v));
-                add_to_cell(sums, dy, m, v, x, x);
-            });
-        });
-    }
-
-    const PoolBackwardSpec& s;
-};
-
-// Reduces whole vectors of the source through depth and height, then picks each window's cells out of them.
-class PoolRowsGenerator : public WindowGenerator {
-  public:
-    PoolRowsGenerator(Isa isa, const PoolRowsSpec& spec)
-        : WindowGenerator(isa, spec.epilogue.sum_type, spec.average), s(spec) {
-        if (s.pixels * s.channels > vec.lanes) throw Unsupported();
-        const Gpr rows = fetch(arg(offsetof(PoolArgs, m)));
-        mov(src_row, arg(offsetof(PoolArgs, src)));
-        mov(row, 0);
-        repeat(rows, [&] {
-            xor_(column, column);
-            for (int64_t first = 0; first < s.outputs;) {
-                const int64_t alike = std::max<int64_t>(blocks_inside(first), 1);
-                const int pixels = static_cast<int>(std::min<int64_t>(s.pixels, s.outputs - first));
-                mov(src, src_row);
-                advance(src, first_cell(first) * s.channels * size_of(s.type));
-                repeat(alike, [&] { block(first, pixels); });
-                first += alike * pixels;
-            }
-            advance(src_row, s.strides[2]);
-            inc(row);
-        });
-    }
-
-  private:
-    int64_t window_start(int64_t output) const { return s.start + output * s.stride; }
-    int64_t first_cell(int64_t output) const { return std::max<int64_t>(window_start(output), 0); }
-    int vectors_for(int64_t cells) const { return static_cast<int>((cells * s.channels + vec.lanes - 1) / vec.lanes); }
-
-    // How many whole blocks from this output on meet no padding, and may read whole vectors.
-    int64_t blocks_inside(int64_t first) const {
-        const int64_t read = vectors_for((s.pixels - 1) * s.stride + s.window) * vec.lanes;
-        const int64_t room = (s.width - window_start(first)) * s.channels - read;
-        if (window_start(first) < 0 || room < 0) return 0;
-        return std::min(room / (s.pixels * s.stride * s.channels) + 1, (s.outputs - first) / s.pixels);
-    }
-
-    void block(int64_t first, int pixels) {
-        const Scope scope(*this);
-        const Reg result = reg();
-        const int count = pixels * s.channels;
-        reduce_block(result, first, pixels);
-        if (average) divide(result, first, pixels);
-        if (count < vec.lanes) vec.set_tail(count);
-        Epilogue(*this, vec, s.epilogue, offsetof(PoolArgs, output), row, column)
-            .store(result, 0, 0, count < vec.lanes);
-        advance(src, pixels * s.stride * s.channels * size_of(s.type));
-        add(column, count);
-    }
-
-    void reduce_block(const Reg& result, int64_t first, int pixels) {
-        const Scope scope(*this);
-        const int64_t low = first_cell(first), high = std::min(window_start(first + pixels - 1) + s.window, s.width);
-        const auto columns = vec.take(vectors_for(high - low));
-        const Reg x = reg();
-        const int64_t in_last = (s.width - low) * s.channels - (columns.size() - 1) * vec.lanes;
-        if (in_last < vec.lanes) vec.set_tail(static_cast<int>(in_last));
-        for (const Reg& r : columns) start(r);
-        for_cells(2, {{src, s.strides}}, [&] {
-            for (size_t v = 0; v < columns.size(); ++v) {
-                const bool tail = v + 1 == columns.size() && in_last < vec.lanes;
-                fetch_ahead(src, v, s.type, s.ahead);
-                vec.load(x, src + v * vec.lanes * size_of(s.type), s.type, integer, tail);
-                combine(columns[v], x);
-            }
-        });
-        for (int64_t tap = 0; tap < s.window; ++tap) {
-            std::vector<int64_t> sources(pixels * s.channels);
-            for (int i = 0; i < pixels * s.channels; ++i) {
-                const int64_t cell = window_start(first + i / s.channels) + tap;
-                const int64_t nearest = std::clamp(cell, low, high - 1);  // a maximum may see a cell twice
-                sources[i] = average && cell != nearest ? -1 : (nearest - low) * s.channels + i % s.channels;
-            }
-            pick(tap ? x : result, columns, sources);
-            if (tap) combine(result, x);
-        }
-    }
-
-    // to[i] = element sources[i] of `from`, or 0 where that is negative.
-    void pick(const Reg& to, const std::vector<Reg>& from, const std::vector<int64_t>& sources) {
-        bool filled = std::count(sources.begin(), sources.end(), -1) > 0;
-        if (filled) vec.zero(to);
-        for (int v = 0; v < static_cast<int>(from.size()); ++v) {
-            std::vector<int> indices(vec.lanes, filled ? -1 : 0);
-            bool used = false;
-            for (size_t i = 0; i < sources.size(); ++i) {
-                if (sources[i] < 0 || sources[i] / vec.lanes != v) continue;
-                indices[i] = static_cast<int>(sources[i] % vec.lanes);
-                used = true;
-            }
-            if (used) vec.permute(to, from[v], indices);
-            filled |= used;
-        }
-    }
-
-    void divide(const Reg& result, int64_t first, int pixels) {
-        const Scope scope(*this);
-        std::vector<uint32_t> widths(vec.lanes, 1);
-        for (int i = 0; i < pixels * s.channels; ++i) {
-            const int64_t output = first + i / s.channels, end = window_start(output) + s.window;
-            widths[i] = static_cast<uint32_t>(s.count_padding ? std::min(end, s.padded_width) - window_start(output)
-                                                              : std::min(end, s.width) - first_cell(output));
-        }
-        const Reg divisor = reg(), width = reg();
-        vec.broadcast_double(divisor, args + offsetof(PoolArgs, divisor));
-        vcvtdq2ps(width, constant(widths));
-        vec.mul(divisor, divisor, width);
-        vec.div(result, result, divisor);
-    }
-
-    const PoolRowsSpec& s;
-    const Gpr src_row = gpr(), src = gpr(), column = gpr();
-    const Address row = variable();
-};
-
-// Reduces each plane to one vector. A transposition then brings a vector's worth of planes side by side.
-class PoolPlanesGenerator : public WindowGenerator {
-  public:
-    PoolPlanesGenerator(Isa isa, const PoolPlanesSpec& spec)
-        : WindowGenerator(isa, spec.epilogue.sum_type, spec.average), s(spec) {
-        if (s.cells < vec.lanes) throw Unsupported();
-        xor_(row, row);
-        xor_(column, column);
-        repeat(s.n / vec.lanes, [&] { planes(vec.lanes); });
-        if (s.n % vec.lanes) planes(static_cast<int>(s.n % vec.lanes));
-    }
-
-  private:
-    void planes(int count) {
-        const Scope scope(*this);
-        const RegExp reduced = local(vec.lanes * vector_bytes);
-        const Gpr next = gpr();
-        if (average && s.cells % vec.lanes) vec.set_tail(static_cast<int>(s.cells % vec.lanes));
-        lea(next, ptr[reduced]);
-        repeat(count, [&] {
-            plane(next);
-            add(next, vector_bytes);
-        });
-        auto lines = vec.take(vec.lanes);
-        Reg extra = reg();
-        for (int i = 0; i < vec.lanes; ++i) vec.load_bits(lines[i], reduced + std::min(i, count - 1) * vector_bytes);
-        vec.transpose(lines, extra);
-        for (int half = vec.lanes / 2; half; half /= 2)
-            for (int i = 0; i < half; ++i) combine(lines[i], lines[i + half]);
-        for (int i = 1; i < vec.lanes; ++i) release(lines[i]);
-        if (average) {
-            vec.broadcast_double(extra, args + offsetof(PoolArgs, divisor));
-            vec.div(lines[0], lines[0], extra);
-        }
-        if (count < vec.lanes) vec.set_tail(count);
-        Epilogue(*this, vec, s.epilogue, offsetof(PoolArgs, output), row, column)
-            .store(lines[0], 0, 0, count < vec.lanes);
-        add(column, count);
-    }
-
-    void plane(const Gpr& result) {
-        const Scope scope(*this);
-        const Reg total = reg(), x = reg();
-        const int64_t vectors = s.cells / vec.lanes, rest = s.cells % vec.lanes * size_of(s.type);
-        start(total);
-        repeat(vectors / s.sum_block, [&] { add_block(total, s.sum_block); });
-        if (vectors % s.sum_block) add_block(total, vectors % s.sum_block);
-        if (rest) {  // a maximum may see a cell twice
-            fetch_ahead(src, 0, s.type, s.ahead);
-            vec.load(x, average ? src + 0 : src + rest - vec.lanes * size_of(s.type), s.type, integer, average);
-            combine(total, x);
-            advance(src, rest);
-        }
-        vec.store_bits(result, total);
-    }
-
-    void add_block(const Reg& total, int64_t vectors) {
-        const Scope scope(*this);
-        const auto partial = vec.take(static_cast<int>(std::min<int64_t>(vectors, 4)));
-        const int chains = static_cast<int>(partial.size());
-        const Reg x = reg();
-        const auto take_in = [&](int count, bool first) {
-            for (int v = 0; v < count; ++v) {
-                fetch_ahead(src, v, s.type, s.ahead);
-                vec.load(first ? partial[v] : x, src + v * vec.lanes * size_of(s.type), s.type, integer);
-                if (!first) combine(partial[v], x);
-            }
-            advance(src, count * vec.lanes * size_of(s.type));
-        };
-        take_in(chains, true);
-        repeat(vectors / chains - 1, [&] { take_in(chains, false); });
-        take_in(static_cast<int>(vectors % chains), false);
-        for (const Reg& r : partial) combine(total, r);
-    }
-
-    const PoolPlanesSpec& s;
-    const Gpr src = fetch(arg(offsetof(PoolArgs, src))), row = gpr(), column = gpr();
+    const Type real = s.epilogue.sum_type;
+    const Gpr line = gpr(), source = gpr(), pixel = gpr(), column = gpr();
+    Block b;
+    int64_t consumed = 0;  // sources from the block's first to the next block's
+    int block_channels = 0, width = 0,
+        tail = 0;  // of the block: elements in a pixel, and lanes of a chunk that ends early
 };
 
 }  // namespace
 
 template <>
-Kernel generate(Isa isa, const PoolPlanesSpec& spec) {
-    return run_generator<PoolPlanesGenerator>(isa, spec);
-}
-
-template <>
 Kernel generate(Isa isa, const PoolSpec& spec) {
     return run_generator<PoolGenerator>(isa, spec);
-}
-
-template <>
-Kernel generate(Isa isa, const PoolRowsSpec& spec) {
-    return run_generator<PoolRowsGenerator>(isa, spec);
-}
-
-template <>
-Kernel generate(Isa isa, const PoolBackwardSpec& spec) {
-    return run_generator<PoolBackwardGenerator>(isa, spec);
 }
 
 }  // namespace dnnlx
