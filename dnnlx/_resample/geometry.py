@@ -13,6 +13,7 @@ Extents = tuple[int, ...]
 
 LINE = 64  # bytes
 TAP_BYTES = WINDOW_BYTES = 16
+LONGEST_SHORT_AXIS = 4096
 MOST_KEPT_BYTES = 8 << 20  # of one axis's tables
 LAST_CACHE_BYTES = 32 << 20  # at most: a larger one is shared among many cores, and slow
 SHORTEST_UNALIGNED_STREAM = 32 * LINE  # its ends go through the cache, and wait for their lines
@@ -89,11 +90,15 @@ class Geometry:
         vectors = ceil_div(tile * self.p.channels, self.lanes)
         return taps_bytes, round_up(vectors * windows * (WINDOW_BYTES + rounds * self.round_bytes), TAP_BYTES)
 
+    def period(self, axis: int) -> int:
+        """Tiles of whole periods share one table. That is no gain for a short axis other than the width."""
+        band = self.p.bands[axis]
+        return band.period if axis == W or band.writes > LONGEST_SHORT_AXIS else band.writes
+
     def keeps(self, axis: int, tile: int, step: Pass) -> bool:
         """Whether the primitive keeps the tables of an axis."""
-        band = self.p.bands[axis]
-        tiles = ceil_div(band.writes, tile)
-        distinct = min(tiles, 5) if tile % band.period == 0 else tiles
+        tiles = ceil_div(self.whole[axis], tile)
+        distinct = min(tiles, 5) if tile % self.period(axis) == 0 else tiles
         return distinct * self.table_bytes(axis, tile, step)[bool(step.window)] <= MOST_KEPT_BYTES
 
     def runs(self, step: Pass, after: Extents) -> tuple[int, int]:

@@ -34,6 +34,7 @@ class Form(NamedTuple):
     bounded: bool = False  # windows must end within the row
     kept: bool = False
     repeats: bool = False  # tiles away from the edges have equal tables
+    even: bool = False  # tiles differ by one cell at most, so that threads get equal shares
     sparse: bool = False  # some cells of the source are never read
 
 
@@ -116,9 +117,9 @@ class Planner:
 
     def halved(self, tile: Extents, axis: int) -> Extents:
         """Whole periods let tiles share a table, and whole lines keep the rows of buffers aligned."""
-        band, half = self.p.bands[axis], ceil_div(tile[axis], 2)
+        half = ceil_div(tile[axis], 2)
         aligned = LINE // math.gcd(LINE, self.p.channels * self.p.dst_type.itemsize) if axis == W else 1
-        units = (math.lcm(band.period, aligned), aligned)
+        units = (math.lcm(self.costs.period(axis), aligned), aligned)
         unit = next((unit for unit in units if 2 * unit <= half or unit == half), 1)
         return (*tile[:axis], round_up(half, unit), *tile[axis + 1 :])
 
@@ -150,9 +151,9 @@ class Planner:
     def form(self, axis: int, tile: int, route: Route, stages: list[Stage]) -> Form:
         band = self.p.bands[axis]
         if not band.changes:
-            return Form(tile)
+            return Form(tile, even=axis != W)
         step, stage = next((step, stage) for step, stage in zip(route, stages, strict=True) if axis in step.axes)
-        size = stage.src_type.itemsize
+        size, repeats = stage.src_type.itemsize, tile % self.costs.period(axis) == 0
         return Form(
             tile,
             band.most_taps,
@@ -166,7 +167,8 @@ class Planner:
             *self.costs.table_bytes(axis, tile, step),
             bounded=stage is stages[0],
             kept=self.costs.keeps(axis, tile, step),
-            repeats=tile % band.period == 0,
+            repeats=repeats,
+            even=axis != W and not repeats,
             sparse=self.costs.share(route[0], axis) < 1,
         )
 

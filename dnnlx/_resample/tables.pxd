@@ -47,7 +47,7 @@ cdef struct Band:  # as in bands.py
 
 cdef struct Form:  # as in plan.py
     int64_t tile, taps, stride, itemsize, weight_bytes, window, parts, lanes, round_bytes, taps_bytes, windows_bytes
-    bint bounded, kept, repeats, sparse
+    bint bounded, kept, repeats, even, sparse
 
 
 cdef struct Range:
@@ -56,6 +56,7 @@ cdef struct Range:
 
 cdef struct Piece:
     # One tile's share of an axis.
+    int64_t tile
     Range read, written
     const char* table
 

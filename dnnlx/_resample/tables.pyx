@@ -236,14 +236,16 @@ cdef class Axis:
 
     cdef Piece piece(self, int64_t tile) noexcept nogil:
         cdef Piece piece
-        cdef int64_t first = tile * self.form.tile
-        piece.written = Range(first, min(self.form.tile, self.band.writes - first))
+        cdef int64_t first = tile * self.form.tile, end = min(first + self.form.tile, self.band.writes)
+        if self.form.even:
+            first, end = tile * self.band.writes // self.tiles, (tile + 1) * self.band.writes // self.tiles
+        piece.tile, piece.written = tile, Range(first, end - first)
         if self.tiles == 1:
             piece.read = Range(0, self.band.reads)
         elif not self.form.taps:
             piece.read = piece.written
         else:
-            piece.read = reach(&self.band, first, first + piece.written.count - 1)
+            piece.read = reach(&self.band, first, end - 1)
         piece.table = NULL
         return piece
 
@@ -258,7 +260,7 @@ cdef class Axis:
     cdef char* supply_table(self, Piece* piece, char* scratch) noexcept nogil:
         """Returns the end of the scratch memory that it may have used."""
         if self.form.kept:
-            piece.table = self.tables.data() + self.starts[piece.written.first // self.form.tile]
+            piece.table = self.tables.data() + self.starts[piece.tile]
         elif self.form.taps:
             write_table(&self.band, &self.form, piece, scratch)
         return scratch + self.scratch_bytes
