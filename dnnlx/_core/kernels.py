@@ -136,6 +136,11 @@ class CorrelateSpec(NamedTuple):
     b_prefetch: int
 
 
+class PairSpec(NamedTuple):
+    has_first: bool
+    has_second: bool
+
+
 class ReorderSpec(NamedTuple):
     src_type: DType
     row_stride: int

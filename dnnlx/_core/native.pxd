@@ -130,6 +130,22 @@ cdef extern from "dnnlx/correlate.hpp" namespace "dnnlx" nogil:
         const char* b_ahead
 
 
+cdef extern from "dnnlx/pair.hpp" namespace "dnnlx" nogil:
+    struct PairSpec:
+        flag has_first, has_second
+
+    struct PairExtremes:
+        unsigned short least[32]
+        unsigned short greatest[32]
+
+    struct PairArgs:
+        const char* first
+        const char* second
+        char* dst
+        int64_t m, n, src_stride, dst_stride
+        PairExtremes* extremes
+
+
 cdef extern from "dnnlx/reorder.hpp" namespace "dnnlx" nogil:
     struct ReorderSpec:
         Type src_type
