@@ -1,14 +1,17 @@
 """The weight gradient on random geometry. Every array touches an inaccessible page."""
 
+import signal
+import time
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import assert_same, channels_last, poisoned, small_integers
+from helpers import assert_same, channels_last, guarded, poisoned, small_integers
 
 import dnnlx
 from dnnlx import reference
-from dnnlx._conv.gradient import plan, split
+from dnnlx._conv.gradient import depthwise, plan
 from dnnlx._core import cpu
 
 from .cases import BF16, FLOAT_PAIRS, MIXED_PAIRS, normal, pick, random_case
@@ -27,12 +30,12 @@ def any_plan(isa, seed, rng, monkeypatch):
     if seed % 2 == 0:
         return
 
-    def sliced(request, candidate):
-        slices = min(int(rng.integers(1, 6)), request.boxes(candidate.box))
-        return candidate._replace(slices=slices, rating=rng.random())
+    def best(plans):
+        candidate = plans[rng.integers(len(plans))]
+        slices = min(pick(rng, [1, 1, 2, 3, 5]), candidate.request.boxes(candidate.box))
+        return replace(candidate, slices=slices, cycles=pick(rng, [1e6, 1e6, 1e10]))  # a long job goes in rounds
 
-    monkeypatch.setattr(split, "sliced", sliced)
-    monkeypatch.setattr(plan, "FINALISTS", 10_000)
+    monkeypatch.setattr(plan, "best", best)
     monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=pick(rng, [16 << 10, 256 << 10, 2 << 20])))
 
 
@@ -122,6 +125,110 @@ def test_a_fill_value_in_a_tile_that_is_cut_short(rng, length, taps):
     np.testing.assert_allclose(dw[..., 0], first_tap, rtol=0, atol=2e-5 * np.abs(first_tap).max())
 
 
+def force(monkeypatch, wanted):
+    """The cheapest of the `wanted` candidates wins. The pass for a swapped plan's bias has none."""
+    best, chosen = plan.best, []
+
+    def among_wanted(plans):
+        chosen.extend(some := list(filter(wanted, plans)))
+        return best(some or plans)
+
+    monkeypatch.setattr(plan, "best", among_wanted)
+    return chosen
+
+
+def gradient_for(rng, x, w_shape, draw, **options):
+    return draw(rng, dnnlx.ConvDesc(x, dnnlx.TensorDesc(w_shape, x.dtype), **options).dst_shape, x.dtype)
+
+
+def random_padding(rng, kernel):
+    return [tuple(rng.integers(0, taps, 2).tolist()) for taps in kernel]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_planes_are_read_within_the_arrays_and_their_rows(isa, rng, seed, monkeypatch):
+    chosen = force(monkeypatch, lambda candidate: candidate.core is depthwise._planar_core)
+    kernel, size = rng.integers(1, 8, 2).tolist(), [pick(rng, [14, 19, 33, 300]) for _ in range(2)]
+    channels, dtype = pick(rng, [2, 3, 17]), pick(rng, ["f4", "f4", "f8", "f2", BF16])
+    options = {"padding": random_padding(rng, kernel), "stride": (pick(rng, [1, 2]), 1), "groups": channels}
+    options["dilation"] = pick(rng, [1, 1, 2])
+    x = small_integers(rng, (2, channels, *size), dtype)
+    dy = gradient_for(rng, x, w_shape := (channels, 1, *kernel), small_integers, **options)
+    pick(rng, [x, dy])[0, 1, 0, pick(rng, [0, -1])] = np.inf
+    x, dy = (guarded(array, ("start", "end")[seed % 2]) for array in (x, dy))
+    results = (module.conv_backward_weights(x, dy, w_shape, **options) for module in (dnnlx, reference))
+    for actual, wanted in zip(*results, strict=True):
+        assert_same(actual, wanted)
+    assert chosen
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_x_and_dy_may_change_places(isa, rng, seed, monkeypatch):
+    chosen = force(monkeypatch, lambda candidate: candidate.swapped)
+    kernel, hold = rng.integers(1, 4, rng.integers(1, 4)).tolist(), pick(rng, [channels_last, np.asarray])
+    options = {"padding": random_padding(rng, kernel), "dilation": pick(rng, [1, 2])}
+    x = small_integers(rng, (2, pick(rng, [15, 32, 70]), *rng.integers(5, 12, len(kernel))), pick(rng, PAIRS)[0])
+    w_shape = (pick(rng, [1, 2, 3]), x.shape[1], *kernel)
+    x, dy = hold(x), hold(gradient_for(rng, x, w_shape, small_integers, **options))
+    results = (module.conv_backward_weights(x, dy, w_shape, **options) for module in (dnnlx, reference))
+    for actual, wanted in zip(*results, strict=True):
+        assert_same(actual, wanted)
+    assert chosen
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_phases_as_channels_spread_no_fill_value(isa, rng, seed, monkeypatch):
+    chosen = force(monkeypatch, lambda candidate: candidate.x.padded)
+    stride = [pick(rng, [2, 2, 3])] + [pick(rng, [1, 2]) for _ in range(rng.integers(3))]
+    kernel = [int(rng.integers(step + 1, 4 * step)) for step in stride]
+    options = {"padding": random_padding(rng, kernel), "stride": stride}
+    x = normal(rng, (2, pick(rng, [1, 3, 4]), *rng.integers(12, 60 // len(stride), len(stride))), "f4")
+    dy = gradient_for(rng, x, w_shape := (pick(rng, [5, 32]), x.shape[1], *kernel), normal, **options)
+    x, dy = map(pick(rng, [channels_last, np.asarray]), (x, dy))
+    before = reference.conv_backward_weights(x, dy, w_shape, **options)[0]
+    for _ in range(2):  # without a fill value, and with one
+        untouched = reference.conv_backward_weights(x, dy, w_shape, **options)[0] == before
+        dw, _ = dnnlx.conv_backward_weights(x, dy, w_shape, algorithm="winograd", **options)
+        np.testing.assert_allclose(dw[untouched], before[untouched], rtol=0, atol=2e-5 * np.abs(before).max())
+        np.moveaxis(pick(rng, [x, x, dy]), rng.integers(2, x.ndim), 0)[pick(rng, [0, 1, -2, -1])] = 1e8
+    assert chosen
+
+
+@pytest.mark.parametrize("hold", [channels_last, np.asarray])
+@pytest.mark.parametrize(("x_value", "dy_value"), [(2.0**-130, 1), (1, 2.0**-130), (2.0**-70, 2.0**-70)])
+def test_a_denormal_counts_wherever_it_lies(isa, rng, hold, x_value, dy_value):
+    for _ in range(8):
+        x, dy = hold(np.zeros((3, 45, 9, 11), BF16)), hold(np.zeros((3, 50, 9, 11), BF16))
+        n, c, *pixel = rng.integers(x.shape)
+        x[(n, c, *pixel)], dy[(n, c, *pixel)] = x_value, dy_value
+        dw, dbias = dnnlx.conv_backward_weights(x, dy, (50, 45, 3, 3), padding=1, algorithm="direct")
+        assert (dw[c, c, 1, 1], dbias[c]) == (x_value * dy_value, dy_value)
+
+
+def test_the_bias_keeps_a_denormal_sum_beside_large_inputs(isa):
+    x, dy = np.full((1, 32, 64), 2.0**40, BF16), np.zeros((1, 32, 64), BF16)
+    dy[..., :2] = 2.0**-125 * (1 + 2**-7), -(2.0**-125)
+    assert_same(dnnlx.conv_backward_weights(x, dy, (32, 32, 1))[1], np.full(32, 2.0**-132, "f4"))
+
+
+def test_ctrl_c_stops_a_long_sum():
+    x = np.ones((1, 1, 4 << 20), np.float32)
+    primitive = dnnlx.ConvBackwardWeights(dnnlx.ConvDesc(x, dnnlx.TensorDesc((1, 1, 1 << 15), "f4"), dilation=2))
+    dy, previous = (
+        x[..., : primitive.desc.geometry.y_size[0]],
+        signal.signal(signal.SIGPROF, signal.default_int_handler),
+    )
+    start = time.process_time()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_PROF, 0.1)
+            primitive(x, dy)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+    assert time.process_time() - start < dnnlx.get_num_threads()  # CPU time, which other processes cannot stretch
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_agrees_with_pytorch_in_float64(rng, seed):
     torch = pytest.importorskip("torch")
@@ -158,25 +265,28 @@ LAYERS = {
     "direct": ((2, 40, 6, 35), (37, 40, 2, 3), {"padding": 1, "stride": (1, 2), "algorithm": "direct"}),
     "pointwise": ((3, 48, 7, 9), (32, 48, 1, 1), {}),
     "first layer": ((2, 3, 13, 12), (20, 3, 5, 5), {"padding": 2, "stride": 2}),
+    "phases": ((2, 3, 21, 30), (20, 3, 7, 5), {"padding": 3, "stride": 2, "algorithm": "winograd"}),
+    "swapped": ((2, 35, 9, 12), (3, 35, 2, 3), {"padding": ((1, 0), (0, 2))}),
     "depthwise": ((2, 19, 9, 21), (19, 1, 3, 3), {"padding": 1, "groups": 19}),
     "grouped": ((2, 32, 6, 6), (32, 4, 3, 3), {"padding": 1, "groups": 8}),
 }
 
 
-def layer(rng, name, dtype, draw, batch=1):
+def layer(rng, name, dtype, draw, batch=1, hold=channels_last):
     (n, *x_shape), w_shape, options = LAYERS[name]
-    x = channels_last(draw(rng, (n * batch, *x_shape), dtype))
+    x = hold(draw(rng, (n * batch, *x_shape), dtype))
     y_shape = dnnlx.ConvDesc(x, dnnlx.TensorDesc(w_shape, dtype), **options).dst_shape
-    return (x, channels_last(draw(rng, y_shape, dtype)), w_shape), options
+    return (x, hold(draw(rng, y_shape, dtype)), w_shape), options
 
 
-@pytest.mark.parametrize("dtype", ["f4", BF16])
+@pytest.mark.parametrize(("dtype", "hold"), [("f4", channels_last), (BF16, channels_last), (BF16, np.asarray)])
 @pytest.mark.parametrize("name", LAYERS)
-def test_each_core_at_every_instruction_set(any_isa, rng, name, dtype):
-    arguments, options = layer(rng, name, dtype, small_integers)
+def test_each_core_at_every_instruction_set(any_isa, rng, name, dtype, hold):
+    arguments, options = layer(rng, name, dtype, small_integers, hold=hold)
+    error = 2e-5 * (options.get("algorithm") == "winograd")
     expected = reference.conv_backward_weights(*arguments, **options)
     for actual, wanted in zip(dnnlx.conv_backward_weights(*arguments, **options), expected, strict=True):
-        np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-5 * np.abs(wanted).max() * (name == "winograd"))
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=error * np.abs(wanted).max())
 
 
 @pytest.mark.parametrize("dtype", ["f4", BF16])

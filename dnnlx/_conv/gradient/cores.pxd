@@ -1,7 +1,15 @@
 from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
 
-from ..._core.native cimport NativeKernel, Output
+from ..._core.dnnlx_jit cimport Kernel
+from ..._core.native cimport Output
 from ..moves cimport Box
+
+
+cdef struct Ahead:
+    # What is left to fetch of the next box's x or dy.
+    const char* start
+    int64_t left
 
 
 cdef struct Work:
@@ -9,25 +17,60 @@ cdef struct Work:
     Box box
     const char* x  # the windows' origins, at the first channels
     const char* dy
-    const char* sources[2]  # where x and dy themselves hold the box's first pixel
-    int64_t ic, oc
+    int64_t channel, ic, oc  # x's first channel, and the numbers of channels
     char* sums  # of the first panel, tap and input channel
-    bint bias  # is to be summed too
+    char* totals  # of dy, for the bias; null if another task sums them
     char* scratch
+    Ahead* ahead  # for x and for dy
+    bint fresh  # the scratch holds another task's leavings
+    bint flushes  # the caller does not mind losing denormals
 
 
 cdef class Core:
     cdef readonly int64_t scratch_bytes, table_bytes
     cdef int64_t size, panel, tap_size, panel_size
-    cdef NativeKernel products[2]  # for a whole panel and for a narrow one
-    cdef NativeKernel column_sums[2]
+    cdef int64_t fetched  # bytes of the next box that a call of brgemm fetches for each step of k
+    cdef Kernel add_row
 
+    cdef int64_t reserve(self, int64_t nbytes) noexcept
     cdef bint run(self, const Work* work) noexcept nogil
+    cdef void add_totals(self, const Work* work) noexcept nogil
 
 
-cdef inline Output adding_to(const Work* work, int64_t offset) noexcept nogil:
+cdef struct Tap:
+    # Along one axis.
+    int64_t offset  # in bytes
+    int64_t low, high  # the outputs for which it reads no padding
+
+
+cdef class TapCore(Core):
+    cdef vector[Tap] taps[3]
+    cdef int64_t x_steps[4]
+    cdef int64_t dy_steps[4]
+
+
+cdef inline int64_t clip(const Tap* tap, const Box* box, int axis, int64_t* low) noexcept nogil:
+    """How many of the box's outputs the tap serves, and from which on."""
+    low[0] = max(tap.low - box.first[axis], 0)
+    return max(min(tap.high - box.first[axis], box.count[axis]) - low[0], 0)
+
+
+cdef inline int64_t dot(const int64_t* steps, int64_t n, int64_t z, int64_t y) noexcept nogil:
+    return n * steps[0] + z * steps[1] + y * steps[2]
+
+
+cdef inline Output adding_to(char* const* sums, int64_t offset) noexcept nogil:
     """For the epilogue of Sums.adding."""
-    return Output(work.sums, <const void* const*>&work.sums, offset, 0, 0)
+    return Output(sums[0], <const void* const*>sums, offset, 0, 0)
+
+
+cdef inline const char* prefetch_for(Core core, const Work* work, int64_t steps) noexcept nogil:
+    cdef Ahead* ahead = work.ahead + (work.ahead[1].left > work.ahead[0].left)
+    if ahead.left <= 0:
+        return work.scratch
+    ahead.start += steps * core.fetched
+    ahead.left -= steps * core.fetched
+    return ahead.start - steps * core.fetched
 
 
 cdef inline int64_t panels_of(Core core, const Work* work) noexcept nogil:

@@ -1,109 +1,134 @@
-"""Layers with one channel in each group: vectors run across the groups, and a few rows of taps stay in registers."""
+"""Layers with one channel in each group, for which a few rows of taps stay in registers.
+
+Vectors run across the groups or, if the channels come first, along the rows.
+"""
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from ..._core import kernels
-from ..._core.kernels import CorrelateSpec, CorrelateTap
-from ..._core.panels import ceil_div, even_part
-from .. import staging
-from ..problem import Box, Problem
+from ..._core.dnnlx_jit import Kernel
+from ..._core.dtypes import F64
+from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap, Dot
+from ..._core.panels import ceil_div, even_part, round_up
+from ..problem import Problem
 from ..request import CALL, Request
-from ..staging import Window
-from . import split
-from .cores import DepthwiseCore
-from .split import Part, Plan, Sums, dy_problem
+from . import reading
+from .depthwise_core import DepthwiseCore, PlanarCore
+from .reading import Reader, dy_problem
+from .split import Part, Plan, Sums
 
 WIDEST_PANEL = 1024  # channels
 STAGED_PANEL = 64
-WIDEST_BOX = 256
+LONGEST_WALK = 256  # pixels
 MOST_TAP_RANGES = 4096  # over all kernels, which bounds their code
 
 
-def _tap_block(r: Request) -> tuple[int, int]:
-    """How many taps along y and x one kernel sums. The other registers hold a run of dy."""
-    _, height, width = r.problem.phases[0].kernel
-    room = r.machine.registers - (6 if r.machine.registers > 16 else 4)
-    taps = even_part(width, room)
-    return even_part(height, room // taps), taps
+def _tap_block(r: Request, walk: int) -> tuple[int, int]:
+    """How many taps one kernel sums: across the axis of its `walk`, and along it. The other registers hold dy."""
+    kernel, room = r.problem.phases[0].kernel, r.machine.registers - (6 if r.machine.registers > 16 else 4)
+    taps = even_part(kernel[walk], room)
+    return even_part(kernel[3 - walk], room // taps), taps
 
 
-def _call_rows(r: Request, box: Box, panel: int) -> int:
+def _stretches(p: Problem, walk: int, length: int) -> list[int]:
+    """The first outputs of the boxes whose length or taps along the walk may differ from those of the box before."""
+    changes = [edge for tap in range(p.phases[0].kernel[walk]) for edge in reading.reached(p, walk, tap)]
+    firsts = {(edge // length + after) * length for edge in (0, p.dst.size[walk], *changes) for after in (0, 1)}
+    return sorted(first for first in firsts if first < p.dst.size[walk])
+
+
+def _has_few_kernels(p: Problem, walk: int, length: int) -> bool:
+    taps = p.phases[0].kernel[walk]
+    return taps * taps < MOST_TAP_RANGES / 8 or len(_stretches(p, walk, length)) * taps <= MOST_TAP_RANGES
+
+
+def _call_rows(r: Request, plan: Plan) -> int:
     """Enough to pay for adding a call's sums to memory, and few enough for the next call's input to wait in L2."""
-    pixels = min(max(r.machine.l2_bytes // 8 // (panel * r.sums.itemsize), 48), 2 * WIDEST_BOX)
-    return min(max(pixels // box[3], 1), box[2])
+    pixels = min(max(r.machine.l2_bytes // 8 // (plan.sums.panel * r.sums.itemsize), 48), 2 * LONGEST_WALK)
+    return min(max(pixels // plan.box[3], 1), plan.box[2])
 
 
-def _window(r: Request, p: Problem, box: Box, channels: int) -> Window:
-    base = staging.in_place(p)
-    if p.src.channels_last:
-        return base
-    window = staging.staged(base, box, r.sums, channels, False, False, False)
-    return window if split.fits(window) else staging.staged(base, box, r.sums, channels, False, True, True)
-
-
-def candidates(r: Request) -> Iterator[Plan]:
-    p = r.problem
-    if p.ic != 1 or p.oc != 1:
-        return
+def _across_groups(r: Request) -> Iterator[Plan]:
+    p, block = r.problem, math.prod(_tap_block(r, 2))
+    readers = [reading.channels_last(r, q, r.sums) for q in (p, dy_problem(p))]
     in_place = p.src.channels_last and p.dst.channels_last
     for most in (WIDEST_PANEL,) if in_place else (STAGED_PANEL, r.lanes):
         panel = even_part(p.groups, most, r.lanes)
         sums, channels = Sums(r.sums, 1, 1, p.groups, p.taps, panel, depthwise=True), min(panel, p.groups)
         staged_pixels = r.machine.l2_bytes // 4 // (channels * (1 + math.prod(p.stride)) * r.sums.itemsize)
-        pixels = min(4096 if in_place else staged_pixels, ceil_div(p.pixels * sums.panels, 16) + 128)
-        box = r.fit(max(min(pixels, WIDEST_BOX) if p.extent[3] > WIDEST_BOX else pixels, 1))
-        if len(_stretches(p, box[3])) * p.phases[0].kernel[2] > MOST_TAP_RANGES:
+        pixels = min(4096 if in_place else staged_pixels, ceil_div(p.pixels * sums.whole.panels, 16) + 128)
+        box = r.fit(max(min(pixels, LONGEST_WALK) if p.extent[3] > LONGEST_WALK else pixels, 1))
+        if not _has_few_kernels(p, 2, box[3]):
             continue
-        x, dy = (_window(r, q, box, channels) for q in (p, dy_problem(p)))
-        block = math.prod(_tap_block(r))
-        call = _call_rows(r, box, panel) * box[3]
-        per_pixel = (
-            p.taps / block * (ceil_div(channels, r.lanes) * (max(0.6 * block, 4) + 2 * block / call) + CALL / call)
-        )
-        cycles = math.prod(box) * per_pixel + split.fetch_cycles(r, p, box, x, channels)
-        cycles += split.fetch_cycles(r, dy_problem(p), box, dy, channels)
-        cycles *= p.pixels / math.prod(box) * sums.panels
-        yield Plan("depthwise", box, x, dy, sums, Part(1, 1, 1), _core, (), False, cycles)
+        if not readers[0].fits(box, channels):  # a very wide dilation
+            readers[0] = Reader(r, p, r.sums, padded=True)
+        plan = Plan("depthwise", r, sums, Part(1, 1, 1), box, 0, partial(reading.windows, tuple(readers)), _core)
+        call = _call_rows(r, plan) * box[3]
+        per_pixel = ceil_div(channels, r.lanes) * (max(0.6 * block, 4) + 2 * block / call) + CALL / call
+        cycles = math.prod(box) * p.taps / block * per_pixel + sum(side.cycles(box, channels) for side in readers)
+        plan.cycles = cycles * p.pixels / math.prod(box) * sums.whole.panels
+        yield plan
 
 
-def _stretches(p: Problem, width: int) -> list[int]:
-    """The first outputs along x of the boxes whose length or taps may differ from those of the box before."""
-    changes = [edge for tap in range(p.phases[0].kernel[2]) for edge in split.reached(p, 2, tap)]
-    firsts = {(edge // width + after) * width for edge in (0, p.extent[3], *changes) for after in (0, 1)}
-    return sorted(first for first in firsts if first < p.extent[3])
+def _along_rows(r: Request) -> Iterator[Plan]:
+    p, (images, depth, height, width), (bands, together) = r.problem, r.problem.extent, _tap_block(r, 1)
+    flat = depth == p.src.size[0] == p.phases[0].kernel[0] == 1 and p.stride[2] == 1
+    planar = all(image.planar and not image.blocked for image in (p.src, p.dst))
+    if not (flat and planar) or max(p.overhang(p.phases[0], 2)) > p.src.size[2]:
+        return
+    height, width = even_part(height, LONGEST_WALK), even_part(width, 16 * r.lanes, r.lanes if width > 256 else 1)
+    box = (even_part(images, max(min(4 * LONGEST_WALK // height, images // 2), 1)), 1, height, width)
+    sums, channels = Sums(r.sums, 1, 1, p.groups, p.taps, r.lanes, depthwise=True), min(r.lanes, p.groups)
+    readers, block = [Reader(r, q) for q in (p, dy_problem(p))], bands * together
+    strip = height * max(0.6 * block, 1.5 * bands * p.stride[1] + 1) + 3 * block + 20
+    cycles = channels * (box[0] * p.taps / block * (ceil_div(width, r.lanes) * strip + CALL) + (p.taps + 1) * width)
+    cycles += sum(side.cycles(box, channels) for side in readers)
+    if _has_few_kernels(p, 1, height) and channels * p.taps * width * r.sums.itemsize <= reading.LARGEST_WINDOW:
+        cycles *= r.boxes(box) * p.groups / channels
+        yield Plan("depthwise", r, sums, Part(1, 1, 1), box, cycles, partial(reading.windows, readers), _planar_core)
 
 
-def _core(r: Request, plan: Plan) -> DepthwiseCore:
-    p, sums, x, dy, width = r.problem, plan.sums, plan.x, plan.dy, plan.box[3]
-    x_size, dy_size, row = x.image.dtype.itemsize, dy.image.dtype.itemsize, sums.panel * sums.dtype.itemsize
-    taps, (bands, together) = split.taps(p, x, (True, True, True)), _tap_block(r)
-    streams = not x.staged and not dy.staged and sums.panels == 1
+def candidates(r: Request) -> Iterator[Plan]:
+    if r.problem.ic == r.problem.oc == 1:
+        yield from (*_across_groups(r), *_along_rows(r))
+
+
+def _tables(
+    plan: Plan, walk: int, sum_strides: tuple[int, int], ragged: bool, prefetch: tuple[int, int]
+) -> tuple[list[list[CorrelateTap]], tuple[int, int], list[int], list[Kernel]]:
+    """The arguments of a CorrelatingCore whose kernels walk along y (1) or x (2)."""
+    p, length, (bands, together) = plan.request.problem, plan.box[1 + walk], _tap_block(plan.request, walk)
+    taps = reading.taps(p, plan.x, (True, True, True))
+    x, dy = ([step * window.image.dtype.itemsize for step in window.steps] for window in (plan.x, plan.dy))
+    band = taps[3 - walk][1].offset - taps[3 - walk][0].offset if len(taps[3 - walk]) > 1 else 0
+    types = plan.x.image.dtype, plan.dy.image.dtype, plan.sums.dtype
     spec = CorrelateSpec(
-        x.image.dtype,
-        dy.image.dtype,
-        sums.dtype,
-        pixels=0,
-        bands=0,
-        taps=(),
-        a_row_stride=x.steps[2] * x_size,
-        a_band_stride=taps[1][1].offset - taps[1][0].offset if len(taps[1]) > 1 else 0,
-        a_pixel_stride=x.steps[3] * x_size,
-        b_row_stride=dy.steps[2] * dy_size,
-        b_pixel_stride=dy.steps[3] * dy_size,
-        sum_band_stride=len(taps[2]) * row,
-        sum_tap_stride=row,
-        ragged=p.groups % r.lanes != 0,
-        a_prefetch=min(p.stride[1] * p.stride[2], 4) * streams,
-        b_prefetch=streams,
+        *types, 0, 0, (), x[2], band, x[1 + walk], dy[2], dy[1 + walk], *sum_strides, ragged, *prefetch
     )
-    stretches, table = _stretches(p, width), []
+    stretches, table = _stretches(p, walk, length), []
     for first in stretches:
-        pixels = min(width, p.extent[3] - first)
-        within = [
-            CorrelateTap(offset, *(min(max(edge - first, 0), pixels) for edge in edges)) for offset, *edges in taps[2]
-        ]
+        pixels = min(length, p.dst.size[walk] - first)
+        within = [CorrelateTap(at, *(min(max(e - first, 0), pixels) for e in edges)) for at, *edges in taps[walk]]
         for tap in range(0, len(within), together):
             some = spec._replace(pixels=pixels, taps=tuple(within[tap : tap + together]))
             table += [kernels.make(some._replace(bands=count)) for count in range(bands + 1)]
-    return DepthwiseCore(sums, x, dy, taps, (bands, together, _call_rows(r, plan.box, sums.panel)), stretches, table)
+    return taps, (bands, together), stretches, table
+
+
+def _core(plan: Plan) -> DepthwiseCore:
+    r, p, row = plan.request, plan.request.problem, plan.sums.panel * plan.sums.dtype.itemsize
+    streams = not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == 1
+    prefetch = min(p.stride[1] * p.stride[2], 4) * streams, streams
+    tables = _tables(plan, 2, (p.phases[0].kernel[2] * row, row), p.groups % r.lanes != 0, prefetch)
+    return DepthwiseCore(plan, *tables, _call_rows(r, plan))
+
+
+def _planar_core(plan: Plan) -> PlanarCore:
+    r, p, sums, size = plan.request, plan.request.problem, plan.sums, plan.sums.dtype.itemsize
+    row, streams = round_up(plan.box[3], r.lanes) * size, plan.box[2:] == p.extent[2:]
+    tables = _tables(plan, 1, (row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams))
+    dot = Dot.F64 if sums.dtype == F64 else Dot.F32
+    add = BrgemmSpec(dot, 0, 1, 0, 8, r.lanes, (p.taps + 1) * row, size, 0, 0, sums.adding(1))
+    return PlanarCore(plan, *tables, kernels.make(add), row)

@@ -2,173 +2,190 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
-from ..._core import kernels
-from ..._core.dtypes import BF16, S32
-from ..._core.kernels import BrgemmSpec, Dot, choose_dot, plain_store, tile_rows
-from ..._core.panels import ceil_div, interleaving
+from ..._core.dtypes import BF16, F64, S32
+from ..._core.kernels import BrgemmSpec, Dot, choose_dot, plain_store, tile_rows, uses_amx
+from ..._core.panels import ceil_div
 from .. import staging
-from ..moves import Source
 from ..problem import Box, Problem
 from ..request import CALL, Request
 from ..staging import Window
-from . import split
+from . import reading, split
 from .cores import DirectCore, PairedCore, Pairer
-from .split import Part, Plan, Sums, dy_problem
+from .reading import Reader, dy_problem
+from .split import Part, Plan, Sums
 
-LONGEST_SUM = 1024  # pixels in one accumulator
+LONGEST_SUM = 1024  # steps in one accumulator
+WIDEST_EDGE = 4  # pixels of padding that folded taps skip, one call for each
 STRIDED_LINE = 3.2  # cycles for a cache line of dy from L2, if a panel takes only a piece of each pixel
-MOST_PREFETCHES = 4  # cache lines for every 4 pixels of a tile
 
 
-class Detail(NamedTuple):
-    dot: Dot
-    folds: bool  # the taps along x lie in one run with the channels, and so are more rows
+class Calls(NamedTuple):
+    """How a core calls brgemm."""
+
+    products: list[BrgemmSpec]  # for a whole panel and for the last
+    column_sums: list[BrgemmSpec]  # for a whole part and for the last
+    folds: bool
+    fetched: int  # bytes of the next box, for each step of k
+    multiplies_padding: bool
+
+
+class Method:
+    """If it `folds`, the taps along x lie in one run with the channels, and so are more rows."""
+
+    def __init__(self, r: Request, dot: Dot, folds: bool) -> None:
+        self.r, self.dot, self.folds, self.paired = r, dot, folds, dot == Dot.BF16
+        self.run_length = r.problem.phases[0].kernel[2] if folds else 1
+        self.readers = self._reader(r.problem, True), self._reader(dy_problem(r.problem), False)
+        self.windows = partial(reading.windows, self.readers)
+        self.multiplies_padding = folds and self.readers[0].dtype is not None and not self.paired and r.problem.pads(2)
+
+    def _reader(self, p: Problem, is_x: bool) -> Reader:
+        src, folds = p.src, is_x and self.folds
+        if self.paired:
+            return Reader(self.r, p, None if src.channels_last or (src.planar and not src.blocked) else BF16)
+        readable = src.channels_last or (is_x and not src.blocked)  # A may have any strides
+        if folds:
+            readable = src.channels_last and p.groups == 1 and max(p.overhang(p.phases[0], 2)) <= WIDEST_EDGE
+        usable = readable and src.dtype == self.dot.a_dtype
+        planar = is_x and not folds and not src.channels_last and not src.blocked
+        return Reader(self.r, p, None if usable else self.dot.a_dtype, planar, True)
+
+    def _wants_planar(self, reader: Reader) -> tuple[bool, bool]:
+        """Whether pairs are made in planes, and whether they are multiplied so. A tile of AMX needs adjacent k."""
+        made = reader.dtype is None and not reader.p.src.channels_last
+        return made, reader is self.readers[0] and not self.folds and (made or self.r.machine.has("amx"))
+
+    def plan(self, sums: Sums, part: Part, box: Box) -> Plan:
+        r, vectors, m = self.r, sums.panel // self.r.lanes, part.ic * self.run_length
+        count = _halves(box)[1] if self.paired else box
+        rows, channels = count[0] * count[1] * count[2], part.channels(sums)
+        steps = rows * count[3]
+        call = r.gemm_cycles(self.dot, m, vectors, steps + rows / 2, r.machine.vector_bytes / 32) + 2 * m * vectors
+        if self.folds and not self.paired and not self.multiplies_padding:
+            edges = sum(r.problem.overhang(r.problem.phases[0], 2)) / r.problem.stride[2] * box[3] / r.problem.extent[3]
+            call += edges * (3 * m * vectors + 4 * rows + 2 * CALL)
+        cycles = sums.taps / self.run_length * (call * part.oc(sums) / sums.widths[0] + 3 * rows + CALL) * part.groups
+        for reader, c in zip(self.readers, channels, strict=True):
+            cycles += reader.cycles(box, c, True)
+            if self.paired:
+                made, wanted = self._wants_planar(reader)
+                lines, width = reader.extent(count)
+                each = c * ceil_div(width, r.lanes) if made else width * c / r.lanes
+                moved = (made != wanted) * 3 * ceil_div(c, r.lanes) * r.lanes * ceil_div(width, r.lanes)
+                cycles += lines * (2 * each + moved + 20 * part.groups)
+        part_bytes = part.nbytes(sums)
+        cycles += part_bytes * reading.FAR_BYTE * min(part_bytes / r.machine.l2_bytes, 1) * (r.boxes(box) > 1)
+        cycles *= r.problem.pixels / math.prod(box) * part.count(sums)
+        return Plan("direct", r, sums, part, box, cycles, self.windows, self.core)
+
+    def plans(self, merge: int) -> Iterator[Plan]:
+        r, p, dot = self.r, self.r.problem, self.dot
+        ic, oc = merge * p.ic, merge * p.oc
+        b_load = STRIDED_LINE * r.machine.vector_bytes / 64 if oc > 64 else 0.5
+        panel = r.lanes * split.panel_vectors(r, min(ic * self.run_length, 128), oc, b_load)
+        sums = Sums(r.sums, p.groups // merge, ic, oc, p.taps, panel, merge)
+        # Pixels that lie a large power of two apart share few sets of the cache.
+        apart = [side.base.steps[3] * side.p.src.dtype.itemsize for side in self.readers if side.dtype is None]
+        crowding = 1 if self.paired else max((math.gcd(step or 1, 1 << 16) for step in apart), default=1)
+        longest = min(LONGEST_SUM, r.machine.l2_bytes * 3 // 4 // crowding)
+        for part in split.parts(sums, r.lanes, 32, 512):
+            part = part._replace(groups=1) if self.folds else part
+            x_channels, dy_channels = part.channels(sums)
+            pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * dot.a_dtype.itemsize
+            shared_out = ceil_div(p.pixels * part.count(sums), 8) + 128
+            box = r.fit(max(min(r.machine.l2_bytes // 4 // pixel_bytes, longest, shared_out), 1))
+            if not self.paired or self._pairs_fit(box, x_channels):
+                yield self.plan(sums, part, box)
+
+    def _pairs_fit(self, box: Box, channels: int) -> bool:
+        """They hold all padding, and all that lies between dilated taps."""
+        spans = map(lambda c, s, e: (c - 1) * s + e, box[1:], self.r.problem.stride, self.readers[0].base.reach)
+        return box[0] * math.prod(spans) * channels * 4 <= reading.LARGEST_WINDOW
+
+    def _pairs(self, reader: Reader, half: Box, channels: int) -> tuple[Window, Window]:
+        """Words, each a pixel of the first half beside its partner: as they are made, and as they are multiplied."""
+        made, wanted = self._wants_planar(reader)
+        words, turned = (staging.staged(reader.base, half, S32, channels, p, True, False) for p in (False, wanted))
+        if made:
+            words = words._replace(image=staging.buffer(S32, channels, (half[0], *words.image.size), True))
+        elif channels % 32 == 0 and not wanted:  # an odd number of cache lines for each pixel spreads a panel over L1
+            wider = staging.buffer(S32, channels + 16, (half[0], *words.image.size), False)
+            words = words._replace(image=wider._replace(channels=channels))
+        scattered = made and self.r.machine.has("amx") and words.steps[3] > 1
+        return words, turned if made != wanted or scattered else words
+
+    def core(self, plan: Plan) -> DirectCore:
+        p, x, dy, box = self.r.problem, plan.x, plan.dy, plan.box
+        if self.paired:
+            axis, box = _halves(box)
+            pairs = list(map(self._pairs, self.readers, (box, box), (plan.part.ic, plan.part.oc(plan.sums))))
+            pairers = [Pairer(r.p, w, *both) for r, w, both in zip(self.readers, (x, dy), pairs, strict=True)]
+            x, dy = pairs[0][1], pairs[1][1]
+        skips = [not self.paired and not (self.multiplies_padding and axis == 2) and p.pads(axis) for axis in range(3)]
+        k = 0 if skips[2] or p.extent[3] % plan.box[3] else box[3]
+        arguments = plan, x, dy, reading.taps(p, x, skips), self._calls(plan, x, dy, math.prod(box), k)
+        return PairedCore(*arguments, axis, *pairers) if self.paired else DirectCore(*arguments)
+
+    def _calls(self, plan: Plan, x: Window, dy: Window, steps: int, k: int) -> Calls:
+        r, sums, part, size = self.r, plan.sums, plan.part, plan.sums.dtype.itemsize
+        m = part.ic * self.run_length
+        tall = min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m)
+        ahead = sum(map(Reader.ahead, self.readers, (plan.box, plan.box), part.channels(sums)))
+        calls, tiles = part.groups * part.panels * sums.taps / self.run_length, ceil_div(m, tall)
+        lines = reading.prefetch_lines(ahead, calls * tiles * steps)
+        a_strides, b_stride = (size if self.folds else x.image.c_stride * size, x.steps[3] * size), dy.steps[3] * size
+        multiply = BrgemmSpec(
+            self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, sums.adding(), dy.staged, offsets=True
+        )._replace(prefetch_lines=lines)
+        wide, store = r.lanes * (r.machine.registers // 4), plain_store(sums.dtype, sums.dtype, 0)
+        total = BrgemmSpec(self.dot, 1, 0, 0, 1, wide, 0, 0, b_stride, wide * size, store, offsets=True)
+        return Calls(
+            [multiply._replace(n=width) for width in sums.widths],
+            [total._replace(n=width) for width in (part.oc(sums), sums.oc % part.oc(sums) or part.oc(sums))],
+            self.folds,
+            16 * tiles * lines,
+            self.multiplies_padding,
+        )
 
 
 def _halves(box: Box) -> tuple[int, Box]:
     """The axis along which a box is cut in two, so that each pixel has a partner in the other half, and the half."""
-    axis = min(range(4), key=lambda axis: box[axis] % 2 / box[axis])
-    n, z, y, x = (ceil_div(count, 2) if a == axis else count for a, count in enumerate(box))
-    return axis, (n, z, y, x)
+    waste = [count % 2 / count for count in box]
+    half, axis = list(box), waste.index(min(waste))
+    half[axis] = ceil_div(box[axis], 2)
+    return axis, (half[0], half[1], half[2], half[3])
 
 
-def _paired(p: Problem, half: Box, channels: int) -> Window:
-    """A buffer of words, each a pixel of the first half beside its partner."""
-    return staging.staged(staging.in_place(p), half, S32, channels, False, True, False)
+def _exact_dot(r: Request) -> Dot:
+    return Dot.F64 if r.sums == F64 else Dot.F32
 
 
-def _windows(r: Request, box: Box, channels: tuple[int, int], detail: Detail) -> tuple[Window, Window]:
-    windows = []
-    for p, count in zip((r.problem, dy_problem(r.problem)), channels, strict=True):
-        src, base, is_x = p.src, staging.in_place(p), p is r.problem
-        usable = src.dtype == detail.dot.a_dtype and not src.blocked
-        if detail.dot == Dot.BF16:
-            windows.append(base if src.channels_last else staging.staged(base, box, BF16, count, False, False, False))
-            continue
-        folds = is_x and detail.folds
-        if folds:
-            usable &= src.channels_last and count == src.channels and not p.pads(2)
-        elif src.channels_last:
-            usable &= src.strides[2] * src.dtype.itemsize % 2048 != 0  # pixels would share few sets of the caches
-        else:
-            usable &= is_x  # A may have any strides
-        planar = is_x and not folds and not src.channels_last and not src.blocked
-        windows.append(base if usable else staging.staged(base, box, detail.dot.a_dtype, count, planar, True, True))
-    return windows[0], windows[1]
+def _fastest_dot(r: Request) -> Dot:
+    return choose_dot(r.machine, r.problem.src.dtype, r.problem.dst.dtype, r.sums, 2, "strict")
 
 
-def plan_for(r: Request, sums: Sums, part: Part, box: Box, detail: Detail) -> Plan:
-    p, (dot, folds), vectors = r.problem, detail, sums.panel // r.lanes
-    x, dy = _windows(r, box, channels := part.channels(sums), detail)
-    count = _halves(box)[1] if dot == Dot.BF16 else box
-    run = p.phases[0].kernel[2] if folds else 1
-    rows, pixels = math.prod(count[:3]), math.prod(count)
-    call = (
-        r.gemm_cycles(dot, part.ic * run, vectors, pixels + rows / 2, r.machine.vector_bytes / 32)
-        + 2 * part.ic * run * vectors
-    )
-    cycles = sums.taps / run * (call * part.oc(sums) / sums.widths[0] + 3 * rows + CALL) * part.groups
-    for q, window, c in zip((p, dy_problem(p)), (x, dy), channels, strict=True):
-        cycles += split.fetch_cycles(r, q, box, window, c, prefetched=split.next_box(q, box, c)[1] > 0)
-        if dot == Dot.BF16:
-            image = _paired(q, count, c).image
-            calls = 1 if c == window.image.channels and part.groups == 1 else image.size[2] * part.groups
-            cycles += image.n * math.prod(image.size[:2]) * (1.5 * image.size[2] * c / r.lanes + calls * 20)
-    part_bytes = sums.taps * part.ic * channels[1] * sums.dtype.itemsize
-    cycles += part_bytes * split.FAR_BYTE * min(part_bytes / r.machine.l2_bytes, 1) * (r.boxes(box) > 1)
-    cycles *= p.pixels / math.prod(box) * part.count(sums)
-    spreads = dot == Dot.BF16 or (folds and p.pads(2))
-    return Plan("direct", box, x, dy, sums, part, _core, detail, spreads, cycles)
-
-
-def _details(r: Request, sums: Sums) -> Iterator[Detail]:
-    p, exact = r.problem, Dot.F64 if r.sums.itemsize == 8 else Dot.F32
-    careful = r.skip_padding or exact == Dot.F64
-    fastest = exact if careful else choose_dot(r.machine, p.src.dtype, p.dst.dtype, r.sums, 2, "strict")
-    can_fold = sums.ic < 32 and p.phases[0].kernel[2] > 1 and p.dilation[2] == 1 and not (careful and p.pads(2))
-    for dot in dict.fromkeys((fastest, exact)):
-        yield from (Detail(dot, folds) for folds in (False, True)[: 1 + can_fold])
+def least_cycles(r: Request) -> float:
+    """No direct plan takes fewer."""
+    p, dot = r.problem, _fastest_dot(r)
+    step = 1 / 16 if uses_amx(r.machine, dot, p.ic) else 0.5
+    return step * p.pixels * p.taps * p.ic * p.dst.channels / r.lanes / dot.group
 
 
 def candidates(r: Request) -> Iterator[Plan]:
-    p = r.problem
-    for merge in split.merges(p, r.lanes):
-        ic, oc = merge * p.ic, merge * p.oc
-        vectors = split.panel_vectors(r, ic, oc, STRIDED_LINE * r.machine.vector_bytes / 64 if oc > 64 else 0.5)
-        sums = Sums(r.sums, p.groups // merge, ic, oc, p.taps, vectors * r.lanes, merge)
-        for detail in _details(r, sums):
-            for part in split.parts(sums, r.lanes, 512):
-                if detail.folds and part.groups > 1:
-                    part = part._replace(groups=1)
-                x_channels, dy_channels = part.channels(sums)
-                pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * detail.dot.a_dtype.itemsize
-                room = r.machine.l2_bytes // 6 * detail.dot.group  # pairs halve the steps that pay for each call
-                pixels = min(room // pixel_bytes, LONGEST_SUM, ceil_div(p.pixels, 4) + 128)
-                box = r.fit(max(pixels, 1))
-                plan = plan_for(r, sums, part, box, detail)
-                paired = [_paired(p, _halves(box)[1], x_channels)] if detail.dot == Dot.BF16 else []
-                if detail.dot != Dot.BF16 or split.fits(plan.x, *paired):
-                    yield plan
+    p, merges = r.problem, split.merges(r.problem, r.lanes)
+    can_fold = p.ic * merges[-1] < 32 and p.phases[0].kernel[2] > 1 and p.dilation[2] == 1
+    for dot, folds in product(dict.fromkeys((_fastest_dot(r), _exact_dot(r))), (False, True)[: 1 + can_fold]):
+        method = Method(r, dot, folds)
+        for merge in () if method.multiplies_padding and dot == Dot.F64 else merges:
+            yield from method.plans(merge)
 
 
-def stand_in(r: Request, plan: Plan) -> Plan:
-    """Adds the boxes that Winograd's guard refused to the same sums."""
-    return plan_for(r, plan.sums, plan.part, plan.box, Detail(Dot.F32, False))._replace(slices=plan.slices)
-
-
-def _core(r: Request, plan: Plan) -> DirectCore:
-    p, sums, (dot, folds) = r.problem, plan.sums, plan.detail
-    x, dy, box = plan.x, plan.dy, plan.box
-    if dot == Dot.BF16:
-        axis, box = _halves(box)
-        x, dy = _paired(p, box, plan.part.ic), _paired(dy_problem(p), box, plan.part.oc(sums))
-        pairers = [
-            Pairer(*both, kernels.make(interleaving(2))) for both in ((p, plan.x, x), (dy_problem(p), plan.dy, dy))
-        ]
-        transposer = None
-        if r.machine.has("amx") and not folds:  # a tile of A needs adjacent k
-            words, x = x.image, staging.staged(x, box, S32, plan.part.ic, True, True, False)
-            unshifted = x._replace(before=(0, 0, 0))  # the words hold the padding already
-            transposer = Source(words, unshifted, "zeros", lambda stride, _: plain_store(S32, S32, stride))
-
-    size = sums.dtype.itemsize
-    skips = [dot != Dot.BF16 and not (folds and axis == 2) and p.pads(axis) for axis in range(3)]
-    taps = split.taps(p, x, skips)
-    multiply = BrgemmSpec(
-        dot,
-        m=0,
-        n=sums.panel,
-        k=0 if skips[2] or p.extent[3] % plan.box[3] else box[3],
-        tile_rows=min(tile_rows(r.machine, dot, sums.panel // r.lanes), plan.part.ic * (len(taps[2]) if folds else 1)),
-        tile_columns=sums.panel,
-        a_row_stride=size if folds else x.image.c_stride * size,
-        a_k_stride=x.steps[3] * size,
-        b_k_stride=dy.steps[3] * size,
-        b_tile_stride=0,
-        epilogue=sums.adding(),
-        b_padded=dy.staged,
-        offsets=True,
-    )
-    sides = zip((p, dy_problem(p)), plan.part.channels(sums), strict=True)
-    ahead = [split.next_box(q, plan.box, channels) for q, channels in sides]
-    row_tiles = ceil_div(plan.part.ic * (len(taps[2]) if folds else 1), multiply.tile_rows)
-    calls = plan.part.panels * p.taps // (len(taps[2]) if folds else 1)
-    wanted = sum(nbytes for _, nbytes in ahead) / (16 * row_tiles * calls * math.prod(box))
-    multiply = multiply._replace(prefetch_lines=min(math.ceil(wanted), MOST_PREFETCHES))
-    specs = [multiply._replace(n=width) for width in sums.widths]
-    specs += [sums.column_sum(dot, width, multiply.b_k_stride, True) for width in sums.widths]
-    arguments = (
-        sums,
-        box,
-        x,
-        dy,
-        taps,
-        folds,
-        dot,
-        list(map(kernels.make, specs)),
-        ahead,
-        16 * row_tiles * multiply.prefetch_lines,
-    )
-    return PairedCore(*arguments).pairing(axis, *pairers, transposer) if dot == Dot.BF16 else DirectCore(*arguments)
+def stand_in(plan: Plan) -> Plan:
+    """Adds the boxes that the plan's own core refuses to the same sums. It multiplies no padding."""
+    method = Method(plan.request, _exact_dot(plan.request), False)
+    return replace(plan, windows=method.windows, core=method.core)

@@ -1,26 +1,58 @@
 """Chooses among the algorithms' candidates by their estimated cycles."""
 
-from heapq import nsmallest
+from dataclasses import replace
 
+from ..._core.dtypes import F64
+from ..._core.panels import round_up
+from .. import staging
+from ..problem import Phase
 from ..request import Request
-from ..winograd import MANY_CHANNELS
 from . import depthwise, direct, split, winograd
 from .split import Plan
 
-FINALISTS = 64  # candidates for which it is worth trying each number of slices
+FEW_PIXELS = 64  # that cost less than transposing their sums
+SECOND_PASS = 8000  # cycles to begin the pass for the bias
+
+
+def _swapped(r: Request) -> list[Plan]:
+    """At stride 1, x and dy can change places if the taps are reversed. Then the input channels fill the lanes.
+
+    dbias needs a pass of its own.
+    """
+    p, phase = r.problem, r.problem.phases[0]
+    z, y, x = (reach - 1 - before for reach, before in zip(staging.in_place(p).reach, phase.before, strict=True))
+    fills_lanes = p.oc * round_up(p.ic, r.lanes) < 0.9 * p.ic * round_up(p.oc, r.lanes)
+    possible = p.groups == 1 < p.ic and p.stride == (1, 1, 1) and min(z, y, x) >= 0
+    if not possible or (r.sums == F64) > (p.dst.dtype == F64) or not (fills_lanes or p.pixels * p.taps <= FEW_PIXELS):
+        return []
+    q = p._replace(src=p.dst, dst=p.src, phases=(Phase((0, 0, 0), p.src.size, phase.kernel, (z, y, x), phase.taps),))
+    bias = SECOND_PASS + 3 * p.pixels * round_up(p.oc, r.lanes) / r.lanes
+    saved = (p.taps == 1) * 3 * p.ic * p.oc / r.lanes  # the sums then lie as dw does
+    plans = direct.candidates(r._replace(problem=q))
+    return [replace(plan, swapped=True, cycles=plan.cycles + bias - saved) for plan in plans]
 
 
 def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
-    plans: list[Plan] = []
-    if algorithm == "winograd" or (algorithm == "auto" and min(r.problem.ic, r.problem.oc) >= MANY_CHANNELS):
-        plans += winograd.candidates(r)
-    if algorithm != "winograd":
-        plans += [*direct.candidates(r), *depthwise.candidates(r)]
+    plans = [] if algorithm == "direct" else list(winograd.candidates(r, algorithm == "winograd"))
+    # Planning takes time too, so the direct plans are left unmade where they could not win.
+    if algorithm != "winograd" and not any(plan.cycles < 0.8 * direct.least_cycles(r) for plan in plans):
+        plans += (own := list(depthwise.candidates(r)))
+        if not own or r.problem.groups < r.lanes:
+            plans += [*direct.candidates(r), *_swapped(r)]
     if not plans:
         raise ValueError(
             "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "
             "8 taps to a stride; use 'auto' or 'direct'"
         )
-    finalists = nsmallest(FINALISTS, plans, key=lambda plan: plan.cycles)
-    return min((split.sliced(r, plan) for plan in finalists), key=lambda plan: plan.rating)
+    return best(plans)
+
+
+def best(plans: list[Plan]) -> Plan:
+    """Slices only add to the cycles, so most plans need not try them."""
+    first, *others = sorted(plans, key=lambda plan: plan.cycles)
+    chosen = split.sliced(first)
+    for plan in others:
+        if plan.cycles < chosen.rating:
+            chosen = min(chosen, split.sliced(plan), key=lambda plan: plan.rating)
+    return chosen

@@ -2,19 +2,14 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport uint8_t
-from libc.string cimport memchr
 from libcpp.string cimport string
-from libcpp.vector cimport vector
 
 import numpy as np
 
 from ..._core.arrays cimport TensorDesc, as_array, as_writable, data_of, key_array, key_option, overlap
-from ..._core.denormals cimport would_flush
-from ..._core.dnnlx_jit cimport Memory, borrow
 from ..._core.primitive cimport Primitive, cached, remember
 from ..._core.values cimport Quant
-from .sweep cimport Call, Reduction, Sweep
+from .sweep cimport Adder, Sweep
 
 from ..._core import cpu, kernels
 from ..._core.dtypes import F32, readable
@@ -37,11 +32,8 @@ cdef class ConvBackwardWeights(Primitive):
 
     descriptor = (ConvDesc, ConvBackwardWeightsDesc)
 
-    cdef object request
-    cdef bint flushes
     cdef TensorDesc dbias
-    cdef Sweep sweep, stand_in_sweep, careful_sweep
-    cdef Reduction reduction, careful_reduction
+    cdef Sweep sweep
     cdef ConvBackwardWeights bias_only
 
     def __init__(self, desc):
@@ -58,31 +50,23 @@ cdef class ConvBackwardWeights(Primitive):
         self.dbias, self.algorithm = desc.bias_epilogue.dst, "empty"
         if dy.size and x.size:
             p = problem.simplified(problem.forward(g, g.layout.image(x, g.ic), g.layout.image(dy, g.oc)))
-            self.request = Request(p, cpu.machine(), epilogue, F32)
-            chosen = plan.choose(self.request, desc.arguments["algorithm"])
-            self.sweep, self.reduction, self.algorithm = self.sweep_for(chosen), self.reduction_for(chosen), chosen.name
-            self.flushes = getattr(chosen.detail, "dot", None) == kernels.Dot.BF16
-        elif dy.size:  # dw is zero, and dbias is that of any layer with this dy
+            chosen = plan.choose(Request(p, cpu.machine(), epilogue, F32), desc.arguments["algorithm"])
+            with kernels.recording(self.kernels):
+                self.sweep, self.algorithm = Sweep(chosen, self.dst.dtype, self.dbias.dtype), chosen.name
+            self.count(self.sweep.adder)
+        if dy.size and (not x.size or chosen.swapped):  # dbias is that of any layer with this dy
             w_shape, out = (g.oc, 1, *[1] * len(g.kernel)), (None, self.dbias)
             self.bias_only = ConvBackwardWeights(
                 ConvBackwardWeightsDesc(dy, dy, w_shape, groups=g.oc, layout=g.layout.name, out=out)
             )
 
-    cdef Sweep sweep_for(self, chosen):
-        with kernels.recording(self.kernels):
-            sweep = Sweep(self.request, chosen)
-        self.scratch_bytes = max(self.scratch_bytes, sweep.scratch_bytes)
-        self.table_bytes += sweep.table_bytes
-        return sweep
-
-    cdef Reduction reduction_for(self, chosen):
-        with kernels.recording(self.kernels):
-            return Reduction(self.request, chosen, self.dst.dtype, self.dbias.dtype)
+    cdef count(self, Adder adder):
+        self.scratch_bytes, self.table_bytes = adder.end, self.table_bytes + adder.table_bytes
 
     @property
     def sums_bytes(self):
         """The memory that a call needs for partial sums, beside each thread's `scratch_bytes`."""
-        return 0 if self.sweep is None else self.sweep.shape.slices * self.sweep.shape.nbytes
+        return 0 if self.sweep is None else self.sweep.sums_bytes
 
     cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
         cdef list arrays = []
@@ -92,41 +76,26 @@ cdef class ConvBackwardWeights(Primitive):
         if given_dw is not None and given_dbias is not None and np.shares_memory(dw_target, dbias_target):
             raise ValueError("out's two arrays must not share memory")
         cdef cnp.ndarray dw = room_for(dw_target, self.dst, arrays), dbias = room_for(dbias_target, self.dbias, arrays)
-        if self.sweep is not None:
-            careful = self.flushes and would_flush(arrays[0], arrays[1])
-            self.fill(data_of(arrays[0]), data_of(arrays[1]), data_of(dw), data_of(dbias), careful)
-        else:
+        cdef char* x = data_of(arrays[0])
+        cdef char* dy = data_of(arrays[1])
+        if self.sweep is None:
             dw[...] = dbias[...] = 0
-            if self.bias_only is not None:
-                self.bias_only.execute((arrays[1], arrays[1]), None, (), None, (None, dbias))
+        elif self.sweep.reduction.swapped:
+            self.fill(dy, x, data_of(dw), NULL)
+        else:
+            self.fill(x, dy, data_of(dw), data_of(dbias))
+        if self.bias_only is not None:
+            unwanted = self.bias_only.dst.empty()
+            self.bias_only.fill(dy, dy, data_of(unwanted), data_of(dbias))
         return delivered(dw, dw_target, given_dw), delivered(dbias, dbias_target, given_dbias)
 
-    cdef bint fill_quickly(self, Call* call) except -1:
-        """Returns whether the result is finite."""
-        cdef vector[uint8_t] refused = vector[uint8_t](self.sweep.regions)
-        cdef Memory sums = borrow(self.sweep.shape.slices * self.sweep.shape.nbytes)
-        call.sums, call.refused = sums.data, refused.data()
-        self.sweep.run(call)
-        if refused.size() and memchr(call.refused, True, refused.size()):
-            if self.stand_in_sweep is None:
-                self.stand_in_sweep = self.sweep_for(direct.stand_in(self.request, self.sweep.plan))
-            call.redo = True
-            self.stand_in_sweep.run(call)
-        self.reduction.run(call)
-        return call.finite
-
-    cdef int fill(self, const char* x, const char* dy, char* dw, char* dbias, bint careful) except -1:
-        """The careful plan multiplies no padding and flushes no denormal."""
-        cdef Call call = Call(x, dy, dw, dbias, NULL, NULL, False, True)
-        if not careful and self.fill_quickly(&call):
-            return 0
-        if self.careful_reduction is None:
-            chosen = plan.choose(self.request._replace(skip_padding=True), "direct")
-            self.careful_sweep, self.careful_reduction = self.sweep_for(chosen), self.reduction_for(chosen)
-        cdef Memory sums = borrow(self.careful_sweep.shape.slices * self.careful_sweep.shape.nbytes)
-        call.sums, call.redo = sums.data, False
-        self.careful_sweep.run(&call)
-        return self.careful_reduction.run(&call)
+    cdef int fill(self, const char* x, const char* dy, char* dw, char* dbias) except -1:
+        """The stand-in is made when a box first needs it, and that call starts again."""
+        while not self.sweep.run(x, dy, dw, dbias):
+            with kernels.recording(self.kernels):
+                self.sweep.stand_in = Adder(direct.stand_in(self.sweep.plan), self.sweep.adder.end)
+            self.count(self.sweep.stand_in)
+        return 0
 
 
 cdef cnp.ndarray target_of(object given, TensorDesc result):
@@ -138,7 +107,7 @@ cdef cnp.ndarray target_of(object given, TensorDesc result):
 
 
 cdef cnp.ndarray room_for(cnp.ndarray target, TensorDesc form, list inputs):
-    """`target` itself, if the reduction can write it and a second pass could still read the inputs."""
+    """`target` itself, if the reduction can write it while other tasks still read the inputs."""
     if target is not None and form.describes(target) and not (overlap(target, inputs[0]) or overlap(target, inputs[1])):
         return target
     return form.empty()

@@ -2,32 +2,36 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..._core.dtypes import DType
-from ..._core.kernels import BrgemmSpec, CorrelateTap, Dot, EpilogueSpec, Operand, Spread
+from ..._core.kernels import Dot, EpilogueSpec, Operand, Spread, carrier, plain_store
 from ..._core.panels import ceil_div
 from ..._core.program import lower, read
-from .. import staging
-from ..problem import Box, Phase, Problem
-from ..request import CALL, Request
+from ..problem import Box, Problem
+from ..request import Request
 from ..staging import Window
 
 SLICE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 SLICES_BYTES = 32 << 20  # for all copies of the sums, unless one is larger
-LARGEST_WINDOW = 4 << 20  # bytes
 # A plan must not depend on the number of threads, so it is judged on a blend of what the machine can run.
-CROWDS = [(min(threads, os.cpu_count() or 1), weight) for threads, weight in ((2, 0.4), (4, 0.3), (16, 0.2), (64, 0.1))]
+CROWDS = Counter(min(threads, os.cpu_count() or 1) for threads in (2, 2, 2, 2, 4, 4, 4, 16, 16, 64))
 JITTER = 0.04  # of the last task, for which the other threads wait
-FAR_BYTE = 0.035  # cycles to wait for a byte from beyond the L2 cache
+# Cycles for a vector of sums: to clear and store it, and for each slice that passes through memory.
+FINISH, SHARED = 5, 7
+SECOND_JOB = 4000  # cycles of one thread
+
+
+def converting(src: DType, dst: DType, row_stride: int) -> EpilogueSpec:
+    return plain_store(carrier(src, dst), dst, row_stride)
 
 
 class Sums(NamedTuple):
-    """sums[group][panel][tap][ic][column], each panel ending in one more row for the bias.
-
-    Groups too narrow to fill a vector count as one, `merge` at a time. The products between them are never used.
-    """
+    """Groups too narrow to fill a vector count as one, `merge` at a time. The products between them are never used."""
 
     dtype: DType
     groups: int
@@ -39,41 +43,36 @@ class Sums(NamedTuple):
     depthwise: bool = False  # one group of one input channel, which for each column is that column's own
 
     @property
-    def panels(self) -> int:
-        return ceil_div(self.oc, self.panel)
+    def whole(self) -> "Part":
+        return Part(self.groups, self.ic, ceil_div(self.oc, self.panel))
 
     @property
     def widths(self) -> tuple[int, int]:
         """Of the first panel and the last."""
         return min(self.oc, self.panel), self.oc % self.panel or self.panel
 
-    @property
-    def panel_size(self) -> int:
-        return (self.taps * self.ic + 1) * self.panel
-
-    @property
-    def nbytes(self) -> int:
-        return self.groups * self.panels * self.panel_size * self.dtype.itemsize
-
-    def adding(self) -> EpilogueSpec:
+    def adding(self, row_stride: int | None = None) -> EpilogueSpec:
         """Adds rows to the sums, which must be the epilogue's one operand too."""
         x, previous = read(0), Operand(self.dtype, Spread.FULL)
-        return EpilogueSpec(lower([x + read(1)], x), (previous,), self.dtype, self.dtype, self.panel)
-
-    def column_sum(self, dot: Dot, width: int, k_stride: int, offsets: bool) -> BrgemmSpec:
-        """For the bias: A is a single one."""
-        return BrgemmSpec(dot, 1, width, 0, 1, self.panel, 0, 0, k_stride, 0, self.adding(), offsets=offsets)
+        return EpilogueSpec(lower([x + read(1)], x), (previous,), self.dtype, self.dtype, row_stride or self.panel)
 
 
 class Part(NamedTuple):
-    """What one task computes: several whole groups, or a block of one."""
+    """What one task computes: several whole groups, or a block of one.
+
+    A group's sums lie as [panel][tap][ic][column], followed by the totals of dy as [panel][column].
+    """
 
     groups: int
     ic: int
     panels: int
 
     def count(self, sums: Sums) -> int:
-        return math.prod(map(ceil_div, (sums.groups, sums.ic, sums.panels), self))
+        groups, ic, panels = self
+        return ceil_div(sums.groups, groups) * ceil_div(sums.ic, ic) * ceil_div(sums.oc, panels * sums.panel)
+
+    def nbytes(self, sums: Sums) -> int:
+        return self.groups * self.panels * sums.panel * (sums.taps * self.ic + 1) * sums.dtype.itemsize
 
     def oc(self, sums: Sums) -> int:
         """Of one group."""
@@ -84,42 +83,60 @@ class Part(NamedTuple):
         return self.groups * (self.oc(sums) if sums.depthwise else self.ic), self.groups * self.oc(sums)
 
 
-class Plan(NamedTuple):
+@dataclass
+class Plan:
+    """Candidates are many, so their windows and cores are made only on demand."""
+
     name: str
-    box: Box
-    x: Window
-    dy: Window
+    request: Request
     sums: Sums
     part: Part
-    core: Callable[[Request, "Plan"], Any]
-    detail: Any  # for `core`
-    spreads: bool  # a value that is not finite might reach sums that should not hold it
+    box: Box
     cycles: float  # for all boxes and parts; `sliced` adds the rest
+    windows: Callable[["Plan"], list[Window]]
+    core: Callable[["Plan"], Any]
+    swapped: bool = False  # x and dy have changed places
     slices: int = 1
     rating: float = 0  # the cycles of all threads of a blend, idle ones included
 
+    @cached_property
+    def _windows(self) -> list[Window]:
+        return self.windows(self)
 
-def dy_problem(p: Problem) -> Problem:
-    """Reads dy as `p` reads x. The dilation stays, since it shapes Winograd's tiles."""
-    phase = Phase((0, 0, 0), p.dst.size, (1, 1, 1), (0, 0, 0), (0,))
-    return p._replace(src=p.dst, stride=(1, 1, 1), phases=(phase,))
+    @property
+    def x(self) -> Window:
+        return self._windows[0]
+
+    @property
+    def dy(self) -> Window:
+        return self._windows[1]
+
+    @property
+    def slice_bytes(self) -> int:
+        return self.part.count(self.sums) * self.part.nbytes(self.sums)
+
+    @property
+    def keeps_sums(self) -> bool:
+        """Whether a task's sums are final, and fit its cache until it has stored them."""
+        return self.slices == 1 and self.part.nbytes(self.sums) <= self.request.machine.l2_bytes
 
 
 def halvings(total: int, unit: int, least: int, most: int) -> list[int]:
-    """Sizes of at most `most`, in whole units, that cut `total` evenly into 1, 2, 3, 4, 6... blocks."""
+    """Sizes of at most `most`, in whole units, that cut `total` evenly into 1, 2, 4 or 8 times the fewest blocks."""
     first = ceil_div(total, most)
-    sizes = [min(ceil_div(total, first * cuts * unit) * unit, total) for cuts in (1, 2, 3, 4, 8)]
+    sizes = [min(ceil_div(total, first * cuts * unit) * unit, total) for cuts in (1, 2, 4, 8)]
     return [size for size in dict.fromkeys(sizes) if size >= min(least, sizes[0])]
 
 
-def parts(sums: Sums, lanes: int, most: int) -> Iterator[Part]:
-    """With at most about `most` channels of x, and as many of dy."""
+def parts(sums: Sums, lanes: int, least: int, most: int) -> Iterator[Part]:
+    """With about `least` to `most` channels of x, and at most as many of dy."""
+    panels = sums.whole.panels
     if sums.groups > 1 and max(sums.ic, sums.oc) < 4 * lanes:
         together = halvings(sums.groups, 1, 1, max(most // max(sums.ic, sums.oc), 1))
-        yield from (Part(groups, sums.ic, sums.panels) for groups in together)
+        yield from (Part(groups, sums.ic, panels) for groups in together)
         return
-    for ic in halvings(sums.ic, lanes, 32, most):
-        yield from (Part(1, ic, panels) for panels in halvings(sums.panels, 1, 1, max(most // sums.panel, 1)))
+    widths = halvings(panels, 1, 1, max(most // sums.panel, 1))
+    yield from (Part(1, ic, width) for ic in halvings(sums.ic, lanes, least, most) for width in widths)
 
 
 def merges(p: Problem, lanes: int) -> list[int]:
@@ -128,75 +145,31 @@ def merges(p: Problem, lanes: int) -> list[int]:
     return fitting[-2:]
 
 
-def fetch_cycles(r: Request, p: Problem, box: Box, window: Window, channels: int, prefetched: bool = False) -> float:
-    """To bring one box of `p.src` within reach of a core."""
-    spans = (
-        min((c - 1) * s + e, size) for c, s, e, size in zip(box[1:], p.stride, window.reach, p.src.size, strict=True)
-    )
-    depth, height, width = window.image.size if window.staged else spans
-    run = width if p.src.planar else channels * (width if channels == p.src.channels else 1)
-    lines = 0.3 if prefetched else 1 + 48 / (run * p.src.dtype.itemsize)  # short runs defeat the prefetcher
-    cycles = box[0] * depth * height * width * channels * p.src.dtype.itemsize * FAR_BYTE * lines
-    if window.staged:
-        row = staging.source_move(p.src, window).cycles(r.lanes, channels, width)
-        cycles += box[0] * depth * (height * row + CALL) + 2 * CALL
-    return cycles
-
-
-def next_box(p: Problem, box: Box, channels: int) -> tuple[int, int]:
-    """The distance and number of the bytes that the next box is the first to read, if they lie in one run."""
-    src, axis = p.src, next((axis for axis in range(3) if box[axis] > 1), 3)
-    if not src.channels_last or channels < src.channels or src.strides[2] > 2 * channels:
-        return 0, 0
-    base = staging.in_place(p)
-    halo = sum((e - b - 1) * step for e, b, step in zip(base.reach, base.before, src.strides, strict=True))
-    span = box[axis] * base.steps[axis] * src.dtype.itemsize
-    return span + halo * src.dtype.itemsize * (axis > 0), span
-
-
-def fits(*windows: Window) -> bool:
-    return all(staging.buffer_bytes(window.image) <= LARGEST_WINDOW for window in windows if window.staged)
-
-
-def sliced(r: Request, plan: Plan) -> Plan:
-    """`plan` with its best number of slices."""
-    boxes, count, vectors = r.boxes(plan.box), plan.part.count(plan.sums), plan.sums.nbytes / r.machine.vector_bytes
-    most = min(boxes, max(SLICES_BYTES // plan.sums.nbytes, 1))
-    options = []
-    for slices in {min(slices, most) for slices in SLICE_COUNTS}:
-        tasks = slices * count
-        cycles = plan.cycles + slices * 7 * vectors + tasks * 300
-        longest = cycles / count * ceil_div(boxes, slices) / boxes
-        rating = sum(w * n * (max(ceil_div(tasks, n) * cycles / tasks, longest) + JITTER * longest) for n, w in CROWDS)
-        # The rounding error of a slice grows with its boxes.
-        options.append((rating * (1 + boxes / slices * 1e-4), slices, cycles))
-    rating, slices, cycles = min(options)
-    return plan._replace(slices=slices, cycles=cycles, rating=rating)
-
-
-def reached(p: Problem, axis: int, tap: int) -> tuple[int, int]:
-    """The range of outputs for which this tap reads x and not its padding."""
-    start, stride = tap * p.dilation[axis] - p.phases[0].before[axis], p.stride[axis]
-    return max(ceil_div(-start, stride), 0), max(ceil_div(p.src.size[axis] - start, stride), 0)
-
-
-def taps(p: Problem, x: Window, skips: Sequence[bool]) -> list[list[CorrelateTap]]:
-    """For each axis, where its taps lie in the window, in bytes. They skip the padding where `skips` says."""
-    return [
-        [
-            CorrelateTap(offset * x.image.dtype.itemsize, *(reached(p, axis, tap) if skips[axis] else (0, 2**62)))
-            for tap, offset in enumerate(x.tap_offsets(p.phases[0], axis))
-        ]
-        for axis in range(3)
-    ]
-
-
 def panel_vectors(r: Request, rows: int, oc: int, b_load: float = 0.5) -> int:
     """The width of panel that multiplies fastest. `b_load` is as for Request.gemm_cycles."""
     total = ceil_div(oc, r.lanes)
 
     def cycles(vectors: int) -> float:
         widths = ((total // vectors, vectors), (1, total % vectors))
-        return sum(count * r.gemm_cycles(Dot.F32, rows, width, 128, b_load) for count, width in widths if width)
+        uneven = 1.03 if total % vectors and total > 8 else 1  # parts would differ in size
+        return uneven * sum(n * r.gemm_cycles(Dot.F32, rows, width, 128, b_load) for n, width in widths if width)
 
     return min(range(min(total, 4 if r.machine.registers > 16 else 3), 0, -1), key=cycles)
+
+
+def sliced(plan: Plan) -> Plan:
+    """`plan` with its best number of slices."""
+    r, nbytes = plan.request, plan.slice_bytes
+    boxes, count, vectors = r.boxes(plan.box), plan.part.count(plan.sums), nbytes / r.machine.vector_bytes
+    most, best = min(boxes, max(SLICES_BYTES // nbytes, 1)), (math.inf, 1, 0.0)
+    for slices in dict.fromkeys(min(slices, most) for slices in SLICE_COUNTS):
+        tasks, shares = slices * count, slices > 1 or not plan.keeps_sums
+        cycles = plan.cycles + FINISH * vectors + tasks * 300 + shares * (slices * SHARED * vectors + SECOND_JOB)
+        if cycles > best[0]:
+            break
+        longest = cycles / count * ceil_div(boxes, slices) / boxes
+        times = (n * (max(ceil_div(tasks, n) * cycles / tasks, longest) + JITTER * longest) for n in CROWDS)
+        rating = sum(map(math.prod, zip(times, CROWDS.values(), strict=True))) / CROWDS.total()
+        # The rounding error of a slice grows with its boxes.
+        best = min(best, (rating * (1 + boxes / slices * 1e-4), slices, cycles))
+    return replace(plan, rating=best[0], slices=best[1], cycles=best[2])

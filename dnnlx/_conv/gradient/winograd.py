@@ -2,32 +2,39 @@
 
 A task transforms a box's tiles of x and of dy, sums their products over the tiles at each point, and transforms that
 sum back into taps.
+
+A strided layer with few input channels is first made one of stride 1, whose channels are the pixels within a stride:
+7x7 taps at stride 2 on 3 channels become 4x4 taps on 12.
 """
 
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import islice, product
 from typing import NamedTuple
 
 from ..._core import kernels
 from ..._core.dtypes import F32
 from ..._core.kernels import BrgemmSpec, Dot, TransformSpec, plain_store, tile_rows
+from ..._core.layout import triple
 from ..._core.panels import ceil_div, round_up
 from .. import staging
-from ..problem import Problem
+from ..problem import Box, Phase, Problem
 from ..request import CALL, Request
 from ..staging import Window
 from ..tiles import Tiler
 from ..toom_cook import Filter, Matrix, minimal_filter
-from ..winograd import MOST_POINTS, Sizes, axis_options, tile_count, transform_axes, transform_cycles
-from . import split
-from .split import Plan, Sums, dy_problem
-from .winograd_core import WinogradCore
+from ..winograd import MANY_CHANNELS, MOST_POINTS, Sizes, axis_options, tile_count, transform_axes, transform_cycles
+from . import reading, split
+from .reading import Reader, dy_problem
+from .split import Plan, Sums
+from .winograd_core import PhasedCore, WinogradCore
 
 LARGEST_ERROR = 45  # times that of a direct sum over 64 tiles: about 1.5e-5 of the largest result
-TILE_COUNTS = (24, 32, 48, 64, 96, 128, 192)  # in a box
+TILE_COUNTS = (28, 48, 64, 112, 192)  # in a box
+SIZES_TRIED = 3
 LARGEST_SCRATCH = 5 << 20
+BLOCK = 64  # input channels that lie together in V
 FORWARD_COST = 1.8  # of a transform whose input and output lie beyond L1, over that of one within
 SPILLED_BYTE = 0.008  # cycles
 
@@ -42,11 +49,16 @@ class Axis(NamedTuple):
     errors: tuple[float, float]  # as Filter.error, for random dy and for constant dy
 
 
-class Detail(NamedTuple):
+class Tiling(NamedTuple):
+    """What a core needs to know."""
+
     sizes: Sizes  # pixels of dy in a tile, along z, y and x
-    tiles: int  # in a box
     rows: int  # input channels that are multiplied and transformed back at a time
     block: int  # input channels that lie together in V
+    strides: tuple[int, int, int]  # in bytes, between V's blocks, U's panels and M's points
+    fetched: int  # as in direct.Calls
+    places: list[list[int]]
+    terms: list[list[tuple[int, int]]]  # for each point, the offsets into V and U of the products that it sums
 
 
 def _transposed(matrix: Matrix) -> Matrix:
@@ -77,95 +89,118 @@ def _is_accurate(axes: list[Axis], tiles: int) -> bool:
 
 
 def _is_lean(r: Request, axis: Axis) -> bool:
-    """Whether the transforms fit the registers."""
+    """Whether the transforms fit the registers. Small ones always do, which saves making their programs."""
     programs = (transform_axes(r, [matrix])[0].program for matrix in (axis.x_rows, axis.dy_rows, axis.back))
-    return all(program.slots <= r.machine.registers - 3 for program in programs)
+    room = r.machine.registers - 3
+    return 3 * len(axis.x_rows) <= room or all(program.slots <= room for program in programs)
 
 
-def _tile_sizes(r: Request) -> Iterator[Sizes]:
+def _tile_sizes(r: Request, p: Problem) -> Iterator[Sizes]:
     """The accurate enough tile sizes, roughly the fastest first."""
-    p, ranked = r.problem, []
-    for options in product(*map(axis_options, [False] * 3, p.extent[1:], p.phases[0].kernel, p.stride, p.dilation)):
-        sizes, tiles, points, _ = zip(*options, strict=True)
-        if max(sizes) > 1 and math.prod(points) <= MOST_POINTS:
-            ranked.append((math.prod(points) * (p.extent[0] * math.prod(tiles) + 8), sizes))
+    ranked = []
+    for z, y, x in product(*map(axis_options, [False] * 3, p.extent[1:], p.phases[0].kernel, p.stride, p.dilation)):
+        if z[0] * y[0] * x[0] > 1 and (points := z[2] * y[2] * x[2]) <= MOST_POINTS:
+            ranked.append((points * (p.extent[0] * z[1] * y[1] * x[1] + 8), (z[0], y[0], x[0])))
     for _, sizes in sorted(ranked):
         axes = _axes(p, sizes)
         if _is_accurate(axes, 0) and all(_is_lean(r, axis) for axis in axes):
             yield sizes
 
 
-def _plans(r: Request, sums: Sums, sizes: Sizes) -> Iterator[Plan]:
-    p, axes, vectors, l2 = r.problem, _axes(r.problem, sizes), sums.panel // r.lanes, r.machine.l2_bytes
-    inputs, taps = [len(a.x_rows[0]) for a in axes], list(p.phases[0].kernel)
-    v, u, m = ([len(getattr(a, name)) for a in axes] for name in ("x_rows", "dy_rows", "terms"))
-    x_vector, dy_vector = transform_cycles(inputs, v), transform_cycles(list(sizes), u) + math.prod(sizes)
-    x_vector, dy_vector = FORWARD_COST * x_vector, FORWARD_COST * dy_vector
-    back_vector = transform_cycles(m, taps) + p.taps
-    v_points, u_points, m_points = map(math.prod, (v, u, m))
-    most_rows = next((rows for rows in (64, 32) if 4 * m_points * rows * sums.panel <= l2), 16)
-    n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
-    for box in dict.fromkeys(r.fit(tiles * math.prod(sizes), (n, z, y, x)) for tiles in TILE_COUNTS):
-        tiles, all_tiles = (tile_count(r, extent, sizes) for extent in (box, p.extent))
-        for part in split.parts(sums, r.lanes, 256) if _is_accurate(axes, tiles) else ():
-            oc, rows = part.oc(sums), min(part.ic, most_rows)
-            block = min(round_up(part.ic, 16), 64)
-            v_bytes, u_bytes = 4 * tiles * v_points * part.ic, 4 * tiles * u_points * oc
-            m_bytes, u_panel_bytes = 4 * m_points * rows * sums.panel, u_bytes / part.panels
-            if v_bytes + u_bytes + m_bytes > LARGEST_SCRATCH:
-                continue
-            per_tile = ceil_div(part.ic, r.lanes) * x_vector + ceil_div(oc, r.lanes) * dy_vector
-            per_tile += 3 * math.prod(inputs) + (3 + ceil_div(part.ic, block) + 2 * part.panels) * CALL
-            multiply = m_points * r.gemm_cycles(Dot.F32, rows, vectors, tiles * v_points / m_points, 1.2)
-            blocks = part.ic / rows * oc / sums.widths[0]
-            cycles = tiles * per_tile + blocks * (multiply + rows * vectors * back_vector)
-            # What does not stay in L2 is written out, and read back for each use.
-            spilled = _spill(v_bytes + u_bytes + m_bytes + 4 * p.taps * part.ic * oc, l2)
-            traffic = spilled * (v_bytes * (1 + part.panels) + 2 * u_bytes)
-            traffic += _spill(u_panel_bytes + m_bytes + v_bytes * rows / part.ic, l2) * u_panel_bytes * blocks
-            cycles = (cycles + traffic * SPILLED_BYTE) * part.groups
-            windows = []
-            for q, channels in zip((p, dy_problem(p)), part.channels(sums), strict=True):
-                base = staging.in_place(q)
-                windows.append(
-                    base if q.src.channels_last else staging.staged(base, box, F32, channels, False, False, False)
-                )
-                cycles += split.fetch_cycles(r, q, box, windows[-1], channels)
-            if split.fits(*windows):
-                cycles *= (0.8 * all_tiles / tiles + 0.2 * r.boxes(box)) * part.count(sums)
-                name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
-                yield Plan(
-                    name,
-                    box,
-                    windows[0],
-                    windows[1],
-                    sums,
-                    part,
-                    _core,
-                    Detail(sizes, tiles, rows, block),
-                    True,
-                    cycles,
-                )
+def _phased(p: Problem) -> tuple[Problem, Problem]:
+    """`p` with its taps rounded up to whole strides, and the problem of stride 1 that has its phases as channels."""
+    phase = p.phases[0]
+    kernel = triple(tuple(map(ceil_div, phase.kernel, p.stride)))
+    before = triple(tuple(b // s for b, s in zip(phase.before, p.stride, strict=True)))
+    size = tuple(ceil_div(b + i, s) - b // s for b, i, s in zip(phase.before, p.src.size, p.stride, strict=True))
+    rounded = phase._replace(kernel=triple(tuple(k * s for k, s in zip(kernel, p.stride, strict=True))))
+    src = p.src._replace(channels=p.ic * math.prod(p.stride), size=triple(size))
+    gathered = Phase((0, 0, 0), phase.size, kernel, before, tuple(range(math.prod(kernel))))
+    return p._replace(phases=(rounded,)), p._replace(src=src, stride=(1, 1, 1), phases=(gathered,))
 
 
 def _spill(nbytes: float, cache_bytes: int) -> float:
     return min(max(nbytes / cache_bytes - 0.7, 0), 1)
 
 
-def candidates(r: Request) -> Iterator[Plan]:
-    p = r.problem
-    if r.sums != F32:
-        return
-    merge = split.merges(p, r.lanes)[-1]
-    ic, oc = merge * p.ic, merge * p.oc
-    sums = Sums(F32, p.groups // merge, ic, oc, p.taps, split.panel_vectors(r, 48, oc) * r.lanes, merge)
-    for sizes in islice(_tile_sizes(r), 5):
-        yield from _plans(r, sums, sizes)
+def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Sizes) -> Iterator[Plan]:
+    axes, lanes, vectors, l2 = _axes(p, sizes), r.lanes, sums.panel // r.lanes, r.machine.l2_bytes
+    inputs, phases = [len(a.x_rows[0]) for a in axes], p.ic // r.problem.ic
+    v, u, m = ([len(getattr(a, name)) for a in axes] for name in ("x_rows", "dy_rows", "terms"))
+    x_vector = FORWARD_COST * transform_cycles(inputs, v)
+    dy_vector = FORWARD_COST * (transform_cycles(list(sizes), u) + math.prod(sizes))
+    back_vector = transform_cycles(m, list(p.phases[0].kernel)) + p.taps
+    v_points, u_points, m_points = map(math.prod, (v, u, m))
+    most_rows = next((rows for rows in (64, 32) if phases > 1 or 4 * m_points * rows * sums.panel <= l2), 16)
+    n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
+    name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
+    parts, all_tiles = list(split.parts(sums, lanes, 64, 256)), tile_count(r, p.extent, sizes)
+    windows = partial(reading.windows, readers)
+    for box in dict.fromkeys(r.fit(tiles * math.prod(sizes), (n, z, y, x)) for tiles in TILE_COUNTS):
+        tiles = tile_count(r, box, sizes)
+        boxes, steps = 0.8 * all_tiles / tiles + 0.2 * r.boxes(box), tiles * v_points / m_points
+        multiply = cache(partial(r.gemm_cycles, Dot.F32, vectors=vectors, k=steps, b_load=1.2))
+        fetch = [cache(partial(reader.cycles, box)) for reader in readers]
+        for part in parts if _is_accurate(axes, tiles) else ():
+            ic, oc, channels = part.ic * phases, part.oc(sums), part.channels(sums)
+            rows, block = min(ic, most_rows), min(round_up(ic, 16), BLOCK)
+            v_bytes, u_bytes = 4 * tiles * v_points * round_up(ic, block), 4 * tiles * u_points * oc
+            m_bytes, u_panel_bytes = 4 * m_points * rows * sums.panel, u_bytes / part.panels
+            if v_bytes + u_bytes + m_bytes > LARGEST_SCRATCH or not readers[0].fits(box, channels[0]):
+                continue
+            per_tile = ceil_div(ic, lanes) * x_vector + ceil_div(oc, lanes) * dy_vector
+            per_tile += 3 * math.prod(inputs) + (4 + ceil_div(ic, block) + part.panels) * CALL
+            blocks = ic / rows * oc / sums.widths[0]
+            cycles = tiles * per_tile + blocks * (m_points * multiply(rows) + rows * vectors * back_vector)
+            # What does not stay in L2 is written out, and read back for each use.
+            spilled = _spill(v_bytes + u_bytes + m_bytes + 4 * sums.taps * part.ic * oc, l2)
+            traffic = spilled * (v_bytes * (1 + part.panels) + 2 * u_bytes)
+            traffic += _spill(u_panel_bytes + m_bytes + v_bytes * rows / ic, l2) * u_panel_bytes * blocks
+            cycles = (cycles + traffic * SPILLED_BYTE) * part.groups + fetch[0](channels[0]) + fetch[1](channels[1])
+            cycles += (phases > 1) * 3 * phases * math.prod(box)
+            core = partial(_core, readers, p, sizes, tiles, rows, block)
+            yield Plan(name, r, sums, part, box, cycles * boxes * part.count(sums), windows, core)
 
 
-def _core(r: Request, plan: Plan) -> WinogradCore:
-    p, sums, part, (sizes, tiles, rows, block) = r.problem, plan.sums, plan.part, plan.detail
-    axes, panel = _axes(p, sizes), sums.panel
+def candidates(r: Request, forced: bool) -> Iterator[Plan]:
+    """Unless `forced`, only for many channels. A stride's phases count as channels, and fewer do if dy has more."""
+    p, phases = r.problem, math.prod(r.problem.stride)
+    ways = [(p, reading.channels_last(r, p, F32))] if forced or min(p.ic, p.oc) >= MANY_CHANNELS else []
+    many_phases = min(p.ic * phases * 4 / 3, p.oc / 2) >= MANY_CHANNELS
+    if 1 < phases <= BLOCK // p.ic and p.groups == 1 and p.dilation == (1, 1, 1) and (forced or many_phases):
+        rounded, gathered = _phased(p)
+        ways.append((gathered, Reader(r, rounded, F32, padded=True)))
+    for q, x in ways if r.sums == F32 else ():
+        merge, readers = split.merges(p, r.lanes)[-1], [x, reading.channels_last(r, dy_problem(p), F32)]
+        ic, oc = merge * p.ic, merge * p.oc
+        sums = Sums(F32, p.groups // merge, ic, oc, p.taps, split.panel_vectors(r, 48, oc) * r.lanes, merge)
+        for sizes in islice(_tile_sizes(r, q), SIZES_TRIED):
+            yield from _plans(r, q, readers, sums, sizes)
+
+
+def _places(p: Problem, tiled: Problem, tap_size: int) -> list[list[int]]:
+    """For each phase, where the taps of `tiled` lie among those of `p`. Those that rounding added lie nowhere."""
+    stride = [own // left for own, left in zip(p.stride, tiled.stride, strict=True)]
+    numbers = {tap: i * tap_size for i, tap in enumerate(product(*map(range, p.phases[0].kernel)))}
+    ends = [k * s for k, s in zip(tiled.phases[0].kernel, stride, strict=True)]
+    return [
+        [numbers.get(tap, -1) for tap in product(*map(range, first, ends, stride))]
+        for first in product(*map(range, stride))
+    ]
+
+
+def _gathered_window(p: Problem, box: Box, run: int) -> Window:
+    """It holds the padding too, but the guard must know which pixels are that."""
+    window = staging.staged(staging.in_place(p), box, F32, round_up(p.ic + -run % 4, 16), False, True, False)
+    return window._replace(padded=False)
+
+
+def _core(
+    readers: list[Reader], p: Problem, sizes: Sizes, tiles: int, rows: int, block: int, plan: Plan
+) -> WinogradCore:
+    r, sums, part, axes = plan.request, plan.sums, plan.part, _axes(p, sizes)
+    panel, phases = sums.panel, p.ic // r.problem.ic
+    x = _gathered_window(p, plan.box, r.problem.stride[2] * part.ic) if phases > 1 else plan.x
 
     # V[block][point][tile][ic], U[panel][point][tile][oc] and M[point][ic][oc]. An odd number of cache lines between
     # points spreads them over L1.
@@ -178,29 +213,34 @@ def _core(r: Request, plan: Plan) -> WinogradCore:
         ]
         for point in product(*(axis.terms for axis in axes))
     ]
+    strides = (4 * v_point * math.prod(v), 4 * u_point * math.prod(u), 4 * m_point)
 
-    def transform(window: Window, matrices: list[Matrix], stride: int, channels: int) -> TransformSpec:
-        dtype, store, ragged = window.image.dtype, plain_store(F32, F32, 0), channels % r.lanes != 0
-        ahead = 0 if window.staged else sizes[2] * p.dilation[2] * window.steps[3] * dtype.itemsize
-        return TransformSpec(dtype, transform_axes(r, matrices), 0, stride, store, ragged, True, src_ahead=ahead)
+    def tiler(q: Problem, window: Window, matrices: list[Matrix], stride: int, channels: int, total: int) -> Tiler:
+        dtype, store, ragged = window.image.dtype, plain_store(F32, F32, 0), math.gcd(channels, total) % r.lanes != 0
+        ahead = 0 if window.staged or lines else sizes[2] * p.dilation[2] * window.steps[3] * dtype.itemsize
+        spec = TransformSpec(dtype, transform_axes(r, matrices), 0, stride, store, ragged, True, src_ahead=ahead)
+        q = q._replace(groups=1, src=q.src._replace(channels=channels))
+        return Tiler(q, window, q.phases[0], sizes, kernels.make(spec))
 
-    forward = transform(plan.x, [axis.x_rows for axis in axes], v_point, math.gcd(sums.ic, part.ic))
-    dy_forward = transform(plan.dy, [axis.dy_rows for axis in axes], u_point, sums.oc)
-    total = transform(plan.dy, [((1.0,) * size,) for size in sizes], 1, sums.oc)._replace(measure=False, src_ahead=0)
-    back = TransformSpec(F32, transform_axes(r, [a.back for a in axes]), 4 * m_point, sums.ic * panel, sums.adding())
     tall = min(tile_rows(r.machine, Dot.F32, panel // r.lanes), rows)
+    ahead = sum(reader.ahead(plan.box, c) for reader, c in zip(readers, part.channels(sums), strict=True))
+    held = strides[0] * ceil_div(part.ic, block) + strides[1] * part.panels + len(terms) * strides[2]
+    calls, row_tiles = len(terms) * part.panels * ceil_div(part.ic * phases, rows), ceil_div(rows, tall)
+    has_room = held + ahead < r.machine.l2_bytes
+    lines = reading.prefetch_lines(ahead * has_room, calls * part.groups * row_tiles * tiles)
     store = plain_store(F32, F32, panel)
     multiply = BrgemmSpec(Dot.F32, 0, panel, 0, tall, panel, 4, 4 * block, 4 * panel, 0, store, offsets=True)
-    specs = [total, back, *(multiply._replace(n=width) for width in sums.widths)]
-    specs += [sums.column_sum(Dot.F32, width, 4 * panel, False) for width in sums.widths]
-    tilers = [
-        Tiler(
-            q._replace(groups=1, src=q.src._replace(channels=channels)), window, q.phases[0], sizes, kernels.make(spec)
-        )
-        for q, window, channels, spec in (
-            (p, plan.x, part.ic, forward),
-            (dy_problem(p), plan.dy, part.oc(sums), dy_forward),
-        )
+    ones = transform_axes(r, [((1.0,) * size,) for size in sizes])
+    specs = [
+        TransformSpec(plan.dy.image.dtype, ones, 0, 1, sums.adding(), sums.oc % r.lanes != 0),
+        TransformSpec(F32, transform_axes(r, [axis.back for axis in axes]), 4 * m_point, 0, sums.adding()),
+        *(multiply._replace(n=width, prefetch_lines=lines) for width in sums.widths),
     ]
-    strides = (4 * v_point * math.prod(v), 4 * u_point, 4 * u_point * (math.prod(u) + 1), 4 * m_point)
-    return WinogradCore(plan, *tilers, list(map(kernels.make, specs)), terms, strides)
+    arguments = (
+        plan,
+        Tiling(sizes, rows, block, strides, 16 * row_tiles * lines, _places(r.problem, p, part.ic * panel), terms),
+        tiler(p, x, [axis.x_rows for axis in axes], v_point, part.ic * phases, sums.ic * phases),
+        tiler(dy_problem(p), plan.dy, [axis.dy_rows for axis in axes], u_point, part.oc(sums), sums.oc),
+        list(map(kernels.make, specs)),
+    )
+    return PhasedCore(*arguments, x.image) if phases > 1 else WinogradCore(*arguments)

@@ -2,15 +2,18 @@
 
 cimport cython
 from libc.stdint cimport int64_t, uint32_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from libcpp.vector cimport vector
 
 from ..._core.dnnlx_jit cimport Kernel
-from ..._core.native cimport BrgemmArgs, Output, TransformArgs
+from ..._core.native cimport BrgemmArgs, NativeKernel, Output, TransformArgs
 from ..tiles cimport HUGE, LONGEST_SIDE, OUTLIER, TINY, Cursor, Side, Tiler, is_loud
-from .cores cimport Core, Work, adding_to, is_narrow, panels_of
+from .cores cimport Core, Work, adding_to, dot, is_narrow, panels_of, prefetch_for
 
-cdef float ONE = 1
+from ..staging import buffer_bytes
+from .cores import byte_steps
+
+cdef uint32_t LARGEST = HUGE - (4 << 23)  # leaves room for the sum over the tiles
 
 
 cdef struct Guard:
@@ -21,7 +24,7 @@ cdef struct Guard:
 
 
 cdef inline bint admits(Guard* guard, uint32_t magnitude, bint even) noexcept nogil:
-    if not TINY <= magnitude < HUGE:
+    if not TINY <= magnitude < LARGEST:
         return magnitude == 0
     if even:
         guard.even = magnitude
@@ -76,22 +79,26 @@ cdef inline bint meets_every_tap(Tiler t, const Side* s) noexcept nogil:
     return True
 
 
-@cython.final
 cdef class WinogradCore(Core):
     cdef Tiler x_tiler, dy_tiler
     cdef Operand x, dy
     cdef Kernel total, back
+    cdef NativeKernel products[2]  # for a whole panel and for a narrow one
     cdef vector[int64_t] terms, first_terms  # pairs of offsets into V and U, and each point's first
-    cdef int64_t rows, totals_at, m_point, m_at
+    cdef vector[int64_t] places  # in a panel's sums, of each phase's taps
+    cdef int64_t phases, rows, table_at, m_point, m_at
 
-    def __init__(self, plan, Tiler x_tiler, Tiler dy_tiler, kernels, terms, strides):
-        Core.__init__(self, plan.sums, kernels[2:])
-        self.x_tiler, self.dy_tiler, self.rows = x_tiler, dy_tiler, plan.detail.rows
-        self.total, self.back = kernels[:2]
-        self.x.block_bytes, u_point, self.dy.block_bytes, self.m_point = strides
-        self.x.block, self.x.size = plan.detail.block, plan.x.image.dtype.itemsize
+    def __init__(self, plan, tiling, Tiler x_tiler, Tiler dy_tiler, kernels):
+        Core.__init__(self, plan, tiling.fetched)
+        terms, places = tiling.terms, tiling.places
+        self.x_tiler, self.dy_tiler, self.rows = x_tiler, dy_tiler, tiling.rows
+        self.total, self.back, self.places, self.phases = kernels[0], kernels[1], sum(places, []), len(places)
+        for i in range(2):
+            self.products[i] = (<Kernel>kernels[2 + i]).native
+        self.x.block_bytes, self.dy.block_bytes, self.m_point = tiling.strides
+        self.x.block, self.x.size = tiling.block, plan.x.image.dtype.itemsize
         self.dy.block, self.dy.size = self.panel, plan.dy.image.dtype.itemsize
-        for axis, size in enumerate(plan.detail.sizes):
+        for axis, size in enumerate(tiling.sizes):
             self.x.spacing[axis] = min(size, x_tiler.taps[axis]) if size > 1 else x_tiler.taps[axis]
             self.dy.spacing[axis] = size
         self.first_terms.push_back(0)
@@ -99,37 +106,39 @@ cdef class WinogradCore(Core):
             for offset in sum(pairs, ()):
                 self.terms.push_back(offset)
             self.first_terms.push_back(self.terms.size() // 2)
-        # The scratch holds a table of offsets, V, U and M. Each panel of U ends in the totals of its tiles.
-        self.x.at = (8 * x_tiler.inputs[0] * x_tiler.inputs[1] * x_tiler.inputs[2] + 63) // 64 * 64
-        self.dy.at = self.x.at + (plan.part.ic + self.x.block - 1) // self.x.block * self.x.block_bytes
-        self.m_at, self.totals_at = self.dy.at + plan.part.panels * self.dy.block_bytes, self.dy.block_bytes - u_point
-        self.scratch_bytes, self.table_bytes = self.m_at + len(terms) * self.m_point, 12 * self.terms.size()
+        self.table_at = self.reserve(8 * x_tiler.inputs[0] * x_tiler.inputs[1] * x_tiler.inputs[2])
+        self.x.at = self.reserve((plan.part.ic * self.phases + self.x.block - 1) // self.x.block * self.x.block_bytes)
+        self.dy.at = self.reserve(plan.part.panels * self.dy.block_bytes)
+        self.m_at, self.table_bytes = self.reserve(len(terms) * self.m_point), 12 * self.terms.size()
 
     cdef bint run(self, const Work* work) noexcept nogil:
-        cdef int64_t tiles = self.transform_box(work), panel, first
+        cdef int64_t tiles, panel, first
+        memset(work.scratch, 0, work.oc * 4)
+        if work.fresh and is_narrow(self, work, 0):  # the way back takes whole rows, and rubbish could slow it
+            memset(work.scratch + self.m_at, 0, (self.first_terms.size() - 1) * self.m_point)
+        tiles = self.transform_box(work)
         for panel in range(panels_of(self, work) if tiles else 0):
-            if is_narrow(self, work, panel):  # the way back takes whole rows
-                memset(work.scratch + self.m_at, 0, self.scratch_bytes - self.m_at)
             first = 0
-            while first < work.ic:
+            while first < work.ic * self.phases:
                 self.multiply(work, tiles, panel, first)
                 first += self.rows
-            if work.bias:
-                self.sum_bias(work, tiles, panel)
+        if tiles and work.totals:
+            self.add_totals(work)
         return tiles > 0
 
+    @cython.final
     cdef int64_t transform_box(self, const Work* work) noexcept nogil:
         """The number of tiles, or 0 if the guard refuses them."""
         cdef Guard x_guard = Guard(0, 0), dy_guard = Guard(0, 0)
         cdef Cursor x, dy
-        cdef int64_t tiles = 0
+        cdef int64_t tiles = 0, ic = work.ic * self.phases
         cdef bint whole
         self.x_tiler.first(&work.box, &x)
         self.dy_tiler.first(&work.box, &dy)
         while True:
             whole = meets_every_tap(self.x_tiler, x.sides)
             if not (
-                self.transform(work, self.x_tiler, &self.x, work.x, work.ic, &x, tiles, whole, &x_guard)
+                self.transform(work, self.x_tiler, &self.x, work.x, ic, &x, tiles, whole, &x_guard)
                 and self.transform(work, self.dy_tiler, &self.dy, work.dy, work.oc, &dy, tiles, whole, &dy_guard)
             ):
                 return 0
@@ -138,48 +147,92 @@ cdef class WinogradCore(Core):
             if not self.x_tiler.next(&work.box, &x):
                 return 0 if x_guard.unproven or dy_guard.unproven else tiles
 
+    @cython.final
     cdef bint transform(
         self, const Work* work, Tiler tiler, const Operand* o, const char* src, int64_t channels, const Cursor* tile,
         int64_t number, bint whole, Guard* guard,
     ) noexcept nogil:
         cdef char* to = work.scratch + o.at + 4 * number * o.block
+        cdef int64_t* table = <int64_t*>(work.scratch + self.table_at)
         cdef uint32_t magnitude, largest = 0
         cdef int64_t first = 0
         cdef TransformArgs args
-        src = tiler.locate(src, tile, <int64_t*>work.scratch)
-        args.src_offsets, args.magnitude = <int64_t*>work.scratch, &magnitude
+        src = tiler.locate(src, tile, table)
+        args.src_offsets, args.magnitude = table, &magnitude
         while first < channels:
             args.src, args.n = src + first * o.size, min(o.block, channels - first)
             args.output = Output(to, NULL, 0, 0, 0)
             tiler.forward.native.call(&args)
             largest = max(largest, magnitude)
-            if work.bias and o == &self.dy:
-                args.output.dst = to + self.totals_at
-                self.total.native.call(&args)
             first, to = first + o.block, to + o.block_bytes
         args.src, args.n = src, channels
+        if work.totals and o == &self.dy:
+            args.output = adding_to(&work.scratch, 0)
+            self.total.native.call(&args)
         cdef bint even = whole and largest >= TINY and is_even(tiler, o, &args, tile.sides, largest - OUTLIER)
         return admits(guard, largest, even)
 
+    @cython.final
     cdef void multiply(self, const Work* work, int64_t tiles, int64_t panel, int64_t first) noexcept nogil:
         """The input channels from `first` on, as many as M holds."""
         cdef BrgemmArgs args
         cdef TransformArgs back
         cdef size_t point
+        cdef int64_t phase
         args.a = work.scratch + self.x.at + first // self.x.block * self.x.block_bytes + first % self.x.block * 4
         args.b = work.scratch + self.dy.at + panel * self.dy.block_bytes
-        args.m, args.k = min(self.rows, work.ic - first), tiles
+        args.m, args.k = min(self.rows, work.ic * self.phases - first), tiles
         for point in range(self.first_terms.size() - 1):
             args.offsets = self.terms.data() + 2 * self.first_terms[point]
             args.batch = self.first_terms[point + 1] - self.first_terms[point]
             args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
+            args.prefetch = prefetch_for(self, work, args.batch * tiles)
             self.products[is_narrow(self, work, panel)].call(&args)
-        back.src, back.n = work.scratch + self.m_at, args.m * self.panel
-        back.output = adding_to(work, panel * self.panel_size + first * self.panel)
-        self.back.native.call(&back)
+        back.n, back.output = args.m // self.phases * self.panel, adding_to(&work.sums, panel * self.panel_size)
+        back.output.offset += first * self.panel
+        for phase in range(self.phases):
+            back.src = work.scratch + self.m_at + 4 * phase * back.n
+            back.dst_offsets = self.places.data() + phase * self.places.size() // self.phases
+            self.back.native.call(&back)
 
-    cdef void sum_bias(self, const Work* work, int64_t tiles, int64_t panel) noexcept nogil:
-        cdef BrgemmArgs args
-        args.a, args.b = <char*>&ONE, work.scratch + self.dy.at + panel * self.dy.block_bytes + self.totals_at
-        args.batch, args.k, args.output = 1, tiles, adding_to(work, (panel + 1) * self.panel_size - self.panel)
-        self.column_sums[is_narrow(self, work, panel)].call(&args)
+
+@cython.final
+cdef class PhasedCore(WinogradCore):
+    """First makes the pixels within each stride of x the channels of one."""
+
+    cdef int64_t stride[3]
+    cdef int64_t src_steps[5]
+    cdef int64_t dst_steps[5]
+    cdef int64_t run_bytes, at
+
+    def __init__(self, plan, tiling, x_tiler, dy_tiler, kernels, image):
+        WinogradCore.__init__(self, plan, tiling, x_tiler, dy_tiler, kernels)
+        staged, self.stride = plan.x.image, plan.x.stride
+        self.run_bytes, self.at = 4 * self.stride[2] * staged.channels, self.reserve(buffer_bytes(image))
+        self.src_steps = byte_steps(staged)
+        self.dst_steps = byte_steps(image)
+
+    cdef bint run(self, const Work* work) noexcept nogil:
+        cdef Work gathered = work[0]
+        cdef int64_t extent[3]
+        cdef int64_t n, z, y, phase
+        cdef char* dst
+        cdef int axis
+        for axis in range(3):
+            extent[axis] = work.box.count[1 + axis] + self.x_tiler.taps[axis] - 1
+        gathered.x = work.scratch + self.at
+        for n in range(work.box.count[0]):
+            for z in range(extent[0] * self.stride[0]):
+                for y in range(extent[1] * self.stride[1]):
+                    phase = z % self.stride[0] * self.stride[1] + y % self.stride[1]
+                    dst = work.scratch + self.at + dot(self.dst_steps, n, z // self.stride[0], y // self.stride[1])
+                    self.spread(work.x + dot(self.src_steps, n, z, y), dst + phase * self.run_bytes, extent[2])
+        return WinogradCore.run(self, &gathered)
+
+    cdef inline void spread(self, const char* src, char* dst, int64_t pixels) noexcept nogil:
+        """In pieces of 16 bytes. The last may reach into the next phase, which comes later, or the gap after them."""
+        cdef int64_t x, at = 0, run = self.run_bytes, step = self.dst_steps[3]
+        while at < run:
+            for x in range(pixels):
+                memcpy(dst + x * step + at, src + x * run + at, 16)
+            at += 16

@@ -1,0 +1,111 @@
+"""How boxes read x and dy: where the taps lie, and what fetching and staging cost."""
+
+import math
+from collections.abc import Sequence
+
+from ..._core.dtypes import DType
+from ..._core.kernels import CorrelateTap
+from ..._core.panels import ceil_div
+from .. import staging
+from ..problem import Box, Phase, Problem
+from ..request import CALL, Request
+from ..staging import Window
+from .split import Plan
+
+LARGEST_WINDOW = 4 << 20  # bytes
+FAR_BYTE = 0.035  # cycles to wait for a byte from beyond the L2 cache
+SHORT_RUN = 256  # bytes that could have come while a new run starts
+MOST_PREFETCHES = 4  # cache lines for every 4 steps of a brgemm tile
+
+
+class Reader:
+    """The source of `p`: in place, or if there is a `dtype`, through a buffer of that type."""
+
+    def __init__(
+        self, r: Request, p: Problem, dtype: DType | None = None, planar: bool = False, padded: bool = False
+    ) -> None:
+        self.p, self.lanes, self.base, self.dtype = p, r.lanes, staging.in_place(p), dtype
+        self.planar, self.padded, self.strips = planar, padded, padded
+        self.move = None if dtype is None else staging.source_move(p.src, self.window(p.extent, p.src.channels))
+        self.extents: dict[Box, tuple[int, int]] = {}
+
+    def window(self, box: Box, channels: int) -> Window:
+        if self.dtype is None:
+            return self.base
+        return staging.staged(self.base, box, self.dtype, channels, self.planar, self.padded, self.strips)
+
+    def extent(self, box: Box) -> tuple[int, int]:
+        """The rows that the box reads, and their pixels."""
+        if box not in self.extents:
+            axes = zip(box[1:], self.p.stride, self.base.reach, self.p.src.size, strict=True)
+            depth, height, width = (min((count - 1) * stride + reach, size) for count, stride, reach, size in axes)
+            self.extents[box] = box[0] * depth * height, width
+        return self.extents[box]
+
+    def nbytes(self, box: Box, channels: int) -> int:
+        rows, width = self.extent(box)
+        return rows * width * channels * self.p.src.dtype.itemsize
+
+    def fits(self, box: Box, channels: int) -> bool:
+        return self.dtype is None or math.prod(self.extent(box)) * channels * self.dtype.itemsize <= LARGEST_WINDOW
+
+    def run(self, box: Box, channels: int) -> int:
+        """How many of the box's bytes are adjacent."""
+        src, (rows, width) = self.p.src, self.extent(box)
+        counts = (channels, width, rows // box[0], box[0])
+        strides = (src.c_stride, src.strides[2], src.strides[1], src.n_stride)
+        run = 1
+        for axis in (0, 1, 2, 3) if src.c_stride == 1 else (1, 2, 0, 3):
+            run *= counts[axis] if strides[axis] == run else 1
+        return run * src.dtype.itemsize
+
+    def ahead(self, box: Box, channels: int) -> int:
+        """The box's bytes, if they lie in one run and so can be fetched while the one before is multiplied."""
+        nbytes = self.nbytes(box, channels)
+        return nbytes if 1.5 * self.run(box, channels) >= nbytes else 0
+
+    def cycles(self, box: Box, channels: int, prefetches: bool = False) -> float:
+        """To bring one box within reach of a core. Short runs defeat the CPU's own prefetcher."""
+        nbytes, run = self.nbytes(box, channels), self.run(box, channels)
+        cycles = nbytes * FAR_BYTE * (0.3 if prefetches and 1.5 * run >= nbytes else 1 + SHORT_RUN / run)
+        if self.move:
+            rows, width = self.extent(box)
+            cycles += rows * self.move.cycles(self.lanes, channels, width) + (2 + box[0] * box[1]) * CALL
+        return cycles
+
+
+def dy_problem(p: Problem) -> Problem:
+    """Reads dy as `p` reads x. The dilation stays, since it shapes Winograd's tiles."""
+    phase = Phase((0, 0, 0), p.dst.size, (1, 1, 1), (0, 0, 0), (0,))
+    return p._replace(src=p.dst, stride=(1, 1, 1), phases=(phase,))
+
+
+def channels_last(r: Request, p: Problem, dtype: DType) -> Reader:
+    """For kernels that convert as they load."""
+    return Reader(r, p, None if p.src.channels_last else dtype)
+
+
+def windows(readers: Sequence[Reader], plan: Plan) -> list[Window]:
+    return [reader.window(plan.box, c) for reader, c in zip(readers, plan.part.channels(plan.sums), strict=True)]
+
+
+def prefetch_lines(nbytes: float, steps: float) -> int:
+    """For brgemm to fetch the next box within so many steps of its tiles."""
+    return min(math.ceil(nbytes / steps / 16), MOST_PREFETCHES)
+
+
+def reached(p: Problem, axis: int, tap: int) -> tuple[int, int]:
+    """The range of outputs for which this tap reads x and not its padding."""
+    start, stride = tap * p.dilation[axis] - p.phases[0].before[axis], p.stride[axis]
+    return max(ceil_div(-start, stride), 0), max(ceil_div(p.src.size[axis] - start, stride), 0)
+
+
+def taps(p: Problem, x: Window, skips: Sequence[bool]) -> list[list[CorrelateTap]]:
+    """For each axis, where its taps lie in the window, in bytes. They skip the padding where `skips` says."""
+    return [
+        [
+            CorrelateTap(offset * x.image.dtype.itemsize, *(reached(p, axis, tap) if skips[axis] else (0, 2**62)))
+            for tap, offset in enumerate(x.tap_offsets(p.phases[0], axis))
+        ]
+        for axis in range(3)
+    ]
