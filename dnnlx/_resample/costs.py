@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .._core.dtypes import DType
+from .._core.dtypes import S16, DType
 from .._core.panels import ceil_div
 from .geometry import LINE, D, Extents, Geometry, H, Pass, Route, W
 
@@ -39,7 +39,8 @@ class Costs(Geometry):
         load = 0.45 if src == self.p.sum_type else 1.0
         store = 0.8 if dst == self.p.sum_type else 2.0 if n >= 2 * self.lanes and not step.window else 3.2
         unmasked = not self.machine.has("avx512") and min(src.itemsize, dst.itemsize) < 4
-        tails = runs * (n % self.lanes) * (1 if step.window else 3) * unmasked
+        pieces = 8 * bool(n % self.lanes) if self.p.sum_type == S16 else n % self.lanes  # or as slow as that many
+        tails = runs * pieces * (1 if step.window else 3) * unmasked
         if step.window:
             windows, rounds = self.windows(step)
             rounds = min(windows * rounds, round(self.lanes * self.taps[W]) + step.parts)

@@ -32,24 +32,33 @@ void FixedVec::set_tail(const Gpr& count) {
 void FixedVec::copy_tail(const RegExp& array, int size, bool in) {
     const Generator::Scope scope(g);
     const Gpr address = g.gpr(), left = g.fetch(tail_count);
-    const Xbyak::Xmm element(g.reg().getIdx());
+    const Xbyak::Xmm piece(g.reg().getIdx());
     g.lea(address, g.ptr[array]);
-    const Address outside = g.ptr[address + left * size - size], inside = g.ptr[staged + left * size - size];
-    const Address &from = in ? outside : inside, &to = in ? inside : outside;
-    const Label top = g.L();
-    size == 1 ? g.vpbroadcastb(element, from) : g.vpbroadcastw(element, from);
-    size == 1 ? g.vpextrb(to, element, 0) : g.vpextrw(to, element, 0);
-    g.dec(left);
-    g.jnz(top);
+    for (int bytes = size; bytes < lanes * size; bytes *= 2) {  // from the end, a piece for each bit of the count
+        Label absent;
+        g.test(left, bytes / size);
+        g.jz(absent);
+        g.sub(left, bytes / size);
+        const Address outside = g.ptr[address + left * size], inside = g.ptr[staged + left * size];
+        const Address &from = in ? outside : inside, &to = in ? inside : outside;
+        switch (bytes) {
+            case 1: g.vpbroadcastb(piece, from), g.vpextrb(to, piece, 0); break;
+            case 2: g.vpbroadcastw(piece, from), g.vpextrw(to, piece, 0); break;
+            case 4: g.vmovd(piece, from), g.vmovd(to, piece); break;
+            case 8: g.vmovq(piece, from), g.vmovq(to, piece); break;
+            default: g.vmovdqu(piece, from), g.vmovdqu(to, piece);
+        }
+        g.L(absent);
+    }
 }
 
 void FixedVec::load(const Reg& to, const RegExp& from, Type type, bool, bool tail) {
+    if (type == S16) return load_bits(to, from);
     if (tail && !evex) {
-        copy_tail(from, size_of(type), true);
+        copy_tail(from, 1, true);
         return load(to, staged, type, false);
     }
     const Reg target = tail ? to | g.k1 | g.T_z : to;
-    if (type == S16) return tail ? g.vmovdqu16(target, g.ptr[from]) : load_bits(to, from);
     type == U8 ? g.vpmovzxbw(target, g.ptr[from]) : g.vpmovsxbw(target, g.ptr[from]);
     g.vpsllw(to, to, FRACTION_BITS);
 }
@@ -107,11 +116,22 @@ void FixedVec::dot(Dot, const Reg& acc, const Reg& a, const Vec::Source& b) {
     g.vpaddw(acc, acc, product);
 }
 
-// AVX2 shuffles bytes within halves: `words` serves the lanes whose pick is in their own half, `present` the others.
+// AVX2 shuffles bytes within halves, so both hold all of a window of bytes.
+void FixedVec::load_window(const Reg& to, const RegExp& from, Type type) {
+    window_type = evex ? S16 : type;
+    window_type == S16 ? load(to, from, type, false) : g.vbroadcasti128(to, g.ptr[from]);
+}
+
+// From a window of words, AVX2's `words` serves the lanes whose pick is in their own half, and `present` the others.
 Vec::Picks FixedVec::take_picks(const RegExp& bytes) {
     const Vec::Picks picks{g.reg(), evex ? Reg() : g.reg()};
     g.vpmovzxbw(picks.words, g.ptr[bytes]);
     if (evex) return picks;
+    if (window_type != S16) {  // the pick into the high byte, and zero into the low one
+        g.vpsllw(picks.words, picks.words, 8);
+        g.vpxor(picks.words, picks.words, every(0x8080));
+        return picks;
+    }
     g.vpand(picks.words, picks.words, every(lanes - 1));
     g.vpmullw(picks.words, picks.words, every(0x0202));
     constexpr uint32_t LOW = 0x01000100, HIGH = LOW | 0x10101010;
@@ -128,6 +148,10 @@ void FixedVec::pick(const Reg& to, const std::vector<Reg>& from, const Vec::Pick
         return g.vpermi2w(to, from[0], from[1]);
     }
     if (evex) return g.vpermw(to, picks.words, from[0]);
+    if (window_type != S16) {
+        g.vpshufb(to, from[0], picks.words);
+        return window_type == U8 ? g.vpsrlw(to, to, 8 - FRACTION_BITS) : g.vpsraw(to, to, 8 - FRACTION_BITS);
+    }
     const Generator::Scope scope(g);
     const Reg other = g.reg();
     g.vpermq(other, from[0], 0x4e);

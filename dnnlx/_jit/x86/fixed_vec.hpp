@@ -6,7 +6,7 @@
 namespace dnnlx {
 
 // Values have FRACTION_BITS after the point, and weights 15. In memory, an S16 is such a value and a byte an integer.
-// The methods mean what they do in Vec.
+// A tail of S16 is read as a whole vector, since only buffers hold that type. The methods mean what they do in Vec.
 class FixedVec {
   public:
     const bool wide = false;
@@ -30,6 +30,7 @@ class FixedVec {
     void mul(const Reg& to, const Reg& a, const Vec::Source& b) { g.vpmulhrsw(to, a, b); }
     void dot(Dot, const Reg& acc, const Reg& a, const Vec::Source& b);
 
+    void load_window(const Reg& to, const RegExp& from, Type type);  // for pick()
     // A byte for each lane. A lane that has no pick takes any value, which a weight of zero cancels.
     Vec::Picks take_picks(const RegExp& bytes);
     void pick(const Reg& to, const std::vector<Reg>& from, const Vec::Picks& picks);
@@ -45,6 +46,7 @@ class FixedVec {
     const bool evex;
     const RegExp staged;  // AVX2 has no masks for these lanes, so a tail passes through the stack
     const Address tail_count;
+    Type window_type = S16;
     std::vector<Reg> rounding;  // its constants, where there are registers to spare
 };
 

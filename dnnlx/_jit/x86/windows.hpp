@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dnnlx/resample.hpp"
-#include "vec.hpp"
+#include "fixed_vec.hpp"
 
 namespace dnnlx {
 
@@ -57,8 +57,14 @@ struct Windows {
 
     std::vector<Reg> load(const RegExp& from) const {
         const auto window = vec.take(s.window / vec.lanes);
-        for (size_t v = 0; v < window.size(); ++v)
-            vec.load(window[v], from + v * vec.lanes * size_of(s.src_type), s.src_type, s.epilogue.sum_type == S32);
+        for (size_t v = 0; v < window.size(); ++v) {
+            const RegExp at = from + v * vec.lanes * size_of(s.src_type);
+            if constexpr (std::is_same_v<Vectors, FixedVec>) {
+                vec.load_window(window[v], at, s.src_type);
+            } else {
+                vec.load(window[v], at, s.src_type, s.epilogue.sum_type == S32);
+            }
+        }
         return window;
     }
 
