@@ -16,7 +16,7 @@ from .dtypes import BF16
 cnp.import_array()
 
 cdef cnp.dtype BFLOAT16 = BF16
-cdef Kernel find_least = kernels.make(kernels.LeastSpec(ahead=0))
+cdef Kernel find_least = kernels.make(kernels.LeastSpec(ahead=2048))
 
 cdef enum:
     PIECE = 32768  # the fewest elements in a task
@@ -92,6 +92,8 @@ cdef int least_exponent(object value) except -1:
 
 cdef bint would_flush(object a, object b) except -1:
     """Whether an element of either, or a sum of their products, could be denormal, and the caller minds."""
+    if flushing():
+        return False
     cdef Scan scan
     cdef int least[2]
     cdef int64_t piece
@@ -108,11 +110,9 @@ cdef bint would_flush(object a, object b) except -1:
     if scan.pieces == 0:
         scan.pieces = 1
         scan_piece(&scan, 0, NULL)
-    elif flushing():
-        return False
     else:
         parallel_for(scan_piece, &scan, scan.pieces, 0, (scan.size[0] + scan.size[1]) * 0.015)
     for piece in range(scan.pieces):
         for side in range(2):
             least[side] = min(least[side], scan.exponents[piece][side])
-    return (least[0] == 0 or least[1] == 0 or least[0] + least[1] < LEAST_EXPONENTS) and not flushing()
+    return least[0] == 0 or least[1] == 0 or least[0] + least[1] < LEAST_EXPONENTS

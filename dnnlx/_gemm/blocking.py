@@ -170,9 +170,14 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     if too_large:
         return float("inf")
     passes = 1 if a_fits or work.diagonal else ceil_div(columns, work.tile.columns)
-    far = (a_vectors * passes + vectors) * machine.vector_bytes * FAR_BYTE_CYCLES
-    spills = work.b_staging and vectors * call_steps * machine.vector_bytes > 0.75 * machine.l1_bytes
-    staging = a_vectors * work.a_staging + vectors * (work.b_staging + SPILL_CYCLES * spills) + work.b_row_cycles
+    b_stays = work.a_staging and work.batch * work.steps * ceil_div(work.n, work.lanes) <= room / 2  # in L2
+    far = (a_vectors * passes + vectors * (0.25 if b_stays else 1)) * machine.vector_bytes * FAR_BYTE_CYCLES
+
+    def staging_cycles(count: float, each: float) -> float:
+        spills = count * call_steps * machine.vector_bytes > 0.75 * machine.l1_bytes
+        return each and count * (each + SPILL_CYCLES * spills)
+
+    staging = staging_cycles(a_vectors, work.a_staging) + staging_cycles(vectors, work.b_staging) + work.b_row_cycles
     endings = rows * vectors * (calls + MERGE_CYCLES * (slices > 1))
     endings += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > STREAMS else 1)
     return (

@@ -12,7 +12,7 @@ from .._core.packing cimport Packed
 from .._core.primitive cimport Binding
 from .driver cimport ZERO_POINT, C
 
-from .._core import cpu
+from .._core import checks, cpu
 from .._core.dtypes import S32
 from .._core.epilogue import DRIVER_OPERANDS
 from .._core.kernels import Dot
@@ -20,7 +20,7 @@ from .plan import Plan
 
 cnp.import_array()
 
-cdef int32_t LARGEST_ZERO_POINT = 32767 - 255  # a byte less its zero point must fit int16
+cdef int32_t LARGEST_ZERO_POINT = checks.LARGEST_ZERO_POINT
 cdef Py_ssize_t MOST_VARIANTS = 32
 
 

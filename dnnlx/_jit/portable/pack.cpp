@@ -8,33 +8,46 @@ namespace dnnlx {
 namespace portable {
 namespace {
 
-// `Bits` has the size of an element of dst.
+// Fills `count` elements from those of a row at `column` and after. `Bits` has the size of an element of dst.
 template <class Bits>
-void pack_row(const PackSpec& s, const char* from, Bits* to) {
-    const Bits shift = s.src_type == S8 && s.dst_type == U8 ? 128 : 0;
+void convert(const PackSpec& s, const char* row, int64_t column, Bits* to, int count) {
+    const int n = row && column < s.n ? run_length(column, s.n) : 0;
+    if (n && size_of(s.src_type) == sizeof(Bits)) {
+        std::memcpy(to, row + column * sizeof(Bits), n * sizeof(Bits));
+    } else if (n) {
+        const Type lane_type = is_integer(s.dst_type) ? S32 : F32;
+        Lanes values;
+        load(values, lane_type, row + column * size_of(s.src_type), s.src_type, n);
+        store(to, s.dst_type, values, lane_type, n);
+    }
+    std::fill(to + n, to + count, 0);
+    if (s.src_type == S8 && s.dst_type == U8)
+        for (int i = 0; i < count; ++i) to[i] ^= 128;
+}
+
+template <class Bits>
+void pack_group(const PackSpec& s, const char* src, int64_t rows, Bits* dst) {
+    constexpr int GROUP = std::max<int>(4 / sizeof(Bits), 1);
     for (int64_t column = 0; column < s.width; column += RUN) {
-        const int n = from && column < s.n ? run_length(column, s.n) : 0;
-        Bits run[RUN] = {};
-        if (n && size_of(s.src_type) == sizeof(Bits)) {
-            std::memcpy(run, from + column * sizeof(Bits), n * sizeof(Bits));
-        } else if (n) {
-            const Type lane_type = is_integer(s.dst_type) ? S32 : F32;
-            Lanes values;
-            load(values, lane_type, from + column * size_of(s.src_type), s.src_type, n);
-            store(run, s.dst_type, values, lane_type, n);
+        const int count = run_length(column, s.width);
+        if (s.group == 1) {
+            convert(s, src, column, dst + column, count);
+            continue;
         }
-        for (int i = 0; i < run_length(column, s.width); ++i) to[(column + i) * s.group] = run[i] ^ shift;
+        Bits runs[GROUP][RUN];
+        for (int r = 0; r < GROUP; ++r) convert(s, r < rows ? src + r * s.src_stride : nullptr, column, runs[r], count);
+        for (int i = 0; i < count; ++i)
+            for (int r = 0; r < GROUP; ++r) dst[(column + i) * GROUP + r] = runs[r][i];
     }
 }
 
 template <class Bits>
 void pack(const PackArgs& args, const PackSpec& s) {
     for (int64_t term = 0; term < args.terms; ++term) {
-        for (int64_t row = 0; row < (args.rows + s.group - 1) / s.group * s.group; ++row) {
-            const char* from = row < args.rows ? args.src + args.offsets[2 * term] + row * s.src_stride : nullptr;
-            char* to = args.dst + term * args.dst_term_stride + row / s.group * s.dst_stride;
-            pack_row(s, from, reinterpret_cast<Bits*>(to) + row % s.group);
-        }
+        const char* src = args.src + args.offsets[2 * term];
+        char* dst = args.dst + term * args.dst_term_stride;
+        for (int64_t row = 0; row < args.rows; row += s.group, dst += s.dst_stride)
+            pack_group(s, src + row * s.src_stride, args.rows - row, reinterpret_cast<Bits*>(dst));
     }
 }
 
