@@ -18,9 +18,9 @@ FOLD_CYCLES = 20  # to start and end one
 FAR_ROW_CYCLES = 30  # until hardware prefetchers follow a row
 NEAR_ROW_CYCLES = 4  # what they fetch in vain past the end of a row that is not far
 SPILL_CYCLES = 3  # for each staged vector, if they do not all stay in L1
-TASK_CYCLES = 160  # twice that for a slice
+TASK_CYCLES, CALL_CYCLES = 80, 80
 FAR_BYTE_CYCLES = 1 / 64  # what a byte from beyond L2 costs after prefetching has hidden the rest
-MERGE_CYCLES = 36  # for each vector of a slice's sums, which another core may have written
+SLICE_CYCLES, MERGE_CYCLES = 600, 60  # for a slice, and each vector of its sums, which another core may hold
 LARGEST_BLOCK = 1 << 15  # vectors: a kernel call cannot be interrupted
 THREAD_CYCLES = 4000  # the least work worth a thread
 # Plans never see the thread count, so they weigh the core time that several counts would take.
@@ -158,10 +158,8 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     a_vectors = rows * vectors if work.diagonal else rows / work.lanes  # in each step
     room = machine.l2_bytes / 2 / machine.vector_bytes
     call_steps = depth * terms
-    a_fits, calls = (
-        rows * terms * (vectors if work.diagonal else ceil_div(depth, work.lanes)) <= room,
-        steps / call_steps,
-    )
+    calls = max(steps / call_steps, 1)
+    a_fits = rows * terms * (vectors if work.diagonal else ceil_div(depth, work.lanes)) <= room
     too_large = (
         (work.a_staging and not a_fits and rows > work.tile.rows)
         or (work.b_staging and vectors * call_steps > room and columns > work.tile.columns)
@@ -178,18 +176,23 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
         return each and count * (each + SPILL_CYCLES * spills)
 
     staging = staging_cycles(a_vectors, work.a_staging) + staging_cycles(vectors, work.b_staging) + work.b_row_cycles
-    endings = rows * vectors * (calls + MERGE_CYCLES * (slices > 1))
-    endings += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > STREAMS else 1)
-    return (
-        TASK_CYCLES * min(slices, 2)
-        + endings
-        + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
-    )
+    fixed = TASK_CYCLES + calls * (CALL_CYCLES + rows * vectors)
+    fixed += (slices > 1) * (SLICE_CYCLES + rows * vectors * MERGE_CYCLES)
+    fixed += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > STREAMS else 1)
+    return fixed + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
 
 
-def _core_time(tasks: int, cycles: float) -> float:
+def _worthwhile_threads(work: Work) -> int:
+    """Of the problem, not of a plan, which could otherwise earn a thread by wasting time."""
+    vectors = ceil_div(work.n, work.lanes)
+    a_vectors = work.m * vectors if work.diagonal else work.m / work.lanes
+    moves = a_vectors * (1 + work.a_staging) + vectors * (1 + work.b_staging)
+    cycles = work.copies * work.batch * work.steps * (step_cycles(work.m, work.n, work.tile, work.lanes) + moves)
+    return max(int((cycles + work.copies * work.m * vectors) / THREAD_CYCLES), 1)
+
+
+def _core_time(tasks: int, cycles: float, worth: int) -> float:
     """A tenth of a task stands for a thread that starts late or runs slowly."""
-    worth = max(int(tasks * cycles / THREAD_CYCLES), 1)
     times = (weight * threads * ceil_div(tasks, min(threads, worth)) for threads, weight in THREAD_WEIGHTS)
     shortage = max(1 - max(tasks / WANTED_TASKS, AMPLE_TASK_CYCLES / cycles), 0)
     return cycles * (sum(times) + 0.1) * (1 + shortage)
@@ -206,13 +209,15 @@ def choose_blocks(machine: Machine, work: Work) -> Blocks:
     halves = [ceil_div(work.m, 2)] if work.m > work.tile.rows and not work.tile.is_amx else []
     heights, widths = [*halves, *_sizes(work.m, work.tile.rows)], _sizes(work.n, work.tile.columns)
     best, least = Blocks(heights[-1], widths[-1], 1, *_cut_sum(work, 1), 0), float("inf")
+    worth = _worthwhile_threads(work)
     for slices in _slice_counts(work):
-        depth, terms = _cut_sum(work, slices)
-        for rows, columns in product(heights, widths):
+        depth, most = _cut_sum(work, slices)
+        few = {ceil_div(most, 4)} if work.a_staging or work.b_staging else set()  # which may then stay in L1
+        for rows, columns, terms in product(heights, widths, {most} | few):
             if (cycles := _task_cycles(machine, work, rows, columns, slices, depth, terms)) >= least:
                 continue
             tasks = work.copies * ceil_div(work.m, rows) * ceil_div(work.n, columns) * slices
-            if (time := _core_time(tasks, cycles)) < least:
+            if (time := _core_time(tasks, cycles, worth)) < least:
                 best, least = Blocks(rows, columns, slices, depth, terms, tasks * cycles), time
     if best.depth == work.steps and best.terms * best.slices >= work.batch and not (work.a_staging or work.b_staging):
         return best._replace(terms=_most_terms(work))  # a later call may bring more

@@ -55,9 +55,11 @@ class Specs:
         self.plan, self.panels = plan, _panels(plan)
         blocks, self.size = plan.blocks, plan.problem.sums.itemsize
         self.packed = self.panels if plan.source == Source.PACKED else None
-        # An odd number of cache lines, so that the rows of a tile fall into different sets.
-        staged_length = blocks.columns if plan.problem.diagonal else blocks.depth * plan.group
-        staged_row_bytes = (ceil_div(staged_length * plan.dot.a_dtype.itemsize, 64) | 1) * 64
+        staged_bytes = (
+            blocks.columns if plan.problem.diagonal else blocks.depth * plan.group
+        ) * plan.dot.a_dtype.itemsize
+        # Long rows take an odd number of cache lines, so that those of a tile fall into different sets.
+        staged_row_bytes = round_up(staged_bytes, 16) if staged_bytes <= 32 else (ceil_div(staged_bytes, 64) | 1) * 64
         self.a_row_bytes = staged_row_bytes if plan.stages_a else plan.a.line_stride * plan.a.dtype.itemsize
         self.staged_panel_bytes = round_up(blocks.depth * plan.panel_width * self.size, plan.machine.vector_bytes)
         self.partial_row_bytes = round_up(blocks.columns * self.size, 64)
@@ -74,11 +76,11 @@ class Specs:
         if packed := self.packed:
             b["line_stride"], b["k_stride"] = packed.panel_bytes // packed.width, packed.step_bytes // plan.group
             b["batch_stride"] = packed.panels * packed.panel_bytes
-        staged_b_at = blocks.terms * a["staged_bytes"]
+        staged_b_at = round_up(blocks.terms * a["staged_bytes"], 64)
         partial_at = round_up(staged_b_at + blocks.terms * b["staged_bytes"], 64)
         partial_bytes = (plan.sums_columns + plan.suspends * blocks.rows) * self.partial_row_bytes
         packer_at = partial_at + partial_bytes
-        order = p.hints.loop_order or ("nm" if blocks.columns >= blocks.rows else "mn")
+        order = p.hints.loop_order or ("nm" if blocks.columns > blocks.rows else "mn")
         return {
             "a": a,
             "b": b,
@@ -214,7 +216,7 @@ class Specs:
         if not plan.stages_a:
             return None
         if plan.packs_a:
-            width = round_up(depth, plan.machine.vector_bytes // dtype.itemsize)
+            width = round_up(depth, min(plan.machine.vector_bytes, self.a_row_bytes) // dtype.itemsize)
             return PackSpec(a.dtype, dtype, 1, depth, width, a.line_stride * a.dtype.itemsize, self.a_row_bytes)
         lanes = carrier(a.dtype, dtype)
         x = value = read(0, lanes == S32)

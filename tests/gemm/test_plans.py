@@ -23,6 +23,7 @@ def test_tiny_caches_change_no_result(isa, monkeypatch):
     monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=8192))
     monkeypatch.setattr(blocking, "THREAD_CYCLES", 1)
     monkeypatch.setattr(blocking, "MERGE_CYCLES", 0)
+    monkeypatch.setattr(blocking, "SLICE_CYCLES", 0)
     for name, value in {"PACK_AHEAD_ROWS": 30, "LAST_CACHE_SHARE": 1, "STACK_CYCLES": 300}.items():
         monkeypatch.setattr(plan, name, value)
     rng = np.random.default_rng(len(isa))
