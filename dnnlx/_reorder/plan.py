@@ -16,6 +16,7 @@ WIDEST_GATHER = 4  # the kernel picks the elements of a row out of whole vectors
 TILE_BYTES = 32 << 10
 LARGEST_TILE_BYTES = 128 << 10  # of a transpose, whose runs are much shorter than its tile
 FEWEST_TILES = 64
+MOST_PLANES_READ = 64  # at once, of wide types: about as many streams as the CPU prefetches
 WORTH_A_CALL = 256  # elements; the nearest axis gives the rows if it makes this many
 
 
@@ -105,10 +106,10 @@ def even_tile(extent: int, most: int, multiple: int) -> int:
     return min(extent, -(-extent // (tiles * multiple)) * multiple)
 
 
-def transposed_tile(channels: int, pixels: int, elements: int) -> tuple[int, int]:
+def transposed_tile(channels: int, pixels: int, elements: int, line: int) -> tuple[int, int]:
     """Channels are the axis that is adjacent on the side with the shorter strides. Whole pixels make one long run."""
-    channels = even_tile(channels, elements // 64, 64)
-    return channels, even_tile(pixels, elements // channels, 64)
+    channels = even_tile(channels, elements // line, line)
+    return channels, even_tile(pixels, elements // channels, line)
 
 
 def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | None) -> Nest:
@@ -132,9 +133,10 @@ def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | N
         nbytes = math.prod(axis.extent for axis in axes) * itemsize
         elements = min(max(nbytes // FEWEST_TILES, TILE_BYTES), LARGEST_TILE_BYTES) // itemsize
         if abs(column.src) < row.dst:
-            tile_rows, tile_columns = transposed_tile(row.extent, column.extent, elements)
+            tile_rows, tile_columns = transposed_tile(row.extent, column.extent, elements, 64 // itemsize)
         else:
-            tile_columns, tile_rows = transposed_tile(column.extent, row.extent, elements)
+            planes = MOST_PLANES_READ if itemsize >= 4 and column.extent > 2 * MOST_PLANES_READ else column.extent
+            tile_columns, tile_rows = transposed_tile(planes, row.extent, elements, 64 // itemsize)
     loops += [row.tiled(tile_rows), column.tiled(tile_columns)]
     order = sorted(range(len(loops)), key=lambda i: -min(abs(loops[i].src), loops[i].dst))
     machine = cpu.machine()

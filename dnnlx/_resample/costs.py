@@ -21,7 +21,7 @@ class Memory(NamedTuple):
     run: float
 
 
-L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(1.4, 1.2, 0), Memory(1.6, 2.3, 12), Memory(6.5, 6.5, 200)
+L1, L2, L3, MAIN = Memory(0, 0, 0), Memory(0.9, 1.5, 0), Memory(1.6, 2.3, 50), Memory(6.5, 6.5, 200)
 STREAMED = MAIN._replace(write=4.5, run=60)
 
 
@@ -58,7 +58,7 @@ class Costs(Geometry):
     def run_count(self, extents: Extents, whole: Extents, step: Pass, skips: bool = False) -> float:
         d, h, w = extents
         pieces = ceil_div(self.p.channels, step.carried * self.lanes) if step.carried else 1
-        short_pieces = d * h * w * pieces / 25 if pieces > 1 else 0
+        short_pieces = d * h * w * pieces / 100 if pieces > 1 else 0
         return short_pieces + (d * h if w < whole[W] or skips else d if h < whole[H] else 1)
 
     def rereading(self, step: Pass, before: Extents, after: Extents, dtype: DType) -> float:
@@ -66,7 +66,7 @@ class Costs(Geometry):
         taps = math.prod(self.taps[axis] for axis in step.axes if axis != W)
         row, written = self.nbytes(before[W:], dtype), self.nbytes(after[W:], dtype)
         fetched = taps * after[D] * after[H]
-        if taps * row + written <= self.machine.l1_bytes:
+        if taps * row + written <= 0.7 * self.machine.l1_bytes:
             fetched = (self.taps[D] if D in step.axes else 1) * after[D] * before[H]
         return max(fetched - before[D] * before[H], 0) * row / LINE * L2.read
 

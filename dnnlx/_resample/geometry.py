@@ -110,10 +110,14 @@ class Geometry:
         return (d * h * w, self.p.channels) if W in step.axes and not step.window else (d * h, w * self.p.channels)
 
     def rows_at_once(self, step: Pass) -> int:
-        """Rows that have no table of their own share the reading of the width's."""
+        """Rows that have no table of their own share the reading of the width's; copies share their source."""
         if step.window:
             registers = step.parts.bit_length() + step.window // self.lanes
             return min((self.machine.registers - 4) // registers, 6 if self.machine.has("avx512") else 4)
+        outer = self.p.bands[H if W in step.axes else D]
+        repeats = not self.p.weighted and outer.writes > outer.reads
+        if repeats and step.axes[-2:] in ((D,), (D, H), (H, W)) and not self.far:
+            return 2
         return 4 if step.axes == (W,) and self.p.channels <= 2 * self.lanes else 1
 
     def can_stream(self, step: Pass, tile: Extents) -> bool:

@@ -123,23 +123,16 @@ class Planner:
         unit = next((unit for unit in units if 2 * unit <= half or unit == half), 1)
         return (*tile[:axis], round_up(half, unit), *tile[axis + 1 :])
 
-    def descend(self, route: Route, tile: Extents, axes: tuple[int, ...]) -> tuple[float, Extents]:
+    def best_tile(self, route: Route) -> tuple[float, Extents]:
         """Halves the axis that costs least, for as long as that may pay, and takes the best on the way."""
+        tile = self.whole
         seen = [(self.costs.job(route, tile), tile)]
-        while smaller := [self.halved(tile, axis) for axis in axes if tile[axis] > 1]:
+        while smaller := [self.halved(tile, axis) for axis in (D, H, W) if tile[axis] > 1]:
             seen.append(min((self.costs.job(route, candidate), candidate) for candidate in smaller))
             cycles, tile = seen[-1]
             if cycles > 1.3 * min(seen)[0]:
                 break
         return min(seen)
-
-    def best_tile(self, route: Route) -> tuple[float, Extents]:
-        """Narrow tiles pay only once their rows stay in L1, which a descent would stop short of."""
-        best = self.descend(route, self.whole, (D, H, W))
-        narrow: Extents = (best[1][D], self.whole[H], best[1][W])
-        while narrow[W] > 1 and self.costs.nbytes(narrow[W:], self.p.sum_type) > self.machine.l1_bytes / 3:
-            narrow = self.halved(narrow, W)
-        return best if narrow[W] == best[1][W] else min(best, self.descend(route, narrow, (H, W)))
 
     def untiled_cycles(self, route: Route) -> float:
         return self.costs.passes(self.costs.flattened(route, self.whole), self.costs.extents(route, self.whole), L2)

@@ -41,7 +41,7 @@ struct ResampleSpec {
     int64_t src_row_stride, src_pixel_stride;  // in bytes
     int64_t dst_pixel_stride;                  // in elements
     int64_t n;                                 // 0 if each call tells
-    int rows;                                  // at a time; more than one only if they have no table
+    int rows;                                  // at a time; with a table 1, or 2 to pair copies of one row
     int lanes;                                 // of the vectors in a table of windows
     int window;          // if not 0, a row is one run of n outputs, picked from windows of this many elements
     int parts;           // so many adjacent lanes of a table of windows share the taps of an output; a power of two

@@ -170,6 +170,15 @@ def test_nearest_copies_bits(isa, dtype):
         assert_same(y.view(np.uint8), bits[rows][:, columns])
 
 
+@pytest.mark.parametrize("channels", [1, 40, 150])
+def test_nearest_repeats_rows_any_number_of_times(isa, any_plan, channels):
+    x = data(np.random.default_rng(14), (3, 4, 5, channels), np.float32)
+    for size in ((3, 8, 10), (6, 5, 7), (7, 13, 5), (10, 4, 5), (4, 9, 3)):
+        for dtype in (F32, U8):
+            options = {"mode": "nearest", "layout": "dhwc", "dtype": dtype}
+            assert_same(dnnlx.resample(x, size, **options), reference.resample(x, size, **options))
+
+
 @pytest.mark.parametrize(("before", "after"), [(3000, 6000), (4410, 4800), (6000, 1000), (4001, 3000)])
 def test_tiles_that_share_a_table(isa, monkeypatch, before, after):
     monkeypatch.setattr(plan.Planner, "best_tile", lambda *_: (1e5, (1, 1, 480)))

@@ -170,7 +170,6 @@ class ReorderGenerator : public Generator {
                 jle(done);
             }
             vec.load(lines[n], from, s.src_type, integer, partial);
-            if (!partial && !sides.to_planes) prefetcht1(ptr[from + Sides::PLANES_AHEAD]);
             add(from, step);
         }
         L(done);

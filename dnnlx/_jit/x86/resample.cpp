@@ -23,9 +23,13 @@ class ResampleGenerator : public Generator {
           integer(s.epilogue.sum_type == S32),
           size(size_of(s.src_type)) {
         mov(row, 0);
+        if (s.row_taps) {
+            walk_row_table();
+            return;
+        }
         for_row_tiles(0, arg(offsetof(ResampleArgs, rows)), s.rows, [&](int rows) {
-            s.window ? pick_rows(rows) : s.carried ? carry_row() : blend_rows(rows);
-            s.row_taps ? advance(row_taps, entry_bytes(s.row_taps)) : advance(src, rows * s.src_row_stride);
+            s.window ? pick_rows(rows) : blend_rows(rows);
+            advance(src, rows * s.src_row_stride);
             add(row, rows);
         });
     }
@@ -37,6 +41,37 @@ class ResampleGenerator : public Generator {
     };
 
     static int64_t entry_bytes(int64_t taps) { return (1 + taps) * sizeof(Tap); }
+
+    int widest(int rows) const { return rows == 2 && isa < AVX512 ? MOST_SUMS / 2 : MOST_SUMS; }
+
+    // Two rows that copy the same one go together, so that it is fetched into L1 once.
+    void walk_row_table() {
+        const int64_t entry = entry_bytes(s.row_taps);
+        const auto take = [&](int rows) {
+            const Scope scope(*this);
+            s.carried ? carry_row() : blend_rows(rows);
+            advance(row_taps, rows * entry);
+            add(row, rows);
+        };
+        Label single, done;
+        const Label next = L();
+        mov(spare, arg(offsetof(ResampleArgs, rows)));
+        sub(spare, row);
+        jle(done);
+        if (s.rows == 2) {
+            dec(spare);
+            jz(single);
+            mov(spare, ptr[row_taps + sizeof(Tap)]);
+            cmp(spare, ptr[row_taps + entry + sizeof(Tap)]);
+            jne(single);
+            take(2);
+            jmp(next);
+        }
+        L(single);
+        take(1);
+        jmp(next);
+        L(done);
+    }
 
     // Prefetches a little at every step, so that memory is busy during all the passes and not just the outer ones.
     void look_ahead() {
@@ -65,7 +100,7 @@ class ResampleGenerator : public Generator {
         xor_(position, position);
         repeat(pixels, [&] {
             xor_(column, column);
-            s.n ? across_pixel(MOST_SUMS, [&](int columns) { blend(zeros(rows, columns)); }) : blend_run();
+            s.n ? across_pixel(widest(rows), [&](int columns) { blend(zeros(rows, columns)); }) : blend_run(rows);
             advance(pixel, s.pixel_taps ? entry_bytes(s.pixel_taps) : s.src_pixel_stride);
             advance(position, s.dst_pixel_stride);
         });
@@ -84,9 +119,9 @@ class ResampleGenerator : public Generator {
     }
 
     // A run whose length the call tells. One that is streamed first goes up to the start of a line.
-    void blend_run() {
+    void blend_run(int rows) {
         const Address n = arg(offsetof(ResampleArgs, n));
-        const auto tile = [&](int vectors, bool tail) { blend(zeros(1, vectors, tail)); };
+        const auto tile = [&](int vectors, bool tail) { blend(zeros(rows, vectors, tail)); };
         if (s.epilogue.stream) {
             const Scope scope(*this);
             const Address head = variable();
@@ -99,7 +134,7 @@ class ResampleGenerator : public Generator {
             mov(head, spare);
             for_columns(head, vec.lanes, tile);
         }
-        for_columns(n, MOST_SUMS * vec.lanes, tile);
+        for_columns(n, widest(rows) * vec.lanes, tile);
     }
 
     // Emits `body(vectors, tail)` for tiles from `column` up to `end`, none wider than `widest` columns.
@@ -306,7 +341,7 @@ class ResampleGenerator : public Generator {
         const Reg value = reg();
         for (int m = 0; m < sums.rows; ++m) {
             for (int v = 0; v < sums.vectors; ++v) {
-                const RegExp at = from + m * s.src_row_stride + v * vec.lanes * size;
+                const RegExp at = from + (s.row_taps ? 0 : m * s.src_row_stride) + v * vec.lanes * size;
                 if (!s.weighted) {
                     vec.load(sums(m, v), at, s.src_type, integer, sums.is_tail(v));
                 } else if (s.src_type == s.epilogue.sum_type && !sums.is_tail(v)) {

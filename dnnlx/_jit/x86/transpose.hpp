@@ -8,7 +8,7 @@ namespace dnnlx {
 
 // Of a transpose. The side with the longer stride is taken for planes, one for each channel, and the other for pixels.
 struct Sides {
-    static constexpr int STRETCH_BYTES = 16 << 10, PLANES_AHEAD = 256;
+    static constexpr int STRETCH_BYTES = 16 << 10;
 
     explicit Sides(const ReorderSpec& spec);
 
