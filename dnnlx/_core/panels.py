@@ -1,10 +1,9 @@
 """The packed form of weights: panels of columns that a kernel reads from start to end."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
-from .dtypes import BF16, F16, F32, S8, S16, S32, U8, U16, DType
+from .dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
 from .kernels import (
     BrgemmSpec,
     Dot,
@@ -43,16 +42,6 @@ def even_part(total: int, most: int, unit: int = 1) -> int:
 def can_pack(src: DType, dst: DType) -> bool:
     """Whether the pack kernel turns one type into the other with no change of value."""
     return src == dst or (src, dst) in ((F16, F32), (BF16, F32), (U8, S16), (S8, S16))
-
-
-@cache
-def interleaving(group: int) -> TransformSpec:
-    """Joins an element from each of `group` rows into one 32-bit word."""
-    word = read(0, True)
-    for member in range(1, group):
-        word = word + (read(member, True) << 32 // group * member)
-    axis = TransformAxis(group, 1, lower([word]))
-    return TransformSpec(U8 if group == 4 else U16, (axis,), 0, 1, plain_store(S32, S32, 0), ragged=True)
 
 
 class Panels(NamedTuple):
