@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from math import prod
+from math import gcd, prod
 
 from .._core.panels import ceil_div, round_up
 from .cost import cost
@@ -31,22 +31,37 @@ MOST_UNROLLED_LOADS = 256
 
 def depthwise_plans(problem: Problem, target: Target) -> Iterator[Plan]:
     _, h, w = problem.axes
-    heights, widths = (range(1, min(axis.grid, 8) + 1) if axis.adjacent else [1] for axis in (h, w))
+    heights, widths = (
+        range(1, min(axis.grid, most) + 1) if axis.adjacent else [1]
+        for axis, most in ((h, 8), (w, 16 if problem.x.strides[4] == 1 else 8))
+    )
     for tile in product(heights, widths):
-        plan = Plan(problem, target, "depthwise", merge=problem.groups, bk=4, tile=tile)
-        if prod(tile) <= 32 and prod(plan.window) <= MOST_UNROLLED_LOADS:
-            yield plan
+        for images in (1, 2, 4, 8) if tile == (h.grid, w.grid) else (1,):
+            plan = Plan(problem, target, "depthwise", merge=problem.groups, bk=4, tile=tile, images=images)
+            if (
+                images <= problem.batch
+                and images * prod(tile) <= 32
+                and images * prod(plan.window) <= MOST_UNROLLED_LOADS
+            ):
+                yield plan
 
 
 def first_layer_plans(problem: Problem, target: Target) -> Iterator[Plan]:
     _, h, w = problem.axes
-    widths = sorted({min(w.grid, 16), *(ceil_div(w.grid, ceil_div(w.grid, most)) for most in (32, 128, 1024))})
+    even = (round_up(ceil_div(w.grid, ceil_div(w.grid, most)), gcd(w.grid, 4)) for most in (32, 128, 1024))
     for unit, bn, pieces, width, points in product(
-        target.multipliers, (16, 32, 64), (1, 2), widths, (64, 128, 256, 512, 1024)
+        target.multipliers, (16, 32, 64), (1, 2), sorted({min(w.grid, 16), *even}), (64, 128, 256, 512, 1024)
     ):
         if points >= width:
             tile = min(h.grid, points // width), width
-            yield Plan(problem, target, "first", unit, pieces=pieces, bn=bn, resident=True, tile=tile)
+            images = min(problem.batch, points // prod(tile)) if tile == (h.grid, w.grid) else 1
+            yield Plan(problem, target, "first", unit, pieces=pieces, bn=bn, resident=True, tile=tile, images=images)
+
+
+def may_use_strips(plan: Plan) -> bool:
+    needed = plan.x_vector == 1 or plan.columns <= 32  # else the products hide the copies of each tap
+    alternates = plan.unit != "wgmma" or plan.bk > 32  # between two sets of registers, within a step
+    return needed and alternates and plan.problem.padding_mode == "zeros" and plan.problem.axes[2].size > 0
 
 
 def gemm_plans(problem: Problem, target: Target) -> Iterator[Plan]:
@@ -64,6 +79,9 @@ def gemm_plans(problem: Problem, target: Target) -> Iterator[Plan]:
                     yield (streamed := replace(plan, stages=stages))
                     if streamed.walkers < streamed.row_tiles or streamed.terms < stages * bk:
                         yield replace(streamed, resident=True)
+                if may_use_strips(plan):
+                    yield replace(plan, in_strips=True, resident=True)
+                    yield from (replace(plan, in_strips=True, stages=n) for n in depths[:2] if plan.terms > n * bk)
 
 
 def candidates(problem: Problem, target: Target) -> list[Plan]:

@@ -3,10 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import gcd, prod
 
 from .._core.panels import ceil_div, round_up
 from .problem import Problem
+from .strip import Strip
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Plan:
     stages: int = 2  # steps in shared memory
     resident: bool = False  # whether a block keeps all of its weights in shared memory
     tile: tuple[int, int] = (1, 1)  # grid points of a block ("first") or a thread ("depthwise")
+    images: int = 1  # of the batch, in which it has that tile
+    in_strips: bool = False  # whether "gemm" copies the input once for a tile, rather than once for each tap
 
     @property
     def name(self) -> str:
@@ -70,6 +73,27 @@ class Plan:
         """The neighbouring channels that a thread stores at once."""
         widest = min(self.bn // 4, 8 if self.bn * self.pieces > 128 and self.threads > 256 else 16)
         return max(4, self.problem.y.vector(self.oc, widest))
+
+    @property
+    def y_vector(self) -> bool:
+        """Whether a run is one store."""
+        return self.problem.y.vector(self.oc) >= self.run
+
+    @cached_property
+    def exchanges(self) -> bool:
+        """Whether a block's results go through shared memory, for long stores along the points of a channel."""
+        y = self.problem.y
+        return self.kernel != "depthwise" and self.warps_k == 1 and 1 in y.strides[2:5] and y.vector() == 1
+
+    @cached_property
+    def y_points(self) -> int:
+        """The neighbouring points of a channel that a thread stores at once."""
+        axes, y = self.problem.axes, self.problem.y
+        along = 0 if axes[2].step > 1 else 3 if self.kernel == "gemm" and all(a.step == 1 for a in axes) else 1
+        points = gcd(y.points([axis.out for axis in axes], along), 0 if self.kernel == "gemm" else self.tile[1])
+        if self.kernel == "depthwise":
+            return points
+        return gcd(points, ceil_div(4, y.dtype.itemsize)) if self.exchanges else 1
 
     @property
     def ic_padded(self) -> int:
@@ -134,13 +158,44 @@ class Plan:
 
     @property
     def channel_words(self) -> int:
-        return max(1, self.problem.epilogue.channel_words + (self.problem.source_zero is not None))
+        problem = self.problem
+        return max(1, problem.epilogue.channel_words + (problem.source_zero is not None) + problem.wide_zero)
 
-    @property
+    @cached_property
     def x_vector(self) -> int:
-        """The bytes of input that one load fetches."""
+        """The channels of input that one load fetches."""
         vector = self.problem.x.vector(self.ic)
         return 1 if vector < 4 or (self.kernel == "depthwise" and self.problem.oc > 1) else vector
+
+    @cached_property
+    def x_points(self) -> int:
+        """The points of input that one load fetches."""
+        problem, w = self.problem, self.problem.axes[2]
+        size = [axis.size for axis in problem.axes]
+        if self.kernel == "depthwise" and w.adjacent and problem.padding_mode == "zeros":
+            return gcd(problem.x.points(size, 1), self.tile[1] * w.stride if self.tile[1] < w.grid else 0)
+        pointwise = all((a.taps, a.stride, a.origin, a.grid) == (1, 1, 0, a.size) for a in problem.axes)
+        return problem.x.points(size, 3) if self.in_strips or (self.staged and pointwise) else 1
+
+    @cached_property
+    def strip(self) -> Strip:
+        return Strip.under(self.bm, self.problem.axes, self.x_points) if self.in_strips else Strip()
+
+    @property
+    def strip_loads(self) -> int:
+        """How many times 16 registers, those of its sums, a thread fills at once as it copies a strip."""
+        return max(1, min(4, self.pieces * self.bn // 32))
+
+    @property
+    def staged(self) -> bool:
+        """Whether each step copies its own rows of the matrix."""
+        return self.kernel == "gemm" and not self.in_strips
+
+    @property
+    def point_words(self) -> int:
+        """The words of four channels that lie together at a point of the depthwise kernel's input."""
+        x, words = self.problem.x, self.columns // 4
+        return gcd(words, x.block // 4) if x.block > 1 else words if x.strides[1] == 1 else 1
 
     @property
     def band(self) -> int:
@@ -158,9 +213,8 @@ class Plan:
     def patch(self) -> int:
         """The input points under a tile of the first-layer kernel."""
         d, *plane = self.problem.axes
-        return d.taps * prod(
-            (length - 1) * axis.stride + axis.span for length, axis in zip(self.tile, plane, strict=True)
-        )
+        sides = ((length - 1) * axis.stride + axis.span for length, axis in zip(self.tile, plane, strict=True))
+        return self.images * d.taps * prod(sides)
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -169,17 +223,21 @@ class Plan:
             return 0
         weights = self.bn * (self.terms if self.resident else self.stages * self.bk)
         partial = 4 * (self.warps_k - 1) * self.bm * self.bn + 4
-        rest = 4 * self.patch if self.kernel == "first" else self.stages * self.bm * self.bk + partial
-        return round_up(weights + 4 * self.channel_words * self.bn + rest, 16)
+        inputs = (self.strip.length + 1) * self.ic_padded if self.in_strips else self.stages * self.bm * self.bk
+        rest = 4 * self.patch if self.kernel == "first" else inputs + partial
+        runs = 32 * (self.bm + 8) * self.problem.y.dtype.itemsize if self.exchanges else 0
+        return round_up(weights + 4 * self.channel_words * self.bn + runs + rest, 16)
 
     @cached_property
     def registers(self) -> int:
         """An estimate for one thread."""
         if self.kernel == "depthwise":
             weights = min(self.tile[0], self.problem.axes[1].taps) * self.taps_w_padded
-            return 4 * prod(self.tile) + weights + 4 * self.channel_words + 32
-        if self.kernel == "gemm":
-            rows = 3 * ceil_div(self.bm * self.bk, 16 * self.threads)
+            return 4 * self.images * prod(self.tile) + weights + 4 * self.channel_words + 32
+        if self.in_strips:
+            rows = self.pieces * (12 if self.unit == "wgmma" else 8) + 4
+        elif self.staged:
+            rows = 3 * ceil_div(self.bm * self.bk, 16 * self.x_points * self.threads) + 12 * (self.x_points > 1)
         else:
             rows = self.pieces * (self.terms // 8 if self.unit == "wgmma" else 4)
         operands = 0 if self.unit == "wgmma" else 8 + 8 * self.pieces
@@ -196,7 +254,7 @@ class Plan:
         if self.kernel == "gemm":
             return ceil_div(self.points, self.bm)
         d, h, w = self.problem.axes
-        return self.problem.batch * d.grid * ceil_div(h.grid, self.tile[0]) * ceil_div(w.grid, self.tile[1])
+        return d.grid * prod(map(ceil_div, (self.problem.batch, h.grid, w.grid), (self.images, *self.tile)))
 
     @cached_property
     def walkers(self) -> int:

@@ -1,5 +1,6 @@
 """A convolution in any direction, as one forward pass over three spatial axes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple, TypeAlias
@@ -96,6 +97,15 @@ class Tensor:
         sizes = [max(self.alignment // self.dtype.itemsize, 1), self.block if self.block > 1 else 0, *outer, *counts]
         return gcd(*sizes) if inner == 1 else 1
 
+    def points(self, size: Sequence[int], axes: int) -> int:
+        """How many neighbouring points of a channel, up to 4, one aligned access can move along the last `axes`."""
+        outer, length = list(self.strides), 1
+        for axis in (4, 3, 2)[:axes]:
+            if size[axis - 2] > 1 and outer[axis] != length:
+                break
+            outer[axis], length = 0, length * size[axis - 2]
+        return gcd(4, self.alignment // self.dtype.itemsize, length, *outer)
+
     @property
     def per_channel(self) -> bool:
         """Whether it is the same at every point."""
@@ -154,6 +164,7 @@ class Problem:
     weight_zero: Operand | None = None
     padding_mode: str = "zeros"
     parts: int = 1  # a weight less its zero point is the sum of this many signed bytes
+    wide_zero: bool = False  # whether a zero point of the source lies outside its type, so that padding cannot hold it
 
     @property
     def values(self) -> dict[str, Operand]:

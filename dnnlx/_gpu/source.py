@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
+from math import prod
 
 from .._core.panels import round_up
 from .plan import Plan
 from .problem import Tensor, at, c_type, element, offset
 
 PACK_THREADS = 64
+FILES = {"gemm": ("tile", "input", "gemm"), "first": ("tile", "first"), "depthwise": ("depthwise",)}
 AXIS_CONSTANTS = (
     *("size", "out", "kernel", "dilation", "start", "stride", "step", "shift"),
     *("grid", "phases", "origin", "lead", "span", "taps"),
@@ -16,6 +18,7 @@ AXIS_CONSTANTS = (
 PLAN_CONSTANTS = (
     *("groups", "ic", "oc", "ic_padded", "oc_padded", "taps_w_padded", "terms", "run", "x_vector", "channel_words"),
     *("warps_m", "warps_k", "pieces", "bn", "bk", "stages", "resident", "band"),
+    *("images", "staged", "strip_loads", "x_points", "y_points", "y_vector", "exchanges", "point_words"),
     *("threads", "shared_bytes", "blocks_per_unit", "walkers"),
 )
 
@@ -29,7 +32,8 @@ def constants(plan: Plan) -> dict[str, int | str]:
     problem, target = plan.problem, plan.target
     x, w, y = problem.x, problem.w, problem.y
     tensors = [x, w, y, *(value for value in problem.values.values() if isinstance(value, Tensor))]
-    wide = max(plan.points, plan.packed_bytes, plan.blocks * plan.threads, *(t.reach for t in tensors)) >= 2**30
+    counts = plan.points, problem.batch * prod(axis.size for axis in problem.axes), plan.blocks * plan.threads
+    wide = max(*counts, plan.packed_bytes, *(tensor.reach for tensor in tensors)) >= 2**30
     depthwise, zero = plan.kernel == "depthwise", problem.source_zero
     return {
         **{name.upper(): getattr(plan, name) for name in PLAN_CONSTANTS},
@@ -55,7 +59,7 @@ def constants(plan: Plan) -> dict[str, int | str]:
         "SKIP_STEPS": plan.skips_steps,
         "WEIGHT_BYTES": plan.slots * plan.terms,
         "MULTIPLIER": problem.oc if depthwise else 1,
-        "CHANNELS_LAST": x.block == 1 and x.strides[1] == 1,
+        **dict(zip(("STRIP", "STRIP_LEAD", "STRIP_LINE", "STRIP_SLAB"), plan.strip, strict=True)),
         "X_AT(p, c)": at(x),
         "X_TYPE": c_type(x.dtype),
         "X_SIGN": '"s"' if x.dtype.kind == "i" else '"u"',
@@ -67,9 +71,9 @@ def constants(plan: Plan) -> dict[str, int | str]:
         "Y_AT(p, c)": at(y),
         "Y_TYPE": c_type(y.dtype),
         "Y_SIGN": '"s"' if y.dtype.kind == "i" else '"u"',
-        "Y_VECTOR": y.vector(plan.oc) >= plan.run,
         "Y_CHANNELS": round_up(problem.groups * problem.oc, y.block),
         "SOURCE_ZERO(c)": element("source_zero", zero),
+        "WIDE_ZERO": problem.wide_zero,
         "WEIGHT_ZERO(c)": element("weight_zero", problem.weight_zero),
         # A scalar zero point multiplies the weights' sum at run time, so the packed weights serve any value.
         "COMPENSATED": zero is not None,
@@ -81,13 +85,13 @@ def constants(plan: Plan) -> dict[str, int | str]:
 def wgmma(plan: Plan) -> str:
     """A macro for ``sums += x . w`` on 64 x BN x 32, since inline PTX has to name each register.
 
-    `w` is a descriptor, and so is `x`, except in the first-layer kernel, where it is four registers.
+    `w` is a descriptor, and so is an `x` that is staged; any other is four registers.
     """
     count = plan.bn // 2
     sums = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+r"((sums)[{i}])' for i in range(count))
     x, inputs = f"%{count + 1}", '"l"(x)'
-    if plan.kernel == "first":
+    if not plan.staged:
         x = "{" + ", ".join(f"%{count + 1 + i}" for i in range(4)) + "}"
         inputs = ", ".join(f'"r"((x)[{i}])' for i in range(4))
     return (
@@ -122,5 +126,4 @@ def source(plan: Plan) -> str:
         '#line 1 "epilogue"',
         plan.problem.epilogue.text,
     ]
-    tile = [] if plan.kernel == "depthwise" else ["tile"]
-    return "\n".join(lines + [kernel_file(name) for name in ("store", *tile, plan.kernel, "pack")])
+    return "\n".join(lines + [kernel_file(name) for name in ("store", *FILES[plan.kernel], "pack")])

@@ -82,6 +82,28 @@ FN void await_previous_kernel(void) {
 #endif
 }
 
+// Threads that run in step add up their values without memory. A driver may group them as it likes.
+#if CAPABILITY >= 80
+#define SUBGROUP (THREAD / 32)
+#define SUBGROUPS(threads) ((threads) / 32)
+#define LEADS_SUBGROUP (THREAD % 32 == 0)
+FN uint subgroup_sum(uint value) {
+    asm volatile("redux.sync.add.u32 %0, %0, -1;" : "+r"(value));
+    return value;
+}
+#elif defined(cl_khr_subgroups) || defined(cl_intel_subgroups) || defined(__opencl_c_subgroups)
+#pragma OPENCL EXTENSION cl_khr_subgroups : enable
+#define SUBGROUP get_sub_group_id()
+#define SUBGROUPS(threads) get_num_sub_groups()
+#define LEADS_SUBGROUP (get_sub_group_local_id() == 0)
+#define subgroup_sum sub_group_reduce_add
+#else
+#define SUBGROUP THREAD
+#define SUBGROUPS(threads) (threads)
+#define LEADS_SUBGROUP true
+#define subgroup_sum(value) (value)
+#endif
+
 // sum + x . w modulo 2**32, for four data bytes and four signed weights.
 FN uint dot4(uint x, uint w, uint sum) {
 #if PTX
@@ -103,6 +125,18 @@ FN uint permute(uint low, uint high, uint order) {
     EACH(i, 4) word |= ((order >> 4 * i & 4 ? high : low) >> 8 * (order >> 4 * i & 3) & 255) << 8 * i;
 #endif
     return word;
+}
+
+// Word j of the result holds byte j of the first `count` words (at most four); its other bytes are arbitrary.
+FN Chunk transpose(const uint* words, int count) {
+    const uint a = words[0], b = words[min(1, count - 1)], c = words[min(2, count - 1)], d = words[min(3, count - 1)];
+    Chunk out;
+    EACH(j, 4) {
+        const uint pairs = j < 2 ? 0x5140 : 0x7362, front = permute(a, b, pairs);
+        out.word[j] = count > 3 ? permute(front, permute(c, d, pairs), j % 2 ? 0x7632 : 0x5410)
+                                : permute(front, c, (4 + j) << 8 | (j % 2 ? 0x32 : 0x10));
+    }
+    return out;
 }
 
 // (word << 16) | (high << 8) | low, with high and low saturated to a byte.

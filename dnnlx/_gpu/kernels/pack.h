@@ -25,17 +25,18 @@ KERNEL(PACK_THREADS, 1) pack(PARAMETERS) {
         uint word = 0;
         EACH(j, 4) {
             const int weight = term_weight(a, group, column, first + j);
-            const uint c = KERNEL_DEPTHWISE ? column % OC_PADDED : group * IC + (first + j) % IC_PADDED;
             word |= (uint)(weight & 255) << 8 * j;
-            sum += weight * COMPENSATION_TERM(source_channel(c));
+            sum += weight * COMPENSATION_TERM(term_channel(group, column, first + j));
         }
         *(GLOBAL uint*)(a.packed + packed_at(BLOCK, first)) = word;
     }
-    partial[THREAD] = sum;
+    sum = subgroup_sum(sum);
+    if (LEADS_SUBGROUP) partial[SUBGROUP] = sum;
     BARRIER();
     if (THREAD == 0) {
-        for (int i = 1; i < PACK_THREADS; ++i) sum += partial[i];
-        ((GLOBAL uint*)(a.packed + WEIGHT_BYTES))[BLOCK] = sum;
+        uint total = 0;
+        for (uint i = 0; i < SUBGROUPS(PACK_THREADS); ++i) total += partial[i];
+        ((GLOBAL uint*)(a.packed + WEIGHT_BYTES))[BLOCK] = total;
     }
     REJOIN();
 }

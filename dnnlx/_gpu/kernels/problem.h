@@ -16,6 +16,8 @@ FN Point unravel(UINDEX index, uint depth, uint height, uint width) {
     return p;
 }
 
+FN Point grid_point(UINDEX row) { return unravel(row, GRID_D, GRID_H, GRID_W); }
+
 FN Point phase_of(uint column) { return unravel(column / OC_PADDED, PHASES_D, PHASES_H, PHASES_W); }
 
 // The tap of term k. Its n counts the parts into which weights wider than a byte are split.
@@ -49,10 +51,19 @@ FN Point source_of(Point q, int d, int h, int w) {
     return p;
 }
 
+FN Point under_tap(Point q, Point tap) {
+    return source_of(q, TAP_OFFSET(D, tap.d), TAP_OFFSET(H, tap.h), TAP_OFFSET(W, tap.w));
+}
+
 FN bool inside(Point p) { return (uint)p.d < SIZE_D && (uint)p.h < SIZE_H && (uint)p.w < SIZE_W; }
 
 // The input channel behind channel c of a word. Those past the last meet zero weights, so any byte will do.
 FN uint source_channel(uint c) { return min(c / MULTIPLIER, (uint)X_CHANNELS - 1); }
+
+// The input channel that term k of a column multiplies.
+FN uint term_channel(uint group, uint column, uint k) {
+    return source_channel(KERNEL_DEPTHWISE ? column % OC_PADDED : group * IC + k % IC_PADDED);
+}
 
 // Padding holds the zero point, so that one compensation serves a whole column.
 FN uint padding_word(Args a, uint c) {
@@ -68,6 +79,12 @@ FN uint load_word(Args a, Point p, uint c) {
     uint word = 0;
     EACH(j, 4) word |= (uint)a.x[X_AT(p, source_channel(c + j))] << 8 * j;
     return word;
+}
+
+// Channel c of X_POINTS input points that follow one another in memory.
+FN uint load_points(Args a, Point p, int c) {
+    GLOBAL const uchar* const at = a.x + X_AT(p, c);
+    return X_POINTS == 4 ? *(GLOBAL const uint*)at : X_POINTS == 2 ? *(GLOBAL const ushort*)at : *at;
 }
 
 // What the epilogue needs of one column.

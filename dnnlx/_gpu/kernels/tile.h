@@ -75,22 +75,6 @@ FN Chunk load_matrices(const uchar* row) {
                  : "r"(shared_address(row)));
     return c;
 }
-
-// sums += x . (two chunks of the weights). x[m] is a 16 x 32 operand of mma.sync.
-FN void multiply_chunks(Sums* sums, const Chunk* x, const uchar* weights, uint chunk) {
-    EVERY(n, BN, 16) {
-        const Chunk w = load_matrices(weights + n * BK + swizzled(LANE / 16 * 8 + LANE % 8, chunk + LANE / 8 % 2));
-        EACH(m, PIECES)
-            EACH(h, 2) {
-                uint* const s = sums->piece[m] + n / 2 + 4 * h;
-                asm("mma.sync.aligned.m16n8k32.row.col.s32." X_SIGN
-                    "8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                    : "+r"(s[0]), "+r"(s[1]), "+r"(s[2]), "+r"(s[3])
-                    : "r"(x[m].word[0]), "r"(x[m].word[1]), "r"(x[m].word[2]), "r"(x[m].word[3]), "r"(w.word[2 * h]),
-                      "r"(w.word[2 * h + 1]));
-            }
-    }
-}
 #endif
 
 #if UNIT_WGMMA
@@ -107,6 +91,30 @@ FN ulong describe(const uchar* tile) {
 #else
 #define await_products(groups_left)
 #define PIN(sum)
+#endif
+
+#if !UNIT_DOT && !(UNIT_WGMMA && STAGED)
+// sums += x . (two chunks of the weights). x[m] is a 16 x 32 operand of mma.sync.
+FN void multiply_chunks(Sums* sums, const Chunk* x, const uchar* weights, uint chunk) {
+#if UNIT_WGMMA
+    begin_products();
+    EACH(m, PIECES) WGMMA(sums->piece[m], x[m].word, describe(weights) + chunk);
+    commit_products();
+#else
+    EVERY(n, BN, 16) {
+        const Chunk w = load_matrices(weights + n * BK + swizzled(LANE / 16 * 8 + LANE % 8, chunk + LANE / 8 % 2));
+        EACH(m, PIECES)
+            EACH(h, 2) {
+                uint* const s = sums->piece[m] + n / 2 + 4 * h;
+                asm("mma.sync.aligned.m16n8k32.row.col.s32." X_SIGN
+                    "8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                    : "+r"(s[0]), "+r"(s[1]), "+r"(s[2]), "+r"(s[3])
+                    : "r"(x[m].word[0]), "r"(x[m].word[1]), "r"(x[m].word[2]), "r"(x[m].word[3]), "r"(w.word[2 * h]),
+                      "r"(w.word[2 * h + 1]));
+            }
+    }
+#endif
+}
 #endif
 
 FN void clear(Sums* sums) {
@@ -130,20 +138,54 @@ FN void copy_weights(LOCAL uchar* to, GLOBAL const uchar* from, uint bytes) {
     }
 }
 
-FN void load_channels(Args a, LOCAL Channel* channels, uint tile) {
+// The shared memory of the epilogue. Where channels come first, a warp has too few points for a long store, so the
+// block exchanges runs: those of 16 columns at a time, in two buffers by turns. The spare points avoid bank conflicts.
+typedef struct ALIGNED(16) {
+#if EXCHANGES
+    Run runs[2][4][BM + 8];
+#endif
+    Channel channels[BN];
+} Output;
+
+FN void load_channels(Args a, LOCAL Output* output, uint tile) {
     for (uint slot = tile * BN + THREAD; slot < (tile + 1) * BN; slot += THREADS)
-        channels[slot % BN] = load_channel(a, slot_group(slot), slot_column(slot), slot);
+        output->channels[slot % BN] = load_channel(a, slot);
 }
 
-// points[i] is the grid point of the thread's row i.
-FN void store_tile(Args a, const Sums* sums, LOCAL const Channel* channels, const Point* points, uint tile) {
+// The grid point of a row among those from `first` on, which each kernel defines; beyond the batch if there is none.
+FN Point tile_point(UINDEX first, uint row);
+
+FN void store_tile(Args a, const Sums* sums, LOCAL Output* output, UINDEX first, uint tile) {
+    const uint group = tile / COLUMN_TILES, column = tile % COLUMN_TILES * BN;
+    Point points[2 * PIECES];
+    EACH(i, 2 * PIECES) points[i] = tile_point(first, own_row(i));
     EVERY(u, BN / 4, RUN) {
         Channel own[RUN];
-        EACH(j, RUN) own[j] = channels[own_slot(u + j)];
+        EACH(j, RUN) own[j] = output->channels[own_slot(u + j)];
         EACH(i, 2 * PIECES) {
-            uint run[RUN];
-            EACH(j, RUN) run[j] = SUM(sums, i, u + j);
-            store_run(a, own, run, points[i], tile / COLUMN_TILES, tile % COLUMN_TILES * BN + run_column(LANE % 4, u));
+            const Place place = place_of(points[i], group, column + run_column(LANE % 4, u));
+            if (!place.exists) continue;
+            uint own_sums[RUN];
+            EACH(j, RUN) own_sums[j] = SUM(sums, i, u + j);
+            const Run run = finish_run(a, own, own_sums, points[i], place);
+#if EXCHANGES
+            output->runs[u / RUN % 2][LANE % 4][own_row(i)] = run;
+#else
+            store_runs(a, &run, place);
+#endif
         }
+#if EXCHANGES
+        BARRIER();
+        const uint row = THREAD % (BM / Y_POINTS) * Y_POINTS;
+        EVERY(done, 4, THREADS * Y_POINTS / BM) {
+            const uint t = done + THREAD / (BM / Y_POINTS);
+            const Place place = place_of(tile_point(first, row), group, column + run_column(t, u));
+            if (t >= 4 || !place.exists) continue;
+            Run runs[Y_POINTS];
+            EACH(i, Y_POINTS) runs[i] = output->runs[u / RUN % 2][t][row + i];
+            store_runs(a, runs, place);
+        }
+        if (BN == 16) BARRIER();  // else the next tile starts with the other buffer
+#endif
     }
 }
