@@ -1,10 +1,10 @@
 """8-bit convolution on GPUs. The functions of `_conv` import this package when a call first needs it.
 
-    calls.py      a cache look-up, then a GpuPrimitive
-    primitive.pyx binds a call's arrays, keeps packed weights and launches
+    primitive.pyx finds a call's GpuPrimitive, binds its arrays, keeps packed weights and launches
+    calls.py      prepares a new primitive, and shows calls to observers
     arrays.py     the arrays of each library, as forms and pointers
     describe.py   a descriptor and the forms of its arrays, as a Problem (problem.py)
-    choose.py     the Plan (plan.py) with the least cost (cost.py)
+    choose.py     the Plan (plan.py, strip.py) with the least cost (cost.py)
     source.py     a plan's constants, its epilogue in C (epilogue.py) and its files of kernels/
     engine.py     what cuda.py and opencl.py implement
 
@@ -15,6 +15,7 @@ OpenCL driver tests it. Weights are packed on the device, by a second kernel in 
 """
 
 from .arrays import to_host
-from .calls import cache_clear, call, devices
+from .engine import devices
+from .primitive import cache_clear, call
 
 __all__ = ["cache_clear", "call", "devices", "to_host"]

@@ -1,14 +1,16 @@
 """The arrays of NumPy, CuPy, PyTorch and PyOpenCL, seen alike. None of the GPU libraries is imported here."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, lru_cache
+from math import gcd
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from .._core.arrays import TensorDesc, Weights, as_array, on_gpu
+from .._core.arrays import TensorDesc, as_array, on_gpu
 from .._core.dtypes import real_dtype
 from .engine import Engine, engine_module
 
@@ -25,13 +27,8 @@ class Form(NamedTuple):
 class Library:
     """Arrays in main memory, and the interface of the others."""
 
-    def look(self, array: Any) -> tuple[tuple[Any, ...], Any]:
-        """What decides the array's form, as its library spells it, and the array's pointer. It runs on every call."""
-        if type(array) is Weights:
-            return (self, None, array.shape, None, array.dtype, 0), array
-        return (self, None, array.shape, array.strides, array.dtype, 0), array
-
-    def form(self, fields: tuple[Any, ...], array: Any, name: str) -> Form:
+    def form(self, array: Any, name: str) -> Form:
+        """`look` in primitive.pyx, which runs on every call, must tell apart all arrays whose forms differ."""
         return Form(self, None, TensorDesc.of(array, name))
 
     def engine(self, place: Any) -> Engine:
@@ -49,19 +46,19 @@ class Library:
         return as_array(array, "an array")
 
 
-class OnDevice(Library):
-    def form(self, fields: tuple[Any, ...], array: Any, name: str) -> Form:
-        _, place, shape, strides, dtype, offset = fields
-        if real_dtype(dtype, name) != dtype or any(part % dtype.itemsize for part in (*strides, offset)):
-            raise ValueError(f"{name} is on a GPU, so its elements must be aligned and in native byte order; copy it")
-        never_read = np.lib.stride_tricks.as_strided(np.empty(0, f"u{dtype.itemsize}"), shape, strides).view(dtype)
-        return Form(self, place, TensorDesc.in_place(never_read, name), offset & -offset or 16)
+def form_in_place(
+    library: Library, place: Any, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype, start: int, name: str
+) -> Form:
+    """`strides` and `start` count bytes."""
+    if real_dtype(dtype, name) != dtype or any(part % dtype.itemsize for part in (*strides, start)):
+        raise ValueError(f"{name} is on a GPU, so its elements must be aligned and in native byte order; copy it")
+    never_read = np.lib.stride_tricks.as_strided(np.empty(0, f"u{dtype.itemsize}"), shape, strides).view(dtype)
+    return Form(library, place, TensorDesc.in_place(never_read, name), gcd(start, 16))
 
 
-class CuPy(OnDevice):
-    def look(self, array: Any) -> tuple[tuple[Any, ...], int]:
-        data = array.data
-        return (self, data.device_id, array.shape, array.strides, array.dtype, data.ptr % 16), data.ptr
+class CuPy(Library):
+    def form(self, array: Any, name: str) -> Form:
+        return form_in_place(self, array.device.id, array.shape, array.strides, array.dtype, array.data.ptr, name)
 
     def stream(self, array: Any, place: int) -> int:
         return int(sys.modules["cupy"].cuda.get_current_stream(place).ptr)
@@ -87,16 +84,12 @@ class Handle(NamedTuple):
         return 0, self.handle
 
 
-class Torch(OnDevice):
-    def look(self, array: Any) -> tuple[tuple[Any, ...], int]:
-        pointer = array.data_ptr()
-        return (self, array.get_device(), array.shape, array.stride(), array.dtype, pointer % 16), pointer
-
-    def form(self, fields: tuple[Any, ...], array: Any, name: str) -> Form:
-        _, place, shape, strides, dtype, offset = fields
-        dtype = str(dtype).removeprefix("torch.")
-        dtype = real_dtype(getattr(ml_dtypes, dtype, dtype), name)
-        return super().form((self, place, shape, [s * dtype.itemsize for s in strides], dtype, offset), array, name)
+class Torch(Library):
+    def form(self, array: Any, name: str) -> Form:
+        spelled = str(array.dtype).removeprefix("torch.")
+        dtype = real_dtype(getattr(ml_dtypes, spelled, spelled), name)
+        strides = [stride * dtype.itemsize for stride in array.stride()]
+        return form_in_place(self, array.get_device(), array.shape, strides, dtype, array.data_ptr(), name)
 
     def stream(self, array: Any, place: int) -> int:
         # What torch.cuda.current_stream(place).cuda_stream gives, in a tenth of the time.
@@ -112,39 +105,46 @@ class Torch(OnDevice):
         return as_array(array.detach().cpu(), "an array")
 
 
-class PyOpenCl(OnDevice):
-    def look(self, array: Any) -> tuple[tuple[Any, ...], tuple[Any, int]]:
-        if array.queue is None:
-            raise ValueError("a PyOpenCL array must have a queue; pass array.with_queue(queue)")
+# Each question to an OpenCL driver takes a noticeable part of a warm call.
+@lru_cache(16)
+def handles_of(queue: Any) -> bytes:
+    if queue is None:
+        raise ValueError("a PyOpenCL array must have a queue; pass array.with_queue(queue)")
+    return b"%x:%x;" % (queue.context.int_ptr, queue.device.int_ptr)
+
+
+@lru_cache(16)
+def as_stream(queue: Any) -> Any:
+    return engine_module("opencl").engine_on(queue.context, queue.device).stream(queue)
+
+
+class PyOpenCl(Library):
+    def form(self, array: Any, name: str) -> Form:
+        handles_of(array.queue)  # checks that there is one
         place = array.context, array.queue.device
-        return (self, place, array.shape, array.strides, array.dtype, array.offset % 16), (
-            array.base_data,
-            array.offset,
-        )
+        return form_in_place(self, place, array.shape, array.strides, array.dtype, array.offset, name)
 
     def engine(self, place: Any) -> Engine:
         engine: Engine = engine_module("opencl").engine_on(*place)
         return engine
 
     def stream(self, array: Any, place: Any) -> Any:
-        return self.engine(place).stream(array.queue)
+        return as_stream(array.queue)
 
     def empty(self, desc: TensorDesc, like: Any, stream: Any) -> Any:
         strides = tuple(stride * desc.dtype.itemsize for stride in desc.strides)
         return type(like)(stream, desc.shape, desc.dtype, strides=strides, allocator=like.allocator)
 
     def to_host(self, array: Any) -> np.ndarray:
-        fields, pointer = self.look(array)
-        form = self.form(fields, array, "an array")
+        form = self.form(array, "an array")
         engine, lead = self.engine(form.place), form.desc.lead_bytes
         span = np.empty(form.desc.nbytes, np.uint8)
-        array.finish()
-        engine.copy(span, engine.moved(pointer, -lead), span.nbytes, array.queue)
+        engine.copy(span, (array.base_data, array.offset - lead), span.nbytes, array.queue, [array])
         return np.ndarray(array.shape, array.dtype, span, lead, array.strides)
 
 
-HOST = Library()
-LIBRARIES = {"cupy": CuPy(), "torch": Torch(), "pyopencl": PyOpenCl()}
+HOST, CUPY, TORCH, PYOPENCL = Library(), CuPy(), Torch(), PyOpenCl()
+LIBRARIES = {"cupy": CUPY, "torch": TORCH, "pyopencl": PYOPENCL}
 
 
 @cache
@@ -158,5 +158,9 @@ def device_library(kind: type) -> Library:
     )
 
 
+def library_of(array: Any) -> Library:
+    return device_library(array.__class__) if on_gpu(array) else HOST
+
+
 def to_host(array: Any) -> np.ndarray:
-    return (device_library(array.__class__) if on_gpu(array) else HOST).to_host(array)
+    return library_of(array).to_host(array)

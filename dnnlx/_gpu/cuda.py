@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from ctypes import c_float, c_int32
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from cuda import core
 from cuda.bindings import driver
 from cuda.core.utils import FileStreamProgramCache
 
-from .engine import Engine, Kernels, Launcher, Memory
+from .engine import Call, Engine, Kernels, Launcher, Memory
 from .plan import Plan, Target
 from .source import PACK_THREADS, source
 
@@ -55,7 +56,7 @@ class CudaEngine(Engine):
             cuda=True,
         )
         self.context = checked(driver.cuDevicePrimaryCtxRetain(index))
-        self.kept: dict[int, object] = {}
+        self.kept: dict[int, object] = {}  # for good, since a graph may be replayed at any time
         self.wrapped = lru_cache(64)(core.Stream.from_handle)
 
     def __enter__(self) -> None:
@@ -79,7 +80,10 @@ class CudaEngine(Engine):
             checked(driver.cuKernelSetAttribute(MOST_SHARED_MEMORY, shared, kernel.handle, self.index))
             config = core.LaunchConfig(blocks, None, threads, shared, programmatic_stream_serialization=overlaps)
 
-            def launch(stream: int, arguments: Sequence[Any]) -> None:
+            def launch(call: Call, arguments: list[Any]) -> None:
+                stream = call.stream
+                if stream and driver.cuStreamIsCapturing(stream)[1] != NOT_CAPTURING:
+                    self.kept.update({id(resource): resource for resource in call.cached})
                 core.launch(self.wrapped(stream), config, kernel, *arguments)
 
             return launch
@@ -104,13 +108,12 @@ class CudaEngine(Engine):
             else:
                 driver.cuMemFreeAsync(pointer, stream)
 
-    def moved(self, pointer: int, distance: int) -> int:
-        return pointer + distance
+    def scalar(self, value: float) -> Any:
+        return c_int32(value) if isinstance(value, int) else c_float(value)
 
-    def distance(self, start: int, end: int) -> float:
-        return end - start
-
-    def copy(self, to: int | np.ndarray, source: int | np.ndarray, size: int, stream: int) -> None:
+    def copy(
+        self, to: int | np.ndarray, source: int | np.ndarray, size: int, stream: int, after: Sequence[Any] = ()
+    ) -> None:
         ends = [end.ctypes.data if isinstance(end, np.ndarray) else end for end in (to, source)]
         checked(driver.cuMemcpyAsync(*ends, size, stream))
         if isinstance(to, np.ndarray) or isinstance(source, np.ndarray):
@@ -118,10 +121,6 @@ class CudaEngine(Engine):
 
     def synchronize(self, stream: int) -> None:
         checked(driver.cuStreamSynchronize(stream))
-
-    def keep_for_graph(self, stream: int, resources: Sequence[object]) -> None:
-        if stream and driver.cuStreamIsCapturing(stream)[1] != NOT_CAPTURING:
-            self.kept.update({id(resource): resource for resource in resources})
 
 
 def device_names() -> list[str]:

@@ -1,12 +1,13 @@
 """The interface behind which CUDA and OpenCL are alike."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,12 +15,12 @@ from .plan import Plan, Target
 
 #: Where an array starts: an address under CUDA, a (buffer, offset) pair under OpenCL.
 Pointer = Any
-#: Enqueues a kernel on a stream, with pointers and ctypes scalars as its arguments. Under OpenCL it returns the event.
-Launcher = Callable[[Any, Sequence[Any]], Any]
-
-
 KINDS = ("cuda", "opencl")
 T = TypeVar("T")
+
+
+def moved(pointer: Pointer, distance: int) -> Pointer:
+    return (pointer[0], pointer[1] + distance) if isinstance(pointer, tuple) else pointer + distance
 
 
 class Bounded(OrderedDict[Hashable, T]):
@@ -40,6 +41,19 @@ class Memory:
 
     def __init__(self, pointer: Pointer) -> None:
         self.pointer = pointer
+
+
+class Call(Protocol):
+    """What a launch needs to know beside its arguments."""
+
+    stream: Any
+    arrays: list[Any]  # the caller's that are on the device; under OpenCL they carry events
+    out: Any  # the one among them that is written, or None
+    cached: list[object]  # what the kernel uses from caches, which a CUDA graph would outlive
+
+
+#: Enqueues a kernel, with scalars and the parts of pointers as its arguments.
+Launcher = Callable[[Call, list[Any]], None]
 
 
 class Kernels(NamedTuple):
@@ -72,30 +86,19 @@ class Engine(ABC):
     def allocate(self, size: int, stream: Any = None) -> Memory:
         """Memory for any stream, or more cheaply for work on `stream` alone."""
 
-    @abstractmethod
-    def moved(self, pointer: Pointer, distance: int) -> Pointer:
-        """`pointer` plus so many bytes."""
+    def scalar(self, value: float) -> Any:
+        """An int32 or a float32, as a launcher takes it."""
+        return value
 
     @abstractmethod
-    def distance(self, start: Pointer, end: Pointer) -> float:
-        """In bytes; infinite between different buffers."""
-
-    @abstractmethod
-    def copy(self, to: Pointer | np.ndarray, source: Pointer | np.ndarray, size: int, stream: Any) -> None:
-        """Copies bytes in stream order. If either end is a contiguous host array, it waits for the copy."""
+    def copy(
+        self, to: Pointer | np.ndarray, source: Pointer | np.ndarray, size: int, stream: Any, after: Sequence[Any] = ()
+    ) -> None:
+        """Copies bytes in stream order, and `after` those arrays' events. With a host array, it waits for the copy."""
 
     @abstractmethod
     def synchronize(self, stream: Any) -> None:
         """Waits for the work on a stream."""
-
-    def keep_for_graph(self, stream: Any, resources: Sequence[object]) -> None:  # noqa: B027
-        """If a graph is being captured from `stream`, keeps resources for good: it may be replayed at any time."""
-
-    def await_arrays(self, arrays: Sequence[Any], stream: Any) -> None:  # noqa: B027
-        """Makes `stream` wait for the events that arrays carry, if this engine's do."""
-
-    def mark_written(self, array: Any, event: Any) -> None:  # noqa: B027
-        """Gives an array the event of the kernel that wrote it, if this engine's arrays carry events."""
 
 
 @cache
@@ -105,3 +108,31 @@ def engine_module(kind: str) -> ModuleType:
         return import_module(f".{kind}", __package__)
     except ImportError as error:
         raise ImportError(f"{kind} devices need an extra: pip install 'dnnlx[{kind}]' ({error})") from error
+
+
+def devices() -> dict[str, str]:
+    """The name of each device, or for a kind that has none, the reason."""
+    found: dict[str, str] = {}
+    for kind in KINDS:
+        try:
+            found |= {f"{kind}:{index}": name for index, name in enumerate(engine_module(kind).device_names())}
+        except (ImportError, RuntimeError) as error:
+            found[kind] = str(error)
+    return found
+
+
+def find_engine(device: Any, engines: dict[str, Engine]) -> Engine:
+    """The engine of the arrays that are on a GPU, which `device` must then fit, or else the one that it names."""
+    for engine in engines.values():
+        fits = device is None or str(device) in (engine.name, engine.name.partition(":")[0])
+        if fits and len(set(engines.values())) == 1:
+            return engine
+        places = ", ".join(f"{name} is on {other.name}" for name, other in engines.items())
+        raise ValueError(f"the arrays must share one device and context, which device={device!r} must fit; {places}")
+    if not (named := re.fullmatch(r"(cuda|opencl)(?::(\d+))?", str(device))):
+        raise ValueError(f"device must be 'cuda[:i]' or 'opencl[:i]', or without a stream, 'cpu'; got {device!r}")
+    module, index = engine_module(named[1]), int(named[2] or 0)
+    if index >= (count := len(module.device_names())):
+        raise ValueError(f"device {device!r} is not among the {count} {named[1]} devices; `dnnlx info` lists them")
+    engine = module.engine(index)
+    return engine

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._core.dtypes import BF16, BYTES, F16, S32, U8, DType, is_integer
-from .._core.epilogue import Epilogue, Slot
+from .._core.epilogue import Epilogue
 from .._core.program import Value, read, schedule
 from .problem import Code, Operand, Tensor, c_type, element
 
@@ -41,11 +41,6 @@ HALVES = {F16: "half", BF16: "bfloat"}
 UNIFORM, CHANNEL, POINT = range(3)  # how often a value changes
 
 
-def is_inverted(slot: Slot, epilogue: Epilogue) -> bool:
-    """Whether kernels get a slot's reciprocal. A byte can tell a product with it from a division only at a tie."""
-    return slot.name == "dst_scale" and epilogue.dst.dtype in BYTES
-
-
 def stored(value: str, integer: bool, dtype: DType) -> str:
     """`value` as a result of `dtype`. The kernels saturate bytes themselves, as they pack them."""
     if not is_integer(dtype):
@@ -54,17 +49,15 @@ def stored(value: str, integer: bool, dtype: DType) -> str:
     return value if dtype in (*BYTES, S32) else f"min(max({value}, {np.iinfo(dtype).min}), {np.iinfo(dtype).max})"
 
 
-def shortened(result: Value, reciprocal: int | None) -> Value:
-    """The program with a product for the division by input `reciprocal`, and an fma for each product that is only
-    added. Formulas that need a product's rounding error use the product twice, so they are left alone."""
+def fused(result: Value) -> Value:
+    """The program with an fma for each product that is only added. Formulas that need a product's rounding error use
+    the product twice, so they are left alone."""
     order = schedule([result])
     uses = Counter(arg for value in order for arg in value.args)
     new: dict[Value, Value] = {}
     for value in order:
         op, args = value.op, tuple(new[arg] for arg in value.args)
-        if op == "div" and (args[1].op, args[1].value) == ("input", reciprocal):
-            op = "mul"
-        elif op == "add" and not value.integer:
+        if op == "add" and not value.integer:
             for i in (i for i in (0, 1) if args[i].op == "mul" and uses[value.args[i]] == 1):
                 op, args = "fma", (*args[i].args, args[1 - i])
                 break
@@ -85,9 +78,8 @@ class Translator:
 
     def __init__(self, epilogue: Epilogue, operands: Sequence[Operand]) -> None:
         self.operands, self.dtype = operands, epilogue.dst.dtype
-        reciprocal = next((i for i, slot in enumerate(epilogue.slots, 1) if is_inverted(slot, epilogue)), None)
         result = epilogue.build(read(0, integer=True), first_input=1)
-        self.result = shortened(for_uint8(result) if self.dtype == U8 else result, reciprocal)
+        self.result = fused(for_uint8(result) if self.dtype == U8 else result)
         self.names = {value: f"v{i}" for i, value in enumerate(schedule([self.result])) if value.op != "output"}
         self.level: dict[Value, int] = {}
         for value in self.names:

@@ -1,6 +1,5 @@
 """The OpenCL engine, through PyOpenCL."""
 
-import math
 import threading
 import warnings
 from collections.abc import Sequence
@@ -10,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from pyopencl.array import Array
 
-from .engine import Engine, Kernels, Launcher, Memory
+from .engine import Call, Engine, Kernels, Launcher, Memory
 from .plan import Plan, Target
 from .problem import Tensor
 from .source import PACK_THREADS, source
@@ -65,15 +63,18 @@ class OpenClEngine(Engine):
             types += [None, np.int64] if isinstance(value, Tensor) else [value]
 
         def launcher(name: str, blocks: int, threads: int) -> Launcher:
-            kernel, lock = cl.Kernel(program, name), threading.Lock()
+            kernel, lock, total, local = cl.Kernel(program, name), threading.Lock(), (blocks * threads,), (threads,)
             kernel.set_scalar_arg_dtypes(types)
 
-            def launch(queue: cl.CommandQueue, arguments: Sequence[Any]) -> cl.Event:
-                flat: list[Any] = []
-                for argument in arguments:
-                    flat += argument if type(argument) is tuple else (argument.value,)
+            def launch(call: Call, arguments: list[Any]) -> None:
+                events = []
+                for array in call.arrays:
+                    events += array.events
                 with lock:  # a kernel holds its arguments until it is enqueued
-                    return kernel(queue, (blocks * threads,), (threads,), *flat)
+                    kernel.set_args(*arguments)
+                    event = cl.enqueue_nd_range_kernel(call.stream, kernel, total, local, None, events)
+                if call.out is not None:
+                    call.out.events[:] = [event]  # it follows the others
 
             return launch
 
@@ -84,15 +85,13 @@ class OpenClEngine(Engine):
             raise MemoryError(f"{self.name} allows arrays of {most} bytes, but one needs {size}; use a smaller batch")
         return Memory((cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1)), 0))
 
-    def moved(self, pointer: Pointer, distance: int) -> Pointer:
-        return pointer[0], pointer[1] + distance
-
-    def distance(self, start: Pointer, end: Pointer) -> float:
-        return end[1] - start[1] if start[0] is not None and start[0] == end[0] else math.inf
-
-    def copy(self, to: Pointer | np.ndarray, source: Pointer | np.ndarray, size: int, stream: Any) -> None:
+    def copy(
+        self, to: Pointer | np.ndarray, source: Pointer | np.ndarray, size: int, stream: Any, after: Sequence[Any] = ()
+    ) -> None:
         if not size:
             return
+        if events := [event for array in after for event in array.events]:
+            cl.enqueue_barrier(stream, events)
         if isinstance(to, np.ndarray):
             cl.enqueue_copy(stream, to.ravel("K").view("u1"), source[0], src_offset=source[1])
         elif isinstance(source, np.ndarray):
@@ -102,13 +101,6 @@ class OpenClEngine(Engine):
 
     def synchronize(self, stream: cl.CommandQueue) -> None:
         stream.finish()
-
-    def await_arrays(self, arrays: Sequence[Any], stream: cl.CommandQueue) -> None:
-        if events := [e for a in arrays if isinstance(a, Array) for e in a.events if e.command_queue != stream]:
-            cl.enqueue_barrier(stream, events)
-
-    def mark_written(self, array: Array, event: cl.Event) -> None:
-        array.events[:] = [event]  # it follows the others
 
 
 @cache

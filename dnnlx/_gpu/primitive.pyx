@@ -2,24 +2,28 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from cpython.ref cimport PyObject
+from libc.math cimport INFINITY
+from libc.stdint cimport int32_t, int64_t
+from libcpp.string cimport string
 
-from ctypes import c_float, c_int32
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from .._core.arrays cimport TensorDesc, Weights, on_gpu
+from .._core.arrays cimport TensorDesc, Weights, data_of, key_array, key_int, key_option
 from .._core.values cimport PostOp, Quant
 
 from .._conv.primitives import Conv, ConvBackwardData
-from .._core import epilogue as epilogues
+from .._core import checks, epilogue as epilogues
 from .._core.dtypes import S32
-from .arrays import HOST, Form, device_library
+from .._core.primitive import observers
+from .arrays import CUPY, HOST, TORCH, Form, device_library, handles_of
+from .calls import observed, prepare
 from .choose import choose
 from .describe import describe
-from .engine import Bounded
-from .epilogue import is_inverted
+from .engine import Bounded, moved
 
 cnp.import_array()
 
@@ -27,44 +31,108 @@ cnp.import_array()
 cdef enum:
     X, W, OUT, BIAS_ARRAY
 
+# Among the values of a Quant.
+cdef enum:
+    SOURCE_ZERO = 1
+    WEIGHT_ZERO = 3
+
 cdef int BIAS = epilogues.BIAS, QUANT = epilogues.QUANT, LARGEST_CONSTANT = 32 << 10
+cdef int LARGEST_ZERO_POINT = checks.LARGEST_ZERO_POINT
 
-# Small host arrays on devices. They are found by their contents, so a warm call copies nothing.
-constants = Bounded(512)
+primitives = Bounded(256)
+constants = Bounded(512)  # small host arrays on devices, found by their contents so that a warm call copies nothing
 
 
-cpdef list operand_steps(tuple post_ops):
-    """The post-ops whose operand is an array."""
+def cache_clear():
+    primitives.clear()
+    constants.clear()
+
+
+def call(string key, descriptor, dict options, list arrays, tuple post_ops, Quant quant, device, stream):
+    """`arrays` is [x, w, out, bias]. `key` tells apart descriptors, options and the forms of post-ops and `quant`."""
     cdef PostOp op
-    return [
-        step for step, op in enumerate(post_ops)
-        if op.has_operand and op.values[0] is not None and type(op.values[0]) is not float
-    ]
+    cdef GpuPrimitive primitive
+    cdef list steps = [], pointers
+    for step, op in enumerate(post_ops):
+        if op.has_operand and op.values[0] is not None and type(op.values[0]) is not float:
+            steps.append(step)
+            arrays.append(op.values[0])
+    key_option(key, device if device is None else str(device))
+    pointers = [look(array, key) for array in arrays]
+    if (primitive := primitives.get(<bytes>key)) is None:
+        prepared = prepare(partial(descriptor, quant=quant, **options), arrays, post_ops, steps, device)
+        primitive = primitives.add(<bytes>key, GpuPrimitive(*prepared))
+    stream = primitive.stream(stream, arrays)
+    if observers:
+        run = partial(primitive.run, arrays, pointers, post_ops, quant, stream)
+        return observed(primitive, run, arrays, post_ops, steps, quant, stream)
+    return primitive.run(arrays, pointers, post_ops, quant, stream)
 
 
-def look(list arrays, tuple post_ops):
-    """Appends the post-ops' operands to `arrays`, and returns the fields and the pointer of each, or None."""
-    cdef list fields = [], pointers = []
-    for step in operand_steps(post_ops):
-        arrays.append((<PostOp>post_ops[step]).values[0])
-    for array in arrays:
-        field = pointer = None
-        if array is not None:
-            field, pointer = (device_library(type(array)) if on_gpu(array) else HOST).look(array)
-        fields.append(field)
-        pointers.append(pointer)
-    return tuple(fields), pointers
+cdef object look(array, string& key):
+    """Adds all that decides an array's form to `key`, and returns its pointer; in main memory, the array itself."""
+    if array is None or type(array) is Weights or type(array) is cnp.ndarray:
+        key_array(key, array)
+        return array
+    library = device_library(type(array))
+    if library is TORCH:
+        pointer = start = array.data_ptr()
+        key_device_array(key, c"T", start, array.shape, array.stride(), array.dtype)
+        key_int(key, array.get_device())
+    elif library is CUPY:
+        memory = array.data
+        pointer = start = memory.ptr
+        key_device_array(key, c"C", start, array.shape, array.strides, array.dtype)
+        key_int(key, memory.device_id)
+    else:
+        start = array.offset
+        pointer = array.base_data, start
+        key_device_array(key, c"O", start, array.shape, array.strides, array.dtype)
+        handles = handles_of(array.queue)
+        key.append(<char*>handles)
+    return pointer
+
+
+cdef int key_device_array(string& key, char library, int64_t start, shape, strides, dtype) except -1:
+    cdef Py_ssize_t axis, ndim = len(<tuple>shape)
+    key.push_back(library)
+    key.push_back(start & 15)
+    key.push_back(ndim)
+    for axis in range(ndim):
+        key_int(key, (<tuple>shape)[axis])
+        key_int(key, (<tuple>strides)[axis])
+    if isinstance(dtype, cnp.dtype):
+        key.push_back((<cnp.dtype>dtype).byteorder)
+        return key_int(key, (<cnp.dtype>dtype).type_num)
+    return key_int(key, <size_t><PyObject*>dtype)  # each of PyTorch's exists once
+
+
+cdef double distance(start, end) except? -1:
+    """Between two pointers, in bytes."""
+    if type(start) is not tuple:
+        return <int64_t>end - <int64_t>start
+    (buffer, start), (other, end) = <tuple>start, <tuple>end
+    return <int64_t>end - <int64_t>start if buffer is not None and buffer == other else INFINITY
+
+
+cdef int add(list arguments, value) except -1:
+    """A pointer may be a tuple of arguments."""
+    if type(value) is tuple:
+        arguments.extend(value)
+    else:
+        arguments.append(value)
+    return 0
 
 
 @cython.final
+@cython.no_gc
 cdef class Call:
-    """The memory that one call holds until its launch. Temporary memory is then freed in stream order."""
+    """One call until its launch, as engine.py describes it. Its temporary memory is then freed in stream order."""
 
-    cdef object engine, stream
-    cdef list temporary, cached
-
-    def __cinit__(self, engine, stream):
-        self.engine, self.stream, self.temporary, self.cached = engine, stream, [], []
+    cdef readonly object stream, out
+    cdef readonly list arrays, cached
+    cdef object engine
+    cdef list temporary
 
     cdef object allocate(self, size):
         self.temporary.append(self.engine.allocate(size, self.stream))
@@ -77,55 +145,72 @@ cdef class Call:
 
     cdef object set_aside(self, pointer, TensorDesc desc):
         """A copy of a device array, aligned to 16 bytes."""
-        moved, lead = self.engine.moved, desc.lead_bytes
+        lead = desc.lead_bytes
         copy = moved(self.allocate(desc.nbytes + 16), (lead + 15) // 16 * 16)
-        self.engine.copy(moved(copy, -lead), moved(pointer, -lead), desc.nbytes, self.stream)
+        self.engine.copy(moved(copy, -lead), moved(pointer, -lead), desc.nbytes, self.stream, self.arrays)
         return copy
 
-    cdef object argument(self, value, cnp.dtype dtype):
-        """A number or a host array, as a kernel takes it."""
-        if type(value) is float:
-            return c_int32(int(value)) if dtype.kind == c"i" else c_float(value)
-        key = None
-        if cnp.PyArray_NBYTES(<cnp.ndarray>value) <= LARGEST_CONSTANT:
-            key = self.engine, value.dtype, dtype, cnp.PyArray_ToString(<cnp.ndarray>value, cnp.NPY_CORDER)
+    cdef object enqueue(self, launcher, source, packed, list values):
+        cdef list arguments = []
+        add(arguments, source)
+        add(arguments, packed)
+        arguments.extend(values)
+        launcher(self, arguments)
+
+    cdef object constant(self, cnp.ndarray array, cnp.dtype dtype):
+        """The memory of a small host array, as `dtype`."""
+        key = self.engine, array.descr, dtype, cnp.PyArray_ToString(array, cnp.NPY_CORDER)
         if (memory := constants.get(key)) is None:
-            with np.errstate(all="ignore"):
-                value = value.astype(dtype, order="C", copy=False)
-            if key is None:
-                return self.upload(value)
-            memory = self.engine.allocate(value.nbytes)
-            self.engine.copy(memory.pointer, value, value.nbytes, self.stream)
+            values = converted(array, dtype)
+            memory = self.engine.allocate(values.nbytes)
+            self.engine.copy(memory.pointer, values, values.nbytes, self.stream)
             constants.add(key, memory)
-        self.cached.append(memory)
-        return memory.pointer
+        return memory
+
+
+cdef object converted(array, dtype):
+    with np.errstate(all="ignore"):
+        return array.astype(dtype, order="C", copy=False)
 
 
 @cython.final
 cdef class Source:
-    """Where a call holds the value of one slot of the epilogue."""
+    """Where a call holds the value of one of the kernels' parameters: at a position among the values of a step."""
 
     cdef int step, position
     cdef int array  # its place among the call's arrays if it is on the device, else -1
-    cdef bint inverted
     cdef cnp.dtype dtype
+    cdef tuple latest  # a value that cannot change, its argument and its memory
 
-    def __cinit__(self, slot, array, inverted):
-        self.step, self.position, self.dtype = slot.step, slot.position, slot.dtype
-        self.array, self.inverted = array, inverted
+    def __cinit__(self, step, position, dtype, array=-1):
+        self.step, self.position, self.dtype, self.array = step, position, dtype, array
+        self.latest = None, None, None
 
     cdef object argument(self, Call call, list pointers, tuple post_ops, Quant quant):
         if self.array >= 0:
             return pointers[self.array]
         if self.step == BIAS:
-            return call.argument(pointers[BIAS_ARRAY], self.dtype)
-        value = (quant.values if self.step == QUANT else (<PostOp>post_ops[self.step]).values)[self.position]
-        return call.argument(1 / value if self.inverted else value, self.dtype)
+            value = pointers[BIAS_ARRAY]
+        else:
+            value = (quant.values if self.step == QUANT else (<PostOp>post_ops[self.step]).values)[self.position]
+        known, argument, memory = self.latest
+        if value is not known:
+            if type(value) is float:
+                argument = call.engine.scalar(int(value) if self.dtype == S32 else value)
+            elif value.nbytes > LARGEST_CONSTANT:
+                return call.upload(converted(value, self.dtype))
+            else:
+                memory = call.constant(value, self.dtype)
+                argument = memory.pointer
+            if type(value) is float or self.step == QUANT or self.position:  # the others are the caller's own arrays
+                self.latest = value, argument, memory
+        call.cached.append(memory)
+        return argument
 
 
 @cython.final
 cdef class Variant:
-    """A plan for weights in so many parts; their zero point decides how many."""
+    """A plan's kernels. The values of the zero points decide which plan a call needs."""
 
     cdef object plan, pack, convolve, key  # key: of the packed weights
 
@@ -144,7 +229,7 @@ cdef class GpuPrimitive:
     cdef TensorDesc x, w, y, dst
     cdef dict on_device, variants
     cdef list sources, read
-    cdef bint has_source_zero, has_weight_zero, signed_x, signed_w
+    cdef bint has_source_zero, has_weight_zero
 
     def __init__(self, desc, engine, dict forms, dict places):
         epilogue = desc.epilogue
@@ -161,7 +246,7 @@ cdef class GpuPrimitive:
         for slot in epilogue.slots:
             place = places.get(slot.step) if slot.position == 0 else None
             array = OUT if slot.reach == epilogues.Reach.PREVIOUS else place if place in self.on_device else -1
-            self.sources.append(Source(slot, array, is_inverted(slot, epilogue)))
+            self.sources.append(Source(slot.step, slot.position, slot.dtype, array))
             uploaded = None if slot.shape is None else Form(HOST, None, TensorDesc(slot.shape, slot.dtype))
             operands.append(self.on_device.get(array, uploaded))
         # The arrays that the kernel reads while it writes `out`. An operand laid out like it may be `out` itself.
@@ -170,13 +255,15 @@ cdef class GpuPrimitive:
             if OUT in self.on_device and place not in (W, OUT)
         ]
         self.problem = describe(desc, forms[X], forms[W], y, operands)
-        self.has_source_zero, self.signed_x = self.problem.source_zero is not None, self.x.dtype.kind == c"i"
-        self.has_weight_zero, self.signed_w = self.problem.weight_zero is not None, self.w.dtype.kind == c"i"
+        self.has_source_zero = self.problem.source_zero is not None
+        self.has_weight_zero = self.problem.weight_zero is not None
+        zeros = {SOURCE_ZERO: self.has_source_zero, WEIGHT_ZERO: self.has_weight_zero}
+        self.sources[:0] = [Source(QUANT, position, S32) for position, given in zeros.items() if given]
 
     def __repr__(self):
         return repr(self.desc)
 
-    def stream(self, given, list arrays):
+    cdef object stream(self, given, list arrays):
         """By default, that of the first array on the device."""
         if given is not None:
             return self.engine.stream(given)
@@ -184,19 +271,21 @@ cdef class GpuPrimitive:
             return form.library.stream(arrays[place], form.place)
         return self.engine.default_stream
 
-    def run(self, list arrays, list pointers, tuple post_ops, Quant quant, stream):
-        """The pointer of an array in main memory is the array."""
-        cdef Call call = Call.__new__(Call, self.engine, stream)
+    cpdef run(self, list arrays, list pointers, tuple post_ops, Quant quant, stream):
+        cdef string unused_key
+        cdef Call call = Call.__new__(Call)
+        call.engine, call.stream, call.temporary, call.cached = self.engine, stream, [], []
+        call.arrays = [arrays[place] for place in self.on_device]
         out = arrays[OUT]
         if out is None:
             out = self.library.empty(self.dst, arrays[X], stream)
-            pointers[OUT] = self.library.look(out)[1]
+            pointers[OUT] = look(out, unused_key)
         if not self.dst.size:
             return out
         with self.engine:
-            self.engine.await_arrays(arrays, stream)
             if type(out) is not cnp.ndarray:
-                self.engine.mark_written(out, self.launch(call, pointers, post_ops, quant))
+                call.out = out
+                self.launch(call, pointers, post_ops, quant)
                 return out
             reads_out = self.desc.epilogue.needs_out
             pointers[OUT] = call.upload(self.dst.conform(out, "out")) if reads_out else call.allocate(self.dst.nbytes)
@@ -211,38 +300,39 @@ cdef class GpuPrimitive:
         cdef TensorDesc desc
         cdef Source source
         cdef double gap
-        cdef int64_t below, above
         for place, desc, alike in self.read:
-            gap = <double>self.engine.distance(pointers[place], pointers[OUT]) + desc.lead_bytes - self.y.lead_bytes
+            gap = distance(pointers[place], pointers[OUT]) + desc.lead_bytes - self.y.lead_bytes
             if -self.y.nbytes < gap < desc.nbytes and not (alike and gap == 0):
                 pointers[place] = call.set_aside(pointers[place], desc)
         x = pointers[X] if X in self.on_device else call.upload(self.x.conform(pointers[X], "x"))
 
-        source_zero = quant.values[1] if self.has_source_zero else None
-        weight_zero = quant.values[3] if self.has_weight_zero else None
-        extremes(source_zero, self.signed_x, "src_zero_point")
-        below, above = extremes(weight_zero, self.signed_w, "weight_zero_point")
-        values = [pointers[OUT]] + [call.argument(zero, S32) for zero in (source_zero, weight_zero) if zero is not None]
+        source_zero = quant.values[SOURCE_ZERO] if self.has_source_zero else None
+        weight_zero = quant.values[WEIGHT_ZERO] if self.has_weight_zero else None
+        cdef Variant variant = self.variant(source_zero, weight_zero)
+        cdef list values = []
+        add(values, pointers[OUT])
         for source in self.sources:
-            values.append(source.argument(call, pointers, post_ops, quant))
-
-        cdef Variant variant = self.variant(max((below + 127) // 128, (above + 126) // 127))
+            add(values, source.argument(call, pointers, post_ops, quant))
         if type(pointers[W]) is Weights:
             packed = self.kept(call, variant, pointers[W], source_zero, weight_zero, values)
         else:
             packed = self.pack(call, variant, pointers[W], call.allocate(variant.plan.packed_bytes), values)
         call.cached.append(variant)
-        self.engine.keep_for_graph(call.stream, call.cached)
-        return variant.convolve(call.stream, [x, packed] + values)
+        call.enqueue(variant.convolve, x, packed, values)
 
-    cdef Variant variant(self, parts):
-        if parts not in self.variants:
-            plan = choose(replace(self.problem, parts=parts), self.engine.target)
-            self.variants[parts], self.impl = Variant(plan, self.engine), f"{plan.name}:{self.engine.name}"
-        return <Variant>self.variants[parts]
+    cdef Variant variant(self, source_zero, weight_zero):
+        cdef int64_t below, above
+        below, above = extremes(source_zero, self.x.dtype, "src_zero_point")
+        cdef bint wide_zero = max(below, above) > 255
+        below, above = extremes(weight_zero, self.w.dtype, "weight_zero_point")
+        parts = max((below + 127) // 128, (above + 126) // 127)
+        if (key := (parts, wide_zero)) not in self.variants:
+            plan = choose(replace(self.problem, parts=parts, wide_zero=wide_zero), self.engine.target)
+            self.variants[key], self.impl = Variant(plan, self.engine), f"{plan.name}:{self.engine.name}"
+        return <Variant>self.variants[key]
 
     cdef object pack(self, Call call, Variant variant, w, to, list values):
-        variant.pack(call.stream, [w if W in self.on_device else call.upload(self.w.conform(w, "w")), to] + values)
+        call.enqueue(variant.pack, w if W in self.on_device else call.upload(self.w.conform(w, "w")), to, values)
         return to
 
     cdef object kept(self, Call call, Variant variant, Weights w, source_zero, weight_zero, list values):
@@ -261,13 +351,18 @@ cdef class GpuPrimitive:
         return memory.pointer
 
 
-cdef (int64_t, int64_t) extremes(zero_point, bint is_signed, str name) except *:
+cdef (int64_t, int64_t) extremes(zero_point, cnp.dtype dtype, str name) except *:
     """How far a byte can lie below and above its zero point."""
-    cdef int64_t low = -128 if is_signed else 0, least = 0, most = 0
-    if type(zero_point) is cnp.ndarray:
-        least, most = zero_point.min(), zero_point.max()
-    elif zero_point is not None:
+    cdef int64_t low = -128 if dtype.kind == c"i" else 0, least = 0, most = 0, i
+    cdef int32_t* values
+    if type(zero_point) is float:
         least = most = <int64_t><double>zero_point
-    if least < low or most > low + 255:
-        raise ValueError(f"on a GPU, {name} must lie in the range of {'' if is_signed else 'u'}int8, got {zero_point}")
+    elif zero_point is not None:
+        values = <int32_t*>data_of(zero_point)
+        least = most = values[0]
+        for i in range(cnp.PyArray_SIZE(<cnp.ndarray>zero_point)):
+            least, most = min(least, values[i]), max(most, values[i])
+    if max(-least, most) > LARGEST_ZERO_POINT:
+        found = most if most > LARGEST_ZERO_POINT else least
+        raise ValueError(f"{name} must be from -{LARGEST_ZERO_POINT} to {LARGEST_ZERO_POINT}, got {found}")
     return most - low, low + 255 - least

@@ -23,9 +23,11 @@ def any_plan(rng, problem, target):
     """Pretending to have few multiprocessors makes the blocks of small problems walk through several tiles."""
     plans = candidates(problem, replace(target, units=pick(rng, 1, 2, target.units)))
     if not target.capability:  # a CPU's driver takes long to compile large tiles
-        plans = [p for p in plans if p.pieces * p.bn <= 32 and (p.kernel != "depthwise" or np.prod(p.tile) <= 4)]
-    unit = pick(rng, *sorted({plan.unit for plan in plans}))
-    return pick(rng, *(plan for plan in plans if plan.unit == unit))
+        plans = [p for p in plans if p.pieces * p.bn <= 32 and (p.kernel != "depthwise" or p.registers < 80)]
+    for trait in (lambda p: p.unit, lambda p: p.in_strips, lambda p: p.images > 1, lambda p: p.x_points * p.y_points):
+        chosen = pick(rng, *sorted(set(map(trait, plans))))
+        plans = [plan for plan in plans if trait(plan) == chosen]
+    return pick(rng, *plans)
 
 
 def channels(rng, kernel):
@@ -47,6 +49,10 @@ def geometry(rng):
     padding = [tuple(rng.integers(0, k + 1, 2).tolist()) for k in taps]
     extra = rng.integers(1, (200, 18, 6)[rank - 1], rank)
     size = [int(max((k - 1) * d - sum(p), 0) + e) for k, d, p, e in zip(taps, dilation, padding, extra, strict=True)]
+    if rng.random() < 0.4:  # rows that loads and stores can take several points of
+        size[-1] += -size[-1] % (4 * stride[-1])
+        reach = (taps[-1] - 1) * dilation[-1]
+        padding[-1] = reach // 2, reach - reach // 2
     return size, taps, {"stride": stride, "dilation": dilation, "padding": padding}
 
 
@@ -54,7 +60,8 @@ def epilogue(rng, shape, src_channels, dst_channels, x, w, terms):
     """Keyword arguments: half of the time only zero points, which leave the sums in int32."""
 
     def zero_point(count, dtype):
-        return pick(rng, None, int(full_range(rng, (), dtype)), full_range(rng, count, dtype))
+        values = full_range(rng, count, dtype).astype(int) + pick(rng, 0, 0, 0, 0, 0, -300, 300)
+        return pick(rng, None, values[0], values)
 
     zeros = {"src_zero_point": zero_point(src_channels, x.dtype)}
     zeros["weight_zero_point"] = pick(rng, None, None, zero_point(dst_channels, w.dtype))
@@ -86,7 +93,7 @@ def random_call(rng, kernel):
     """A function that makes one call, given `device`."""
     (groups, ic, oc), (size, taps, options) = channels(rng, kernel), geometry(rng)
     axes, n, backward = "dhw"[-len(size) :], pick(rng, 1, 2, 5), rng.random() < 0.4
-    layout = pick(rng, *[f"n{axes}c"] * 4, f"nc{axes}", f"nc{axes}", f"nc{axes}8c", f"nc{axes}16c")
+    layout = pick(rng, *[f"n{axes}c", f"nc{axes}"] * 4, f"nc{axes}8c", f"nc{axes}16c")
     options |= {"groups": groups, "layout": layout}
     w_shape = (groups * ic, oc, *taps) if backward else (groups * oc, ic, *taps)
     x_shape = dnnlx._core.layout.named_layout(layout).shape(n, groups * w_shape[1], tuple(size))

@@ -3,6 +3,7 @@
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from helpers import assert_same, full_range, run_python
 import dnnlx
 from dnnlx import Quant, post, reference
 from dnnlx.__main__ import main
-from dnnlx._gpu import calls, engine, primitive, source, to_host
+from dnnlx._gpu import engine, primitive, source, to_host
+
+from .libraries import LIBRARIES, need
 
 rng = np.random.default_rng(0)
 X, W = full_range(rng, (2, 6, 5, 16), "u1"), full_range(rng, (16, 16, 3, 3), "i1")
@@ -97,7 +100,7 @@ def test_caches_are_bounded_and_cleared(device):
     assert len(primitive.constants) == primitive.constants.most
     dnnlx.cache_clear()
     assert not primitive.constants
-    assert not calls.primitives
+    assert not primitive.primitives
 
 
 @pytest.mark.parametrize(
@@ -106,8 +109,8 @@ def test_caches_are_bounded_and_cleared(device):
         ({"x": X.astype("f4")}, TypeError, "must be uint8 or int8, got float32"),
         ({"w": W[:, :3]}, ValueError, "must have 3 channels"),
         ({"algorithm": "winograd"}, ValueError, "algorithm must be"),
-        ({"quant": Quant(src_zero_point=-1)}, ValueError, "src_zero_point must lie in the range of uint8"),
-        ({"quant": Quant(weight_zero_point=[128] * 16)}, ValueError, "weight_zero_point must lie in the range of int8"),
+        ({"quant": Quant(src_zero_point=-32513)}, ValueError, "src_zero_point must be from -32512 to 32512"),
+        ({"quant": Quant(weight_zero_point=[32513] * 16)}, ValueError, "weight_zero_point must be from -32512 to"),
         ({"post_ops": post.sum(), "out": None}, ValueError, "out must be given"),
         ({"stream": "fast"}, TypeError, "stream must be"),
         ({"device": "tpu"}, ValueError, "device must be 'cuda[:i]' or 'opencl[:i]'"),
@@ -190,6 +193,30 @@ def test_work_goes_to_the_given_stream(library):
     y = dnnlx.conv(x, library.put(W), **SAME, stream=stream)
     library.wait(stream)
     assert_same(to_host(y), reference.conv(X, W, **SAME))
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_call_waits_for_the_events_of_its_arrays(overlaps):
+    need("opencl")
+    library = LIBRARIES["pyopencl"](cl := pytest.importorskip("pyopencl"))
+    x, weights, other = library.put(np.zeros_like(X)), dnnlx.Weights(W), library.new_stream()
+    conv = partial(dnnlx.conv, x, weights, **SAME, quant=Quant(1e-3), out=x if overlaps else library.put(X))
+    conv().finish()
+    gate = cl.UserEvent(library.context)
+    x.add_event(cl.enqueue_copy(other, x.data, library.put(X).data, wait_for=[gate]))
+    other.flush()
+    y = conv()
+    library.queue.flush()
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    assert_same(to_host(y), dnnlx.conv(X, W, **SAME, quant=Quant(1e-3), dtype="u1", device="opencl"))
+
+
+def test_arrays_that_differ_only_in_type_or_alignment_get_their_own_kernels(library):
+    flat, weights = full_range(rng, 2 * X.size, "u1"), dnnlx.Weights(W)
+    for start, dtype in ((0, "u1"), (1, "u1"), (0, "i1")):
+        x = library.put(flat.view(dtype))[start : start + X.size].reshape(X.shape)
+        expected = reference.conv(flat.view(dtype)[start : start + X.size].reshape(X.shape), W, **SAME)
+        assert_same(to_host(dnnlx.conv(x, weights, **SAME)), expected)
 
 
 def test_gpu_arrays_are_refused_elsewhere(library):

@@ -1,6 +1,7 @@
 """The kernels against the reference, under any plan. DNNLX_GPU_CASES sets the number of cases for each kernel."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -16,6 +17,7 @@ from dnnlx._gpu.choose import candidates
 from dnnlx._gpu.describe import describe
 from dnnlx._gpu.plan import Target
 from dnnlx._gpu.problem import Axis
+from dnnlx._gpu.strip import Strip
 
 from .cases import KERNELS, any_plan, random_call
 
@@ -50,6 +52,78 @@ def test_a_dilated_depthwise_gradient_on_the_largest_tile(device, taps, stride, 
     monkeypatch.setattr(primitive, "choose", lambda *problem: candidates(*problem)[-1])
     with dnnlx.verify():
         dnnlx.conv_transpose(x, w, stride=stride, dilation=dilation, groups=4, layout="nwc", device=device)
+
+
+@pytest.mark.parametrize(
+    ("size", "taps", "stride", "padding", "skips"),
+    [
+        ((2, 3, 40), 3, 1, 1, True),  # long rows
+        ((3, 8, 6), 3, 1, 1, True),  # large planes
+        ((2, 2, 2), 3, 1, 2, False),  # more outputs than inputs, so that the first tap moves back
+        ((5, 5, 6), 1, 3, 0, False),
+    ],
+)
+def test_strips_of_channels_first_input(device, size, taps, stride, padding, skips, monkeypatch):
+    def in_strips(problem, target):
+        plans = candidates(problem, replace(target, units=1))
+        plan = min((p for p in plans if p.in_strips), key=lambda p: (p.bm, p.bn, p.threads))
+        assert plan.x_points > 1
+        assert not skips or plan.strip.slab < size[1] * size[2] or plan.strip.line < size[2]
+        return plan
+
+    rng = np.random.default_rng(0)
+    x, w = full_range(rng, (3, 32, *size), "u1"), full_range(rng, (8, 32, *[taps] * 3), "i1")
+    monkeypatch.setattr(primitive, "choose", in_strips)
+    with dnnlx.verify():
+        dnnlx.conv(x, w, stride=stride, padding=padding, quant=dnnlx.Quant(src_zero_point=9), device=device)
+
+
+def test_strips_of_channels_last_input(device, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, w = full_range(rng, (3, 9, 7, 48), "u1"), full_range(rng, (8, 24, 3, 3), "i1")
+    quant = dnnlx.Quant(src_zero_point=np.arange(48))
+    monkeypatch.setattr(primitive, "choose", lambda *problem: next(p for p in candidates(*problem) if p.in_strips))
+    with dnnlx.verify():
+        dnnlx.conv(x, w, padding=1, groups=2, layout="nhwc", quant=quant, device=device)
+
+
+def test_a_strip_holds_every_point_that_its_tile_reads():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        makers = rng.choice([Axis.forward, Axis.transposed], 3)
+        axes = [
+            make(*rng.integers(1, (most, most, 4, 3, 3, 3)).tolist())
+            for make, most in zip(makers, (4, 9, 60), strict=True)
+        ]
+        sizes, together = [axis.size for axis in axes], np.gcd(4, axes[2].size)
+        strip, grid = Strip.under(16, axes, together), np.indices((3, *(axis.grid for axis in axes))).reshape(4, -1)
+        first = grid[0]
+        for axis, index in zip(axes, grid[1:], strict=True):
+            first = first * axis.size + index * axis.stride + axis.origin
+        start = (first[np.arange(first.size) // 16 * 16] - strip.lead) // together * together
+        for d, h, w in product(*((0, axis.span - 1) for axis in axes)):
+            i = first - start + d * strip.slab + h * strip.line + w
+            assert 0 <= i.min() <= i.max() < strip.length
+            skipped = i // strip.slab * (sizes[1] * sizes[2] - strip.slab)
+            skipped += i % strip.slab // strip.line * (sizes[2] - strip.line)
+            assert np.array_equal(start + i + skipped, first + (d * sizes[1] + h) * sizes[2] + w)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (6, 6)])
+def test_small_images_are_blocked_along_the_batch(device, channels, groups, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, w = full_range(rng, (7, channels, 2, 2), "u1"), full_range(rng, (6, channels // groups, 3, 3), "i1")
+    monkeypatch.setattr(primitive, "choose", lambda *problem: next(p for p in candidates(*problem) if p.images > 1))
+    assert_same(dnnlx.conv(x, w, padding=1, groups=groups, device=device), dnnlx.conv(x, w, padding=1, groups=groups))
+
+
+@pytest.mark.parametrize(("channels", "groups", "weight_zero"), [(3, 1, 700), (6, 6, -32512), (10, 2, -300)])
+def test_zero_points_reach_as_far_as_on_the_cpu(device, channels, groups, weight_zero):
+    rng = np.random.default_rng(0)
+    x, w = full_range(rng, (2, channels, 7), "u1"), full_range(rng, (6, channels // groups, 3), "i1")
+    quant = dnnlx.Quant(src_zero_point=np.linspace(-32512, 32512, channels).round(), weight_zero_point=weight_zero)
+    conv = partial(dnnlx.conv, x, w, padding=2, groups=groups, quant=quant)
+    assert_same(conv(device=device), conv())
 
 
 UNARY = ("abs", "square", "sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "elu", "gelu", "silu", "mish")
@@ -104,12 +178,14 @@ def test_nvrtc_compiles_every_kernel(capability, ic, groups):
         pytest.importorskip("cuda.core")
     from dnnlx._gpu.cuda import compile_plan
 
-    x, w = dnnlx.TensorDesc((8, 20, 20, ic), "u1"), dnnlx.TensorDesc((64, ic // groups, 3, 3), "i1")
+    layout, shape = ("nchw", (8, ic, 20, 20)) if capability in (80, 120) else ("nhwc", (8, 20, 20, ic))
+    x, w = dnnlx.TensorDesc(shape, "u1"), dnnlx.TensorDesc((64, ic // groups, 3, 3), "i1")
     quant, ops = dnnlx.Quant(0.5, 3, dst_scale=2), [post.gelu(), post.clip(0, 6)]
-    desc = dnnlx.ConvDesc(x, w, padding=1, groups=groups, layout="nhwc", quant=quant, post_ops=ops, dtype="i1")
+    desc = dnnlx.ConvDesc(x, w, padding=1, groups=groups, layout=layout, quant=quant, post_ops=ops, dtype="i1")
     forms = (Form(HOST, None, tensor) for tensor in (x, w, desc.epilogue.dst))
     target = Target(100, 64 << 10, 1024, capability, cuda=True)
-    plans = {plan.unit: plan for plan in candidates(describe(desc, *forms, [None] * len(desc.epilogue.slots)), target)}
-    assert set(plans) == ({"dot"} if groups > 1 else set(target.multipliers))
+    problem = describe(desc, *forms, [None] * len(desc.epilogue.slots))
+    plans = {(plan.unit, plan.in_strips): plan for plan in candidates(problem, target)}
+    assert {unit for unit, _ in plans} == ({"dot"} if groups > 1 else set(target.multipliers))
     for plan in plans.values():
         assert compile_plan(plan).code.startswith(b"\x7fELF")
