@@ -1,8 +1,8 @@
 """Times dnnlx's GPU engines beside cuDNN on one NVIDIA card, and prints Markdown tables of microseconds.
 
-    python asv_bench/compare_cudnn.py [cuda] [opencl]
+    python asv_bench/compare_cudnn.py [cuda] [channels-first] [opencl] [host]
 
-Needs PyTorch, nvidia-cudnn-frontend and dnnlx's two extras. All tensors are channels-last and hold random data.
+Needs PyTorch, CuPy, nvidia-cudnn-frontend and dnnlx's two extras. Tensors hold random data, channels-last as a rule.
 dnnlx and cuDNN's int8 path apply a scale and a bias for each channel and a ReLU, and store int8; cuDNN's float16 path
 only convolves. Before it is timed, each result of dnnlx is checked against PyTorch in float64.
 """
@@ -16,9 +16,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
 import torch
 
 import dnnlx
+from dnnlx._gpu import to_host
 
 LAUNCHES, PLANS_TRIED = 20, 4
 BYTES_PER_US = 3e6  # a copy on an H100
@@ -31,6 +35,7 @@ class Layer(NamedTuple):
     kernel: int
     stride: int = 1
     groups: int = 1
+    order: torch.memory_format = torch.channels_last
 
     def __str__(self) -> str:
         window = f"{self.kernel}x{self.kernel}" + f"/{self.stride}" * (self.stride > 1)
@@ -42,7 +47,7 @@ class Layer(NamedTuple):
         x, y = (batch, self.ic, self.side, self.side), (batch, self.oc, out, out)
         w = self.oc, self.ic // self.groups, self.kernel, self.kernel
         random = (torch.randint(-9, 10, shape, device="cuda") for shape in (x, w, y))
-        return [values.to(dtype, memory_format=torch.channels_last) for values in random]
+        return [values.to(dtype, memory_format=self.order) for values in random]
 
     @property
     def geometry(self) -> dict[str, int]:
@@ -148,11 +153,7 @@ def checked_call(
     else:
         sums = torch.nn.functional.conv2d(x.double(), w.double(), **layer.geometry)
     got = call()
-    got = (
-        got
-        if isinstance(got, torch.Tensor)
-        else torch.from_numpy(got.transpose((0, 2, 3, 1)).get()).cuda().permute(0, 3, 1, 2)
-    )
+    got = got if isinstance(got, torch.Tensor) else torch.from_numpy(to_host(got)).cuda()
     if (got - (sums * scale[:, None, None] + bias[:, None, None]).clamp(0, 127)).abs().max() > 0.501:
         raise AssertionError(f"dnnlx is wrong on {layer}")
     return call
@@ -163,9 +164,9 @@ def row(*cells: object) -> None:
     print("| " + " | ".join(shown) + " |", flush=True)
 
 
-def head(title: str, *columns: str) -> None:
+def head(title: str, *columns: str, first: str = "Layer") -> None:
     print(f"\n{title}\n")
-    row("Layer", *columns)
+    row(first, *columns)
     row("---", *["---:"] * len(columns))
 
 
@@ -180,53 +181,84 @@ def compare_cuda() -> None:
             ratios.append(min(peers) / ours)
             row(layer, *peers, ours, f"{ratios[-1]:.2f}")
         print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
-    time_host("PyTorch", checked_call(LAYERS[2], 1, False), torch.cuda.synchronize)
+
+
+def compare_channels_first() -> None:
+    for backward in (False, True):
+        title = f"Channels-first, {'data gradient' if backward else 'forward'}, batch 128"
+        head(title, "cuDNN float16", "dnnlx", "Ratio", "Time over channels-last")
+        for layer in LAYERS:
+            first = layer._replace(order=torch.contiguous_format)
+            peer, ours = cudnn_float16(first, 128, backward), replayed(checked_call(first, 128, backward))
+            row(layer, peer, ours, f"{peer / ours:.2f}", f"{ours / replayed(checked_call(layer, 128, backward)):.2f}")
+
+
+def opencl_queue(properties: int = 0) -> Any:
+    card = next(d for platform in cl.get_platforms() for d in platform.get_devices() if "NVIDIA" in d.vendor)
+    return cl.CommandQueue(cl.Context([card]), properties=properties)
+
+
+def to_opencl(queue: Any, t: torch.Tensor) -> Any:
+    order = np.argsort(t.stride())[::-1].tolist()
+    return pyopencl.array.to_device(queue, t.permute(order).cpu().numpy()).transpose(np.argsort(order).tolist())
 
 
 def compare_opencl() -> None:
     """Against the card's limits: dp4a, 64 of them a cycle on each multiprocessor, and for depthwise, memory."""
-    import pyopencl as cl
-    import pyopencl.array
+    queue = opencl_queue(cl.command_queue_properties.PROFILING_ENABLE)
+    products_per_us = 4 * 64 * queue.device.max_compute_units * queue.device.max_clock_frequency
 
-    card = next(d for platform in cl.get_platforms() for d in platform.get_devices() if "NVIDIA" in d.vendor)
-    queue = cl.CommandQueue(cl.Context([card]), properties=cl.command_queue_properties.PROFILING_ENABLE)
-    products_per_us = 4 * 64 * card.max_compute_units * card.max_clock_frequency
+    def by_events(layer: Layer) -> float:
+        call = checked_call(layer, 128, False, partial(to_opencl, queue))
+        events = [call().events[0] for _ in range(LAUNCHES)]
+        queue.finish()
+        return float(statistics.median(event.profile.end - event.profile.start for event in events)) / 1e3
 
-    def move(t: torch.Tensor) -> Any:
-        if t.ndim == 1:
-            return pyopencl.array.to_device(queue, t.cpu().numpy())
-        return pyopencl.array.to_device(queue, t.permute(0, 2, 3, 1).cpu().numpy()).transpose((0, 3, 1, 2))
-
-    def once(call: Callable[[], Any]) -> float:
-        (event,) = call().events
-        event.wait()
-        return float(event.profile.end - event.profile.start) / 1e3
-
-    head("OpenCL, forward, batch 128, by the queue's events", "dnnlx", "Limit", "Share of the limit's speed")
+    head("OpenCL, forward, batch 128", "dnnlx", "Limit", "Share of the limit's speed", "Channels-first")
     for layer in LAYERS:
-        call = checked_call(layer, 128, False, move)
         x, w, y = (t.numel() for t in layer.tensors(128, torch.int8))
-        ours = statistics.median(once(call) for _ in range(LAUNCHES))
+        ours = by_events(layer)
         limit = (x + y) / BYTES_PER_US if layer.groups > 1 else y * w / layer.oc / products_per_us
-        row(layer, ours, limit, f"{limit / ours:.2f}")
-    queue = cl.CommandQueue(queue.context)  # profiling takes host time
-    time_host("PyOpenCL", checked_call(LAYERS[2], 1, False, move), queue.finish)
+        row(layer, ours, limit, f"{limit / ours:.2f}", by_events(layer._replace(order=torch.contiguous_format)))
 
 
-def time_host(library: str, call: Callable[[], object], finish: Callable[[], object]) -> None:
+def on_host(call: Callable[[], object], finish: Callable[[], object]) -> float:
     times = []
-    for _ in range(21):
+    for _ in range(41):
         finish()
         start = time.perf_counter()
         for _ in range(200):
             call()
         times.append((time.perf_counter() - start) * 1e6 / 200)
-    print(f"\nA warm call with {library}'s arrays takes {statistics.median(times):.1f} µs on the host")
+    return statistics.median(times)
+
+
+def compare_host() -> None:
+    """Warm calls, beside the library's own launch of an empty kernel with no arguments."""
+    import cupy
+
+    queue = opencl_queue()
+    in_cuda = partial(cupy.RawKernel('extern "C" __global__ void empty() {}', "empty"), (1,), (1,), ())
+    kernel = cl.Kernel(cl.Program(queue.context, "__kernel void empty() {}").build(), "empty")
+    in_opencl = partial(cl.enqueue_nd_range_kernel, queue, kernel, (1,), (1,))
+    head("Time on the host", "Forward", "Data gradient", "Empty kernel", first="Arrays")
+    for name, move, empty, finish in (
+        ("PyTorch", lambda t: t, in_cuda, torch.cuda.synchronize),
+        ("CuPy", cupy.from_dlpack, in_cuda, torch.cuda.synchronize),
+        ("PyOpenCL", partial(to_opencl, queue), in_opencl, queue.finish),
+    ):
+        calls = [checked_call(LAYERS[2], 1, backward, move) for backward in (False, True)]
+        row(name, *(on_host(call, finish) for call in (*calls, empty)))
 
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
     print(torch.cuda.get_device_name(), "with cuDNN", torch.backends.cudnn.version())
-    parts = {"cuda": compare_cuda, "opencl": compare_opencl}
+    parts = {
+        "cuda": compare_cuda,
+        "channels-first": compare_channels_first,
+        "opencl": compare_opencl,
+        "host": compare_host,
+    }
     for part in sys.argv[1:] or parts:
         parts[part]()
