@@ -7,9 +7,9 @@ from ..moves cimport Box
 
 
 cdef struct Ahead:
-    # What is left to fetch of the next box's x or dy.
+    # What is left to fetch of the next box's x or dy: runs of `length` bytes, the first of them from `done` on.
     const char* start
-    int64_t left
+    int64_t runs, length, stride, done
 
 
 cdef struct Work:
@@ -65,12 +65,14 @@ cdef inline Output adding_to(char* const* sums, int64_t offset) noexcept nogil:
 
 
 cdef inline const char* prefetch_for(Core core, const Work* work, int64_t steps) noexcept nogil:
-    cdef Ahead* ahead = work.ahead + (work.ahead[1].left > work.ahead[0].left)
-    if ahead.left <= 0:
+    cdef Ahead* ahead = work.ahead + (work.ahead[0].runs == 0)
+    cdef const char* first = ahead.start + ahead.done
+    if ahead.runs == 0:
         return work.scratch
-    ahead.start += steps * core.fetched
-    ahead.left -= steps * core.fetched
-    return ahead.start - steps * core.fetched
+    ahead.done += steps * core.fetched
+    if ahead.done >= ahead.length:
+        ahead.start, ahead.runs, ahead.done = ahead.start + ahead.stride, ahead.runs - 1, 0
+    return first
 
 
 cdef inline int64_t panels_of(Core core, const Work* work) noexcept nogil:

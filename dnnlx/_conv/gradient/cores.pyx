@@ -30,6 +30,8 @@ cdef class Core:
         sums = plan.sums
         self.size, self.panel, self.fetched = sums.dtype.itemsize, sums.panel, fetched
         self.tap_size, self.panel_size = plan.part.ic * sums.panel, sums.taps * plan.part.ic * sums.panel
+        if plan.stores:
+            self.panel_size = sums.panel
         self.add_row = kernels.make(kernels.ReorderSpec(sums.dtype, 1, 1, sums.adding()))
         self.reserve(plan.part.panels * sums.panel * self.size)
 

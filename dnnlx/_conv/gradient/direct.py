@@ -19,7 +19,7 @@ from .cores import DirectCore, PairedCore, Pairer
 from .reading import Reader, dy_problem
 from .split import Part, Plan, Sums
 
-LONGEST_SUM = 1024  # steps in one accumulator
+SHORTEST_SUM, LONGEST_SUM = 96, 1024  # pixels in one accumulator
 WIDEST_EDGE = 4  # pixels of padding that folded taps skip, one call for each
 STRIDED_LINE = 3.2  # cycles for a cache line of dy from L2, if a panel takes only a piece of each pixel
 
@@ -52,6 +52,8 @@ class Method:
         if folds:
             readable = src.channels_last and p.groups == 1 and max(p.overhang(p.phases[0], 2)) <= WIDEST_EDGE
         usable = readable and src.dtype == self.dot.a_dtype
+        if src.channels_last and src.strides[2] * src.dtype.itemsize % 4096 == 0:
+            usable = False  # all pixels would share one set of L1
         planar = is_x and not folds and not src.channels_last and not src.blocked
         return Reader(self.r, p, None if usable else self.dot.a_dtype, planar, True)
 
@@ -93,12 +95,14 @@ class Method:
         apart = [side.base.steps[3] * side.p.src.dtype.itemsize for side in self.readers if side.dtype is None]
         crowding = 1 if self.paired else max((math.gcd(step or 1, 1 << 16) for step in apart), default=1)
         longest = min(LONGEST_SUM, r.machine.l2_bytes * 3 // 4 // crowding)
+        in_place = len(apart) == 2 and not self.paired
         for part in split.parts(sums, r.lanes, 32, 512):
             part = part._replace(groups=1) if self.folds else part
             x_channels, dy_channels = part.channels(sums)
             pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * dot.a_dtype.itemsize
             shared_out = ceil_div(p.pixels * part.count(sums), 8) + 128
-            box = r.fit(max(min(r.machine.l2_bytes // 4 // pixel_bytes, longest, shared_out), 1))
+            cached = max(r.machine.l2_bytes * 3 // 10 // pixel_bytes, SHORTEST_SUM if in_place else 1)
+            box = r.fit(max(min(cached, longest, shared_out), 1))
             if not self.paired or self._pairs_fit(box, x_channels):
                 yield self.plan(sums, part, box)
 
@@ -135,12 +139,13 @@ class Method:
         r, sums, part, size = self.r, plan.sums, plan.part, plan.sums.dtype.itemsize
         m = part.ic * self.run_length
         tall = min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m)
-        ahead = sum(map(Reader.ahead, self.readers, (plan.box, plan.box), part.channels(sums)))
         calls, tiles = part.groups * part.panels * sums.taps / self.run_length, ceil_div(m, tall)
+        ahead = sum(side.ahead(plan.box, c, calls) for side, c in zip(self.readers, part.channels(sums), strict=True))
         lines = reading.prefetch_lines(ahead, calls * tiles * steps)
         a_strides, b_stride = (size if self.folds else x.image.c_stride * size, x.steps[3] * size), dy.steps[3] * size
+        store = plain_store(sums.dtype, sums.dtype, sums.oc) if plan.stores else sums.adding()
         multiply = BrgemmSpec(
-            self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, sums.adding(), dy.staged, offsets=True
+            self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, store, dy.staged, offsets=True
         )._replace(prefetch_lines=lines)
         wide, store = r.lanes * (r.machine.registers // 4), plain_store(sums.dtype, sums.dtype, 0)
         total = BrgemmSpec(self.dot, 1, 0, 0, 1, wide, 0, 0, b_stride, wide * size, store, offsets=True)

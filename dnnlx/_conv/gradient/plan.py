@@ -10,26 +10,25 @@ from ..request import Request
 from . import depthwise, direct, split, winograd
 from .split import Plan
 
-FEW_PIXELS = 64  # that cost less than transposing their sums
 SECOND_PASS = 8000  # cycles to begin the pass for the bias
 
 
 def _swapped(r: Request) -> list[Plan]:
-    """At stride 1, x and dy can change places if the taps are reversed. Then the input channels fill the lanes.
+    """At stride 1, x and dy can change places if the taps are reversed.
 
-    dbias needs a pass of its own.
+    Then the input channels fill the lanes, and 1x1 sums lie as dw does. dbias needs a pass of its own.
     """
     p, phase = r.problem, r.problem.phases[0]
     z, y, x = (reach - 1 - before for reach, before in zip(staging.in_place(p).reach, phase.before, strict=True))
     fills_lanes = p.oc * round_up(p.ic, r.lanes) < 0.9 * p.ic * round_up(p.oc, r.lanes)
+    may_store = p.taps == 1 and p.pixels <= direct.LONGEST_SUM
     possible = p.groups == 1 < p.ic and p.stride == (1, 1, 1) and min(z, y, x) >= 0
-    if not possible or (r.sums == F64) > (p.dst.dtype == F64) or not (fills_lanes or p.pixels * p.taps <= FEW_PIXELS):
+    if not possible or (r.sums == F64) > (p.dst.dtype == F64) or not (fills_lanes or may_store):
         return []
     q = p._replace(src=p.dst, dst=p.src, phases=(Phase((0, 0, 0), p.src.size, phase.kernel, (z, y, x), phase.taps),))
     bias = SECOND_PASS + 3 * p.pixels * round_up(p.oc, r.lanes) / r.lanes
-    saved = (p.taps == 1) * 3 * p.ic * p.oc / r.lanes  # the sums then lie as dw does
     plans = direct.candidates(r._replace(problem=q))
-    return [replace(plan, swapped=True, cycles=plan.cycles + bias - saved) for plan in plans]
+    return [replace(plan, swapped=True, cycles=plan.cycles + bias) for plan in plans]
 
 
 def choose(r: Request, algorithm: str) -> Plan:

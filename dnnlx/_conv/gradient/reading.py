@@ -59,10 +59,11 @@ class Reader:
             run *= counts[axis] if strides[axis] == run else 1
         return run * src.dtype.itemsize
 
-    def ahead(self, box: Box, channels: int) -> int:
-        """The box's bytes, if they lie in one run and so can be fetched while the one before is multiplied."""
+    def ahead(self, box: Box, channels: int, calls: float) -> int:
+        """The box's bytes, if they can be fetched while the one before is multiplied. A call fetches a single run."""
         nbytes = self.nbytes(box, channels)
-        return nbytes if 1.5 * self.run(box, channels) >= nbytes else 0
+        runs = channels if self.p.src.c_stride > 1 and channels <= calls else 1
+        return nbytes if 1.5 * runs * self.run(box, channels) >= nbytes else 0
 
     def cycles(self, box: Box, channels: int, prefetches: bool = False) -> float:
         """To bring one box within reach of a core. Short runs defeat the CPU's own prefetcher."""

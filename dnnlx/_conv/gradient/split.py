@@ -21,8 +21,8 @@ SLICES_BYTES = 32 << 20  # for all copies of the sums, unless one is larger
 # A plan must not depend on the number of threads, so it is judged on a blend of what the machine can run.
 CROWDS = Counter(min(threads, os.cpu_count() or 1) for threads in (2, 2, 2, 2, 4, 4, 4, 16, 16, 64))
 JITTER = 0.04  # of the last task, for which the other threads wait
-# Cycles for a vector of sums: to clear and store it, and for each slice that passes through memory.
-FINISH, SHARED = 5, 7
+# Cycles for a vector of sums: to clear and store it, more if dw outgrows L2, and for each slice that threads share.
+FINISH, FAR_FINISH, SHARED = 7, 8, 14
 SECOND_JOB = 4000  # cycles of one thread
 
 
@@ -116,9 +116,15 @@ class Plan:
         return self.part.count(self.sums) * self.part.nbytes(self.sums)
 
     @property
+    def stores(self) -> bool:
+        """Whether the core's products are dw itself: they are in its order and type, and one box is all."""
+        r = self.request
+        return self.swapped and self.sums.taps == r.boxes(self.box) == 1 and r.epilogue.dst.dtype == r.sums
+
+    @property
     def keeps_sums(self) -> bool:
         """Whether a task's sums are final, and fit its cache until it has stored them."""
-        return self.slices == 1 and self.part.nbytes(self.sums) <= self.request.machine.l2_bytes
+        return self.stores or (self.slices == 1 and self.part.nbytes(self.sums) <= self.request.machine.l2_bytes)
 
 
 def halvings(total: int, unit: int, least: int, most: int) -> list[int]:
@@ -151,7 +157,7 @@ def panel_vectors(r: Request, rows: int, oc: int, b_load: float = 0.5) -> int:
 
     def cycles(vectors: int) -> float:
         widths = ((total // vectors, vectors), (1, total % vectors))
-        uneven = 1.03 if total % vectors and total > 8 else 1  # parts would differ in size
+        uneven = 1.03 if total % vectors and total > 7 else 1  # parts would differ in size
         return uneven * sum(n * r.gemm_cycles(Dot.F32, rows, width, 128, b_load) for n, width in widths if width)
 
     return min(range(min(total, 4 if r.machine.registers > 16 else 3), 0, -1), key=cycles)
@@ -162,12 +168,14 @@ def sliced(plan: Plan) -> Plan:
     r, nbytes = plan.request, plan.slice_bytes
     boxes, count, vectors = r.boxes(plan.box), plan.part.count(plan.sums), nbytes / r.machine.vector_bytes
     most, best = min(boxes, max(SLICES_BYTES // nbytes, 1)), (math.inf, 1, 0.0)
+    share = math.prod(plan.box) / r.problem.pixels  # of a whole box
+    finish = 0 if plan.stores else vectors * (FINISH + FAR_FINISH * (nbytes > r.machine.l2_bytes))
     for slices in dict.fromkeys(min(slices, most) for slices in SLICE_COUNTS):
         tasks, shares = slices * count, slices > 1 or not plan.keeps_sums
-        cycles = plan.cycles + FINISH * vectors + tasks * 300 + shares * (slices * SHARED * vectors + SECOND_JOB)
+        cycles = plan.cycles + finish + tasks * 300 + shares * (slices * SHARED * vectors + SECOND_JOB)
         if cycles > best[0]:
             break
-        longest = cycles / count * ceil_div(boxes, slices) / boxes
+        longest = cycles / count * min(ceil_div(boxes, slices) * share, 1)
         times = (n * (max(ceil_div(tasks, n) * cycles / tasks, longest) + JITTER * longest) for n in CROWDS)
         rating = sum(map(math.prod, zip(times, CROWDS.values(), strict=True))) / CROWDS.total()
         # The rounding error of a slice grows with its boxes.

@@ -24,7 +24,7 @@ cdef class Sweep:
     cdef int64_t boxes[4]
     cdef int64_t box_count, round_boxes, rounds, sums_bytes, adder_at
     cdef double nanoseconds
-    cdef bint depthwise
+    cdef bint depthwise, stores
 
     cdef Adder last_adder(self)
     cdef bint run(self, const char* x, const char* dy, char* dw, char* dbias) except -1

@@ -12,6 +12,7 @@ from .reduction cimport Block, Results, block_of
 
 from ..._core.dnnlx_jit import flushing
 from ..._core.panels import ceil_div, round_up
+from ..staging import SLACK
 from .cores import byte_steps
 from .split import converting
 
@@ -65,10 +66,11 @@ cdef class Sweep:
         self.round_boxes = max(int(LONGEST_TASK / nanoseconds * self.box_count * self.shape.part_count), 1)
         self.rounds = ceil_div(ceil_div(self.box_count, plan.slices), self.round_boxes)
         self.nanoseconds = nanoseconds / self.rounds
+        self.stores = plan.stores
         if self.rounds == 1 and plan.keeps_sums:
-            self.adder_at = round_up(self.shape.part_bytes, 64) + 128  # a transposition may read beyond them
+            self.adder_at = 0 if plan.stores else round_up(self.shape.part_bytes, 64) + SLACK
         else:
-            self.sums_bytes = plan.slices * plan.slice_bytes + 128
+            self.sums_bytes = plan.slices * plan.slice_bytes + SLACK
         self.adder = Adder(plan, self.adder_at)
 
     cdef Adder last_adder(self):
@@ -107,7 +109,10 @@ cdef void sum_slice(Sweep s, Call* call, int64_t index, char* scratch) noexcept 
     memset(&task, 0, sizeof(Task))
     task.block, task.scratch, task.fresh = block_of(&s.shape, part), scratch, True
     task.sums = call.sums + (part * s.shape.slices + slice) * s.shape.part_bytes if call.sums else scratch
-    if call.round == 0:
+    if s.stores:
+        task.sums = call.results.dw
+        task.sums += (task.block.first[1] * s.shape.oc + task.block.first[2] * s.shape.panel) * s.shape.size
+    elif call.round == 0:
         memset(task.sums, 0, s.shape.part_bytes)
     for number in range(first, end):
         if call.refused:
@@ -115,7 +120,7 @@ cdef void sum_slice(Sweep s, Call* call, int64_t index, char* scratch) noexcept 
         following = box_at(s, number + 1)
         sum_box(s, call, &task, &box, &following if number + 1 < end and s.adder.core.fetched else <Box*>NULL)
         box, task.fresh = following, False
-    for number in range(0 if call.sums or call.refused else s.reduction.chunks):
+    for number in range(0 if call.sums or call.refused or s.stores else s.reduction.chunks):
         s.reduction.reduce(task.sums, call.results, part, number, scratch + s.adder_at)
 
 
@@ -173,12 +178,11 @@ cdef bint add(
 
 
 cdef Ahead ahead_of(Source s, const char* src, const Box* box, int64_t channel, int64_t channels) noexcept nogil:
-    """What the box reads, if there is one and that is most of a single run."""
-    cdef int64_t first, count, offset, span, elements = channels
+    """What the box reads, if there is one and that fills most of a single run, or of a run for each channel."""
+    cdef int64_t first, count, offset = channel * s.image.channel, span = 1, pixels = 1, whole
     cdef int axis
     if not box or s.image.block_stride:
-        return Ahead(src, 0)
-    offset, span = channel * s.image.channel, (channels - 1) * s.image.channel + 1
+        return Ahead(src, 0, 0, 0, 0)
     for axis in range(4):
         first, count = box.first[axis], box.count[axis]
         if axis:
@@ -186,5 +190,8 @@ cdef Ahead ahead_of(Source s, const char* src, const Box* box, int64_t channel, 
             count = min(first + (count - 1) * s.stride[axis - 1] + s.reach[axis - 1], s.extent[axis - 1])
             count -= max(first, 0)
         offset, span = offset + max(first, 0) * s.image.axes[axis], span + (count - 1) * s.image.axes[axis]
-        elements *= max(count, 0)
-    return Ahead(src + offset * s.src_size, span * s.src_size if 2 * span <= 3 * elements else 0)
+        pixels *= max(count, 0)
+    src, whole = src + offset * s.src_size, span + (channels - 1) * s.image.channel
+    if 2 * whole <= 3 * channels * pixels:
+        return Ahead(src, pixels > 0, whole * s.src_size, 0, 0)
+    return Ahead(src, channels if 0 < 2 * span <= 3 * pixels else 0, span * s.src_size, s.image.channel * s.src_size, 0)

@@ -24,7 +24,7 @@ from ..request import CALL, Request
 from ..staging import Window
 from ..tiles import Tiler
 from ..toom_cook import Filter, Matrix, minimal_filter
-from ..winograd import MANY_CHANNELS, MOST_POINTS, Sizes, axis_options, tile_count, transform_axes, transform_cycles
+from ..winograd import MANY_CHANNELS, MOST_POINTS, Sizes, axis_options, tile_count, transform_axes
 from . import reading, split
 from .reading import Reader, dy_problem
 from .split import Plan, Sums
@@ -35,7 +35,7 @@ TILE_COUNTS = (28, 48, 64, 112, 192)  # in a box
 SIZES_TRIED = 3
 LARGEST_SCRATCH = 5 << 20
 BLOCK = 64  # input channels that lie together in V
-FORWARD_COST = 1.8  # of a transform whose input and output lie beyond L1, over that of one within
+FAR_POINT = 1.5  # cycles
 SPILLED_BYTE = 0.008  # cycles
 
 
@@ -119,26 +119,53 @@ def _phased(p: Problem) -> tuple[Problem, Problem]:
     return p._replace(phases=(rounded,)), p._replace(src=src, stride=(1, 1, 1), phases=(gathered,))
 
 
+@cache
+def _line_cycles(matrix: Matrix) -> float:
+    """Measured: a cycle for each load and store, and less for each factor."""
+    factors = sum(abs(factor) not in (0, 1) for row in matrix for factor in row)
+    return len(matrix) + len(matrix[0]) + 0.23 * factors if len(matrix) * len(matrix[0]) > 1 else 0
+
+
+def _transform_cycles(matrices: list[Matrix]) -> float:
+    """For one vector of channels, with its input and output beyond L1."""
+    ins, outs = [len(matrix[0]) for matrix in matrices], list(map(len, matrices))
+    passes = sum(math.prod(ins[:a]) * math.prod(outs[a + 1 :]) * _line_cycles(matrices[a]) for a in range(3))
+    return passes + FAR_POINT * (math.prod(ins) + math.prod(outs))
+
+
 def _spill(nbytes: float, cache_bytes: int) -> float:
     return min(max(nbytes / cache_bytes - 0.7, 0), 1)
+
+
+def _refused_share(p: Problem, sizes: Sizes, box: Box) -> float:
+    """Of the pixels. The guard refuses a box if in each of its tiles some tap meets padding alone."""
+    phase, kept = p.phases[0], 1.0
+    for axis in (axis for axis in range(3) if sizes[axis] > 1):
+        length, extent = box[1 + axis], phase.size[axis]
+        first = length * (reading.reached(p, axis, 0)[0] >= length)
+        last = (extent - 1) % length + 1
+        last *= reading.reached(p, axis, phase.kernel[axis] - 1)[1] <= extent - last
+        kept *= max(1 - (first + last) / extent, 0)
+    return 1 - kept
 
 
 def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Sizes) -> Iterator[Plan]:
     axes, lanes, vectors, l2 = _axes(p, sizes), r.lanes, sums.panel // r.lanes, r.machine.l2_bytes
     inputs, phases = [len(a.x_rows[0]) for a in axes], p.ic // r.problem.ic
-    v, u, m = ([len(getattr(a, name)) for a in axes] for name in ("x_rows", "dy_rows", "terms"))
-    x_vector = FORWARD_COST * transform_cycles(inputs, v)
-    dy_vector = FORWARD_COST * (transform_cycles(list(sizes), u) + math.prod(sizes))
-    back_vector = transform_cycles(m, list(p.phases[0].kernel)) + p.taps
-    v_points, u_points, m_points = map(math.prod, (v, u, m))
+    x_rows, dy_rows, back = ([getattr(a, name) for a in axes] for name in ("x_rows", "dy_rows", "back"))
+    x_vector, back_vector = _transform_cycles(x_rows), _transform_cycles(back)
+    dy_vector = _transform_cycles(dy_rows) + math.prod(sizes)
+    v_points, u_points, m_points = (math.prod(map(len, rows)) for rows in (x_rows, dy_rows, [a.terms for a in axes]))
     most_rows = next((rows for rows in (64, 32) if phases > 1 or 4 * m_points * rows * sums.panel <= l2), 16)
     n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
     name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
     parts, all_tiles = list(split.parts(sums, lanes, 64, 256)), tile_count(r, p.extent, sizes)
     windows = partial(reading.windows, readers)
-    for box in dict.fromkeys(r.fit(tiles * math.prod(sizes), (n, z, y, x)) for tiles in TILE_COUNTS):
+    counts = [min(tiles, all_tiles) for tiles in TILE_COUNTS] + [all_tiles * 2 // 3] * (all_tiles <= TILE_COUNTS[0])
+    for box in dict.fromkeys(r.fit(tiles * math.prod(sizes), (n, z, y, x)) for tiles in dict.fromkeys(counts)):
         tiles = tile_count(r, box, sizes)
         boxes, steps = 0.8 * all_tiles / tiles + 0.2 * r.boxes(box), tiles * v_points / m_points
+        redone = _refused_share(p, sizes, box) * p.pixels * sums.taps * sums.ic * p.dst.channels / lanes
         multiply = cache(partial(r.gemm_cycles, Dot.F32, vectors=vectors, k=steps, b_load=1.2))
         fetch = [cache(partial(reader.cycles, box)) for reader in readers]
         for part in parts if _is_accurate(axes, tiles) else ():
@@ -159,7 +186,7 @@ def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Siz
             cycles = (cycles + traffic * SPILLED_BYTE) * part.groups + fetch[0](channels[0]) + fetch[1](channels[1])
             cycles += (phases > 1) * 3 * phases * math.prod(box)
             core = partial(_core, readers, p, sizes, tiles, rows, block)
-            yield Plan(name, r, sums, part, box, cycles * boxes * part.count(sums), windows, core)
+            yield Plan(name, r, sums, part, box, cycles * boxes * part.count(sums) + redone, windows, core)
 
 
 def candidates(r: Request, forced: bool) -> Iterator[Plan]:
@@ -217,16 +244,16 @@ def _core(
 
     def tiler(q: Problem, window: Window, matrices: list[Matrix], stride: int, channels: int, total: int) -> Tiler:
         dtype, store, ragged = window.image.dtype, plain_store(F32, F32, 0), math.gcd(channels, total) % r.lanes != 0
-        ahead = 0 if window.staged or lines else sizes[2] * p.dilation[2] * window.steps[3] * dtype.itemsize
+        ahead = 0 if window.staged else sizes[2] * p.dilation[2] * window.steps[3] * dtype.itemsize
         spec = TransformSpec(dtype, transform_axes(r, matrices), 0, stride, store, ragged, True, src_ahead=ahead)
         q = q._replace(groups=1, src=q.src._replace(channels=channels))
         return Tiler(q, window, q.phases[0], sizes, kernels.make(spec))
 
     tall = min(tile_rows(r.machine, Dot.F32, panel // r.lanes), rows)
-    ahead = sum(reader.ahead(plan.box, c) for reader, c in zip(readers, part.channels(sums), strict=True))
     held = strides[0] * ceil_div(part.ic, block) + strides[1] * part.panels + len(terms) * strides[2]
     calls, row_tiles = len(terms) * part.panels * ceil_div(part.ic * phases, rows), ceil_div(rows, tall)
-    has_room = held + ahead < r.machine.l2_bytes
+    ahead = sum(reader.ahead(plan.box, c, calls) for reader, c in zip(readers, part.channels(sums), strict=True))
+    has_room = held + ahead < 1.5 * r.machine.l2_bytes
     lines = reading.prefetch_lines(ahead * has_room, calls * part.groups * row_tiles * tiles)
     store = plain_store(F32, F32, panel)
     multiply = BrgemmSpec(Dot.F32, 0, panel, 0, tall, panel, 4, 4 * block, 4 * panel, 0, store, offsets=True)
