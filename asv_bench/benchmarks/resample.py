@@ -12,6 +12,8 @@ SHAPES = {
     "volume 16": Resample(1, 16, (32, 32, 32), (64, 64, 64)),
     "scan": Resample(1, 1, (96, 256, 256), (192, 180, 180), dtype="s16", last=False),
     "audio": Resample(1, 2, (441_000,), (480_000,), last=False),
+    "decimation": Resample(8, 1, (400_000,), (4000,), antialias=True, last=False),
+    "small planes": Resample(8, 512, (7, 7), (14, 14), last=False),
     "beyond the cache": Resample(4, 3, (1080, 1920), (720, 1280)),
 }
 PHOTOGRAPHS = {
