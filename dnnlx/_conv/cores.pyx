@@ -23,7 +23,9 @@ cdef class Core:
         p, window, size = request.problem, plan.window, plan.window.image.dtype.itemsize
         self.packer, self.ic, self.oc, self.panel = packer, p.ic, p.oc, plan.panel
         self.panels_in_group, self.offset = (p.oc + plan.panel - 1) // plan.panel, plan.tile.offset(phase)
-        self.src_channel_bytes, self.dst_channel = window.image.c_stride * size, plan.tile.image.c_stride
+        dst, self.src_channel_bytes = plan.tile.image, window.image.c_stride * size
+        whole_blocks = dst.blocked and p.oc % dst.block * (p.groups - 1) == plan.panel % dst.block == 0
+        self.dst_channel = dst.block_stride // dst.block if whole_blocks else dst.c_stride
         self.box, self.size = plan.box, (p.dst.n, *phase.size)
         self.src_steps, self.dst_steps = [step * size for step in window.steps], plan.tile.steps
         self.kernel, self.stride, self.dilation, self.before = phase.kernel, p.stride, p.dilation, phase.before
@@ -146,7 +148,7 @@ cdef class DirectCore(Core):
         # The rows share the fetching of the weights that follow these: in a network, they are seldom in a cache.
         cdef int64_t chunk_bytes = chunk.taps * chunk.steps * self.packer.step_bytes
         cdef int64_t row_share = self.row_share * chunk_bytes >> 16
-        args.prefetch = chunk.weights + chunk.first_tap * self.packer.point_bytes + chunk_bytes
+        args.prefetch = chunk.weights + chunk.first_tap * self.steps * self.packer.step_bytes + chunk_bytes
         for n in range(work.box.count[0]):
             for z in range(work.box.count[1]):
                 find_taps(self, 0, work.box.first[1] + z, &taps)

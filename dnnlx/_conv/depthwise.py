@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._core import kernels
-from .._core.dtypes import F64, S8, S16, S32, DType
+from .._core.dtypes import BF16, F64, S8, S16, S32, DType
 from .._core.kernels import BrdgmmSpec, Dot, Spread
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, round_up
@@ -171,7 +171,8 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
         form["arrange"] = SwapWithinGroups(p.ic)
     if r.multiplies_padding(plan.window) or (plan.detail.masks and p.pads(2)):
         form["survey"] = Dot.F64 if r.sums == F64 else Dot.F32
-    return r.panels(phase, _staged_dtype(r), 1, width, columns=columns, **form)
+    dtype = BF16 if plan.window.image.dtype == r.w_dtype == BF16 and r.machine.has("avx512") else _staged_dtype(r)
+    return r.panels(phase, dtype, 1, width, columns=columns, **form)
 
 
 def _for_box(r: Request, plan: Plan, phase: Phase, spec: BrdgmmSpec, index: int) -> BrdgmmSpec:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from .._core import kernels
 from .._core.dtypes import S8, S32
-from .._core.kernels import BrgemmSpec, Dot, Spread, choose_dot, tile_rows
+from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread, choose_dot, tile_rows
+from .._core.layout import Triple
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, round_up
 from . import staging
@@ -21,6 +22,7 @@ from .staging import Window
 
 LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
 WIDEST_TILE = 5  # vectors
+MOST_CLIPPED = 7  # taps along x, each of which then has code of its own
 
 
 class Detail(NamedTuple):
@@ -28,6 +30,7 @@ class Detail(NamedTuple):
     along_rows: bool
     vectors: int  # in a tile
     merged: bool = False  # a kernel row's taps and channels are adjacent, and form one k
+    clips: bool = False  # the kernel leaves out the padding at the ends of a row
 
 
 class Chunks(NamedTuple):
@@ -87,23 +90,38 @@ def _compensates(r: Request, dot: Dot) -> bool:
     return dot == Dot.U8S8 and (r.src_zero_point is not None or r.problem.src.dtype == S8)
 
 
+def _on_plain_vectors(r: Request, dot: Dot) -> bool:
+    """Whether the kernel uses neither AMX nor folded vectors, which know only whole rows and whole groups of k."""
+    return not kernels.uses_amx(r.machine, dot, r.problem.pixels) and r.problem.oc > r.lanes // 2
+
+
+def _masks_last_group(r: Request, dot: Dot) -> bool:
+    return r.machine.has("avx512") and _on_plain_vectors(r, dot) and r.problem.ic * r.problem.taps <= LONGEST_SUM
+
+
 def _windows(r: Request, dot: Dot, base: Window, box: Box, groups: int) -> Iterator[Window]:
     """Padding is either skipped or staged; so is a source that kernels cannot read as it lies."""
-    p = r.problem
-    as_it_lies = p.src.channels_last and p.src.dtype == dot.a_dtype and p.ic % dot.group == 0
+    p, masks = r.problem, _masks_last_group(r, dot)
+    whole_blocks = p.src.blocked and p.groups == 1 and p.ic % p.src.block == 0 and _on_plain_vectors(r, dot)
+    as_it_lies = p.src.dtype == dot.a_dtype and (
+        whole_blocks or (p.src.channels_last and (masks or p.ic % dot.group == 0))
+    )
     may_skip = not p.pads() or (p.padding_mode == "zeros" and not _compensates(r, dot))
     for padded in [False] * may_skip + [True] * (p.pads() and not r.skip_padding):
         if as_it_lies and not padded:
             yield base
         else:
             window = staging.staged(base, box, dot.a_dtype, p.ic * groups, False, padded, len(p.phases) == 1)
-            yield staging.in_pairs(window) if dot == Dot.BF16 and p.ic % 2 else window
+            yield staging.in_pairs(window) if dot == Dot.BF16 and p.ic % 2 and not masks else window
 
 
-def _merges(r: Request, dot: Dot, window: Window) -> bool:
+def _detail(r: Request, dot: Dot, vectors: int, window: Window, box: Box) -> Detail:
     p = r.problem
-    adjacent = p.dilation[2] == 1 and window.image.strides[2] == p.ic
-    return adjacent and (window.padded or not p.pads(2)) and (window.staged or p.ic % dot.group == 0)
+    skips_columns = p.pads(2) and not window.padded
+    adjacent = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not window.image.blocked
+    few_taps = max(phase.kernel[2] for phase in p.phases) <= MOST_CLIPPED and not window.image.blocked
+    clips = skips_columns and few_taps and box[3] == p.extent[3] and _on_plain_vectors(r, dot) and p.oc != r.lanes
+    return Detail(dot, False, vectors, adjacent and not skips_columns, clips)
 
 
 def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
@@ -117,6 +135,8 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     row = _panel_cycles(r, dot, width, detail.vectors, k)
     if window.padded or not p.pads(2):
         return row
+    if detail.clips:
+        return row * _useful_share(r, (2,))
     edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], width)
     edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, detail.vectors, k)  # AMX reconfigures its tiles
     return row * _useful_share(r, (2,)) + edges * edge * 0.6 * width / p.extent[3]
@@ -128,18 +148,19 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     parts = p.groups * ceil_div(all_vectors, 4) if all_vectors > 1 else 1
     box = _box(r, per_pixel / math.sqrt(parts), p.ic * dot.a_dtype.itemsize, min(p.oc, 4 * r.lanes) * 4)
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
-    widths = range(min(all_vectors, WIDEST_TILE if r.machine.registers > 16 else 3), 0, -1)
+    widths = list(range(min(all_vectors, WIDEST_TILE if r.machine.registers > 16 else 3), 0, -1))
+    widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
     vectors = min(widths, key=lambda v: _panel_cycles(r, dot, box[3], v, steps))
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
     # Where the sum is short, a task writes whole pixels, so that its stores run on through memory.
     whole_pixels = p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4 and r.boxes(box) >= 16
     per_task = ceil_div(p.oc, panel) if whole_pixels else groups
-    tile = r.tile(box, min(p.oc, per_task * panel) * groups, False)
+    tile = r.tile(box, min(p.oc, per_task * panel) * groups, False, panel=panel)
     packing = r.packing_cycles(p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
     rows, streams = p.groups * phases * r.boxes(box) * math.prod(box[:3]), r.streams(tile) and p.oc % r.lanes == 0
     for window in _windows(r, dot, base, box, groups):
-        detail = Detail(dot, False, vectors, _merges(r, dot, window))
+        detail = _detail(r, dot, vectors, window, box)
         cycles = rows * _row_cycles(r, detail, window, box) + packing
         cycles += r.moving_cycles(box, window, tile, p.groups / groups)
         yield Plan("direct", cycles, box, window, tile, panel, per_task, _core, detail, _compensates(r, dot), streams)
@@ -208,7 +229,7 @@ def _fold(r: Request, columns: int, steps: int, batch: int) -> int:
 
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
     """For a whole panel and a whole row of a box."""
-    p, window, tile, (dot, along_rows, vectors, _) = r.problem, plan.window, plan.tile, plan.detail
+    p, window, tile, (dot, along_rows, vectors, *_) = r.problem, plan.window, plan.tile, plan.detail
     size = dot.a_dtype.itemsize
     if along_rows:
         rows, columns, store = plan.panel, plan.box[3], r.store(tile, tile.image.c_stride, Spread.PER_ROW)
@@ -224,7 +245,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
     prefetches = not along_rows and panels.nbytes > r.machine.l2_bytes // 8
     tiles = math.prod(plan.box[:3]) * ceil_div(rows, tall)
     scattered = not tile.staged and (along_rows or r.reads_result_sized_operand)  # beyond what the CPU foresees
-    chunked = chunks.slice_steps < chunks.steps or chunks.taps < panels.points
+    chunked = chunks.slice_steps * chunks.taps < panels.steps * panels.points
     return BrgemmSpec(
         dot,
         m=0,
@@ -245,33 +266,55 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
     )
 
 
+def _terms(r: Request, plan: Plan, phase: Phase, panels: Panels) -> tuple[list[Triple], list[tuple[int, int]], int]:
+    """Each term's tap and its offsets into A and B, and a term's steps of k. Each block of channels is a term."""
+    places, inputs = staging.batch(plan.window, phase, (1, 1, panels.merge))
+    image = plan.window.image
+    blocks = r.problem.ic // image.block if image.blocked else 1
+    inputs = [at + block * image.block_stride * image.dtype.itemsize for at in inputs for block in range(blocks)]
+    weights = [term * panels.point_bytes // blocks for term in range(len(inputs))]
+    pairs = list(zip(*((weights, inputs) if plan.detail.along_rows else (inputs, weights)), strict=True))
+    return [place for place in places for _ in range(blocks)], pairs, panels.steps // blocks
+
+
+def _chunks(r: Request, panels: Panels, terms: int, steps: int, together: int, may_slice: bool) -> Chunks:
+    most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
+    slice_steps = even_part(steps, most // together) if may_slice else steps
+    return Chunks(steps, slice_steps, even_part(terms, most // slice_steps, together))
+
+
+def _present_rows(r: Request, phase: Phase) -> tuple[RowRange, ...]:
+    """For each tap along x, the outputs of a row for which it meets no padding."""
+    p = r.problem
+    starts = (phase.before[2] - tap * p.dilation[2] for tap in range(phase.kernel[2]))
+    return tuple(RowRange(ceil_div(at, p.stride[2]), ceil_div(at + p.src.size[2], p.stride[2])) for at in starts)
+
+
 def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
-    p, window, (dot, along_rows, _, merged) = r.problem, plan.window, plan.detail
+    p, window, (dot, along_rows, _, merged, clips) = r.problem, plan.window, plan.detail
     merge = phase.kernel[2] if merged and phase.taps else 1
     survey = dot if plan.compensated or r.multiplies_padding(window) else None
     panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, merge=merge, survey=survey)
-    places, inputs = staging.batch(window, phase, (1, 1, merge))
-    weights = [point * panels.point_bytes for point in range(len(places))]
-    pairs = list(zip(*((weights, inputs) if along_rows else (inputs, weights)), strict=True))
-
-    most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
-    slice_steps = even_part(panels.steps, most)
-    chunks = Chunks(panels.steps, slice_steps, even_part(len(pairs), most // slice_steps))
-    spec = _spec(r, plan, panels, chunks)
+    places, pairs, steps = _terms(r, plan, phase, panels)
+    present = _present_rows(r, phase) if clips else ()
+    may_overread = window.spare_channel or (window.staged and r.sums == S32)
+    last_bytes = 0 if may_overread else merge * p.ic % dot.group * dot.a_dtype.itemsize
+    chunks = _chunks(r, panels, len(pairs), steps, len(present) or 1, not last_bytes)
+    spec = _spec(r, plan, panels, chunks)._replace(
+        m=phase.size[2] * bool(present), present=present, last_bytes=last_bytes
+    )
     skips_rows = _skips_rows(r, window, plan.compensated, plan.box) and not along_rows
-    if not spec.partial_stride and not (skips_rows and p.pads(1, 2)) and plan.box[2] > 1:
+    skips = (skips_rows, skips_rows, skips_rows and not window.padded and not clips)
+    if not spec.partial_stride and not any(skips[axis] and p.pads(axis) for axis in (1, 2)) and plan.box[2] > 1:
         step = window.steps[2] * dot.a_dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)
         spec = spec._replace(a_stack_stride=a, b_stack_stride=b, dst_stack_stride=plan.tile.steps[2])
-    total = phase.size[2] if along_rows else p.oc
+    total, folds = phase.size[2] if along_rows else p.oc, not (along_rows or clips or last_bytes)
     specs = [
-        spec._replace(n=n, fold=1 if along_rows else _fold(r, n, slice_steps, chunks.taps))
+        spec._replace(n=n, fold=_fold(r, n, chunks.slice_steps, chunks.taps) if folds else 1)
         for n in (min(spec.n, total), total % spec.n or spec.n)
     ]
     partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride
-    skips, scratch = (
-        (skips_rows, skips_rows, skips_rows and not window.padded),
-        math.prod(plan.box[:3]) * partial_row_bytes,
-    )
+    scratch = math.prod(plan.box[:3]) * partial_row_bytes
     core = DirectCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=scratch)
     return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes)

@@ -79,12 +79,17 @@ class Request(NamedTuple):
     def boxes(self, box: Box) -> int:
         return math.prod(map(ceil_div, self.problem.extent, box))
 
-    def tile(self, box: Box, channels: int, planar: bool, apart: bool = False) -> Tile:
-        """The result itself if cores can write it as it lies, unless they are to work `apart` from it."""
+    def tile(self, box: Box, channels: int, planar: bool, apart: bool = False, panel: int = 0) -> Tile:
+        """The result itself if cores can write it as it lies, unless they are to work `apart` from it.
+
+        Cores that tell their `panel` can write several blocks of a blocked result at a time.
+        """
         p = self.problem
         fits = p.dst.planar and p.interleave[2] == 1 and not p.dst.blocked if planar else p.dst.channels_last
-        if p.dst.blocked and not planar:  # each task has one block to itself
-            fits = channels == p.dst.block and (p.groups == 1 or channels % p.oc == 0)
+        if p.dst.blocked and not planar:
+            own_block = channels == p.dst.block and (p.groups == 1 or channels % p.oc == 0)
+            starts = (panel or 1, p.oc * (p.groups > 1))
+            fits = own_block or (p.dst.block % self.lanes == 0 and all(at % p.dst.block == 0 for at in starts))
         if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (self.sums == F64):
             return Tile(p.dst, False, p.interleave)
         return staging.tile(p, box, self.sums, channels, planar)
@@ -133,7 +138,12 @@ class Request(NamedTuple):
             (lambda x: x - read(1, True) * read(2, True)) if compensated else lambda x: x
         )
         if not tile.staged:
-            return self.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands)
+            spec, dst = (
+                self.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands),
+                tile.image,
+            )
+            in_blocks = dst.blocked and dst.block % self.lanes == 0
+            return spec._replace(block=dst.block, block_stride=dst.block_stride) if in_blocks else spec
         sums = read(0, self.sums == S32)
         return EpilogueSpec(lower([prologue(sums)], sums), operands, self.sums, self.sums, row_stride)
 

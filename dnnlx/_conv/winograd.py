@@ -208,7 +208,7 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
 
     products, vectors = min(((product_cycles(v), v) for v in range(widest, widest // 2, -1)), key=itemgetter(0))
     panel = vectors * r.lanes
-    tile = r.tile(box, min(panel, p.oc), False, apart)
+    tile = r.tile(box, min(panel, p.oc), False, apart, panel)
     per_box = sum(_transforms_cycles(r, axes, panel, tiles_in, tiles) for axes in filters) + points * products
     per_box += 0.01 * weight_bytes * (weight_bytes > r.machine.l2_bytes // 2)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and _sum_check(r, sizes) is not None)

@@ -61,6 +61,13 @@ class EpilogueSpec(NamedTuple):
     dst_type: DType
     row_stride: int
     stream: bool = False
+    block: int = 0
+    block_stride: int = 0
+
+
+class RowRange(NamedTuple):
+    first: int
+    end: int
 
 
 class BrgemmSpec(NamedTuple):
@@ -87,6 +94,8 @@ class BrgemmSpec(NamedTuple):
     a_stack_stride: int = 0
     b_stack_stride: int = 0
     dst_stack_stride: int = 0
+    present: tuple[RowRange, ...] = ()
+    last_bytes: int = 0
 
 
 class BrdgmmSpec(NamedTuple):

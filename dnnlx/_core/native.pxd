@@ -44,7 +44,7 @@ cdef extern from "dnnlx/program.hpp" namespace "dnnlx" nogil:
         Program program
         vector[Operand] operands
         Type sum_type, dst_type
-        int64_t row_stride
+        int64_t row_stride, block, block_stride
         flag stream
 
     struct Output:
@@ -57,6 +57,9 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
     enum Dot:
         pass
 
+    struct RowRange:
+        int64_t first, end
+
     struct BrgemmSpec:
         Dot dot
         int64_t m, n, k
@@ -66,7 +69,8 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         int64_t a_batch_stride, b_batch_stride, partial_stride
         int prefetch_lines
         flag prefetch_dst
-        int batch_unroll, fold
+        int batch_unroll, fold, last_bytes
+        vector[RowRange] present
         int64_t a_stack_stride, b_stack_stride, dst_stack_stride
         EpilogueDesc epilogue
 

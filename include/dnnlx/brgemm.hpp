@@ -8,6 +8,11 @@ namespace dnnlx {
 // What one lane of a dot instruction multiplies. A group of k (1, 1, 2, 4 or 2 elements) fills the lane.
 enum Dot { DOT_F32, DOT_F64, DOT_BF16, DOT_U8S8, DOT_S16 };
 
+// The rows of a term that exist.
+struct RowRange {
+    int64_t first, end;
+};
+
 // Strides are in bytes, and k counts groups.
 struct BrgemmSpec {
     Dot dot;
@@ -25,6 +30,9 @@ struct BrgemmSpec {
     int fold;          // 1, or how many steps of k share the lanes of the last vector of columns: see x86/fold.hpp
     int64_t a_stack_stride, b_stack_stride;
     int64_t dst_stack_stride;  // in elements; if not 0, a call computes BrgemmArgs::stack results, 1 or more
+    // If not empty, the terms take these in turn, and the batch is a multiple of their number. Needs m and `offsets`.
+    std::vector<RowRange> present;
+    int last_bytes;  // if not 0, A has only so many bytes in its last group of k, which must be fixed
     EpilogueDesc epilogue;
 };
 

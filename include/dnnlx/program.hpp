@@ -64,11 +64,13 @@ struct EpilogueDesc {
     std::vector<Operand> operands;
     Type sum_type;  // F32, F64 or S32
     Type dst_type;
-    int64_t row_stride;  // of the result, in elements; its columns are adjacent
-    bool stream;         // whole vectors are aligned and bypass the cache
+    int64_t row_stride;           // of the result, in elements; its columns are adjacent
+    int64_t block, block_stride;  // if not 0, only so many columns are adjacent: a power of two, and whole vectors
+    bool stream;                  // whole vectors are aligned and bypass the cache
 };
 
-// Row m and column n of a call go to dst[offset + m * row_stride + n].
+// Row m and column n of a call go to dst[offset + m * row_stride + n], or with blocks to
+// dst[offset + m * row_stride + n / block * block_stride + n % block].
 struct Output {
     void* dst;
     const void* const* operands;

@@ -117,10 +117,16 @@ def test_a_stack(on_tiles, dot):
 
 
 def test_the_generator_knows_every_field_of_the_spec():
-    """A new field must be served in amx.cpp, refused there, or listed here as changing only the speed of vectors."""
+    """A new field must be served in amx.cpp, refused there, or listed here as only for vectors."""
     folder = Path(__file__).parents[2] / "dnnlx/_jit/x86"
     read_there = re.findall(r"\bs\.(\w+)", (folder / "amx.cpp").read_text() + (folder / "stack.hpp").read_text())
-    assert set(BrgemmSpec._fields) - set(read_there) == {"prefetch_dst", "batch_unroll", "fold"}
+    assert set(BrgemmSpec._fields) - set(read_there) == {
+        "prefetch_dst",
+        "batch_unroll",
+        "fold",
+        "present",
+        "last_bytes",
+    }
 
 
 def test_a_tail_of_k_keeps_infinities_in_their_rows_and_columns(on_tiles):

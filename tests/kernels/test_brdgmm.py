@@ -51,7 +51,7 @@ def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split
 @every_type
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_every_column_tail(types, side):
-    for n in range(1, lanes(types[2]) + 3):
+    for n in [*range(1, lanes(types[2]) + 3), 32, 63, 81]:
         check(types, 2, n, taps=2, side=side)
 
 

@@ -4,11 +4,11 @@ from helpers import assert_same, guarded, poisoned, small_integers, stored
 
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import F32, F64, NATIVE, S32
-from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, Spread, plain_store, tile_rows
+from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, RowRange, Spread, plain_store, tile_rows
 from dnnlx._core.program import lower, maximum, read
 
 from .calls import lanes
-from .products import Product
+from .products import Product, has_instruction
 
 pytestmark = pytest.mark.usefixtures("any_isa")
 every_dot = pytest.mark.parametrize("dot", Dot, ids=lambda dot: dot.name)
@@ -144,3 +144,35 @@ def test_a_stack(dot):
     strides = {"a_stack_stride": product.a.strides[0], "b_stack_stride": product.b.strides[0], "dst_stack_stride": 15}
     result = product.run(strides, poisoned((4, 3, 5), dot.sum_dtype), batch=1, stack=4)
     assert_same(result, product.terms.astype(dot.sum_dtype))
+
+
+@every_dot
+@pytest.mark.parametrize("m", [1, 2, 7, 40])
+def test_terms_may_lack_rows(dot, m):
+    product = Product(dot, m, lanes(dot.sum_dtype) + 3, 9, batch=6)
+    present = (RowRange(2, m + 5), RowRange(-1, m), RowRange(0, m - 3))
+    rows, offsets = np.arange(m)[:, None], np.outer(range(6), [product.a.strides[0], product.b.strides[0]])
+    terms = [term * ((rows >= p.first) & (rows < p.end)) for term, p in zip(product.terms, present * 2, strict=True)]
+    assert_same(product.run({"offsets": True, "present": present}, offsets=offsets), sum(terms).astype(dot.sum_dtype))
+
+
+@pytest.mark.parametrize(("dot", "elements"), [(Dot.BF16, 1), (Dot.S16, 1), *((Dot.U8S8, n) for n in (1, 2, 3))])
+@pytest.mark.parametrize("k", [1, 9])
+def test_the_last_group_may_be_partial(dot, elements, k):
+    product = Product(dot, 5, lanes(dot.sum_dtype) + 3, k)
+    product.b[:, -1, :, elements:] = 0
+    expected = np.einsum("imkg,ikng->mn", product.a.astype(np.int64), product.b.astype(np.int64))
+    a = guarded(product.a.reshape(5, -1)[:, : (k - 1) * dot.group + elements].copy())
+    changes = {"a_row_stride": a.strides[0], "last_bytes": elements * a.itemsize}
+    generated = has_instruction(dot) and cpu.machine().has("avx512")
+    assert_same(product.run(changes, a=a, generated=generated), expected.astype(dot.sum_dtype))
+
+
+@every_dot
+@pytest.mark.parametrize("vectors", [1, 2])
+def test_a_blocked_result(dot, vectors):
+    block = vectors * lanes(dot.sum_dtype)
+    product = Product(dot, 3, 3 * block, 2)
+    store = plain_store(dot.sum_dtype, dot.sum_dtype, block)._replace(block=block, block_stride=3 * block)
+    result = product.run({"epilogue": store}, poisoned((3, 3, block), dot.sum_dtype))
+    assert_same(result, product.sums.reshape(3, 3, block).swapaxes(0, 1))

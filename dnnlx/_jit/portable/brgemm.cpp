@@ -28,13 +28,14 @@ struct Bfloat16Bits {
 
 // sums[m][at + n] += A[m][k] * B[k][n] for a block whose size the compiler knows, so that it stays in registers.
 template <class A, class B, class Sum, int ROWS, int COLUMNS>
-void multiply(const BrgemmSpec& s, const BrgemmArgs& args, const char* a_rows, const char* b_columns, Lanes* sums,
-              int at) {
+void multiply(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, const char* b_columns, Lanes* sums, int at) {
     constexpr int GROUP = sizeof(Sum) / sizeof(A);
-    const int64_t depth = s.k ? s.k : args.k;
+    const int64_t depth = (s.k ? s.k : args.k) - (s.last_bytes > 0);
     Sum acc[ROWS][COLUMNS] = {};
     for (int64_t i = 0; i < args.batch; ++i) {
-        const char* a = a_rows + (s.offsets ? args.offsets[2 * i] : i * s.a_batch_stride);
+        const RowRange* present = s.present.empty() ? nullptr : &s.present[i % s.present.size()];
+        if (present && (row < present->first || row >= present->end)) continue;
+        const char* a = args.a + row * s.a_row_stride + (s.offsets ? args.offsets[2 * i] : i * s.a_batch_stride);
         const char* b = b_columns + (s.offsets ? args.offsets[2 * i + 1] : i * s.b_batch_stride);
         for (int64_t k = 0; k < depth; ++k, a += s.a_k_stride, b += s.b_k_stride) {
 #pragma GCC unroll 4
@@ -46,29 +47,31 @@ void multiply(const BrgemmSpec& s, const BrgemmArgs& args, const char* a_rows, c
                     for (int j = 0; j < GROUP; ++j) acc[m][n] = add_product(acc[m][n], left[j], right[n * GROUP + j]);
             }
         }
+        for (size_t j = 0; ROWS == 1 && j < s.last_bytes / sizeof(A); ++j)
+            for (int n = 0; n < COLUMNS; ++n)
+                acc[0][n] = add_product(acc[0][n], reinterpret_cast<const A*>(a)[j],
+                                        reinterpret_cast<const B*>(b)[n * GROUP + j]);
     }
     for (int m = 0; m < ROWS; ++m) std::copy_n(acc[m], COLUMNS, sums[m].as<Sum>() + at);
 }
 
 // Columns [at, n) of a run, in blocks of COLUMNS and then ever narrower ones.
 template <class A, class B, class Sum, int ROWS, int COLUMNS>
-void multiply_run(const BrgemmSpec& s, const BrgemmArgs& args, const char* a, const char* b, Lanes* sums, int at,
-                  int n) {
+void multiply_run(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, const char* b, Lanes* sums, int at, int n) {
     for (; at + COLUMNS <= n; at += COLUMNS)
-        multiply<A, B, Sum, ROWS, COLUMNS>(s, args, a, b + at * sizeof(Sum), sums, at);
+        multiply<A, B, Sum, ROWS, COLUMNS>(s, args, row, b + at * sizeof(Sum), sums, at);
     if constexpr (COLUMNS > 1)
-        multiply_run<A, B, Sum, ROWS, COLUMNS == 4 ? 1 : COLUMNS / 2>(s, args, a, b, sums, at, n);
+        multiply_run<A, B, Sum, ROWS, COLUMNS == 4 ? 1 : COLUMNS / 2>(s, args, row, b, sums, at, n);
 }
 
 template <class A, class B, class Sum, int ROWS>
 void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
-    const char* a = args.a + row * s.a_row_stride;
     for (int64_t column = 0; column < s.n;) {
         const int64_t tile = column / s.tile_columns;
         const int n = run_length(column, std::min(s.n, (tile + 1) * s.tile_columns));
         const char* b = args.b + tile * s.b_tile_stride + column % s.tile_columns * sizeof(Sum);
         Lanes sums[ROWS];
-        multiply_run<A, B, Sum, ROWS, BLOCK_BYTES / sizeof(Sum)>(s, args, a, b, sums, 0, n);
+        multiply_run<A, B, Sum, ROWS, BLOCK_BYTES / sizeof(Sum)>(s, args, row, b, sums, 0, n);
         for (int m = 0; m < ROWS; ++m) end_run<Sum>(s, args, row + m, column, sums[m], n);
         column += n;
     }
@@ -79,7 +82,8 @@ void multiply_matrix(const BrgemmSpec& s, const BrgemmArgs& args) {
     constexpr int TALL = 4;
     const int64_t rows = s.m ? s.m : args.m;
     int64_t row = 0;
-    for (; row + TALL <= rows; row += TALL) multiply_rows<A, B, Sum, TALL>(s, args, row);
+    const bool rows_alike = s.present.empty() && !s.last_bytes;
+    for (; rows_alike && row + TALL <= rows; row += TALL) multiply_rows<A, B, Sum, TALL>(s, args, row);
     for (; row < rows; ++row) multiply_rows<A, B, Sum, 1>(s, args, row);
 }
 

@@ -212,7 +212,16 @@ void evaluate(const Program& program, Type real, int n, const Transfer& input, c
 }
 
 void finish(const EpilogueDesc& epilogue, const Output& output, int64_t row, int64_t column, const Lanes& sums, int n) {
-    const int64_t index = output.offset + row * epilogue.row_stride + column;
+    const int64_t block = epilogue.block, within = block ? column % block : column;
+    if (const int here = static_cast<int>(block - within); block && here < n) {
+        Lanes rest;
+        load(rest, epilogue.sum_type, reinterpret_cast<const char*>(&sums) + here * size_of(epilogue.sum_type),
+             epilogue.sum_type, n - here);
+        finish(epilogue, output, row, column + here, rest, n - here);
+        n = here;
+    }
+    const int64_t index =
+        output.offset + row * epilogue.row_stride + within + (block ? column / block * epilogue.block_stride : 0);
     const auto put = [&](int, const Lanes& result, Type lane_type) {
         store(static_cast<char*>(output.dst) + index * size_of(epilogue.dst_type), epilogue.dst_type, result, lane_type,
               n);

@@ -9,54 +9,48 @@
 namespace dnnlx {
 namespace {
 
-// A tile is one vector wide and many rows tall, so that each row of A is loaded once for all the taps that use it.
+// The vectors in a tile's row. Narrow elements are cheapest to widen a whole register at a time.
+int tile_vectors(Isa isa, const BrdgmmSpec& s) {
+    if (s.b_type == S32 && s.epilogue.sum_type == S32) return ByteTaps::VECTORS;
+    const bool bfloat16 = s.a_type == BF16 && s.b_type == BF16 && s.epilogue.sum_type == F32;
+    return bfloat16 && isa >= AVX512 && s.group == 1 && !s.b_period && !s.a_columns && s.n >= 32 ? 2 : 1;
+}
+
+// A tile is many rows tall, so that each row of A is loaded once for all the taps that use it.
 class BrdgmmGenerator : public Generator {
   public:
     BrdgmmGenerator(Isa isa, const BrdgmmSpec& spec)
         : Generator(isa),
           s(spec),
           vec(*this, s.epilogue.sum_type == F64),
+          vectors(tile_vectors(isa, s)),
           integer(s.epilogue.sum_type == S32),
-          in_bytes(integer && s.b_type == S32),
-          taps_at_once(std::min(s.taps, isa >= AVX512 ? 8
-                                        : s.taps == 5 ? 5
-                                                      : 4)) {
+          in_bytes(vectors == ByteTaps::VECTORS),
+          taps_at_once(std::min(s.taps, free_regs() / vectors > 16 ? 8 : 4 + (s.taps == 5))) {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
         if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512) || (in_bytes && isa < AVX512_VNNI))
             throw Unsupported();
-        const int others = taps_at_once + 1 + integer + s.zero_points + (s.group > 1);
-        const int most = in_bytes ? ByteTaps::ROWS : std::min(free_regs() - std::max(others, 4), s.m ? 16 : 8);
+        const int others = vectors * (taps_at_once + 1) + integer + s.zero_points + (s.group > 1);
+        const int fitting = (free_regs() - std::max(others, 4)) / vectors;
+        const int most = in_bytes ? ByteTaps::ROWS : std::min(fitting, s.m ? 16 : 8);
         mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
         mov(row, 0);
         if (!s.a_rows) {
-            for_row_tiles(s.m, arg(offsetof(BrdgmmArgs, m)), most, [&](int rows) { row_tile(rows, INSIDE); });
+            for_row_tiles(s.m, arg(offsetof(BrdgmmArgs, m)), most, [&](int rows) { row_tile(rows, INNER); });
             return;
         }
-        const int64_t tiles = (s.m + most - 1) / most, height = in_bytes ? most : (s.m + tiles - 1) / tiles;
-        for (int64_t first = 0; first < s.m;) {
-            const int64_t inside = rows_inside(first) / height;
-            const int rows = static_cast<int>(std::min(height, s.m - first));
-            inside ? repeat(inside, [&] { row_tile(rows, INSIDE); }) : row_tile(rows, first);
-            first += rows * std::max<int64_t>(inside, 1);
-        }
+        const int64_t room = s.a_rows + s.padding - (s.taps - 1) * s.dilation;  // for the first tap
+        const RowRange with_all_taps{(s.padding + s.stride - 1) / s.stride, (room + s.stride - 1) / s.stride};
+        for_row_tiles(s.m, most, with_all_taps, [&](int rows, int64_t first) { row_tile(rows, first); });
     }
 
   private:
-    static constexpr int64_t INSIDE = -1;  // a tile that needs no absent row
-
-    // How many rows from `first` on have all their taps.
-    int64_t rows_inside(int64_t first) const {
-        const int64_t room = s.a_rows - 1 + s.padding - (s.taps - 1) * s.dilation;
-        if (first * s.stride < s.padding || room < first * s.stride) return 0;
-        return std::min(s.m, room / s.stride + 1) - first;
-    }
-
     void row_tile(int rows, int64_t first) {
         xor_(column, column);
         xor_(b_column, b_column);
-        const int width = vec.lanes * (in_bytes ? ByteTaps::VECTORS : 1);
+        const int width = vec.lanes * vectors, step = in_bytes ? width : vec.lanes;
         repeat(s.n / width, [&] { tile(rows, width, first); });
-        if (s.n % width) tile(rows, static_cast<int>(s.n % width), first);
+        for (int left = static_cast<int>(s.n % width); left > 0; left -= step) tile(rows, std::min(left, step), first);
         advance(a_rows, rows * s.stride * s.a_row_stride);
         add(row, rows);
     }
@@ -107,6 +101,7 @@ class BrdgmmGenerator : public Generator {
                 for (int tap = 0; tap < s.taps; tap += taps_at_once) multiply(acc, a, b, first, tap, member);
         });
         if (bytes) bytes->compensate();
+        for (int m = 0; !bytes && acc.vectors == 2 && m < acc.rows; ++m) interleave(acc(m, 0), acc(m, 1));
         if (s.a_columns && acc.tail) vec.set_tail(columns % vec.lanes);
         if (!s.a_ahead) return;
         for (int64_t r = 0; r < acc.rows * s.stride; ++r) prefetcht1(ptr[a + r * s.a_row_stride + s.a_ahead]);
@@ -122,34 +117,60 @@ class BrdgmmGenerator : public Generator {
 
     // Whether a tile that starts at output `first` has this row of A, counted from its own first.
     bool is_present(int64_t first, int64_t r) const {
-        return first == INSIDE || (first * s.stride + r >= 0 && first * s.stride + r < s.a_rows);
+        return first == INNER || (first * s.stride + r >= 0 && first * s.stride + r < s.a_rows);
     }
 
     // acc[m] += A[m * stride + t * dilation - padding] * B[t], for some taps t and one member of each group.
     void multiply(const Tile& acc, const Gpr& a_i, const Gpr& b_i, int64_t first, int first_tap, int member) {
         const Scope scope(*this);
-        const auto b = vec.take(std::min(taps_at_once, s.taps - first_tap));
+        std::vector<std::vector<Reg>> b;
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
-        for (int t = 0; t < static_cast<int>(b.size()); ++t) {
+        for (int t = 0; t < std::min(taps_at_once, s.taps - first_tap); ++t) {
+            b.push_back(vec.take(acc.vectors));
             load_b(b[t], b_i + ((first_tap + t) * s.group + member) * s.b_tap_stride, acc.tail && !s.a_columns);
             for (int m = 0; m < acc.rows; ++m) {
                 const int64_t r = m * s.stride + (first_tap + t) * s.dilation - s.padding;
                 if (is_present(first, r)) uses[r].emplace_back(m, t);
             }
         }
-        const Reg a = reg();
+        const auto a = vec.take(acc.vectors);
         const Dot kind = integer ? DOT_S16 : vec.wide ? DOT_F64 : DOT_F32;
         for (const auto& [r, users] : uses) {
-            vec.load(a, a_i + r * s.a_row_stride, s.a_type, integer, acc.tail || s.a_columns);
-            if (s.zero_points) vec.sub(a, a, zero_point, true);
-            if (s.group > 1) spread_member(a, member);
-            for (const auto& [m, t] : users) vec.dot(kind, acc(m, 0), a, b[t]);
+            load(a, a_i + r * s.a_row_stride, s.a_type, acc.tail || s.a_columns);
+            if (s.zero_points) vec.sub(a[0], a[0], zero_point, true);
+            if (s.group > 1) spread_member(a[0], member);
+            for (const auto& [m, t] : users)
+                for (int v = 0; v < acc.vectors; ++v) vec.dot(kind, acc(m, v), a[v], b[t][v]);
         }
     }
 
-    void load_b(const Reg& b, const RegExp& from, bool tail) {
-        s.b_period == 1 ? vec.broadcast(b, from, s.b_type, integer) : vec.load(b, from, s.b_type, integer, tail);
-        if (integer) vandps(b, b, vec.int32(0xffff));  // a lane is a pair of int16: only the low product may count
+    // Two registers get the even and the odd columns of bfloat16.
+    void load(const std::vector<Reg>& to, const RegExp& from, Type type, bool tail) {
+        if (to.size() == 1) return vec.load(to[0], from, type, integer, tail);
+        vec.load_bits(to[1], from);
+        vpslld(to[0], to[1], 16);
+        vandps(to[1], to[1], vec.int32(0xffff0000));
+    }
+
+    void load_b(const std::vector<Reg>& b, const RegExp& from, bool tail) {
+        s.b_period == 1 ? vec.broadcast(b[0], from, s.b_type, integer) : load(b, from, s.b_type, tail);
+        if (integer)
+            vandps(b[0], b[0], vec.int32(0xffff));  // a lane is a pair of int16: only the low product may count
+    }
+
+    void interleave(const Reg& even, const Reg& odd) {
+        const Scope scope(*this);
+        const auto order = [&](uint32_t first) {
+            std::vector<uint32_t> sources(vec.lanes);
+            for (int i = 0; i < vec.lanes; ++i) sources[i] = first + i / 2 + i % 2 * vec.lanes;
+            const Reg r = reg();
+            vec.move(r, constant(sources));
+            vpermi2ps(r, even, odd);
+            return r;
+        };
+        const Reg low = order(0), high = order(vec.lanes / 2);
+        vec.move(even, low);
+        vec.move(odd, high);
     }
 
     void spread_member(const Reg& a, int member) {
@@ -160,6 +181,7 @@ class BrdgmmGenerator : public Generator {
 
     const BrdgmmSpec& s;
     Vec vec;
+    const int vectors;
     const bool integer, in_bytes;
     const int taps_at_once;
     const Gpr a_rows = gpr(), column = gpr(), b_column = gpr();

@@ -14,6 +14,8 @@ constexpr int UNROLL = 4;
 class BrgemmGenerator : public Generator {
   public:
     BrgemmGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, s.dot == DOT_F64) {
+        if (s.last_bytes && (isa < AVX512 || s.fold > 1)) throw Unsupported();
+        if (s.last_bytes) kmovd(k4, constant({s.last_bytes == 2 ? 0x55555555u : 7u}));
         mov(ahead, arg(offsetof(BrgemmArgs, prefetch)));
         for_stack(*this, s, [&] { matrix(); });
     }
@@ -34,27 +36,64 @@ class BrgemmGenerator : public Generator {
 
     // All rows of one tile's width of columns.
     void panel(int columns) {
-        pairs_rows = columns > vec.lanes && (columns - 1) % vec.lanes < vec.lanes / 2;
+        pairs_rows = columns > vec.lanes && (columns - 1) % vec.lanes < vec.lanes / 2 && s.present.empty();
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
-        for_row_tiles(s.m, arg(offsetof(BrgemmArgs, m)), fold ? fold->most_rows() : s.tile_rows, [&](int rows) {
-            if (s.prefetch_dst) {
-                const Scope scope(*this);
-                Epilogue(*this, vec, s.epilogue, offsetof(BrgemmArgs, output), row, column).prefetch(rows, columns);
-            }
-            const Tile acc = fold ? fold->take_tile(rows) : vec.take_tile(rows, columns);
-            if (pairs_rows) vec.prepare_halves();
-            reduce_batch(acc);
-            for (int m = 1; pairs_rows && m < rows; m += 2)
-                vec.repeat_half(acc(m, acc.vectors - 1), acc(m - 1, acc.vectors - 1), true);
-            const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume),
-                                offsetof(BrgemmArgs, suspend), offsetof(BrgemmArgs, output)};
-            end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
-            advance(a_rows, rows * s.a_row_stride);
-            add(row, rows);
-        });
+        RowRange in_every_term{0, s.m};
+        for (const auto [first, end] : s.present)
+            in_every_term = {std::max(in_every_term.first, first), std::min(in_every_term.end, end)};
+        const int most = fold ? fold->most_rows() : s.tile_rows;
+        if (s.m) for_row_tiles(s.m, most, in_every_term, [&](int rows, int64_t first) { tile(rows, columns, first); });
+        if (!s.m) for_row_tiles(0, arg(offsetof(BrgemmArgs, m)), most, [&](int rows) { tile(rows, columns, INNER); });
         advance(b_panel, s.b_tile_stride);
         add(column, columns);
+    }
+
+    void tile(int rows, int columns, int64_t first) {
+        if (s.prefetch_dst) {
+            const Scope scope(*this);
+            Epilogue(*this, vec, s.epilogue, offsetof(BrgemmArgs, output), row, column).prefetch(rows, columns);
+        }
+        const Tile acc = fold ? fold->take_tile(rows) : vec.take_tile(rows, columns);
+        if (pairs_rows) vec.prepare_halves();
+        first == INNER ? reduce_batch(acc) : reduce_present(acc, first);
+        for (int m = 1; pairs_rows && m < rows; m += 2)
+            vec.repeat_half(acc(m, acc.vectors - 1), acc(m - 1, acc.vectors - 1), true);
+        const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
+                            offsetof(BrgemmArgs, output)};
+        end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
+        advance(a_rows, rows * s.a_row_stride);
+        add(row, rows);
+    }
+
+    // Points a and b at the next term in the table.
+    void next_term(const Gpr& pair, const Gpr& a, const Gpr& b) {
+        mov(a, ptr[pair]);
+        mov(b, ptr[pair + 8]);
+        add(a, a_rows);
+        add(b, b_panel);
+        add(pair, 16);
+    }
+
+    // For a tile that starts at row `first`, and lacks some rows in some terms.
+    void reduce_present(const Tile& acc, int64_t first) {
+        const Scope scope(*this);
+        const Gpr a = gpr(), b = gpr(), batch = fetch(arg(offsetof(BrgemmArgs, batch)));
+        const Gpr pair = fetch(arg(offsetof(BrgemmArgs, offsets)));
+        repeat(batch, [&] {
+            for (const RowRange& present : s.present) {
+                const Scope term(*this);
+                const int64_t low = std::max<int64_t>(present.first - first, 0);
+                const int64_t high = std::min<int64_t>(present.end - first, acc.rows);
+                next_term(pair, a, b);
+                if (low >= high) continue;
+                advance(a, low * s.a_row_stride);
+                const std::vector<Reg> regs(acc.regs.begin() + low * acc.vectors,
+                                            acc.regs.begin() + high * acc.vectors);
+                reduce_k({static_cast<int>(high - low), acc.vectors, acc.tail, regs}, a, b);
+            }
+            sub(batch, static_cast<uint32_t>(s.present.size() - 1));
+        });
     }
 
     void reduce_batch(const Tile& acc) {
@@ -63,11 +102,7 @@ class BrgemmGenerator : public Generator {
         if (s.offsets) {
             const Gpr pair = fetch(arg(offsetof(BrgemmArgs, offsets)));
             return for_terms(batch, [&] {
-                mov(a, ptr[pair]);
-                mov(b, ptr[pair + 8]);
-                add(a, a_rows);
-                add(b, b_panel);
-                add(pair, 16);
+                next_term(pair, a, b);
                 reduce_k(acc, a, b);
             });
         }
@@ -115,9 +150,12 @@ class BrgemmGenerator : public Generator {
             advance(b, count * s.b_k_stride);
         };
         if (s.k) {
-            const int64_t rounds = s.k < 2 * unroll ? 0 : s.k / unroll;
+            const int64_t whole = s.k - (s.last_bytes > 0), rounds = whole < 2 * unroll ? 0 : whole / unroll;
+            const int rest = static_cast<int>(whole - rounds * unroll);
             repeat(rounds, [&] { steps(unroll, true); });
-            return steps(static_cast<int>(s.k - rounds * unroll), false);
+            steps(rest, false);
+            if (s.last_bytes) multiply(acc, a + rest * s.a_k_stride, b + rest * s.b_k_stride, true);
+            return;
         }
         const Gpr count = fetch(arg(offsetof(BrgemmArgs, k)));
         shr(count, __builtin_ctz(unroll));
@@ -128,7 +166,7 @@ class BrgemmGenerator : public Generator {
     }
 
     // acc[m][v] += A[m][k] * B[k][v], for one k.
-    void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k) {
+    void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool partial = false) {
         const Scope scope(*this);
         const auto b = vec.take(acc.vectors);
         for (int v = 0; v < acc.vectors; ++v)
@@ -140,19 +178,29 @@ class BrgemmGenerator : public Generator {
         const Reg a = reg();
         const int paired = pairs_rows ? acc.rows / 2 * 2 : 0;
         if (paired) vec.repeat_half(b.back(), b.back(), false);
-        for (int m = 0; m < paired; m += 2) multiply_pair(acc, m, a, a_k + m * s.a_row_stride, b);
+        for (int m = 0; m < paired; m += 2) multiply_pair(acc, m, a, a_k + m * s.a_row_stride, b, partial);
         for (int m = paired; m < acc.rows; ++m) {
-            vec.broadcast_bits(a, a_k + m * s.a_row_stride);
+            broadcast_a(a, a_k + m * s.a_row_stride, partial);
             for (int v = 0; v < acc.vectors; ++v) vec.dot(s.dot, acc(m, v), a, b[v]);
         }
     }
 
+    // What a partial group lacks is zero, and is not read.
+    void broadcast_a(const Reg& to, const RegExp& from, bool partial) {
+        if (!partial) return vec.broadcast_bits(to, from);
+        if (s.last_bytes == 1) return vpbroadcastb(to, ptr[from]);  // only integers, for which B's zeros are enough
+        if (s.last_bytes == 2) return vpbroadcastw(to | k4 | T_z, ptr[from]);
+        vmovdqu8(Xbyak::Xmm(to.getIdx()) | k4 | T_z, ptr[from]);
+        vpbroadcastd(to, Xbyak::Xmm(to.getIdx()));
+    }
+
     // Rows m and m + 1 share their last vector, half each; the register that this frees holds the second row's A.
-    void multiply_pair(const Tile& acc, int m, const Reg& a, const RegExp& a_m, const std::vector<Reg>& b) {
+    void multiply_pair(const Tile& acc, int m, const Reg& a, const RegExp& a_m, const std::vector<Reg>& b,
+                       bool partial) {
         const int last = acc.vectors - 1;
         const Reg factors[] = {a, acc(m + 1, last)};
         for (int i = 0; i < 2; ++i) {
-            vec.broadcast_bits(factors[i], a_m + i * s.a_row_stride);
+            broadcast_a(factors[i], a_m + i * s.a_row_stride, partial);
             for (int v = 0; v < last; ++v) vec.dot(s.dot, acc(m + i, v), factors[i], b[v]);
         }
         vec.take_high_half(a, factors[1]);
@@ -171,7 +219,9 @@ class BrgemmGenerator : public Generator {
 
 template <>
 Kernel generate(Isa isa, const BrgemmSpec& spec) {
-    if (Kernel kernel = isa == AMX ? generate_on_tiles(spec) : Kernel(); kernel.function) return kernel;
+    if (Kernel kernel = isa == AMX && spec.present.empty() && !spec.last_bytes ? generate_on_tiles(spec) : Kernel();
+        kernel.function)
+        return kernel;
     return run_generator<BrgemmGenerator>(isa, spec);
 }
 

@@ -68,6 +68,15 @@ Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t outp
     g.imul(offset, row);
     g.add(offset, column);
     g.add(offset, g.arg(output + offsetof(Output, offset)));
+    if (desc.block) {
+        if (desc.block % vec.lanes) throw Unsupported();
+        const Generator::Scope scope(g);
+        const Gpr blocks = g.fetch(column);
+        g.shr(blocks, __builtin_ctzll(desc.block));
+        g.mov(g.spare, desc.block_stride - desc.block);
+        g.imul(blocks, g.spare);
+        g.add(offset, blocks);
+    }
     if (!desc.operands.empty()) operands = g.fetch(g.arg(output + offsetof(Output, operands)));
     if (has(PER_ROW) && has(PER_CALL)) throw Unsupported();
     if (has(PER_ROW) || has(PER_CALL)) row_index = g.fetch(g.arg(output + offsetof(Output, row)));
@@ -76,6 +85,11 @@ Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t outp
         column_index = g.fetch(g.arg(output + offsetof(Output, column)));
         g.add(column_index, column);
     }
+}
+
+// With blocks, a tile that is wider than a vector must start where one does.
+int64_t Epilogue::place(int64_t m, int64_t n) const {
+    return m * desc.row_stride + (desc.block ? n / desc.block * desc.block_stride + n % desc.block : n);
 }
 
 RegExp Epilogue::address(const Gpr& base, const Gpr& index, int64_t more, Type type) const {
@@ -91,7 +105,7 @@ void Epilogue::load_operand(int number, const Reg& to, bool integer, int64_t m, 
         case PER_COLUMN: return vec.load(to, address(base, column_index, n, type), type, integer, tail);
         case PER_ROW: return vec.broadcast(to, address(base, row_index, m, type), type, integer);
         case PER_CALL: return vec.broadcast(to, address(base, row_index, 0, type), type, integer);
-        case FULL: return vec.load(to, address(base, offset, m * desc.row_stride + n, type), type, integer, tail);
+        case FULL: return vec.load(to, address(base, offset, place(m, n), type), type, integer, tail);
     }
 }
 
@@ -137,7 +151,7 @@ void Epilogue::run(Stage stage, const Reg& value, int64_t m, int64_t n, bool tai
 }
 
 void Epilogue::store_value(const Reg& value, int64_t m, int64_t n, bool tail) {
-    const RegExp to = address(dst, offset, m * desc.row_stride + n, desc.dst_type);
+    const RegExp to = address(dst, offset, place(m, n), desc.dst_type);
     vec.store(to, value, desc.dst_type, desc.program.code.back().integer, tail, desc.stream);
 }
 
@@ -148,10 +162,10 @@ void Epilogue::store(const Reg& sum, int64_t m, int64_t n, bool tail) {
 
 // Neighbouring vectors of a narrow type are packed into one store.
 void Epilogue::store_values(const Tile& values, int m) {
-    const int count = vec.packed_count(desc.dst_type);
+    const int count = desc.block ? 1 : vec.packed_count(desc.dst_type);
     int v = 0;
     for (; count > 1 && v + count <= values.vectors - values.tail; v += count) {
-        const RegExp to = address(dst, offset, m * desc.row_stride + v * vec.lanes, desc.dst_type);
+        const RegExp to = address(dst, offset, place(m, v * vec.lanes), desc.dst_type);
         vec.store_packed(to, {&values(m, v), &values(m, v) + count}, desc.dst_type, desc.program.code.back().integer,
                          desc.stream);
     }
@@ -222,8 +236,8 @@ void Epilogue::prefetch(int rows, int columns, int64_t ahead) {
     const int64_t first = ahead / size_of(desc.dst_type);
     const auto fetch_tile = [&](const Gpr& base, Type type) {
         for (int m = 0; m < rows; ++m)
-            for (int n = 0; n < columns; n += 64 / size_of(type))
-                g.prefetcht1(g.ptr[address(base, offset, first + m * desc.row_stride + n, type)]);
+            for (int n = 0; n < columns; n += desc.block ? static_cast<int>(desc.block) : 64 / size_of(type))
+                g.prefetcht1(g.ptr[address(base, offset, first + place(m, n), type)]);
     };
     if (!desc.stream) fetch_tile(dst, desc.dst_type);
     for (size_t i = 0; i < desc.operands.size(); ++i) {

@@ -34,6 +34,7 @@ class Epilogue {
     const Gpr offset;
 
   private:
+    int64_t place(int64_t m, int64_t n) const;
     RegExp address(const Gpr& base, const Gpr& index, int64_t more, Type type) const;
     void make_steady(int step, const Reg& to, int64_t n, bool tail);
     Stage whole() const { return {0, static_cast<int>(steps.size()) - 2}; }

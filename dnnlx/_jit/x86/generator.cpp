@@ -116,26 +116,29 @@ void Generator::repeat(const Gpr& count, const std::function<void()>& body) {
     L(done);
 }
 
+void Generator::for_row_tiles(int64_t m, int most, RowRange inner, const std::function<void(int, int64_t)>& body) {
+    const int64_t tiles = (m + most - 1) / most, taller_end = m % tiles * (m / tiles + 1);
+    for (int64_t first = 0; first < m;) {
+        const Scope scope(*this);
+        const int64_t height = m / tiles + (first < taller_end), end = first < taller_end ? taller_end : m;
+        const int64_t count = first < inner.first ? 0 : std::max<int64_t>(std::min(end, inner.end) - first, 0) / height;
+        const Address left = variable();
+        if (count > 1) mov(left, count);
+        const Label top = L();
+        body(static_cast<int>(height), count ? INNER : first);
+        if (count > 1) dec(left), jnz(top);
+        first += height * std::max<int64_t>(count, 1);
+    }
+}
+
 void Generator::for_row_tiles(int64_t m, const Address& run_time_m, int most, const std::function<void(int)>& body) {
+    if (m) return for_row_tiles(m, most, {0, m}, [&](int height, int64_t) { body(height); });
     const Scope scope(*this);
     const Address left = variable();
     const auto tile = [&](int height) {
         const Scope inner(*this);
         body(height);
     };
-    if (m) {
-        const int64_t tiles = (m + most - 1) / most, height = m / tiles, taller = m % tiles;
-        for (const auto& [count, rows] : {std::pair(taller, height + 1), std::pair(tiles - taller, height)}) {
-            if (!count) continue;
-            mov(spare, count);
-            mov(left, spare);
-            const Label top = L();
-            tile(static_cast<int>(rows));
-            dec(left);
-            jnz(top);
-        }
-        return;
-    }
     Label choose, done;
     std::vector<Label> tiles(most + 1);
     mov(spare, run_time_m);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "../generate.hpp"
+#include "dnnlx/brgemm.hpp"
 #include "xbyak/xbyak.h"
 
 namespace dnnlx {
@@ -74,6 +75,10 @@ class Generator : public Xbyak::CodeGenerator {
     // Cuts m rows into tiles of at most `most`, the last two of nearly equal height, and emits `body(height)` for
     // each height that can occur. If m is 0, the count comes from `run_time_m`.
     void for_row_tiles(int64_t m, const Address& run_time_m, int most, const std::function<void(int)>& body);
+
+    // As above for a fixed m, when tiles with rows outside `inner` differ: those get their first row, the rest INNER.
+    static constexpr int64_t INNER = -1;
+    void for_row_tiles(int64_t m, int most, RowRange inner, const std::function<void(int, int64_t)>& body);
 
     bool streamed = false;  // non-temporal stores need a fence at the end
 
