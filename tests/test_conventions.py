@@ -1,5 +1,7 @@
 """What every family does alike with numbers, flags, descriptors and extreme values."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -158,3 +160,32 @@ def test_tiny_weights_keep_their_accuracy():
     x, w = rng.standard_normal((1, 64, 24, 24), "f4") * 1e9, rng.standard_normal((64, 64, 3, 3), "f4") * 1e-38
     exact = dnnlx.reference.conv(x, w)
     assert np.abs(dnnlx.conv(x, w) - exact).max() <= 2e-5 * np.abs(exact).max()
+
+
+def test_a_large_result_is_reused_only_once_nothing_refers_to_it():
+    dnnlx.cache_clear()
+    x = np.zeros(1 << 19, np.float32)
+    slices = [dnnlx.reorder(x + i, "w", "w")[5:9] for i in range(6)]
+    assert [part[0] for part in slices] == list(range(6))
+    address = slices.pop(3).ctypes.data
+    weights = dnnlx.Weights(x)
+    assert weights.array[5:].ctypes.data == address
+    del weights
+    result = dnnlx.reorder(x, "w", "w")
+    assert result[5:].ctypes.data == address
+    result.flags.writeable = False
+    result.flags.writeable = True
+
+
+@pytest.mark.parametrize(("repeats", "most"), [(1, 0), (3, 64)])
+def test_dropped_results_leave_little_memory_behind(repeats, most):
+    dnnlx.cache_clear()
+    tracemalloc.start()
+    for size in range(9 << 20, (9 << 20) + 30):
+        for _ in range(repeats):
+            dnnlx.TensorDesc((size,), "u1").empty()
+    held = tracemalloc.get_traced_memory()[0]
+    dnnlx.cache_clear()
+    left = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert (held >> 20 <= most, left >> 20) == (True, 0)

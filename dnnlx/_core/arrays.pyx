@@ -4,7 +4,8 @@ cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from cpython.ref cimport Py_INCREF
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, _Py_REFCNT
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 
@@ -35,6 +36,34 @@ cdef enum:
     DL_BFLOAT = 4
     DL_CODE_AT = 20
     DL_VERSIONED_CODE_AT = 52
+
+
+# Fresh pages cost more than most kernels, so the memory of a large result serves again once the caller has dropped it.
+cdef int64_t SMALLEST_RECYCLED = 1 << 20, MOST_RECYCLED = 64 << 20, RECYCLED_SIZES = 16
+cdef dict recycled = {}  # blocks, in use or not, by size; the latest size last
+
+
+cdef cnp.ndarray new_bytes(cnp.npy_intp size):
+    """Only a size that was asked for lately is kept, so one-off shapes leave nothing behind."""
+    if size < SMALLEST_RECYCLED:
+        return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+    cdef bint repeated = size in recycled
+    cdef list blocks = recycled.pop(size, [])
+    recycled[size] = blocks
+    if len(recycled) > RECYCLED_SIZES:
+        del recycled[next(iter(recycled))]
+    for block in blocks:
+        if _Py_REFCNT(<PyObject*>block) == 2:  # the list and `block`
+            cnp.PyArray_ENABLEFLAGS(block, cnp.NPY_ARRAY_WRITEABLE)
+            return block
+    block = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+    if repeated and size + sum([each * len(kept) for each, kept in recycled.items()]) <= MOST_RECYCLED:
+        blocks.append(block)
+    return block
+
+
+def forget_recycled():
+    recycled.clear()
 
 
 @cython.final
@@ -177,8 +206,7 @@ cdef class TensorDesc:
 
     cpdef cnp.ndarray empty(self):
         """A new array in this form, aligned to a cache line."""
-        cdef cnp.npy_intp size = self.nbytes + ALIGNMENT
-        cdef cnp.ndarray raw = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0), array
+        cdef cnp.ndarray raw = new_bytes(self.nbytes + ALIGNMENT), array
         cdef char* data = data_of(raw) + (-<uintptr_t>data_of(raw) & (ALIGNMENT - 1)) + self.lead_bytes
         Py_INCREF(self.dtype)  # NumPy steals it
         array = new_from_descr(

@@ -18,6 +18,7 @@ from .values cimport PostOp, Quant, as_post_ops, key_values
 
 from . import cpu, dnnlx_jit, kernels
 from . import epilogue as constants
+from .arrays import forget_recycled
 from .dtypes import F32, F64
 from .epilogue import Reach
 
@@ -323,7 +324,7 @@ def cache_info():
 
 
 def cache_clear():
-    """Empties the cache, and frees the calling thread's spare memory."""
+    """Empties the cache, and frees the memory that was kept from dropped results and for the calling thread."""
     global hits, misses, held
     hits = misses = held = 0
     index.clear()
@@ -331,3 +332,4 @@ def cache_clear():
     if gpu := sys.modules.get("dnnlx._gpu"):
         gpu.cache_clear()
     dnnlx_jit.free_spare_memory()
+    forget_recycled()
