@@ -245,8 +245,9 @@ cdef extern from "dnnlx/lrn.hpp" namespace "dnnlx" nogil:
         vector[Type] arrays
         int inputs, vectors
         Program program, interleaved
+        double beta
         flag stream
-        vector[int64_t] ahead
+        vector[int64_t] ahead, row_bytes
 
     struct LrnArgs:
         const char* src

@@ -13,6 +13,7 @@ from .._core.primitive cimport Binding, Primitive, cached, remember
 from .._core.values cimport Quant
 
 from .._core import cpu, kernels
+from . import sliding
 from .descriptor import LrnDesc
 from .plan import Planner, Taps
 
@@ -26,6 +27,7 @@ cdef extern from * nogil:
 cdef enum:
     X, DY, DST, TENSORS
     CACHE_LINE = 64
+    MOST_ROWS = 320  # in the table of a stacked pass
 
 
 cdef struct Axis:
@@ -36,7 +38,7 @@ cdef struct Pass:
     Axis axis
     NativeKernel* kernel
     NativeKernel* streaming  # may be NULL
-    bint blocked
+    bint blocked, stacked
     char* positions  # NULL if the kernel's taps are given
 
 
@@ -47,7 +49,7 @@ cdef struct Stage:
 
 cdef struct Geometry:
     Axis rows
-    int64_t outer, band, step, width, ring, pitch, lead, block, real_size, g, t
+    int64_t outer, band, step, width, ring, pitch, lead, block, real_size, g, t, zeros, discarded
     int64_t sizes[3]
     int64_t partial[2]
     int64_t gathered[3]
@@ -76,6 +78,7 @@ cdef struct Task:
     Geometry* geometry
     char* scratch
     int64_t width
+    bint aligned  # the result is
     const char* cursors[3]
 
 
@@ -134,6 +137,40 @@ cdef void sum_rows(
         row += rows
 
 
+cdef char** list_rows(
+    char** entry, const Rows* rows, int64_t first, int64_t count, int64_t low, int64_t high, char* absent
+) noexcept nogil:
+    """Appends to the table of a stacked pass. Only the rows from `low` to `high` are present."""
+    cdef int64_t i
+    for i in range(count):
+        entry[i] = address(rows, first + i) if low <= first + i < high else absent
+    return entry + count
+
+
+cdef void call_stacked(Task* task, const Pass* along, char** table) noexcept nogil:
+    cdef LrnArgs args
+    cdef bint streams = along.streaming != NULL and task.aligned
+    args.src, args.n, args.cursors = <char*>table, task.width, &task.cursors[0]
+    (along.streaming if streams else along.kernel).call(&args)
+
+
+cdef void sum_stacked_rows(
+    Task* task, const Pass* along, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t end
+) noexcept nogil:
+    """One call does a whole step. Rows that do not exist read zeros, and their results are discarded."""
+    cdef Geometry* g = task.geometry
+    cdef const Axis* axis = &along.axis
+    cdef char* table[MOST_ROWS]
+    cdef char** entry = list_rows(
+        table, source, row - axis.before, g.step + axis.before + axis.after, 0, min(end + axis.after, axis.length),
+        task.scratch + g.zeros,
+    )
+    cdef int i
+    for i in range(count):
+        entry = list_rows(entry, &arrays[i], row, g.step, row, end, task.scratch + g.discarded)
+    call_stacked(task, along, table)
+
+
 cdef void sum_within_rows(
     Task* task, const Pass* along, const Rows* source, const Rows* arrays, int count, int64_t row, int64_t n,
     int64_t slack,
@@ -169,14 +206,19 @@ cdef void run_stage(
     cdef Rows partial[2]
     cdef const Rows* targets
     cdef int number, used
-    cdef int64_t slack = 0 if g.block else (g.rows.length - end) * task.width
+    cdef int64_t slack = 0 if g.block else (g.rows.length - end) * task.width, r
     for number in range(stage.count):
         partial[number & 1] = plain_rows(task.scratch + g.partial[number & 1], g.real_size, task.width, row)
         targets, used = &partial[number & 1], 1
         if number == stage.count - 1:
             targets, used = arrays, count
-        if number or stage.passes[0].positions:
+        if number and stage.passes[0].stacked:  # rings may wrap within a step
+            for r in range(row, end):
+                sum_within_rows(task, &stage.passes[number], source, targets, used, r, task.width, slack)
+        elif number or stage.passes[0].positions:
             sum_within_rows(task, &stage.passes[number], source, targets, used, row, (end - row) * task.width, slack)
+        elif stage.passes[0].stacked:
+            sum_stacked_rows(task, &stage.passes[0], source, targets, used, row, end)
         else:
             sum_rows(task, &stage.passes[0], source, targets, used, row, end, task.width)
         source, slack = targets, INT64_MAX
@@ -219,6 +261,32 @@ cdef void run_band(Recipe* recipe, Task* task, Rows* tensors, int64_t row, int64
         row = stop
 
 
+cdef void run_both_stages(Recipe* recipe, Task* task, Rows* tensors, int64_t low, int64_t high) noexcept nogil:
+    """The gradient in one stacked pass, whose table `programs.both_stages` lays out."""
+    cdef Geometry* g = &recipe.geometry
+    cdef int64_t before = g.rows.before, halo = before + g.rows.after, n = g.step, length = g.rows.length
+    cdef int64_t start = max(low - g.rows.after, 0), row = start, kept_t = min(halo, n), kept_g = min(before, n)
+    cdef Rows g_ring = Rows(task.scratch + g.g, g.real_size, g.pitch, start, before)
+    cdef Rows t_ring = Rows(task.scratch + g.t, g.real_size, g.pitch, start, halo)
+    cdef char* zeros = task.scratch + g.zeros
+    cdef char* table[MOST_ROWS]
+    cdef char** entry
+    while row - before < high:
+        aim_at_row(task, X, &tensors[X], row + n + g.rows.after)
+        aim_at_row(task, DY, &tensors[DY], row + n)
+        aim_at_row(task, DST, &tensors[DST], row + n - before)
+        entry = list_rows(table, &tensors[X], row - before, n + halo, 0, length, zeros)
+        entry = list_rows(entry, &tensors[X], row, n, 0, length, zeros)
+        entry = list_rows(entry, &tensors[DY], row, n, 0, length, zeros)
+        entry = list_rows(entry, &t_ring, row - halo, halo, start, row, zeros)
+        entry = list_rows(entry, &g_ring, row - before, before, start, row, zeros)
+        entry = list_rows(entry, &t_ring, row + n - kept_t, kept_t, start, row + n, NULL)
+        entry = list_rows(entry, &g_ring, row + n - kept_g, kept_g, start, row + n, NULL)
+        entry = list_rows(entry, &tensors[DST], row - before, n, low, high, task.scratch + g.discarded)
+        call_stacked(task, &recipe.stages[0].passes[0], table)
+        row += n
+
+
 cdef void copy_blocks(Job* job, int tensor, int64_t image, int64_t pixel, int64_t pixels, char* rows) noexcept nogil:
     """Gathers the channels of some pixels from their blocks into rows, or scatters those of the result."""
     cdef Geometry* g = &job.recipe.geometry
@@ -252,6 +320,7 @@ cdef void normalize(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef Rows tensors[TENSORS]
     cdef int i
     task.geometry, task.scratch, task.width = g, scratch, min(g.width, g.rows.inner - column)
+    task.aligned = not unaligned_bytes(job.tensors[<int>DST])
     for i in range(TENSORS):
         if not g.block:
             tensors[i] = plain_rows(job.tensors[i] + start * g.sizes[i], g.sizes[i], g.rows.inner, 0)
@@ -259,18 +328,17 @@ cdef void normalize(void* context, int64_t index, char* scratch) noexcept nogil:
         tensors[i] = plain_rows(scratch + g.gathered[i], g.real_size, g.width, row)
         if i == X or (i == DY and job.recipe.backward):
             copy_blocks(job, i, outer, row, end - row, tensors[i].data)
-    run_band(job.recipe, &task, tensors, row, end)
+    if job.recipe.stages[0].passes[0].stacked:
+        memset(scratch + g.zeros, 0, 2 * (g.discarded - g.zeros))
+    if job.recipe.backward and not job.recipe.stages[1].count:
+        run_both_stages(job.recipe, &task, tensors, row, end)
+    else:
+        run_band(job.recipe, &task, tensors, row, end)
     if g.block:
         copy_blocks(job, DST, outer, row, end - row, tensors[<int>DST].data)
     if job.recipe.streaming:
         memset(&fence, 0, sizeof(fence))
         job.recipe.streaming.call(&fence)
-
-
-cdef NativeKernel* native(spec) except NULL:
-    """The primitive under construction keeps the kernel alive."""
-    cdef Kernel kernel = kernels.make(spec)
-    return &kernel.native
 
 
 cdef class LrnPrimitive(Primitive):
@@ -282,6 +350,7 @@ cdef class LrnPrimitive(Primitive):
 
     def _adopt(self, desc, bint backward):
         cdef Pass* target = NULL
+        cdef Kernel kernel
         cdef int s, p
         plan = Planner(desc, cpu.machine(), backward).plan()
         self._expect(plan.inputs, desc.epilogue, plan.dst)
@@ -291,19 +360,26 @@ cdef class LrnPrimitive(Primitive):
             self.recipe.stages[s].count = len(passes)
             for p, (axis, spec, positions) in enumerate(passes):
                 target = &self.recipe.stages[s].passes[p]
-                target.axis, target.kernel, target.blocked = axis._asdict(), native(spec), spec.taps == Taps.BLOCKED
+                kernel = kernels.make(spec)
+                target.axis, target.kernel = axis._asdict(), &kernel.native
+                target.blocked, target.stacked = spec.taps == Taps.BLOCKED, spec.taps == Taps.STACKED
                 if positions is not None:
                     target.positions = data_of(positions)
                     self.tables.append(positions)
                     self.table_bytes += positions.nbytes
         if plan.streaming:
-            self.recipe.streaming = target.streaming = native(plan.streaming)
+            kernel = kernels.make(plan.streaming)
+            self.recipe.streaming = target.streaming = &kernel.native
         for s, spec in enumerate(plan.copies):
-            self.recipe.copies[s] = native(spec)
+            kernel = kernels.make(spec)
+            self.recipe.copies[s] = &kernel.native
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
         cdef Geometry* g = &self.recipe.geometry
         cdef Job job
+        if not self.recipe.stages[0].count:
+            sliding.normalize(self.desc, arrays[: len(self.inputs)], dst)
+            return 0
         job.recipe = &self.recipe
         job.tensors = [data_of(arrays[0]), data_of(arrays[self.recipe.backward]), binding.dst]
         tasks = g.outer * pieces(g.rows.length, g.band) * pieces(g.rows.inner, g.width)

@@ -11,6 +11,7 @@ from operator import mul
 
 import numpy as np
 
+from .._core.cpu import Machine
 from .._core.dtypes import F32
 from .._core.elementary import exp, log, polynomial, power
 from .._core.program import (
@@ -29,6 +30,8 @@ from .._core.program import (
 )
 from .descriptor import LrnDesc
 
+SLOW_ROOTS = ("avx512", "avx512_vnni", "avx512_fp16", "amx")  # Intel's, whose 512-bit square roots are not pipelined
+TABLE_POWER = -1  # the input that the kernel works out from its argument
 LARGEST_FITTED_BETA = 8  # it multiplies the error of the fitted logarithm
 
 
@@ -48,6 +51,14 @@ def _by_estimates(u: Value, beta: float) -> Value:
     return minimum(correction, 2) * (square * w if square else w)  # where u is Inf, w is 0 and the correction NaN
 
 
+def _by_two_estimates(u: Value) -> Value:
+    """For beta 3/4, with no true square root. One step refines both: p * r is nearly 1/2, and p * w * w nearly 1."""
+    r = rough_rsqrt(u)
+    p = u * 0.5 * r
+    w = rough_rsqrt(p)
+    return minimum(fma(p * fma(w, w, r), -(2**-1.5), 3.5 * 2**-1.5) * w, 2.0**127) * r
+
+
 def _by_polynomials(u: Value, beta: float) -> Value:
     """2 ** z for z = -beta * log2(u). With u = 2 ** -e * m, m is from 2 to 4."""
     e = 1 - exponent(u)
@@ -65,12 +76,16 @@ def _by_roots(u: Value, beta: float) -> Value:
     return 1 / reduce(mul, [u] * whole + [root] * (quarters >> 1) + [sqrt(root)] * (quarters & 1))
 
 
-def _factor(sums: Value, desc: LrnDesc) -> tuple[Value, Value]:
+def _factor(sums: Value, desc: LrnDesc, machine: Machine) -> tuple[Value, Value]:
     """u, and u ** -beta by the cheapest way that is right for every u that can occur."""
     u, beta, real = fma(sums, desc.scale, desc.k), desc.beta, desc.epilogue.sums
-    single_and_normal = real == F32 and desc.scale >= 0 and desc.k >= np.finfo(F32).smallest_normal
+    single_and_normal = real == F32 and desc.scale >= 0 and desc.k >= float(np.finfo(F32).smallest_normal)
     if beta == 0:
         return u, to_float(1)
+    if single_and_normal and machine.has("avx512") and abs(beta) < 1 and beta not in (0.5, 0.75):
+        return u, Value("input", (u,), TABLE_POWER)
+    if single_and_normal and beta == 0.75 and machine.isa in SLOW_ROOTS:
+        return u, _by_two_estimates(u)
     if single_and_normal and abs(beta) <= LARGEST_FITTED_BETA and beta not in (1, 1.5, 2):
         return u, (_by_estimates if beta in (0.25, 0.5, 0.75) else _by_polynomials)(u, beta)
     if min(desc.scale, desc.k) < 0:
@@ -78,20 +93,20 @@ def _factor(sums: Value, desc: LrnDesc) -> tuple[Value, Value]:
     return u, _by_roots(u, beta) if 0 < beta <= 2 and 4 * beta % 1 == 0 else exp(log(u, real) * -beta, real)
 
 
-def normalized(sums: Value, desc: LrnDesc) -> list[Value]:
-    """y, from x."""
-    _, factor = _factor(sums, desc)
+def normalized(desc: LrnDesc, machine: Machine) -> list[Value]:
+    """y, from the sum and x."""
+    _, factor = _factor(read(0), desc, machine)
     return [factor * read(1)]
 
 
-def gradient_terms(sums: Value, desc: LrnDesc) -> list[Value]:
-    """g and t, from x and dy."""
-    u, factor = _factor(sums, desc)
+def gradient_terms(desc: LrnDesc, machine: Machine) -> list[Value]:
+    """g and t, from the sum, x and dy."""
+    u, factor = _factor(read(0), desc, machine)
     ratio = read(1) / u
     g = factor * read(2)
     return [g, ratio * g]
 
 
-def gradient(sums: Value, desc: LrnDesc) -> list[Value]:
-    """dx, from x and g."""
-    return [fma(sums * (-2 * desc.scale * desc.beta), read(1), read(2))]
+def gradient(desc: LrnDesc) -> list[Value]:
+    """dx, from the sum, x and g."""
+    return [fma(read(0) * (-2 * desc.scale * desc.beta), read(1), read(2))]

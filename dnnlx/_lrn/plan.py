@@ -2,10 +2,11 @@
 
 A tensor is seen as (outer, rows, width). Windows are separable, so each of their axes is one pass; the last pass also
 runs a formula. Forward is one such stage. Backward is two, and the second follows the first through a ring of rows.
+A pass down the rows takes a stack of them at once, and if it is the only pass, it runs both stages.
 """
 
 import math
-from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -17,20 +18,21 @@ from .._core.cpu import Machine
 from .._core.dtypes import DType, readable
 from .._core.kernels import ReorderSpec, plain_store
 from .._core.panels import ceil_div
-from .._core.program import Program, Value, lower, read, schedule
-from . import formulas
+from .._core.program import Program, lower, read
+from . import formulas, programs, sliding
 from .descriptor import LrnDesc
+from .programs import Formula
 
 LONGEST_MASKED = 4096  # elements in a period; it bounds the table of positions
-NARROWEST_ROW = 256  # elements that repay a call of their own
+NARROWEST_ROW = 128  # elements that repay a call of their own
 ROWS_PER_HALO = 8  # a task repeats no more than this share of its neighbour's work
 MOST_STEPS = 32  # in a task
 LEAD_BYTES = 4096  # how far ahead memory must be asked for, to arrive in time
 RAGGED_STREAM_BYTES = 4096  # a row that repays streaming although its ends are not aligned
+STREAMED_CACHES = 1.25  # a problem only a little larger than the last-level cache still finds most of its lines there
 TASKS = 32  # enough to share out evenly
-SKEW = 2  # steps of a program by which each vector of a block follows the last
-
-Formula = Callable[[Value, LrnDesc], list[Value]]
+WIDEST_STACKED = 100  # taps, which are unrolled
+STACKS = ((4, True), (4, False), (3, False), (2, False))  # rows, and whether x stays in registers; best first
 
 
 class Taps(IntEnum):
@@ -38,6 +40,7 @@ class Taps(IntEnum):
     MASKED = 1
     SHIFTED = 2
     BLOCKED = 3
+    STACKED = 4
 
 
 class LrnSpec(NamedTuple):
@@ -55,8 +58,10 @@ class LrnSpec(NamedTuple):
     program: Program
     vectors: int
     interleaved: Program
+    beta: float
     stream: bool = False
     ahead: tuple[int, ...] = ()
+    row_bytes: tuple[int, ...] = ()
 
 
 class Axis(NamedTuple):
@@ -108,6 +113,8 @@ class Geometry(NamedTuple):
     g: int
     t: int
     gathered: list[int]
+    zeros: int
+    discarded: int
 
 
 class Plan(NamedTuple):
@@ -123,20 +130,11 @@ class Plan(NamedTuple):
 
 
 def _operations(each: Pass) -> int:
-    return len(each.spec.program.code) + 2 * max(each.axis.halo, each.spec.before + each.spec.after)
-
-
-def interleaved(outputs: list[Value], sums: Value, vectors: int) -> Program:
-    """The program for several vectors, each some steps behind the last, which hides latency. They share constants."""
-    values = [value for value in schedule(outputs, sums) if value.op != "output"]
-    steps = [value for value in values if value.args]
-    copies = [
-        {value: read(int(value.value) * vectors + v) if value.op == "input" else value for value in values}
-        for v in range(vectors)
-    ]
-    for _, v, step in sorted((step + SKEW * v, v, step) for v in range(vectors) for step in range(len(steps))):
-        copies[v][steps[step]] = Value(steps[step].op, tuple(copies[v][arg] for arg in steps[step].args))
-    return lower([copy[output] for output in outputs for copy in copies], *(copy[sums] for copy in copies))
+    """For one vector."""
+    spec = each.spec
+    if spec.taps == Taps.STACKED:
+        return len(spec.program.code) // spec.vectors
+    return len(spec.program.code) + 2 * (spec.before + spec.after)
 
 
 class Planner:
@@ -147,9 +145,10 @@ class Planner:
         self.x = desc.layout.served(desc.x, readable(desc.x.dtype, self.real))
         self.dy = desc.dy.stored_as(readable(desc.dy.dtype, self.real), self.x.order)
         self.dst = desc.epilogue.dst.stored_as(order=self.x.order)
+        self.moved = self.x.nbytes + self.dy.nbytes * backward + self.dst.nbytes
         self.image = desc.layout.image(self.x)
         self.block = 0 if desc.within_channel else desc.layout.block
-        self.scratch_bytes = 0
+        self.scratch_bytes, self.stack, self.keeps = 0, 0, False
         axes, size = self.window_axes(), max(self.x.size, 1)
         self.across_blocks: Axis | None = None
         if self.block and axes and axes[0].reach < min(self.lanes, self.block):
@@ -188,31 +187,33 @@ class Planner:
         in_step = [n for n in (4, 3, 5, 6, 7, 2) if not ragged and (period % n == 0 or n % period == 0)]
         return [*(in_step if taps == Taps.SHIFTED else []), 4, 2, 1]
 
+    def fits(self, program: Program, result: DType, held: int = 0) -> bool:
+        temporaries = max(4 * programs.uses_tables(program), 2 if result == self.real else 4)
+        return program.slots + temporaries + held <= self.machine.registers
+
     def one_pass(
         self, axis: Axis, taps: Taps, source: DType, squares: bool, formula: Formula, arrays: tuple[DType, ...]
     ) -> Pass:
-        sums = read(0)
-        outputs = formula(sums, self.desc)
-        single = interleaved(outputs, sums, 1)
         for vectors in self.vector_counts(axis, taps):
             summing = {Taps.MASKED: 2 * vectors + 2, Taps.SHIFTED: 3 * vectors + 5}.get(taps, vectors + 3)
-            others = (1 if arrays[-1] == self.real else 3) + 2 * (taps == Taps.SHIFTED)
-            try:
-                program = interleaved(outputs, sums, vectors)
-            except ValueError:  # more slots than any back end has
-                continue
-            if max(summing, program.slots + others) <= self.machine.registers:
-                break
-        shape, positions = (0, 0, 0, 0, 0), None
-        if taps == Taps.BLOCKED:
-            shape = (*axis, 0)
-        elif taps != Taps.GIVEN:
+            with suppress(ValueError):  # more slots than any back end has
+                program = programs.along_row(formula, vectors)
+                if summing <= self.machine.registers and self.fits(program, arrays[-1], 2 * (taps == Taps.SHIFTED)):
+                    break
+        cycle, positions = 0, None
+        if taps in (Taps.MASKED, Taps.SHIFTED):
             cycle = ceil_div(vectors * self.lanes, axis.period) * axis.period
-            shape, positions = (*axis, cycle), TensorDesc((cycle + vectors * self.lanes,), self.real).empty()
+            positions = TensorDesc((cycle + vectors * self.lanes,), self.real).empty()
             positions[:] = np.arange(positions.size) // axis.inner % axis.length
-        inputs = len(arrays) - len(outputs)
-        spec = LrnSpec(self.real, source, squares, taps, *shape, arrays, inputs, single, vectors, program)
-        return Pass(axis, spec, positions)
+        window = (axis.length, axis.inner, axis.before, axis.after, cycle)
+        ending = (len(arrays) - len(formula), programs.along_row(formula, 1), vectors, program, self.desc.beta)
+        return Pass(axis, LrnSpec(self.real, source, squares, taps, *window, arrays, *ending), positions)
+
+    def stacked_pass(self, axis: Axis, program: Program, inputs: list[DType], outputs: list[DType]) -> Pass:
+        if not self.fits(program, outputs[-1]):
+            raise ValueError("too few registers")
+        ending = ((*inputs, *outputs), len(inputs), program, self.stack, lower([]), self.desc.beta)
+        return Pass(axis, LrnSpec(self.real, self.real, False, Taps.STACKED, 0, 0, 0, 0, 0, *ending), None)
 
     def stage(self, source: DType, formula: Formula, arrays: tuple[DType, ...], mirrored: bool = False) -> list[Pass]:
         """The first pass reads the rows. Only shifted taps stay within them, so others need a pass before."""
@@ -220,15 +221,53 @@ class Planner:
         if self.across_blocks:
             axes = [(self.across_blocks, Taps.BLOCKED)]
         elif self.rows.halo or not axes or axes[0][1] != Taps.SHIFTED:
-            axes.insert(0, (self.rows, Taps.GIVEN))
+            axes.insert(0, (self.rows, Taps.STACKED if self.stack else Taps.GIVEN))
         passes = []
         for number, (axis, taps) in enumerate(axes):
             reading = (self.real, False) if number else (source, not mirrored)
-            ending = (formula, arrays) if number == len(axes) - 1 else (lambda sums, _: [sums], (self.real,))
-            passes.append(self.one_pass(axis.mirrored() if mirrored else axis, taps, *reading, *ending))
+            ending, types = (formula, arrays) if number == len(axes) - 1 else ([read(0)], (self.real,))
+            axis = axis.mirrored() if mirrored else axis
+            if taps != Taps.STACKED:
+                passes.append(self.one_pass(axis, taps, *reading, ending, types))
+                continue
+            rows = [source] * (self.stack + axis.halo) + [dtype for dtype in types for _ in range(self.stack)]
+            program, outputs = (
+                programs.stacked(ending, not mirrored, self.stack, axis.before, axis.after, self.keeps),
+                len(ending) * self.stack,
+            )
+            passes.append(self.stacked_pass(axis, program, rows[:-outputs], rows[-outputs:]))
         if self.across_blocks:  # the driver's taps are whole blocks
             passes[0] = passes[0]._replace(axis=self.rows.mirrored() if mirrored else self.rows)
         return passes
+
+    def stages(self) -> list[list[Pass]]:
+        desc, real = self.desc, self.real
+        x, dy, dst = (real if self.block else tensor.dtype for tensor in (self.x, self.dy, self.dst))
+        if not self.backward:
+            return [self.stage(x, formulas.normalized(desc, self.machine), (x, dst))]
+        first, second = formulas.gradient_terms(desc, self.machine), formulas.gradient(desc)
+        if not self.stack or self.others or min(desc.scale, desc.beta) < 0 or desc.k < np.finfo(real).tiny:
+            return [self.stage(x, first, (x, dy, real, real)), self.stage(real, second, (x, real, dst), mirrored=True)]
+        # One pass does it all, where zeros in the rows beyond the tensor give a t of zero.
+        rows, n = self.rows, self.stack
+        inputs = [x] * (2 * n + rows.halo) + [dy] * n + [real] * (rows.halo + rows.before)
+        outputs = [real] * (min(rows.halo, n) + min(rows.before, n)) + [dst] * n
+        return [
+            [
+                self.stacked_pass(
+                    rows, programs.both_stages(first, second, n, rows.before, rows.after, self.keeps), inputs, outputs
+                )
+            ]
+        ]
+
+    def stacked_stages(self) -> list[list[Pass]]:
+        """With as many rows in a stack as the registers allow."""
+        stacks = 0 < self.rows.halo < WIDEST_STACKED and self.rows.inner >= NARROWEST_ROW and not self.across_blocks
+        for self.stack, self.keeps in STACKS * stacks:
+            with suppress(ValueError):
+                return self.stages()
+        self.stack = 0
+        return self.stages()
 
     def cut(self, passes: list[Pass]) -> tuple[int, int, int, int]:
         """The band, step, width and ring of a task."""
@@ -247,21 +286,43 @@ class Planner:
         width = rows.inner
         if not self.others:
             live_rows = (rows.halo + 4) * (3 if self.backward else 1)  # those being fetched included
-            most = max(elements // live_rows, NARROWEST_ROW)
+            room = self.machine.l2_bytes // 3 // self.real.itemsize if self.stack else elements
+            most = max(room // live_rows, 2 * NARROWEST_ROW)
             width = min(ceil_div(ceil_div(width, ceil_div(width, most)), 64) * 64, width)
         bands = min(ceil_div(TASKS, self.outer * ceil_div(rows.inner, width)), max(rows.length // least_band, 1))
-        return ceil_div(rows.length, bands), 1, width, min(rows.halo + 1, rows.length)
+        step = self.stack or 1
+        return ceil_div(rows.length, bands * step) * step, step, width, rows.halo + step
 
     def fetching_ahead(self, stages: list[list[Pass]], streams: bool) -> list[list[Pass]]:
         """Each pass fetches its share of the next step's rows, so that memory is busy all the time."""
         total = sum(_operations(each) for passes in stages for each in passes)
         sizes = (self.x.dtype.itemsize, self.dy.dtype.itemsize * self.backward, self.dst.dtype.itemsize * (not streams))
+        rows = self.stack if self.stack and not self.others else 1  # that lie apart
+        row_bytes = tuple(self.rows.inner * size for size in sizes if rows > 1)
 
         def sharing(each: Pass) -> Pass:
             elements = each.spec.vectors * self.lanes * _operations(each)
-            return each._replace(spec=each.spec._replace(ahead=tuple(ceil_div(elements * n, total) for n in sizes)))
+            ahead = tuple(ceil_div(elements * size, total * rows) for size in sizes)
+            return each._replace(spec=each.spec._replace(ahead=ahead, row_bytes=row_bytes))
 
         return [[sharing(each) for each in passes] for passes in stages]
+
+    def streams(self, elements: int) -> bool:
+        """Whether the result, stored in runs of so many elements, should bypass the cache."""
+        splits = elements * self.real.itemsize >= RAGGED_STREAM_BYTES and (self.others or not self.stack)
+        aligned = self.rows.inner * self.real.itemsize % 64 == 0 or bool(splits)
+        return (
+            self.moved > STREAMED_CACHES * self.machine.l3_bytes
+            and aligned
+            and not self.block
+            and self.dst.dtype == self.real
+        )
+
+    def nanoseconds(self, passes: list[Pass]) -> float:
+        """Where rows are narrow, those whose windows are clipped fill only part of a vector."""
+        clipped = (p.axis for p in passes if p.spec.taps == Taps.GIVEN and p.axis.inner < self.lanes)
+        waste = sum(axis.halo * min(axis.halo / axis.length, 1) * self.lanes / axis.inner * 8 for axis in clipped)
+        return self.machine.nanoseconds(self.x.size / self.lanes * (sum(map(_operations, passes)) + waste) / 3)
 
     def reserve(self, elements: int, margin: int = 0) -> int:
         """A place in scratch memory, with `margin` readable elements on each side."""
@@ -272,48 +333,40 @@ class Planner:
 
     def plan(self) -> Plan:
         real, tensors = self.real, (self.x, self.dy, self.dst)
-        x, dy, dst = (real if self.block else tensor.dtype for tensor in tensors)
-        if self.backward:
-            stages = [
-                self.stage(x, formulas.gradient_terms, (x, dy, real, real)),
-                self.stage(real, formulas.gradient, (x, real, dst), mirrored=True),
-            ]
-        else:
-            stages = [self.stage(x, formulas.normalized, (x, dst))]
+        stages = self.stacked_stages()
         band, step, width, ring = self.cut([each for passes in stages for each in passes])
-        moved = self.x.nbytes + self.dy.nbytes * self.backward + self.dst.nbytes
-        ragged = self.rows.inner * real.itemsize % 64 and step * width * real.itemsize < RAGGED_STREAM_BYTES
-        streams = moved > self.machine.l3_bytes and not ragged and not self.block and self.dst.dtype == real
-        if moved > self.machine.l2_bytes and not self.block:
-            stages = self.fetching_ahead(stages, streams)
-        last = stages[-1][-1]
-        if streams and last.spec.ahead:  # it serves where the result is not aligned
-            ahead = (*last.spec.ahead[:2], last.spec.vectors * self.lanes * real.itemsize)
-            stages[-1][-1] = last._replace(spec=last.spec._replace(ahead=ahead))
+        streaming = None
+        if self.moved > self.machine.l3_bytes // 2 and not self.block:
+            stages = self.fetching_ahead(stages, False)
+        if self.streams(step * width):  # the plain kernel serves where the result is not aligned
+            plain, stages = stages[-1][-1], self.fetching_ahead(stages, True)
+            streaming, stages[-1][-1] = stages[-1][-1].spec._replace(stream=True), plain
         reach = max((p.axis.reach for p in stages[0] if p.spec.taps == Taps.MASKED), default=0)
         partial = [self.reserve(step * width * (len(stages[0]) > i), reach + self.lanes) for i in (1, 2)]
-        pitch = width if step > 1 else ceil_div(width, self.lanes) * self.lanes
+        pitch = width if step > 1 and not self.stack else ceil_div(width, self.lanes) * self.lanes
         g, t = (self.reserve(ring * pitch * self.backward, self.lanes) for _ in "gt")
         gathered = [self.reserve(band * width * bool(self.block)) for _ in tensors]
+        zeros, discarded = (self.reserve(width * bool(self.stack)) for _ in range(2))
         copies = []
         if self.block:
             copies = [ReorderSpec(given.dtype, self.block, 1, plain_store(real, real, width)) for given in tensors[:2]]
             copies.append(ReorderSpec(real, width, 1, plain_store(real, self.dst.dtype, self.block)))
         sizes = [tensor.dtype.itemsize for tensor in tensors]
         lead = LEAD_BYTES // (width * real.itemsize) if step == 1 else 0
-        rows, places = self.rows._asdict(), (partial, g, t, gathered)
+        rows, places = self.rows._asdict(), (partial, g, t, gathered, zeros, discarded)
         geometry = Geometry(
             self.outer, rows, band, step, width, ring, pitch, lead, self.block, real.itemsize, sizes, *places
         )
-        operations = sum(_operations(p) for passes in stages for p in passes)
+        nanoseconds = self.nanoseconds([each for passes in stages for each in passes])
+        slides = nanoseconds > sliding.nanoseconds(self.desc, self.backward)
         return Plan(
-            "+".join(p.spec.taps.name.lower() for p in stages[0]),
+            "sliding" if slides else "+".join(p.spec.taps.name.lower() for p in stages[0]),
             geometry,
             {"x": self.x, "dy": self.dy} if self.backward else {"x": self.x},
             self.dst,
-            stages,
-            last.spec._replace(stream=True) if streams else None,
+            [] if slides else stages,
+            None if slides else streaming,
             copies,
             self.scratch_bytes,
-            self.machine.nanoseconds(self.x.size / self.lanes * operations / 3),
+            nanoseconds,
         )

@@ -1,47 +1,12 @@
-"""Windows that overlap so much that visiting each one's cells is too slow. Here time does not depend on their size."""
+"""Pooling in float64 by sliding windows, for those that overlap heavily."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._core.layout import Layout
+from .._core import sliding
+from .._core.sliding import Array, slabs, slide
 from .descriptor import Axis, PoolDesc
-
-Array = NDArray[Any]
-
-NANOSECONDS = 25  # for each cell and axis
-OVERHEAD = 100_000  # nanoseconds
-SLAB = 1 << 16  # cells that are reduced together, unless one plane has more
-
-
-def slide(combine: np.ufunc, values: Array, axis: int, before: int, after: int, nothing: complex = 0) -> Array:
-    """Combines each value with its neighbours along an axis, subtracting nothing, so that NaN and Inf stay local.
-
-    With the axis cut into blocks of a window's length, each window is the end of one block and the start of the next.
-    """
-    values = np.moveaxis(values, axis, -1)
-    *others, length = values.shape
-    before, after = min(before, length), min(after, length)
-    window = before + 1 + after
-    blocks = np.full((*others, (length - 1) // window + 2, window), nothing, values.dtype)
-    blocks.reshape(*others, -1)[..., before : before + length] = values
-    ends = combine.accumulate(blocks[..., :-1, ::-1], -1)[..., ::-1]
-    combine(ends[..., 1:], combine.accumulate(blocks[..., 1:, :-1], -1), out=ends[..., 1:])
-    return np.moveaxis(ends.reshape(*others, -1)[..., :length], -1, axis)
-
-
-def slabs(layout: Layout, *tensors: Array) -> Iterator[list[Array]]:
-    """Matching views of some planes of each tensor, with the spatial axes last."""
-    count = len(layout.spatial_axes)
-    views = [np.moveaxis(tensor, layout.spatial_axes, range(-count, 0))[None] for tensor in tensors]
-    *outer, inner = views[0].shape[:-count]
-    step = max(SLAB // math.prod(views[0].shape[-count:]), 1)
-    for index in np.ndindex(*outer):
-        for first in range(0, inner, step):
-            yield [view[index][first : first + step] for view in views]
 
 
 def _starts(axis: Axis) -> Array:
@@ -88,7 +53,7 @@ def _routes(x: Array, dy: Array, axes: tuple[Axis, ...]) -> Array:
 
 
 def nanoseconds(desc: PoolDesc) -> float:
-    return OVERHEAD + NANOSECONDS * desc.x.size * len(desc.axes) * (2 if desc.dy else 1)
+    return sliding.nanoseconds(desc.x.size, len(desc.axes) * (2 if desc.dy else 1))
 
 
 @np.errstate(all="ignore")
@@ -98,7 +63,7 @@ def pool(desc: PoolDesc, inputs: list[Array], zero_point: Any, result: Array) ->
     padded = divisors - _divisors(axes, False)
     channels = desc.layout.split(result.shape)[1]
     fills = np.broadcast_to(zero_point, channels).reshape(desc.layout.shape(1, channels, (1,) * len(axes)))
-    for x, *dy, fill, out in slabs(desc.layout, *inputs, np.broadcast_to(fills, result.shape), result):
+    for x, *dy, fill, out in slabs(desc.layout.spatial_axes, *inputs, np.broadcast_to(fills, result.shape), result):
         x = x.astype(float)
         if dy:
             out[...] = _shares(dy[0] / divisors, axes) if desc.average else _routes(x, dy[0].astype(float), axes)

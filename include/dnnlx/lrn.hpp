@@ -11,6 +11,7 @@ enum Taps {
     SHIFTED_TAPS,  // as masked, but within a vector's length, so that they come from registers and no more is read
     BLOCKED_TAPS,  // shifted, across blocks of `length` channels; the given taps are this block's row and its
                    // neighbours'
+    STACKED_TAPS,  // the program sums by itself, for `vectors` rows at once; `src` lists the address of each array
 };
 
 constexpr int LRN_ARRAYS = 4;
@@ -19,8 +20,8 @@ struct LrnSpec {
     Type real, src_type;
     bool squares;  // the window sums the squares of the source
     Taps taps;
-    // Unless taps are given, the source is whole periods of `length` cells of `inner` elements, and a window runs from
-    // `before` cells earlier to `after` cells later. LrnArgs::positions repeats after `cycle` elements.
+    // A window runs from `before` cells earlier to `after` cells later. Unless taps are given, the source is whole
+    // periods of `length` cells of `inner` elements, and LrnArgs::positions repeats after `cycle` elements.
     int64_t length, inner, before, after, cycle;
     // Input 0 of the program is the sum, in slot 0. Its other inputs and then its outputs are these, in order.
     std::vector<Type> arrays;
@@ -29,10 +30,13 @@ struct LrnSpec {
     // The same for `vectors` at once: number i of vector v is i * vectors + v, and its sum is in slot v.
     int vectors;
     Program interleaved;
-    // The last array is aligned, and its whole vectors bypass the cache. A fence is slow: only a call with no
-    // elements has one, and other threads need not see the stores before that.
+    // Input -1 is u ** -beta, for the normal float32 u that is its argument. Beta is between -1 and 1.
+    double beta;
+    // The last array (if stacked, the last `vectors`) is aligned, and its whole vectors bypass the cache. A fence is
+    // slow: only a call with no elements has one, and other threads need not see the stores before that.
     bool stream;
-    std::vector<int64_t> ahead;  // bytes that each block of `vectors` fetches at each cursor
+    std::vector<int64_t> ahead;      // bytes that each block of `vectors` fetches at each cursor
+    std::vector<int64_t> row_bytes;  // if not empty, it fetches that much in each of `vectors` rows, this far apart
 };
 
 struct LrnArgs {

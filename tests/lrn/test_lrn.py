@@ -6,10 +6,10 @@ from helpers import assert_same, channels_last, guarded, guarded_like
 from ml_dtypes import bfloat16
 
 import dnnlx
-from dnnlx._core import cpu
+from dnnlx._core import cpu, sliding
 
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
-BETAS = [0.75, 0.5, 0.25, 0.6, 1, 1.25, 1.5, 2, 0, -0.4, 3.3, 11]
+BETAS = [0.75, 0.5, 0.25, 0.6, 1, 1.25, 1.5, 2, 0, -0.4, 3.3, 11, 0.999, -0.999]
 
 
 def check_both_directions(rng, x, **options):
@@ -50,6 +50,7 @@ def test_random_problems(isa, dtype):
 
 LARGE = {
     "planes": ((2, 21, 31, 29), False),
+    "aligned_planes": ((1, 9, 32, 32), False),
     "strips": ((1, 6, 130, 161), False),
     "thin_planes": ((1, 500, 5, 5), False),
     "many_channels": ((2, 4500, 2), False),
@@ -75,11 +76,45 @@ def test_streaming_and_fetching_ahead_change_nothing(isa, monkeypatch, name, arr
     x = guarded(arrange(np.random.default_rng(0).standard_normal(shape, np.float32)))
     options = {"alpha": 3.0, "within_channel": within}
     y, dx = dnnlx.lrn(x, **options), dnnlx.lrn_backward(x, x, **options)
-    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=0, l3_bytes=0))
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))
     dnnlx.cache_clear()
     for side in ("start", "end"):
         assert_same(dnnlx.lrn(x, out=guarded_like(x, side), **options), y)
         assert_same(dnnlx.lrn_backward(x, x, out=guarded_like(x, side), **options), dx)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_stacks_of_rows(isa, dtype):
+    rng = np.random.default_rng(list(f"{isa}{dtype}".encode()))
+    for size in (2, 3, 4, 5, 6, 9, 14, 41):
+        x = rng.standard_normal((1, rng.choice([7, 18, 45, 90]), 5, rng.integers(128, 140))).astype(dtype)
+        x[0, -3:, :, :2], x[0, -1, 0, 1], x[0, -2, 1, 5], x[0, 0, 2, 9] = 0, 1, np.nan, np.inf
+        beta, k = rng.choice(BETAS[:5]), rng.choice([1, 1, 0])
+        check_both_directions(rng, x, size=size, alpha=2.0, beta=beta, k=k)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_sliding_on_random_problems(monkeypatch, dtype):
+    monkeypatch.setattr(sliding, "nanoseconds", lambda *_: -1)
+    monkeypatch.setattr(sliding, "SLAB", 500)
+    dnnlx.cache_clear()
+    rng = np.random.default_rng(5)
+    for _ in range(15):
+        x, options = random_problem(rng, dtype)
+        x[rng.random(x.shape) < 0.002] = np.nan
+        check_both_directions(rng, x, **options)
+        with dnnlx.verify():
+            dnnlx.lrn(x * 500, out=np.empty(x.shape, np.int8), **options | {"alpha": 1e-6})
+    dnnlx.cache_clear()
+
+
+def test_windows_of_100_000_cells_slide():
+    x, size = np.ones((300_000, 1)), 100_001
+    assert dnnlx.Lrn(dnnlx.LrnDesc(x, size, layout="cw")).impl.startswith("sliding")
+    cells = np.minimum(np.arange(x.size) + size // 2 + 1, size)
+    np.testing.assert_allclose(
+        dnnlx.lrn(x, size, alpha=size, beta=1, k=0, layout="cw").ravel(), 1 / np.minimum(cells, cells[::-1])
+    )
 
 
 @pytest.mark.parametrize("block", [8, 16])

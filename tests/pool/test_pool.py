@@ -7,8 +7,7 @@ from ml_dtypes import bfloat16
 
 import dnnlx
 from dnnlx import post
-from dnnlx._core import cpu
-from dnnlx._pool import sliding
+from dnnlx._core import cpu, sliding
 
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint16, np.int32]
@@ -99,7 +98,7 @@ def test_problems_of_many_tiles(isa, monkeypatch, name, arrange, mode):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16, np.int8, np.int32])
 def test_sliding_on_random_problems(monkeypatch, dtype, mode):
-    monkeypatch.setattr(sliding, "nanoseconds", lambda _: 0)
+    monkeypatch.setattr(sliding, "nanoseconds", lambda *_: -1)
     monkeypatch.setattr(sliding, "SLAB", 500)
     dnnlx.cache_clear()
     rng = np.random.default_rng(list(f"{dtype}{mode}".encode()))

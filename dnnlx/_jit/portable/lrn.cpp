@@ -1,5 +1,7 @@
 #include "dnnlx/lrn.hpp"
 
+#include <utility>
+
 #include "lanes.hpp"
 
 namespace dnnlx {
@@ -60,14 +62,19 @@ void sum_windows(const LrnSpec& s, const LrnArgs& args, int64_t column, int n, R
 }
 
 void lrn(const LrnArgs& args, const LrnSpec& s) {
+    char* const* arrays = s.taps == STACKED_TAPS ? reinterpret_cast<char* const*>(args.src) : args.arrays;
     for (int64_t column = 0; column < args.n; column += RUN) {
         const int n = run_length(column, args.n);
-        const auto at = [&](int number) { return args.arrays[number - 1] + column * size_of(s.arrays[number - 1]); };
+        const float* base = nullptr;
+        const auto at = [&](int number) { return arrays[number - 1] + column * size_of(s.arrays[number - 1]); };
         const auto input = [&](int number, Lanes& to, Type) {
-            if (number) return load(to, s.real, at(number), s.arrays[number - 1], n);
-            s.real == F64 ? sum_windows(s, args, column, n, to.f64) : sum_windows(s, args, column, n, to.f32);
+            if (number > 0) return load(to, s.real, at(number), s.arrays[number - 1], n);
+            if (!number)
+                s.real == F64 ? sum_windows(s, args, column, n, to.f64) : sum_windows(s, args, column, n, to.f32);
+            for (int j = 0; number && j < n; ++j) to.f32[j] = static_cast<float>(std::pow(base[j], -s.beta));
         };
         const auto output = [&](int number, Lanes& from, Type) {
+            if (number < 0) return void(base = from.f32);
             store(at(1 + s.inputs + number), s.arrays[s.inputs + number], from, s.real, n);
         };
         evaluate(s.program, s.real, n, std::cref(input), std::cref(output));
@@ -77,6 +84,16 @@ void lrn(const LrnArgs& args, const LrnSpec& s) {
 }  // namespace
 }  // namespace portable
 
-Kernel make_kernel(Isa isa, const LrnSpec& spec) { return generated_or_portable(isa, spec, portable::lrn); }
+// A back end does not see an input's argument, so that of a power first goes out as output -1.
+Kernel make_kernel(Isa isa, const LrnSpec& spec) {
+    LrnSpec shown = spec;
+    for (Program* program : {&shown.program, &shown.interleaved}) {
+        for (const Instruction& i : std::exchange(program->code, {})) {
+            if (i.op == OP_INPUT && i.value < 0) program->code.emplace_back(i).op = OP_OUTPUT;
+            program->code.push_back(i);
+        }
+    }
+    return generated_or_portable(isa, shown, portable::lrn);
+}
 
 }  // namespace dnnlx

@@ -1,5 +1,7 @@
 #include "dnnlx/lrn.hpp"
 
+#include <cmath>
+#include <cstring>
 #include <utility>
 
 #include "epilogue.hpp"
@@ -13,7 +15,8 @@ class LrnGenerator : public Generator {
         Label empty, done;
         test(left, left);
         jz(empty);
-        for (size_t i = 0; i < s.arrays.size(); ++i) arrays.push_back(fetch(arg(offsetof(LrnArgs, arrays) + 8 * i)));
+        for (size_t i = 0; !stacked && i < s.arrays.size(); ++i)
+            arrays.push_back(fetch(arg(offsetof(LrnArgs, arrays) + 8 * i)));
         xor_(column, column);
         xor_(phase, phase);
         if (s.taps == SHIFTED_TAPS) {
@@ -24,10 +27,11 @@ class LrnGenerator : public Generator {
         }
         if (s.taps == BLOCKED_TAPS) find_rows();
         const int64_t period = s.length * s.inner / vec.lanes;  // in vectors
-        if (s.taps >= SHIFTED_TAPS && period * vec.lanes == s.length * s.inner &&
+        if ((s.taps == SHIFTED_TAPS || s.taps == BLOCKED_TAPS) && period * vec.lanes == s.length * s.inner &&
             (period % s.vectors == 0 || s.vectors % period == 0))
             whole_period = period;
-        const int64_t width = std::max<int64_t>(s.vectors, whole_period) * vec.lanes;
+        const int64_t blocks = std::max<int64_t>(whole_period / s.vectors, 1);
+        const int64_t width = (stacked ? 1 : blocks * s.vectors) * vec.lanes;
         const Gpr enough = gpr();
         mov(enough, width);
         if (s.taps == SHIFTED_TAPS) {  // a block reads the vector after it
@@ -36,7 +40,6 @@ class LrnGenerator : public Generator {
             cmovl(enough, spare);
         }
         while_left(enough, [&] {
-            const int64_t blocks = width / vec.lanes / s.vectors;
             whole_block(0);
             repeat(blocks - 2, [&] { whole_block(s.vectors); });
             if (blocks > 1) whole_block((blocks - 1) * s.vectors);
@@ -74,16 +77,21 @@ class LrnGenerator : public Generator {
         if (s.squares) vec.mul(to, to, to);
     }
 
-    void whole_block(int64_t place) { block(s.interleaved, s.vectors, false, whole_period ? place : ANYWHERE); }
+    void whole_block(int64_t place) {
+        stacked ? block(s.program, 1, false, ANYWHERE)
+                : block(s.interleaved, s.vectors, false, whole_period ? place : ANYWHERE);
+    }
 
     void fetch_ahead(int vectors) {
         const Scope scope(*this);
         const Gpr cursors = fetch(arg(offsetof(LrnArgs, cursors)));
         for (size_t i = 0; i < s.ahead.size(); ++i) {
-            const int64_t bytes = (s.ahead[i] * vectors + s.vectors - 1) / s.vectors;
+            const int64_t bytes = stacked ? s.ahead[i] : (s.ahead[i] * vectors + s.vectors - 1) / s.vectors;
             if (!bytes) continue;
             mov(spare, ptr[cursors + 8 * i]);
-            for (int64_t line = 0; line < bytes; line += 64) prefetcht0(ptr[spare + line]);
+            for (int row = 0; row < (s.row_bytes.empty() ? 1 : s.vectors); ++row)
+                for (int64_t line = 0; line < bytes; line += 64)
+                    prefetcht0(ptr[spare + (row ? row * s.row_bytes[i] : 0) + line]);
             advance(spare, bytes);
             mov(ptr[cursors + 8 * i], spare);
         }
@@ -96,6 +104,7 @@ class LrnGenerator : public Generator {
         if (tail && s.taps != SHIFTED_TAPS) vec.set_tail(left);
         switch (s.taps) {
             case GIVEN_TAPS: sum_given(slots, tail); break;
+            case STACKED_TAPS: break;
             case MASKED_TAPS: sum_masked(slots); break;
             case SHIFTED_TAPS: sum_shifted(slots, tail, place); break;
             case BLOCKED_TAPS:
@@ -104,21 +113,69 @@ class LrnGenerator : public Generator {
         }
         if (tail && s.taps == SHIFTED_TAPS) vec.set_tail(left);
         for (const Reg& r : vec.take(program.slots - vectors)) slots.push_back(r);
+        run_program(program, slots, vectors, tail);
+        add(column, vectors * vec.lanes);
+        sub(left, vectors * vec.lanes);
+    }
+
+    void run_program(const Program& program, const std::vector<Reg>& slots, int vectors, bool tail) {
         const auto type = [&](int number) { return s.arrays[number / vectors - 1]; };
         const auto at = [&](int number) {
-            return element(arrays[number / vectors - 1], type(number), number % vectors);
+            if (stacked) mov(row, ptr[src + 8 * (number - 1)]);
+            return element(stacked ? row : arrays[number / vectors - 1], type(number), number % vectors);
         };
+        Reg base;
         const auto input = [&](int number, const Reg& to, bool) {
+            if (number < 0) power(to, base);
             if (number >= vectors) vec.load(to, at(number), type(number), false, tail);
         };
         const auto output = [&](int number, const Reg& r, bool) {
+            if (number < 0) return void(base = r);
             number += (1 + s.inputs) * vectors;
-            const bool last = number / vectors == static_cast<int>(s.arrays.size());
+            const bool last = number / vectors + (stacked ? s.vectors : 1) > static_cast<int>(s.arrays.size());
             vec.store(at(number), r, type(number), false, tail, s.stream && last);
         };
         emit_program(*this, vec, program, slots, input, output);
-        add(column, vectors * vec.lanes);
-        sub(left, vectors * vec.lanes);
+    }
+
+    Address table(const std::function<double(int)>& entry) {
+        std::vector<uint32_t> words(16);
+        for (int i = 0; i < 16; ++i) {
+            const float value = static_cast<float>(entry(i));
+            std::memcpy(&words[i], &value, sizeof value);
+        }
+        return constant(words);
+    }
+
+    // Of m ** -beta for m in the i-th sixteenth of [1, 2): the parabola through three Chebyshev nodes.
+    double coefficient(int i, int degree) const {
+        const auto node = [&](int j) { return 1 + (i + 0.5 + (j % 3 - 1) * std::sqrt(3) / 4) / 16; };
+        double sum = 0;
+        for (int j = 0; j < 3; ++j) {
+            const double m = node(j), a = node(j + 1), b = node(j + 2), terms[] = {a * b, -a - b, 1};
+            sum += std::pow(m, -s.beta) * terms[degree] / ((m - a) * (m - b));
+        }
+        return sum;
+    }
+
+    // u ** -beta: the mantissa's top four bits, and each half of the exponent, index tables.
+    void power(const Reg& to, const Reg& u) {
+        if (isa < AVX512 || vec.wide) throw Unsupported();
+        const Scope scope(*this);
+        const Reg result = reg(), index = reg(), a = reg(), b = reg();
+        vpsrld(index, u, 19);
+        vgetmantps(a, u, 0);
+        for (const int degree : {2, 1, 0}) {
+            vpermps(degree == 2 ? result : b, index, table([&](int i) { return coefficient(i, degree); }));
+            if (degree < 2) vec.fma(result, result, a, b);
+        }
+        vpsrld(a, u, 23);
+        vpsrld(b, u, 27);
+        vpermps(a, a, table([&](int i) { return std::exp2(-s.beta * (i - 15)); }));
+        vpermps(b, b, table([&](int i) { return std::exp2(-s.beta * (16 * i - 112)); }));
+        vec.mul(a, a, b);
+        vfixupimmps(a, u, vec.int32((s.beta > 0 ? 8 : 5) << 20), 0);  // for Inf, 0 or Inf
+        vec.mul(to, result, a);
     }
 
     void next_tap(const Gpr& offset) {
@@ -284,9 +341,10 @@ class LrnGenerator : public Generator {
     }
 
     const LrnSpec& s;
+    const bool stacked = s.taps == STACKED_TAPS;
     Vec vec;
     const Gpr src = fetch(arg(offsetof(LrnArgs, src))), left = fetch(arg(offsetof(LrnArgs, n)));
-    const Gpr column = gpr(), phase = gpr();
+    const Gpr column = gpr(), phase = gpr(), row = stacked ? gpr() : Gpr();
     int64_t whole_period = 0;  // its vectors, if blocks keep step with it
     std::vector<Gpr> arrays, neighbours;
     std::vector<Reg> carried;  // the terms of the vector before `column`, and of the one at it
