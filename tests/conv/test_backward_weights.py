@@ -266,6 +266,8 @@ LAYERS = {
     "pointwise": ((3, 48, 7, 9), (32, 48, 1, 1), {}),
     "first layer": ((2, 3, 13, 12), (20, 3, 5, 5), {"padding": 2, "stride": 2}),
     "phases": ((2, 3, 21, 30), (20, 3, 7, 5), {"padding": 3, "stride": 2, "algorithm": "winograd"}),
+    "few pixels": ((2, 170, 1, 2), (150, 170, 1, 1), {}),
+    "patches": ((1, 3, 16, 32), (70, 3, 8, 8), {"stride": 8}),
     "swapped": ((2, 35, 9, 12), (3, 35, 2, 3), {"padding": ((1, 0), (0, 2))}),
     "depthwise": ((2, 19, 9, 21), (19, 1, 3, 3), {"padding": 1, "groups": 19}),
     "grouped": ((2, 32, 6, 6), (32, 4, 3, 3), {"padding": 1, "groups": 8}),

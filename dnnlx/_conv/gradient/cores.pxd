@@ -28,7 +28,7 @@ cdef struct Work:
 
 cdef class Core:
     cdef readonly int64_t scratch_bytes, table_bytes
-    cdef int64_t size, panel, tap_size, panel_size
+    cdef int64_t size, panel, tap_size, panel_size, abreast
     cdef int64_t fetched  # bytes of the next box that a call of brgemm fetches for each step of k
     cdef Kernel add_row
 

@@ -24,16 +24,16 @@ cdef enum:
 
 
 cdef class Core:
-    """Adds a box's products to the sums. Its scratch opens with a row for the box's totals."""
+    """Adds a box's products to the sums. Its scratch opens with `abreast` rows that add up to the box's totals."""
 
-    def __init__(self, plan, fetched=0):
-        sums = plan.sums
+    def __init__(self, plan, fetched=0, abreast=1):
+        self.abreast, sums = abreast, plan.sums
         self.size, self.panel, self.fetched = sums.dtype.itemsize, sums.panel, fetched
         self.tap_size, self.panel_size = plan.part.ic * sums.panel, sums.taps * plan.part.ic * sums.panel
         if plan.stores:
             self.panel_size = sums.panel
-        self.add_row = kernels.make(kernels.ReorderSpec(sums.dtype, 1, 1, sums.adding()))
-        self.reserve(plan.part.panels * sums.panel * self.size)
+        self.add_row = kernels.make(kernels.ReorderSpec(sums.dtype, plan.part.oc(sums), 1, sums.adding(0)))
+        self.reserve(abreast * plan.part.panels * sums.panel * self.size)
 
     cdef int64_t reserve(self, int64_t nbytes) noexcept:
         """Returns where in the scratch."""
@@ -47,15 +47,15 @@ cdef class Core:
 
     cdef void add_totals(self, const Work* work) noexcept nogil:
         cdef ReorderArgs args
-        args.src, args.m, args.n, args.output = work.scratch, 1, work.oc, adding_to(&work.totals, 0)
+        args.src, args.m, args.n, args.output = work.scratch, self.abreast, work.oc, adding_to(&work.totals, 0)
         self.add_row.native.call(&args)
 
 
 cdef class TapCore(Core):
     """Reads the windows `x` and `dy` tap by tap."""
 
-    def __init__(self, plan, x, dy, taps, fetched=0):
-        Core.__init__(self, plan, fetched)
+    def __init__(self, plan, x, dy, taps, *more):
+        Core.__init__(self, plan, *more)
         for axis in range(3):
             for offset, low, high in taps[axis]:
                 self.taps[axis].push_back(Tap(offset, low, high))
@@ -77,7 +77,7 @@ cdef class DirectCore(TapCore):
     cdef string one
 
     def __init__(self, plan, x, dy, taps, calls):
-        TapCore.__init__(self, plan, x, dy, taps, calls.fetched)
+        TapCore.__init__(self, plan, x, dy, taps, calls.fetched, calls.abreast)
         for i in range(2):
             self.products[i] = (<Kernel>kernels.make(calls.products[i])).native
             self.column_sums[i] = (<Kernel>kernels.make(calls.column_sums[i])).native
@@ -92,11 +92,11 @@ cdef class DirectCore(TapCore):
         cdef int64_t at = 0, c
         args.offsets = <int64_t*>(work.scratch + self.table_at)
         if work.totals or self.multiplies_padding:
-            args.a, args.b, args.k = self.one.data(), work.dy, work.box.count[3]
+            args.a, args.b, args.k = self.one.data(), work.dy, work.box.count[3] // self.abreast
             args.batch = self.list_rows(work, &EVERYWHERE, &EVERYWHERE, False)
             args.output = Output(work.scratch, NULL, 0, 0, 0)
             self.column_sums[work.oc < self.part_oc].call(&args)
-        for c in range(work.oc if self.multiplies_padding else 0):
+        for c in range(self.abreast * work.oc if self.multiplies_padding else 0):
             if not isfinite((<float*>work.scratch)[c]):
                 return False
         if work.totals:

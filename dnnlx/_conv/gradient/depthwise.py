@@ -46,7 +46,8 @@ def _has_few_kernels(p: Problem, walk: int, length: int) -> bool:
 
 def _call_rows(r: Request, plan: Plan) -> int:
     """Enough to pay for adding a call's sums to memory, and few enough for the next call's input to wait in L2."""
-    pixels = min(max(r.machine.l2_bytes // 8 // (plan.sums.panel * r.sums.itemsize), 48), 2 * LONGEST_WALK)
+    pixel_bytes = plan.sums.panel * r.sums.itemsize * (1 + math.prod(r.problem.stride))
+    pixels = min(max(r.machine.l2_bytes // 4 // pixel_bytes, 48), 2 * LONGEST_WALK)
     return min(max(pixels // plan.box[3], 1), plan.box[2])
 
 
@@ -54,7 +55,11 @@ def _across_groups(r: Request) -> Iterator[Plan]:
     p, block = r.problem, math.prod(_tap_block(r, 2))
     readers = [reading.channels_last(r, q, r.sums) for q in (p, dy_problem(p))]
     in_place = p.src.channels_last and p.dst.channels_last
-    for most in (WIDEST_PANEL,) if in_place else (STAGED_PANEL, r.lanes):
+    for most in (
+        (WIDEST_PANEL, min(max(p.groups // 2 + r.lanes, STAGED_PANEL), WIDEST_PANEL))
+        if in_place
+        else (STAGED_PANEL, r.lanes)
+    ):
         panel = even_part(p.groups, most, r.lanes)
         sums, channels = Sums(r.sums, 1, 1, p.groups, p.taps, panel, depthwise=True), min(panel, p.groups)
         staged_pixels = r.machine.l2_bytes // 4 // (channels * (1 + math.prod(p.stride)) * r.sums.itemsize)

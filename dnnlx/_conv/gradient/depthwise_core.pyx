@@ -52,10 +52,12 @@ cdef class DepthwiseCore(CorrelatingCore):
     """Lanes are channels. A call takes a few rows of dy that meet x at the same taps."""
 
     cdef int64_t most_rows
+    cdef int64_t first_new  # the offset of the first row of x that a row of dy does not share with the one before
 
     def __init__(self, plan, taps, block, stretches, kernels, most_rows):
         CorrelatingCore.__init__(self, plan, taps, block, stretches, kernels)
         self.most_rows = most_rows
+        self.first_new = max(taps[1][-1].offset - self.x_steps[2] + self.x_steps[2] // plan.x.stride[1], 0)
 
     cdef bint run(self, const Work* work) noexcept nogil:
         cdef const NativeKernel* kernels = self.kernels_from(work.box.first[3])
@@ -89,7 +91,7 @@ cdef class DepthwiseCore(CorrelatingCore):
             tap, band = &self.taps[0][k], low
             while band < high and tap.low <= work.box.first[1] + z < tap.high:
                 bands, args.a = min(self.bands, high - band), x + tap.offset + self.taps[1][band].offset
-                args.a_ahead = x + tap.offset + self.taps[1][height - 1].offset + args.rows * self.x_steps[2]
+                args.a_ahead = x + tap.offset + self.first_new + args.rows * self.x_steps[2]
                 args.sums = work.sums + (k * height + band) * self.taps[2].size() * tap_bytes
                 self.correlate(kernels, bands, &args, tap_bytes)
                 band += bands

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import NamedTuple
 
 from ..._core.dtypes import BF16, F64, S32
@@ -29,6 +28,7 @@ class Calls(NamedTuple):
 
     products: list[BrgemmSpec]  # for a whole panel and for the last
     column_sums: list[BrgemmSpec]  # for a whole part and for the last
+    abreast: int  # pixels that the column sums take as one, so that narrow ones do not wait for each other
     folds: bool
     fetched: int  # bytes of the next box, for each step of k
     multiplies_padding: bool
@@ -131,27 +131,31 @@ class Method:
             pairers = [Pairer(r.p, w, *both) for r, w, both in zip(self.readers, (x, dy), pairs, strict=True)]
             x, dy = pairs[0][1], pairs[1][1]
         skips = [not self.paired and not (self.multiplies_padding and axis == 2) and p.pads(axis) for axis in range(3)]
-        k = 0 if skips[2] or p.extent[3] % plan.box[3] else box[3]
-        arguments = plan, x, dy, reading.taps(p, x, skips), self._calls(plan, x, dy, math.prod(box), k)
+        arguments = plan, x, dy, reading.taps(p, x, skips), self._calls(plan, x, dy, box, skips[2])
         return PairedCore(*arguments, axis, *pairers) if self.paired else DirectCore(*arguments)
 
-    def _calls(self, plan: Plan, x: Window, dy: Window, steps: int, k: int) -> Calls:
+    def _calls(self, plan: Plan, x: Window, dy: Window, box: Box, skips: bool) -> Calls:
+        """`box` counts steps of k, which may be pairs. If taps along x skip the padding, their k varies."""
         r, sums, part, size = self.r, plan.sums, plan.part, plan.sums.dtype.itemsize
-        m = part.ic * self.run_length
+        m, regular = part.ic * self.run_length, r.problem.extent[3] % plan.box[3] == 0
+        k = box[3] if regular and not skips else 0
         tall = min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m)
         calls, tiles = part.groups * part.panels * sums.taps / self.run_length, ceil_div(m, tall)
         ahead = sum(side.ahead(plan.box, c, calls) for side, c in zip(self.readers, part.channels(sums), strict=True))
-        lines = reading.prefetch_lines(ahead, calls * tiles * steps)
+        lines = reading.prefetch_lines(ahead, calls * tiles * math.prod(box))
         a_strides, b_stride = (size if self.folds else x.image.c_stride * size, x.steps[3] * size), dy.steps[3] * size
-        store = plain_store(sums.dtype, sums.dtype, sums.oc) if plan.stores else sums.adding()
+        store = plain_store(sums.dtype, sums.dtype, sums.oc) if plan.stores else sums.adding(sums.panel)
         multiply = BrgemmSpec(
             self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, store, dy.staged, offsets=True
         )._replace(prefetch_lines=lines)
-        wide, store = r.lanes * (r.machine.registers // 4), plain_store(sums.dtype, sums.dtype, 0)
-        total = BrgemmSpec(self.dot, 1, 0, 0, 1, wide, 0, 0, b_stride, wide * size, store, offsets=True)
+        oc, wide = part.oc(sums), r.lanes * (r.machine.registers // 4)
+        abreast = math.gcd(box[3], 4) if regular and dy.steps[3] == oc == sums.oc < 4 * r.lanes else 1
+        store = plain_store(sums.dtype, sums.dtype, 0)
+        total = BrgemmSpec(self.dot, 1, 0, 0, 1, wide, 0, 0, abreast * b_stride, wide * size, store, offsets=True)
         return Calls(
-            [multiply._replace(n=width) for width in sums.widths],
-            [total._replace(n=width) for width in (part.oc(sums), sums.oc % part.oc(sums) or part.oc(sums))],
+            [multiply._replace(n=n) for n in sums.widths],
+            [total._replace(n=abreast * n) for n in (oc, sums.oc % oc or oc)],
+            abreast,
             self.folds,
             16 * tiles * lines,
             self.multiplies_padding,
@@ -170,24 +174,23 @@ def _exact_dot(r: Request) -> Dot:
     return Dot.F64 if r.sums == F64 else Dot.F32
 
 
-def _fastest_dot(r: Request) -> Dot:
-    return choose_dot(r.machine, r.problem.src.dtype, r.problem.dst.dtype, r.sums, 2, "strict")
-
-
-def least_cycles(r: Request) -> float:
-    """No direct plan takes fewer."""
-    p, dot = r.problem, _fastest_dot(r)
+def _least_cycles(r: Request, dot: Dot) -> float:
+    p = r.problem
     step = 1 / 16 if uses_amx(r.machine, dot, p.ic) else 0.5
     return step * p.pixels * p.taps * p.ic * p.dst.channels / r.lanes / dot.group
 
 
-def candidates(r: Request) -> Iterator[Plan]:
+def candidates(r: Request, rivals: list[Plan]) -> list[Plan]:
+    """Planning takes time too, so those are left unmade that could not beat the `rivals`, or each other."""
     p, merges = r.problem, split.merges(r.problem, r.lanes)
     can_fold = p.ic * merges[-1] < 32 and p.phases[0].kernel[2] > 1 and p.dilation[2] == 1
-    for dot, folds in product(dict.fromkeys((_fastest_dot(r), _exact_dot(r))), (False, True)[: 1 + can_fold]):
-        method = Method(r, dot, folds)
-        for merge in () if method.multiplies_padding and dot == Dot.F64 else merges:
-            yield from method.plans(merge)
+    plans: list[Plan] = []
+    for dot in dict.fromkeys((choose_dot(r.machine, p.src.dtype, p.dst.dtype, r.sums, 2, "strict"), _exact_dot(r))):
+        if 0.8 * _least_cycles(r, dot) < min((plan.cycles for plan in rivals + plans), default=math.inf):
+            methods = (Method(r, dot, folds) for folds in (False, True)[: 1 + can_fold])
+            checkable = (method for method in methods if dot != Dot.F64 or not method.multiplies_padding)
+            plans += [plan for method in checkable for merge in merges for plan in method.plans(merge)]
+    return plans
 
 
 def stand_in(plan: Plan) -> Plan:

@@ -13,7 +13,7 @@ from .split import Plan
 SECOND_PASS = 8000  # cycles to begin the pass for the bias
 
 
-def _swapped(r: Request) -> list[Plan]:
+def _swapped(r: Request, rivals: list[Plan]) -> list[Plan]:
     """At stride 1, x and dy can change places if the taps are reversed.
 
     Then the input channels fill the lanes, and 1x1 sums lie as dw does. dbias needs a pass of its own.
@@ -27,18 +27,17 @@ def _swapped(r: Request) -> list[Plan]:
         return []
     q = p._replace(src=p.dst, dst=p.src, phases=(Phase((0, 0, 0), p.src.size, phase.kernel, (z, y, x), phase.taps),))
     bias = SECOND_PASS + 3 * p.pixels * round_up(p.oc, r.lanes) / r.lanes
-    plans = direct.candidates(r._replace(problem=q))
+    plans = direct.candidates(r._replace(problem=q), rivals)
     return [replace(plan, swapped=True, cycles=plan.cycles + bias) for plan in plans]
 
 
 def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
     plans = [] if algorithm == "direct" else list(winograd.candidates(r, algorithm == "winograd"))
-    # Planning takes time too, so the direct plans are left unmade where they could not win.
-    if algorithm != "winograd" and not any(plan.cycles < 0.8 * direct.least_cycles(r) for plan in plans):
-        plans += (own := list(depthwise.candidates(r)))
-        if not own or r.problem.groups < r.lanes:
-            plans += [*direct.candidates(r), *_swapped(r)]
+    if algorithm != "winograd":
+        plans += depthwise.candidates(r)
+        plans += direct.candidates(r, plans)
+        plans += _swapped(r, plans)
     if not plans:
         raise ValueError(
             "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "

@@ -80,7 +80,7 @@ cdef class ConvBackwardWeights(Primitive):
         cdef char* dy = data_of(arrays[1])
         if self.sweep is None:
             dw[...] = dbias[...] = 0
-        elif self.sweep.reduction.swapped:
+        elif self.sweep.shape.swapped:
             self.fill(dy, x, data_of(dw), NULL)
         else:
             self.fill(x, dy, data_of(dw), data_of(dbias))

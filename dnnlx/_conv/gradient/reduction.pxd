@@ -12,6 +12,7 @@ cdef struct Shape:
     int64_t part[3]
     int64_t parts[3]
     int64_t part_count, part_bytes, group_bytes, totals_at
+    bint swapped
 
 
 cdef struct Block:
@@ -26,9 +27,11 @@ cdef struct Results:
 
 
 cdef inline Block block_of(const Shape* s, int64_t part) noexcept nogil:
+    """Numbers the parts in dw's order, so that threads seldom write to one cache line."""
     cdef Block block
+    cdef int[3] order = [2 if s.swapped else 1, 1 if s.swapped else 2, 0]
     cdef int axis
-    for axis in range(2, -1, -1):
+    for axis in order:
         block.first[axis] = part % s.parts[axis] * s.part[axis]
         block.count[axis] = min(s.part[axis], s.whole[axis] - block.first[axis])
         part //= s.parts[axis]
@@ -41,7 +44,7 @@ cdef class Reduction:
     cdef Kernel add_by_tap, add_by_channel, store, store_bias
     cdef int64_t rows, row_chunks, chunks, scratch_bytes, tile_at
     cdef double nanoseconds
-    cdef bint swapped
+    cdef bint by_row
     cdef string one
 
     cdef int run(self, const char* sums, Results results) except -1

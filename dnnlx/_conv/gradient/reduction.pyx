@@ -15,6 +15,7 @@ from .split import converting
 
 cdef enum:
     TILE_BYTES = 24 << 10  # of sums that are added up and transposed at a time
+    MANY_TAPS = 64  # are transposed well enough where they lie, an input channel at a time
 
 
 cdef struct Job:
@@ -29,7 +30,7 @@ cdef Shape shape_of(plan):
     s.size, s.ic, s.oc, s.taps, s.panel, s.merge = size, sums.ic, sums.oc, sums.taps, sums.panel, sums.merge
     s.whole, s.part, s.parts = sums.whole, part, list(map(ceil_div, sums.whole, part))
     s.slices, s.part_count, s.part_bytes = plan.slices, part.count(sums), part.nbytes(sums)
-    s.group_bytes = s.part_bytes // s.part[0]
+    s.swapped, s.group_bytes = plan.swapped, s.part_bytes // s.part[0]
     s.totals_at = s.group_bytes - s.part[2] * s.panel * s.size
     return s
 
@@ -41,7 +42,7 @@ cdef class Reduction:
     def __init__(self, plan, dw_dtype, dbias_dtype):
         sums, part, dtype = plan.sums, plan.part, plan.sums.dtype
         ic, row = sums.ic // sums.merge, sums.panel * dtype.itemsize
-        self.shape, self.swapped, self.one = shape_of(plan), plan.swapped, np.ones(1, dtype).tobytes()
+        self.shape, self.one = shape_of(plan), np.ones(1, dtype).tobytes()
         most = max(TILE_BYTES // (sums.taps * row), 16)
         self.rows = ic if sums.merge > 1 else min(even_part(part.ic, most, 16), part.ic)
         self.row_chunks = ceil_div(part.ic, self.rows)
@@ -53,7 +54,10 @@ cdef class Reduction:
             kernels.make(BrdgmmSpec(dtype, dtype, 0, sums.panel, stride, plain_store(dtype, dtype, step), b_period=1))
             for stride, step in ((part.ic * row, sums.panel), (row, sums.taps * sums.panel))
         ]
-        if plan.swapped and sums.taps == 1:
+        self.by_row = plan.slices == sums.merge == 1 and sums.taps >= MANY_TAPS and not plan.swapped
+        if self.by_row:
+            strides, step = (1, part.ic * sums.panel), sums.taps * ic
+        elif plan.swapped and sums.taps == 1:
             strides, step = (sums.panel, 1), sums.oc
         else:
             strides, step = (1, sums.panel), sums.taps * (1 if plan.swapped else ic)
@@ -73,7 +77,7 @@ cdef class Reduction:
         cdef Block block = block_of(s, part)
         cdef int64_t first = chunk % self.row_chunks * self.rows, rows = min(self.rows, block.count[1] - first), i
         cdef int64_t panel = chunk // self.row_chunks % s.part[2], group = chunk // self.row_chunks // s.part[2]
-        cdef int64_t column = (block.first[2] + panel) * s.panel, row_bytes = s.panel * s.size
+        cdef int64_t column = (block.first[2] + panel) * s.panel, row_bytes = s.panel * s.size, step
         cdef ReorderArgs store
         if rows <= 0 or panel >= block.count[2] or group >= block.count[0]:
             return
@@ -81,13 +85,15 @@ cdef class Reduction:
             (<int64_t*>scratch)[2 * i], (<int64_t*>scratch)[2 * i + 1] = i * s.part_bytes, 0
         sums, store.n = sums + group * s.group_bytes, min(s.panel, s.oc - column)
         column += (block.first[0] + group) * s.oc
-        if block.first[1] + first == 0 and not self.swapped:
+        if block.first[1] + first == 0 and not s.swapped:
             store.src, store.m = add(self, sums + s.totals_at + panel * row_bytes, 1, 1, scratch), 1
             store.output = Output(to.dbias, NULL, column, 0, 0)
             self.store_bias.native.call(&store)
-        store.src = add(self, sums + (panel * s.taps * s.part[1] + first) * row_bytes, rows, s.taps, scratch)
-        store.output = Output(to.dw, NULL, 0, 0, 0)
-        (store_swapped if self.swapped else store_tile)(self, &store, block.first[1] + first, rows, column)
+        sums += (panel * s.taps * s.part[1] + first) * row_bytes
+        store.output, step = Output(to.dw, NULL, 0, 0, 0), 1 if self.by_row else rows
+        for i in range(rows // step):
+            store.src = sums + i * row_bytes if self.by_row else add(self, sums, rows, s.taps, scratch)
+            (store_swapped if s.swapped else store_tile)(self, store, block.first[1] + first + i, step, column)
 
 
 cdef void reduce_task(void* context, int64_t index, char* scratch) noexcept nogil:
@@ -101,21 +107,21 @@ cdef void reduce_task(void* context, int64_t index, char* scratch) noexcept nogi
 cdef const char* add(Reduction r, const char* sums, int64_t rows, int64_t taps, char* scratch) noexcept nogil:
     """Returns the tile. A swapped plan's taps are in reverse."""
     cdef const Shape* s = &r.shape
-    cdef bint by_tap = taps > rows and not r.swapped
+    cdef bint by_tap = taps > rows and not s.swapped
     cdef BrdgmmArgs args
     cdef int64_t i, row
-    if s.slices == 1 and (taps == 1 or (s.part[1] == 1 and not r.swapped)):
+    if s.slices == 1 and (taps == 1 or (s.part[1] == 1 and not s.swapped)):
         return sums
     args.b, args.offsets, args.batch, args.m = r.one.data(), <int64_t*>scratch, s.slices, taps if by_tap else rows
     for i in range(rows if by_tap else taps):
         args.a = sums + i * (1 if by_tap else s.part[1]) * s.panel * s.size
-        row = i * taps if by_tap else taps - 1 - i if r.swapped else i
+        row = i * taps if by_tap else taps - 1 - i if s.swapped else i
         args.output = Output(scratch + r.tile_at, NULL, row * s.panel, 0, 0)
         (&r.add_by_tap.native if by_tap else &r.add_by_channel.native).call(&args)
     return scratch + r.tile_at
 
 
-cdef void store_tile(Reduction r, ReorderArgs* store, int64_t first, int64_t rows, int64_t column) noexcept nogil:
+cdef void store_tile(Reduction r, ReorderArgs store, int64_t first, int64_t rows, int64_t column) noexcept nogil:
     """Into dw[column][ic][tap]. `store` comes with the tile and its width."""
     cdef const Shape* s = &r.shape
     cdef int64_t skipped
@@ -125,10 +131,10 @@ cdef void store_tile(Reduction r, ReorderArgs* store, int64_t first, int64_t row
         skipped = first // rows * store.m
         store.src, column, first = store.src + skipped * s.size, column + skipped, 0
     store.output.offset = (column * (s.ic // s.merge) + first) * s.taps
-    r.store.native.call(store)
+    r.store.native.call(&store)
 
 
-cdef void store_swapped(Reduction r, ReorderArgs* store, int64_t first, int64_t rows, int64_t column) noexcept nogil:
+cdef void store_swapped(Reduction r, ReorderArgs store, int64_t first, int64_t rows, int64_t column) noexcept nogil:
     """Into dw[ic][column][tap]."""
     cdef const Shape* s = &r.shape
     cdef int64_t row
@@ -137,5 +143,5 @@ cdef void store_swapped(Reduction r, ReorderArgs* store, int64_t first, int64_t 
         store.m, store.n = store.n, s.taps
     for row in range(first, first + (1 if s.taps == 1 else rows)):
         store.output.offset = (row * s.oc + column) * s.taps
-        r.store.native.call(store)
+        r.store.native.call(&store)
         store.src += s.taps * s.panel * s.size

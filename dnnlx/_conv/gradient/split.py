@@ -23,7 +23,7 @@ CROWDS = Counter(min(threads, os.cpu_count() or 1) for threads in (2, 2, 2, 2, 4
 JITTER = 0.04  # of the last task, for which the other threads wait
 # Cycles for a vector of sums: to clear and store it, more if dw outgrows L2, and for each slice that threads share.
 FINISH, FAR_FINISH, SHARED = 7, 8, 14
-SECOND_JOB = 4000  # cycles of one thread
+SECOND_JOB, CONTENDED = 12000, 300  # cycles of one thread
 
 
 def converting(src: DType, dst: DType, row_stride: int) -> EpilogueSpec:
@@ -51,10 +51,10 @@ class Sums(NamedTuple):
         """Of the first panel and the last."""
         return min(self.oc, self.panel), self.oc % self.panel or self.panel
 
-    def adding(self, row_stride: int | None = None) -> EpilogueSpec:
+    def adding(self, row_stride: int) -> EpilogueSpec:
         """Adds rows to the sums, which must be the epilogue's one operand too."""
         x, previous = read(0), Operand(self.dtype, Spread.FULL)
-        return EpilogueSpec(lower([x + read(1)], x), (previous,), self.dtype, self.dtype, row_stride or self.panel)
+        return EpilogueSpec(lower([x + read(1)], x), (previous,), self.dtype, self.dtype, row_stride)
 
 
 class Part(NamedTuple):
@@ -157,10 +157,19 @@ def panel_vectors(r: Request, rows: int, oc: int, b_load: float = 0.5) -> int:
 
     def cycles(vectors: int) -> float:
         widths = ((total // vectors, vectors), (1, total % vectors))
-        uneven = 1.03 if total % vectors and total > 7 else 1  # parts would differ in size
+        uneven = 1.05 if total > 7 and (total % vectors or total // vectors in (3, 5)) else 1  # parts would differ
         return uneven * sum(n * r.gemm_cycles(Dot.F32, rows, width, 128, b_load) for n, width in widths if width)
 
     return min(range(min(total, 4 if r.machine.registers > 16 else 3), 0, -1), key=cycles)
+
+
+def _finishing_cycles(plan: Plan, vectors: float) -> float:
+    """If parts cut only across dw's rows, threads contend for a cache line in each."""
+    sums, (ic, oc) = plan.sums, plan.part.channels(plan.sums)
+    rows, columns = ((ic, sums.ic), (oc, sums.oc))[:: 1 if plan.swapped else -1]
+    contended = rows[1] * CONTENDED * (rows[0] == rows[1] and columns[0] < columns[1])
+    is_far = plan.slice_bytes > plan.request.machine.l2_bytes
+    return contended + (0 if plan.stores else vectors * (FINISH + FAR_FINISH * is_far))
 
 
 def sliced(plan: Plan) -> Plan:
@@ -169,7 +178,7 @@ def sliced(plan: Plan) -> Plan:
     boxes, count, vectors = r.boxes(plan.box), plan.part.count(plan.sums), nbytes / r.machine.vector_bytes
     most, best = min(boxes, max(SLICES_BYTES // nbytes, 1)), (math.inf, 1, 0.0)
     share = math.prod(plan.box) / r.problem.pixels  # of a whole box
-    finish = 0 if plan.stores else vectors * (FINISH + FAR_FINISH * (nbytes > r.machine.l2_bytes))
+    finish = _finishing_cycles(plan, vectors)
     for slices in dict.fromkeys(min(slices, most) for slices in SLICE_COUNTS):
         tasks, shares = slices * count, slices > 1 or not plan.keeps_sums
         cycles = plan.cycles + finish + tasks * 300 + shares * (slices * SHARED * vectors + SECOND_JOB)

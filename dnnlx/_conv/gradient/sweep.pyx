@@ -148,7 +148,7 @@ cdef void sum_box(Sweep s, Call* call, Task* task, const Box* box, const Box* fo
     task.ahead[1] = ahead_of(s.adder.dy, call.dy, following, dy_channel, block.count[0] * work.oc)
     for group in range(block.count[0]):
         work.sums = task.sums + group * shape.group_bytes
-        work.totals = <char*>NULL if block.first[1] or s.reduction.swapped else work.sums + shape.totals_at
+        work.totals = <char*>NULL if block.first[1] or shape.swapped else work.sums + shape.totals_at
         if add(s.adder, call, task, &work, dy_channel, group, &task.held[0][0] if group == 0 else <Held*>NULL):
             continue
         if not call.stand_in:

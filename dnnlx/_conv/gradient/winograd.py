@@ -259,8 +259,8 @@ def _core(
     multiply = BrgemmSpec(Dot.F32, 0, panel, 0, tall, panel, 4, 4 * block, 4 * panel, 0, store, offsets=True)
     ones = transform_axes(r, [((1.0,) * size,) for size in sizes])
     specs = [
-        TransformSpec(plan.dy.image.dtype, ones, 0, 1, sums.adding(), sums.oc % r.lanes != 0),
-        TransformSpec(F32, transform_axes(r, [axis.back for axis in axes]), 4 * m_point, 0, sums.adding()),
+        TransformSpec(plan.dy.image.dtype, ones, 0, 1, sums.adding(0), sums.oc % r.lanes != 0),
+        TransformSpec(F32, transform_axes(r, [axis.back for axis in axes]), 4 * m_point, 0, sums.adding(0)),
         *(multiply._replace(n=width, prefetch_lines=lines) for width in sums.widths),
     ]
     arguments = (
