@@ -137,6 +137,12 @@ def force(monkeypatch, wanted):
     return chosen
 
 
+def assert_as_reference(*arguments, **options):
+    results = (module.conv_backward_weights(*arguments, **options) for module in (dnnlx, reference))
+    for actual, wanted in zip(*results, strict=True):
+        assert_same(actual, wanted)
+
+
 def gradient_for(rng, x, w_shape, draw, **options):
     return draw(rng, dnnlx.ConvDesc(x, dnnlx.TensorDesc(w_shape, x.dtype), **options).dst_shape, x.dtype)
 
@@ -156,9 +162,7 @@ def test_planes_are_read_within_the_arrays_and_their_rows(isa, rng, seed, monkey
     dy = gradient_for(rng, x, w_shape := (channels, 1, *kernel), small_integers, **options)
     pick(rng, [x, dy])[0, 1, 0, pick(rng, [0, -1])] = np.inf
     x, dy = (guarded(array, ("start", "end")[seed % 2]) for array in (x, dy))
-    results = (module.conv_backward_weights(x, dy, w_shape, **options) for module in (dnnlx, reference))
-    for actual, wanted in zip(*results, strict=True):
-        assert_same(actual, wanted)
+    assert_as_reference(x, dy, w_shape, **options)
     assert chosen
 
 
@@ -170,9 +174,15 @@ def test_x_and_dy_may_change_places(isa, rng, seed, monkeypatch):
     x = small_integers(rng, (2, pick(rng, [15, 32, 70]), *rng.integers(5, 12, len(kernel))), pick(rng, PAIRS)[0])
     w_shape = (pick(rng, [1, 2, 3]), x.shape[1], *kernel)
     x, dy = hold(x), hold(gradient_for(rng, x, w_shape, small_integers, **options))
-    results = (module.conv_backward_weights(x, dy, w_shape, **options) for module in (dnnlx, reference))
-    for actual, wanted in zip(*results, strict=True):
-        assert_same(actual, wanted)
+    assert_as_reference(x, dy, w_shape, **options)
+    assert chosen
+
+
+@pytest.mark.parametrize("ic", [20, 37, 600])
+def test_parts_hold_whole_merged_groups(isa, rng, ic, monkeypatch):
+    chosen = force(monkeypatch, lambda candidate: candidate.sums.merge > 1 and candidate.part.ic < candidate.sums.ic)
+    x, dy = small_integers(rng, (2, 4 * ic, 9), "f4"), small_integers(rng, (2, 8, 7), "f4")
+    assert_as_reference(x, dy, (8, ic, 3), groups=4)
     assert chosen
 
 

@@ -142,7 +142,8 @@ def parts(sums: Sums, lanes: int, least: int, most: int) -> Iterator[Part]:
         yield from (Part(groups, sums.ic, panels) for groups in together)
         return
     widths = halvings(panels, 1, 1, max(most // sums.panel, 1))
-    yield from (Part(1, ic, width) for ic in halvings(sums.ic, lanes, least, most) for width in widths)
+    unit = sums.ic // sums.merge if sums.merge > 1 else lanes  # merged groups are reduced one by one
+    yield from (Part(1, ic, width) for ic in halvings(sums.ic, unit, least, most) for width in widths)
 
 
 def merges(p: Problem, lanes: int) -> list[int]:
