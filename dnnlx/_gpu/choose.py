@@ -59,7 +59,8 @@ def first_layer_plans(problem: Problem, target: Target) -> Iterator[Plan]:
 
 
 def may_use_strips(plan: Plan) -> bool:
-    needed = plan.x_vector == 1 or plan.columns <= 32  # else the products hide the copies of each tap
+    # Tap by tap, copies of single bytes are slow, and so are any that narrow products cannot hide.
+    needed = plan.x_vector == plan.x_points == 1 or (plan.x_vector > 1 and plan.columns <= 32)
     alternates = plan.unit != "wgmma" or plan.bk > 32  # between two sets of registers, within a step
     return needed and alternates and plan.problem.padding_mode == "zeros" and plan.problem.axes[2].size > 0
 
