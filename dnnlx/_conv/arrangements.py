@@ -38,3 +38,12 @@ class TapsInWords(NamedTuple):
         both = np.zeros((len(rows), 2, 2 * self.words), S8)
         both[:, 0, : self.width] = both[:, 1, 1 : self.width + 1] = rows
         return both.view(S32)
+
+
+class JoinPhases(NamedTuple):
+    """The weights of a data gradient, with each of `width` taps along x as a set of result channels."""
+
+    width: int
+
+    def __call__(self, w: Any) -> Any:
+        return np.ascontiguousarray(np.moveaxis(w.reshape(*w.shape[:2], -1, self.width), -1, 1))

@@ -6,39 +6,20 @@ which suits few channels and planar data.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 from .._core import kernels
 from .._core.dtypes import S8, S32
-from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread, choose_dot, tile_rows
-from .._core.layout import Triple
-from .._core.packing import Packer
-from .._core.panels import Panels, ceil_div, even_part, round_up
+from .._core.kernels import Dot, Spread, choose_dot
+from .._core.panels import ceil_div, even_part, round_up
 from . import staging
-from .cores import DirectCore
-from .problem import Box, Phase
+from .direct_core import LONGEST_SUM, Detail, fold_steps, make_core
+from .problem import Box
 from .request import Plan, Request
 from .staging import Window
 
-LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
-WIDEST_TILE = 5  # vectors
+WIDEST_TILE = 5  # vectors, with 32 registers
 MOST_CLIPPED = 7  # taps along x, each of which then has code of its own
-
-
-class Detail(NamedTuple):
-    dot: Dot
-    along_rows: bool
-    vectors: int  # in a tile
-    merged: bool = False  # a kernel row's taps and channels are adjacent, and form one k
-    clips: bool = False  # the kernel leaves out the padding at the ends of a row
-
-
-class Chunks(NamedTuple):
-    """A kernel call sums some taps, or a slice of one tap's k, so that its weights stay in L2 while the box passes."""
-
-    steps: int
-    slice_steps: int
-    taps: int
 
 
 def _useful_share(r: Request, axes: tuple[int, ...]) -> float:
@@ -54,11 +35,13 @@ def _useful_share(r: Request, axes: tuple[int, ...]) -> float:
     return share
 
 
-def _skips_rows(r: Request, window: Window, compensated: bool, box: Box) -> bool:
+def _skips_rows(r: Request, dot: Dot, window: Window, box: Box) -> bool:
     """Even where padding is staged, a long row gains more from leaving it out than a call of its own costs."""
     p = r.problem
     products = box[3] * p.taps * p.ic * min(ceil_div(p.oc, r.lanes), 4) / len(p.phases)
-    return p.padding_mode == "zeros" and not compensated and (not window.padded or products > 120 * p.extent[2])
+    return (
+        p.padding_mode == "zeros" and not _compensates(r, dot) and (not window.padded or products > 120 * p.extent[2])
+    )
 
 
 def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, unit: Box = (1, 1, 1, 1)) -> Box:
@@ -78,7 +61,7 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> fl
     """For `rows` pixels and all of a group's channels."""
     whole, rest = divmod(ceil_div(r.problem.oc, r.lanes), vectors)
     b_load = 0.5 if k * vectors * r.machine.vector_bytes < r.machine.l1_bytes * 0.7 else 2
-    if (fold := _fold(r, r.problem.oc, int(k), 1)) > 1 and r.problem.oc < r.lanes:
+    if (fold := fold_steps(r, r.problem.oc, int(k), 1)) > 1 and r.problem.oc < r.lanes:
         return r.gemm_cycles(dot, rows, 1, k / fold * (1 + 1.5 * fold / min(rows, 12)) + 4 * fold.bit_length(), b_load)
     last = r.gemm_cycles(dot, rows, rest, k, b_load) if rest else 0
     packs = 4 // min(r.problem.dst.dtype.itemsize, 4)  # narrow vectors that share a store; the rest cost more
@@ -121,7 +104,7 @@ def _detail(r: Request, dot: Dot, vectors: int, window: Window, box: Box) -> Det
     adjacent = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not window.image.blocked
     few_taps = max(phase.kernel[2] for phase in p.phases) <= MOST_CLIPPED and not window.image.blocked
     clips = skips_columns and few_taps and box[3] == p.extent[3] and _on_plain_vectors(r, dot) and p.oc != r.lanes
-    return Detail(dot, False, vectors, adjacent and not skips_columns, clips)
+    return Detail(dot, False, vectors, adjacent and not skips_columns, _skips_rows(r, dot, window, box), clips)
 
 
 def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
@@ -131,7 +114,7 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     entries = max(taps / (max(f.kernel[2] for f in p.phases) or 1) if detail.merged else taps, 1)
     depth, amx = math.ceil(taps / entries * p.ic / dot.group), kernels.uses_amx(r.machine, dot, width)
     k = entries * (kernels.amx_paid_steps(depth) if amx else depth + 0.15)
-    k *= _useful_share(r, (0, 1)) if _skips_rows(r, window, _compensates(r, dot), box) else 1
+    k *= _useful_share(r, (0, 1)) if detail.skips_rows else 1
     row = _panel_cycles(r, dot, width, detail.vectors, k)
     if window.padded or not p.pads(2):
         return row
@@ -148,22 +131,28 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     parts = p.groups * ceil_div(all_vectors, 4) if all_vectors > 1 else 1
     box = _box(r, per_pixel / math.sqrt(parts), p.ic * dot.a_dtype.itemsize, min(p.oc, 4 * r.lanes) * 4)
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
-    widths = list(range(min(all_vectors, WIDEST_TILE if r.machine.registers > 16 else 3), 0, -1))
+    widths = list(range(r.widest(WIDEST_TILE), 0, -1))
     widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
     vectors = min(widths, key=lambda v: _panel_cycles(r, dot, box[3], v, steps))
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
     # Where the sum is short, a task writes whole pixels, so that its stores run on through memory.
-    whole_pixels = p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4 and r.boxes(box) >= 16
-    per_task = ceil_div(p.oc, panel) if whole_pixels else groups
+    whole_pixels = p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4
+    per_task = ceil_div(p.oc, panel) if whole_pixels and r.boxes(box) >= max(16, r.machine.cores) else groups
     tile = r.tile(box, min(p.oc, per_task * panel) * groups, False, panel=panel)
     packing = r.packing_cycles(p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
-    rows, streams = p.groups * phases * r.boxes(box) * math.prod(box[:3]), r.streams(tile) and p.oc % r.lanes == 0
+    rows = p.groups * phases * r.boxes(box) * math.prod(box[:3])
+    stagings = p.groups / groups * r.readers(box, ceil_div(p.oc, panel * per_task))
+    needs: dict[str, Any] = {
+        "compensated": _compensates(r, dot),
+        "streams": r.streams(tile) and p.oc % r.lanes == 0,
+        "flushes": dot == Dot.BF16 and r.fpmath == "strict",
+    }
     for window in _windows(r, dot, base, box, groups):
         detail = _detail(r, dot, vectors, window, box)
         cycles = rows * _row_cycles(r, detail, window, box) + packing
-        cycles += r.moving_cycles(box, window, tile, p.groups / groups)
-        yield Plan("direct", cycles, box, window, tile, panel, per_task, _core, detail, _compensates(r, dot), streams)
+        cycles += r.moving_cycles(box, window, tile, stagings)
+        yield Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
 
 
 def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
@@ -193,7 +182,7 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     cycles += r.moving_cycles(box, window, tile, p.groups / groups) + r.packing_cycles(
         p.groups * p.ic * p.oc * p.taps * size
     )
-    return Plan("direct_rows", cycles, box, window, tile, panel, groups, _core, Detail(dot, True, vectors))
+    return Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, Detail(dot, True, vectors))
 
 
 def _dot(r: Request) -> Dot:
@@ -216,105 +205,3 @@ def candidates(r: Request) -> Iterator[Plan]:
     yield from _across_channels(r, dot, base)
     if r.sums != S32 and not r.skip_padding and p.taps:
         yield _along_rows(r, dot if dot.group == 1 else Dot.F32, base)
-
-
-def _fold(r: Request, columns: int, steps: int, batch: int) -> int:
-    """How many steps of k share the lanes of a last vector that few output channels would leave mostly empty."""
-    last = (columns - 1) % r.lanes + 1
-    if columns == r.lanes == 16 and steps % 2 == 0 and steps * batch >= 32:
-        return 2  # a tile one vector wide waits on its broadcasts, and this halves them
-    folds = (fold for fold in (1, 2, 4, 8, 16) if fold == 1 or fold * last <= r.lanes)
-    return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
-
-
-def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
-    """For a whole panel and a whole row of a box."""
-    p, window, tile, (dot, along_rows, vectors, *_) = r.problem, plan.window, plan.tile, plan.detail
-    size = dot.a_dtype.itemsize
-    if along_rows:
-        rows, columns, store = plan.panel, plan.box[3], r.store(tile, tile.image.c_stride, Spread.PER_ROW)
-        a_row, a_k, b_k = size, panels.step_bytes, size * window.image.c_stride
-    else:
-        rows, columns, store = (
-            plan.box[3],
-            plan.panel,
-            r.store(tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated),
-        )
-        a_row, a_k, b_k = size * window.steps[3], size * dot.group, panels.step_bytes
-    tall = min(tile_rows(r.machine, dot, vectors), rows)
-    prefetches = not along_rows and panels.nbytes > r.machine.l2_bytes // 8
-    tiles = math.prod(plan.box[:3]) * ceil_div(rows, tall)
-    scattered = not tile.staged and (along_rows or r.reads_result_sized_operand)  # beyond what the CPU foresees
-    chunked = chunks.slice_steps * chunks.taps < panels.steps * panels.points
-    return BrgemmSpec(
-        dot,
-        m=0,
-        n=columns,
-        k=chunks.slice_steps if chunks.steps % chunks.slice_steps == 0 else 0,
-        tile_rows=tall,
-        tile_columns=vectors * r.lanes,
-        a_row_stride=a_row,
-        a_k_stride=a_k,
-        b_k_stride=b_k,
-        b_tile_stride=vectors * r.machine.vector_bytes,
-        epilogue=store._replace(stream=plan.streams),
-        b_padded=not along_rows,
-        offsets=True,
-        partial_stride=round_up(columns * r.sums.itemsize, 64) if chunked else 0,
-        prefetch_lines=min(ceil_div(4 * panels.step_bytes // 64, tiles), 8) if prefetches else 0,
-        prefetch_dst=scattered and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
-    )
-
-
-def _terms(r: Request, plan: Plan, phase: Phase, panels: Panels) -> tuple[list[Triple], list[tuple[int, int]], int]:
-    """Each term's tap and its offsets into A and B, and a term's steps of k. Each block of channels is a term."""
-    places, inputs = staging.batch(plan.window, phase, (1, 1, panels.merge))
-    image = plan.window.image
-    blocks = r.problem.ic // image.block if image.blocked else 1
-    inputs = [at + block * image.block_stride * image.dtype.itemsize for at in inputs for block in range(blocks)]
-    weights = [term * panels.point_bytes // blocks for term in range(len(inputs))]
-    pairs = list(zip(*((weights, inputs) if plan.detail.along_rows else (inputs, weights)), strict=True))
-    return [place for place in places for _ in range(blocks)], pairs, panels.steps // blocks
-
-
-def _chunks(r: Request, panels: Panels, terms: int, steps: int, together: int, may_slice: bool) -> Chunks:
-    most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
-    slice_steps = even_part(steps, most // together) if may_slice else steps
-    return Chunks(steps, slice_steps, even_part(terms, most // slice_steps, together))
-
-
-def _present_rows(r: Request, phase: Phase) -> tuple[RowRange, ...]:
-    """For each tap along x, the outputs of a row for which it meets no padding."""
-    p = r.problem
-    starts = (phase.before[2] - tap * p.dilation[2] for tap in range(phase.kernel[2]))
-    return tuple(RowRange(ceil_div(at, p.stride[2]), ceil_div(at + p.src.size[2], p.stride[2])) for at in starts)
-
-
-def _core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
-    p, window, (dot, along_rows, _, merged, clips) = r.problem, plan.window, plan.detail
-    merge = phase.kernel[2] if merged and phase.taps else 1
-    survey = dot if plan.compensated or r.multiplies_padding(window) else None
-    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, merge=merge, survey=survey)
-    places, pairs, steps = _terms(r, plan, phase, panels)
-    present = _present_rows(r, phase) if clips else ()
-    may_overread = window.spare_channel or (window.staged and r.sums == S32)
-    last_bytes = 0 if may_overread else merge * p.ic % dot.group * dot.a_dtype.itemsize
-    chunks = _chunks(r, panels, len(pairs), steps, len(present) or 1, not last_bytes)
-    spec = _spec(r, plan, panels, chunks)._replace(
-        m=phase.size[2] * bool(present), present=present, last_bytes=last_bytes
-    )
-    skips_rows = _skips_rows(r, window, plan.compensated, plan.box) and not along_rows
-    skips = (skips_rows, skips_rows, skips_rows and not window.padded and not clips)
-    if not spec.partial_stride and not any(skips[axis] and p.pads(axis) for axis in (1, 2)) and plan.box[2] > 1:
-        step = window.steps[2] * dot.a_dtype.itemsize
-        a, b = (0, step) if along_rows else (step, 0)
-        spec = spec._replace(a_stack_stride=a, b_stack_stride=b, dst_stack_stride=plan.tile.steps[2])
-    total, folds = phase.size[2] if along_rows else p.oc, not (along_rows or clips or last_bytes)
-    specs = [
-        spec._replace(n=n, fold=_fold(r, n, chunks.slice_steps, chunks.taps) if folds else 1)
-        for n in (min(spec.n, total), total % spec.n or spec.n)
-    ]
-    partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride
-    scratch = math.prod(plan.box[:3]) * partial_row_bytes
-    core = DirectCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=scratch)
-    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes)

@@ -1,23 +1,55 @@
 """Chooses among the algorithms' candidates by their estimated cycles."""
 
+import math
+from functools import partial
+
+from .._core.panels import ceil_div
 from . import depthwise, direct, winograd
-from .request import Plan, Request
+from .request import SMALLEST_TASK, Plan, Request
+
+IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planning
 
 
 def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
-    p = r.problem
-    many_channels = min(p.ic, p.oc) >= winograd.MANY_CHANNELS
-    plans: list[Plan] = []
-    if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
-        plans += winograd.candidates(r)
-    # Planning takes time too, so the direct plans are left unmade where they could not win.
-    if algorithm != "winograd" and (not plans or min(plan.cycles for plan in plans) > direct.least_cycles(r)):
-        plans += [*direct.candidates(r), *depthwise.candidates(r)]
+    plans = _candidates(r, algorithm)
     if not plans:
         raise ValueError(
             "algorithm 'winograd' needs an axis with several outputs and, for floats of 16 or 32 bits, 2 to 8 taps "
             "to a stride; for bytes, 3 taps, stride 1, even channels and int8 weights with no zero point; use 'auto' "
             "or 'direct'"
         )
-    return min(plans, key=lambda plan: plan.cycles)
+    cheapest = min(plans, key=lambda plan: plan.cycles)
+    if _core_cycles(r, cheapest) * (1 - IDLE_SHARE) > cheapest.cycles and not r.box:
+        plans += _candidates(_finer(r, cheapest), algorithm)
+    return min(plans, key=partial(_core_cycles, r, cores=_cores(r, cheapest)))
+
+
+def _candidates(r: Request, algorithm: str) -> list[Plan]:
+    many_channels = min(r.problem.ic, r.problem.oc) >= winograd.MANY_CHANNELS
+    plans: list[Plan] = []
+    if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
+        plans += winograd.candidates(r)
+    # Planning takes time too, so the direct plans are left unmade where they could not win.
+    if algorithm != "winograd" and (not plans or min(map(partial(_core_cycles, r), plans)) > direct.least_cycles(r)):
+        plans += [*direct.candidates(r), *depthwise.candidates(r)]
+    return plans
+
+
+def _cores(r: Request, plan: Plan) -> int:
+    """As many as the job can keep busy."""
+    return min(r.machine.cores, max(int(plan.cycles / SMALLEST_TASK), 1))
+
+
+def _core_cycles(r: Request, plan: Plan, cores: int = 0) -> float:
+    """With the time for which cores wait for the last tasks."""
+    tasks, cores = r.tasks(plan), cores or _cores(r, plan)
+    return plan.cycles * ceil_div(tasks, cores) * cores / tasks
+
+
+def _finer(r: Request, plan: Plan) -> Request:
+    """Asks for enough tasks. Panels narrow first, since smaller boxes read the weights more often."""
+    shortage, vectors = max(ceil_div(_cores(r, plan), r.tasks(plan)), 2), ceil_div(plan.panel, r.lanes)
+    narrower = max(vectors - 1, 1) if r.tasks(plan) > _cores(r, plan) else min(vectors, 2 if shortage <= 8 else 1)
+    boxes = ceil_div(shortage * narrower, vectors) if r.tasks(plan) <= _cores(r, plan) else 1 + (vectors <= 2)
+    return r._replace(most_vectors=narrower, most_pixels=ceil_div(math.prod(plan.box), boxes))

@@ -65,8 +65,9 @@ cdef class Product(Primitive):
         if not dst.size:
             return
         images = g.layout.image(src, self.src_channels), g.layout.image(dst, channels)
-        phases = problem.simplified((problem.backward if desc.backward else problem.forward)(g, *images))
-        self.request = Request(phases, cpu.machine(), epilogue, w.dtype, desc.fpmath)
+        may_join = "weight_zero_point" not in epilogue.given
+        phases = problem.backward(g, *images, may_join) if desc.backward else problem.forward(g, *images)
+        self.request = Request(problem.simplified(phases), cpu.machine(), epilogue, w.dtype, desc.fpmath)
         if "src_zero_point" in epilogue.given:
             self.request = self.request._replace(src_zero_point=Spread.SCALAR)
         self.sweep(desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, []))
@@ -135,7 +136,7 @@ cdef class Product(Primitive):
         if sweep.guarded:
             refused.resize(sweep.regions)
             call.refused = refused.data()
-        if sweep.repeats_channels:
+        if sweep.repeats_channels > 1:
             self.repeat_channel_operands(binding, sweep.repeats_channels, arrays)
         if not sweep.run(&call, w, weight_zero_point):
             self.sweep(variant | NOT_FINITE | UNALIGNED).run(&call, w, weight_zero_point)

@@ -12,6 +12,7 @@ from .._core.kernels import Dot, EpilogueSpec, Operand, Spread, tile_rows
 from .._core.panels import Panels, ceil_div, even_part
 from .._core.program import Value, lower, read
 from . import staging
+from .arrangements import JoinPhases
 from .problem import Box, Phase, Problem
 from .staging import Tile, Window
 
@@ -33,6 +34,8 @@ class Request(NamedTuple):
     skip_padding: bool = False  # a weight is not finite, so it must never meet a padding zero
     aligned: bool = True  # the result starts on a cache line
     box: Box | None = None  # these boxes, and one group at a time, to redo what Winograd's guard refused
+    most_pixels: int = 1 << 62  # in a box, and
+    most_vectors: int = 1 << 62  # in a panel: they cut a job finer for a machine with many cores
 
     @property
     def sums(self) -> DType:
@@ -48,7 +51,8 @@ class Request(NamedTuple):
 
     def panels(self, phase: Phase, dtype: DType, group: int, width: int, **more: Any) -> Panels:
         p = self.problem
-        form: dict[str, Any] = {"columns": p.oc, "depth": p.ic, "matrices": p.groups, **p.weight_strides(), **more}
+        form: dict[str, Any] = {"columns": p.oc, "depth": p.ic, "matrices": p.groups, **p.weight_strides()}
+        form |= {"arrange": JoinPhases(p.joined) if p.joined > 1 else None, **more}
         form |= {"stored_taps": p.stored_taps, "taps": phase.taps}
         return Panels(self.w_dtype, dtype, group, width=width, zero_point=self.weight_zero_point, **form)
 
@@ -69,7 +73,7 @@ class Request(NamedTuple):
         """A box of about `pixels`, in whole units, that cuts the output evenly and takes whole rows first."""
         if self.box:
             return self.box
-        box, room = [], max(pixels // math.prod(unit), 1)
+        box, room = [], max(min(pixels, self.most_pixels) // math.prod(unit), 1)
         for extent, step in zip(self.problem.extent[::-1], unit[::-1], strict=True):
             size = even_part(extent, room * step, step)
             box.append(min(size, extent))
@@ -78,6 +82,19 @@ class Request(NamedTuple):
 
     def boxes(self, box: Box) -> int:
         return math.prod(map(ceil_div, self.problem.extent, box))
+
+    def widest(self, vectors: int) -> int:
+        """The most vectors in a panel, given what 32 registers would allow."""
+        fitting = vectors if self.machine.registers > 16 else 3
+        return min(ceil_div(self.problem.oc, self.lanes), fitting, self.most_vectors)
+
+    def tasks(self, plan: "Plan") -> int:
+        panels = self.problem.groups * ceil_div(self.problem.oc, plan.panel)
+        return self.boxes(plan.box) * ceil_div(panels, plan.per_task)
+
+    def readers(self, box: Box, parts: int) -> int:
+        """How many cores prepare the same input, if each box and group has so many tasks."""
+        return min(ceil_div(self.machine.cores, self.boxes(box) * self.problem.groups), parts)
 
     def tile(self, box: Box, channels: int, planar: bool, apart: bool = False, panel: int = 0) -> Tile:
         """The result itself if cores can write it as it lies, unless they are to work `apart` from it.
@@ -163,3 +180,5 @@ class Plan(NamedTuple):
     compensated: bool = False  # cores multiply unsigned bytes and correct for the zero point afterwards
     streams: bool = False  # needs an aligned result
     repeats_channels: int = 0  # kernels see a row of this many pixels as one, so per-channel operands must repeat
+    guarded: bool = False  # a core may refuse a box
+    flushes: bool = False  # its products would lose denormals, so a call must look for them

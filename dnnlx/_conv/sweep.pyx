@@ -12,7 +12,7 @@ from .cores cimport Core, Work
 from .moves cimport Box, Held
 
 from .._core.dtypes import S8, S32, U8
-from .._core.kernels import Dot, EpilogueSpec, Operand, Spread, carrier
+from .._core.kernels import EpilogueSpec, Operand, Spread, carrier
 from .._core.program import lower, read
 
 cdef enum:
@@ -58,11 +58,10 @@ cdef class Sweep:
         self.ic, self.oc, self.groups, self.panel, self.per_task = p.ic, p.oc, p.groups, plan.panel, plan.per_task
         self.panels_in_group = (p.oc + plan.panel - 1) // plan.panel
         self.parts = (p.groups * self.panels_in_group + plan.per_task - 1) // plan.per_task
-        self.tasks, self.regions = request.boxes(plan.box) * self.parts, request.boxes(plan.box) * p.groups
+        self.tasks, self.regions = request.tasks(plan), request.boxes(plan.box) * p.groups
         self.nanoseconds, self.compensated = request.machine.nanoseconds(plan.cycles), plan.compensated
-        self.guarded, self.repeats_channels = plan.name.startswith("winograd"), plan.repeats_channels
-        self.streams = plan.streams
-        self.flushes = request.fpmath == "strict" and getattr(plan.detail, "dot", None) == Dot.BF16
+        self.guarded, self.repeats_channels = plan.guarded, plan.repeats_channels or p.joined
+        self.streams, self.flushes = plan.streams, plan.flushes
         by_channel = request.src_zero_point == Spread.PER_COLUMN
         self.source = Source(p.src, plan.window, p.padding_mode, staging_store(request, plan), by_channel)
         self.sink = Sink(plan.tile, p.dst, lambda stride, channel: request.epilogue.spec(stride, channel=channel))

@@ -192,7 +192,7 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     points = sum(math.prod(f.products for f in axes) for axes in filters)
     matrices = planes * sum(math.prod(len(f.distinct_weights) for f in axes) for axes in filters)
     weight_bytes = matrices * steps * p.oc * 4
-    widest = min(ceil_div(p.oc, r.lanes), 4 if r.machine.registers > 16 else 3)
+    widest = r.widest(4)
     box = _box(r, sizes, points, weight_bytes, widest)
     tiles, tiles_in, window = tile_count(r, box, sizes), _transformed_tiles(r, box, sizes), _window(r, box)
     scratch = points * (tiles_in * steps + tiles * widest * r.lanes) * 4
@@ -209,13 +209,14 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     products, vectors = min(((product_cycles(v), v) for v in range(widest, widest // 2, -1)), key=itemgetter(0))
     panel = vectors * r.lanes
     tile = r.tile(box, min(panel, p.oc), False, apart, panel)
-    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in, tiles) for axes in filters) + points * products
+    readers = r.readers(box, ceil_div(p.oc, panel))
+    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters) + points * products
     per_box += 0.01 * weight_bytes * (weight_bytes > r.machine.l2_bytes // 2)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and _sum_check(r, sizes) is not None)
     cycles = p.groups * (r.boxes(box) * per_box + r.packing_cycles(weight_bytes) + checking)
-    cycles += r.moving_cycles(box, window, tile, p.groups)
+    cycles += r.moving_cycles(box, window, tile, p.groups * readers)
     name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
-    return Plan(name, cycles, box, window, tile, panel, 1, _core, Detail(sizes, vectors))
+    return Plan(name, cycles, box, window, tile, panel, 1, _core, Detail(sizes, vectors), guarded=r.sums == F32)
 
 
 def candidates(r: Request) -> Iterator[Plan]:

@@ -300,7 +300,7 @@ cpdef bint on_gpu(object value) except -1:
         return False
     if (is_cuda := getattr(value, "is_cuda", None)) is not None:
         return is_cuda
-    return hasattr(type(value), "__cuda_array_interface__") or hasattr(value, "base_data")
+    return hasattr(value, "base_data") or hasattr(type(value), "__cuda_array_interface__")
 
 
 cpdef cnp.ndarray as_array(object value, str name):

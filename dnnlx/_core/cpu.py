@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from . import dnnlx_jit
+from . import dnnlx_jit, threads
 from .dtypes import F64, DType
 
 # In the order of Isa in kernel.hpp.
@@ -17,6 +17,7 @@ class Machine(NamedTuple):
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int = 8 << 20
+    cores: int = 1  # that the machine offers, whatever the thread count or affinity, which must not change results
     keeps_denormals: bool = False  # rules out the bfloat16 products, which do not
 
     def has(self, isa: str) -> bool:
@@ -56,7 +57,7 @@ def use_isa(isa: str) -> None:
     """Plans and kernels made from now on target `isa`, whether or not the CPU has it. For tests."""
     global _machine
     l1, l2, l3 = map(dnnlx_jit.data_cache_bytes, (1, 2, 3))
-    _machine = Machine(isa, l1, l2, l3)
+    _machine = Machine(isa, l1, l2, l3, threads.MACHINE_CPUS)
 
 
 def _cap() -> str:

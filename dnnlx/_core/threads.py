@@ -83,4 +83,6 @@ class PoolController(threadpoolctl.LibController):
 
 threadpoolctl.register(PoolController)
 _cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-set_num_threads(default_threads(os.environ, _cpus, cgroup_quota()))
+_quota = cgroup_quota()
+MACHINE_CPUS = default_threads({}, os.cpu_count() or 1, _quota)
+set_num_threads(default_threads(os.environ, _cpus, _quota))

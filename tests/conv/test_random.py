@@ -15,6 +15,7 @@ from .cases import (
     BYTE_PAIRS,
     FLOAT_PAIRS,
     MIXED_PAIRS,
+    Case,
     exact_epilogue,
     normal,
     operands,
@@ -37,7 +38,8 @@ def any_plan(isa, seed, rng, monkeypatch):
         return
     monkeypatch.setattr(plan, "min", lambda *terms, key=None: pick(rng, *terms) if key else min(*terms), raising=False)
     l1_bytes, l2_bytes = pick(rng, [(4 << 10, 16 << 10), (32 << 10, 256 << 10), (48 << 10, 2 << 20)])
-    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l1_bytes=l1_bytes, l2_bytes=l2_bytes))
+    machine = cpu.machine()._replace(l1_bytes=l1_bytes, l2_bytes=l2_bytes, cores=pick(rng, [1, 2, 7, 64]))
+    monkeypatch.setattr(cpu, "_machine", machine)
     monkeypatch.setattr(request, "LARGER_THAN_CACHE", l2_bytes)
 
 
@@ -177,3 +179,33 @@ def test_integer_winograd_shares_the_planes_of_a_volume(any_plan, rng):
     options = {"padding": rng.integers(0, 4, (3, 2)).tolist(), "dilation": dilation, "layout": "ndhwc"}
     options["stride"] = (pick(rng, [1, 1, 2]), 1, 1)
     assert_same(dnnlx.conv(x, w, algorithm="winograd", **options), reference.conv(x, w, **options))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_patches_of_few_channels_are_exact(any_plan, rng):
+    """Each pixel of a transposed convolution's input fills its own stretch of a row."""
+    channels, stride, height = rng.integers([1, 2, 1], [6, 15, 4]).tolist()
+    options = {"stride": [pick(rng, [1, height]), stride], "padding": [(pick(rng, [0, 1]), 0), (0, 0)]}
+    dst_shape = (2, channels, 4 * options["stride"][0] + height - options["padding"][0][0], 3 * stride)
+    case = Case("conv_transpose", (2, 9, 5, 3), (9, channels, height, stride), dst_shape, options, "nhwc")
+    types = pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
+    epilogue, out = exact_epilogue(rng, case, types)
+    assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
+
+
+@pytest.mark.parametrize(
+    ("size", "w_shape"),
+    [((20, 20), (256, 256, 3, 3)), ((7, 7), (512, 2048, 1, 1)), ((8, 8, 8), (256, 256, 3, 3, 3)), ((80, 80), (64, 64, 3, 3))],
+)
+def test_a_machine_with_many_cores_gets_work_for_them(isa, monkeypatch, size, w_shape):
+    def spy(r, algorithm):
+        chosen = choose(r, algorithm)
+        tasks.append(r.tasks(chosen))
+        return chosen
+
+    choose, tasks = plan.choose, []
+    monkeypatch.setattr(plan, "choose", spy)
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(cores=64))
+    x, w = dnnlx.TensorDesc((1, *size, w_shape[1]), "f4"), dnnlx.Weights(np.zeros(w_shape, "f4"))
+    dnnlx.Conv(dnnlx.ConvDesc(x, w, padding="same", layout="n" + "dhw"[-len(size) :] + "c"))
+    assert tasks[0] >= 56

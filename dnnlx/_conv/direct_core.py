@@ -1,0 +1,135 @@
+"""Turns a direct plan into the kernels, tables and packed weights of one phase."""
+
+import math
+from typing import NamedTuple
+
+from .._core import kernels
+from .._core.dtypes import S32
+from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread, tile_rows
+from .._core.layout import Triple
+from .._core.packing import Packer
+from .._core.panels import Panels, ceil_div, even_part, round_up
+from . import staging
+from .cores import DirectCore
+from .problem import Phase
+from .request import Plan, Request
+
+LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
+
+
+class Detail(NamedTuple):
+    dot: Dot
+    along_rows: bool
+    vectors: int  # in a tile
+    merged: bool = False  # a kernel row's taps and channels are adjacent, and form one k
+    skips_rows: bool = False  # leaves out the taps that meet padding along z and y
+    clips: bool = False  # the kernel leaves out the padding at the ends of a row
+
+
+class Chunks(NamedTuple):
+    """A kernel call sums some taps, or a slice of one tap's k, so that its weights stay in L2 while the box passes."""
+
+    steps: int
+    slice_steps: int
+    taps: int
+
+
+def fold_steps(r: Request, columns: int, steps: int, batch: int) -> int:
+    """How many steps of k share the lanes of a last vector that few output channels would leave mostly empty."""
+    last = (columns - 1) % r.lanes + 1
+    if columns == r.lanes == 16 and steps % 2 == 0 and steps * batch >= 32:
+        return 2  # a tile one vector wide waits on its broadcasts, and this halves them
+    folds = (fold for fold in (1, 2, 4, 8, 16) if fold == 1 or fold * last <= r.lanes)
+    return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
+
+
+def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
+    """For a whole panel and a whole row of a box."""
+    p, window, tile, (dot, along_rows, vectors, *_) = r.problem, plan.window, plan.tile, plan.detail
+    size = dot.a_dtype.itemsize
+    if along_rows:
+        rows, columns, store = plan.panel, plan.box[3], r.store(tile, tile.image.c_stride, Spread.PER_ROW)
+        a_row, a_k, b_k = size, panels.step_bytes, size * window.image.c_stride
+    else:
+        rows, columns, store = (
+            plan.box[3],
+            plan.panel,
+            r.store(tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated),
+        )
+        a_row, a_k, b_k = size * window.steps[3], size * dot.group, panels.step_bytes
+    tall = min(tile_rows(r.machine, dot, vectors), rows)
+    prefetches = not along_rows and panels.nbytes > r.machine.l2_bytes // 8
+    tiles = math.prod(plan.box[:3]) * ceil_div(rows, tall)
+    scattered = not tile.staged and (along_rows or r.reads_result_sized_operand)  # beyond what the CPU foresees
+    chunked = chunks.slice_steps * chunks.taps < panels.steps * panels.points
+    return BrgemmSpec(
+        dot,
+        m=0,
+        n=columns,
+        k=chunks.slice_steps if chunks.steps % chunks.slice_steps == 0 else 0,
+        tile_rows=tall,
+        tile_columns=vectors * r.lanes,
+        a_row_stride=a_row,
+        a_k_stride=a_k,
+        b_k_stride=b_k,
+        b_tile_stride=vectors * r.machine.vector_bytes,
+        epilogue=store._replace(stream=plan.streams),
+        b_padded=not along_rows,
+        offsets=True,
+        partial_stride=round_up(columns * r.sums.itemsize, 64) if chunked else 0,
+        prefetch_lines=min(ceil_div(4 * panels.step_bytes // 64, tiles), 8) if prefetches else 0,
+        prefetch_dst=scattered and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
+    )
+
+
+def _terms(r: Request, plan: Plan, phase: Phase, panels: Panels) -> tuple[list[Triple], list[tuple[int, int]], int]:
+    """Each term's tap and its offsets into A and B, and a term's steps of k. Each block of channels is a term."""
+    places, inputs = staging.batch(plan.window, phase, (1, 1, panels.merge))
+    image = plan.window.image
+    blocks = r.problem.ic // image.block if image.blocked else 1
+    inputs = [at + block * image.block_stride * image.dtype.itemsize for at in inputs for block in range(blocks)]
+    weights = [term * panels.point_bytes // blocks for term in range(len(inputs))]
+    pairs = list(zip(*((weights, inputs) if plan.detail.along_rows else (inputs, weights)), strict=True))
+    return [place for place in places for _ in range(blocks)], pairs, panels.steps // blocks
+
+
+def _chunks(r: Request, panels: Panels, terms: int, steps: int, together: int, may_slice: bool) -> Chunks:
+    most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
+    slice_steps = even_part(steps, most // together) if may_slice else steps
+    return Chunks(steps, slice_steps, even_part(terms, most // slice_steps, together))
+
+
+def _present_rows(r: Request, phase: Phase) -> tuple[RowRange, ...]:
+    """For each tap along x, the outputs of a row for which it meets no padding."""
+    p = r.problem
+    starts = (phase.before[2] - tap * p.dilation[2] for tap in range(phase.kernel[2]))
+    return tuple(RowRange(ceil_div(at, p.stride[2]), ceil_div(at + p.src.size[2], p.stride[2])) for at in starts)
+
+
+def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
+    p, window, (dot, along_rows, _, merged, skips_rows, clips) = r.problem, plan.window, plan.detail
+    merge = phase.kernel[2] if merged and phase.taps else 1
+    survey = dot if plan.compensated or r.multiplies_padding(window) else None
+    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, merge=merge, survey=survey)
+    places, pairs, steps = _terms(r, plan, phase, panels)
+    present = _present_rows(r, phase) if clips else ()
+    may_overread = window.spare_channel or (window.staged and r.sums == S32)
+    last_bytes = 0 if may_overread else merge * p.ic % dot.group * dot.a_dtype.itemsize
+    chunks = _chunks(r, panels, len(pairs), steps, len(present) or 1, not last_bytes)
+    spec = _spec(r, plan, panels, chunks)._replace(
+        m=phase.size[2] * bool(present), present=present, last_bytes=last_bytes
+    )
+    skips = (skips_rows, skips_rows, skips_rows and not window.padded and not clips)
+    if not spec.partial_stride and not any(skips[axis] and p.pads(axis) for axis in (1, 2)) and plan.box[2] > 1:
+        step = window.steps[2] * dot.a_dtype.itemsize
+        a, b = (0, step) if along_rows else (step, 0)
+        spec = spec._replace(a_stack_stride=a, b_stack_stride=b, dst_stack_stride=plan.tile.steps[2])
+    total, folds = phase.size[2] if along_rows else p.oc, not (along_rows or clips or last_bytes)
+    specs = [
+        spec._replace(n=n, fold=fold_steps(r, n, chunks.slice_steps, chunks.taps) if folds else 1)
+        for n in (min(spec.n, total), total % spec.n or spec.n)
+    ]
+    partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride
+    scratch = math.prod(plan.box[:3]) * partial_row_bytes
+    core = DirectCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=scratch)
+    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes)
