@@ -338,3 +338,16 @@ def test_winograd_is_accurate_for_a_constant_gradient(rng, size, kernel):
     exact, _ = reference.conv_backward_weights(x, dy[:, :1], (1, 32, *kernel), padding="same")
     dw, _ = dnnlx.conv_backward_weights(x, dy, w_shape, padding="same", algorithm="winograd")
     assert np.abs(dw - exact).max() <= 2e-5 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("dy_mean", [0, 10])
+@pytest.mark.parametrize("x_mean", [0, 1])
+@pytest.mark.parametrize("taps", [6, 7])
+def test_phases_as_channels_keep_the_promised_accuracy(rng, taps, x_mean, dy_mean):
+    x, dy = normal(rng, (2, 3, 224, 224), "f4") + x_mean, normal(rng, (2, 1, 112, 112), "f4") + dy_mean
+    exact, _ = reference.conv_backward_weights(x, dy, (1, 3, taps, taps), stride=2, padding="same")
+    desc = dnnlx.ConvDesc(
+        x, dnnlx.TensorDesc((64, 3, taps, taps), "f4"), stride=2, padding="same", algorithm="winograd"
+    )
+    dw, _ = dnnlx.ConvBackwardWeights(desc)(x, np.repeat(dy, 64, axis=1))
+    assert np.abs(dw - exact).max() <= 2e-5 * np.abs(exact).max()

@@ -1,8 +1,9 @@
 from libc.stdint cimport int64_t
+from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from ..._core.dnnlx_jit cimport Kernel
-from ..._core.native cimport Output
+from ..._core.native cimport NativeKernel, Output
 from ..moves cimport Box
 
 
@@ -47,6 +48,14 @@ cdef class TapCore(Core):
     cdef vector[Tap] taps[3]
     cdef int64_t x_steps[4]
     cdef int64_t dy_steps[4]
+
+
+cdef class DirectCore(TapCore):
+    cdef NativeKernel products[2]  # for a whole panel and for a narrow one
+    cdef NativeKernel column_sums[2]  # for a whole part and for a narrow one
+    cdef int64_t part_oc, table_at
+    cdef bint folds, multiplies_padding
+    cdef string one
 
 
 cdef inline int64_t clip(const Tap* tap, const Box* box, int axis, int64_t* low) noexcept nogil:

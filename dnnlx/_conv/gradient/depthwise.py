@@ -67,7 +67,7 @@ def _across_groups(r: Request) -> Iterator[Plan]:
         box = r.fit(max(min(pixels, LONGEST_WALK) if p.extent[3] > LONGEST_WALK else pixels, 1))
         if not _has_few_kernels(p, 2, box[3]):
             continue
-        if not readers[0].fits(box, channels):  # a very wide dilation
+        if readers[0].buffer_bytes(box, channels) > reading.LARGEST_WINDOW:  # a very wide dilation
             readers[0] = Reader(r, p, r.sums, padded=True)
         plan = Plan("depthwise", r, sums, Part(1, 1, 1), box, 0, partial(reading.windows, tuple(readers)), _core)
         call = _call_rows(r, plan) * box[3]

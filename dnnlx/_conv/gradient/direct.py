@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from ..._core.dtypes import BF16, F64, S32
 from ..._core.kernels import BrgemmSpec, Dot, choose_dot, plain_store, tile_rows, uses_amx
-from ..._core.panels import ceil_div
+from ..._core.panels import ceil_div, round_up
 from .. import staging
 from ..problem import Box, Problem
 from ..request import CALL, Request
 from ..staging import Window
 from . import reading, split
-from .cores import DirectCore, PairedCore, Pairer
+from .cores import DirectCore
+from .paired_core import PairedCore, Pairer
 from .reading import Reader, dy_problem
 from .split import Part, Plan, Sums
 
@@ -38,101 +39,64 @@ class Method:
     """If it `folds`, the taps along x lie in one run with the channels, and so are more rows."""
 
     def __init__(self, r: Request, dot: Dot, folds: bool) -> None:
-        self.r, self.dot, self.folds, self.paired = r, dot, folds, dot == Dot.BF16
+        self.r, self.dot, self.folds = r, dot, folds
         self.run_length = r.problem.phases[0].kernel[2] if folds else 1
         self.readers = self._reader(r.problem, True), self._reader(dy_problem(r.problem), False)
         self.windows = partial(reading.windows, self.readers)
-        self.multiplies_padding = folds and self.readers[0].dtype is not None and not self.paired and r.problem.pads(2)
+        # What brgemm reads where it lies, and the pixels of padding that it must either skip or multiply.
+        self.in_place = [side for side in self.readers if side.dtype is None and side.p.src.dtype == dot.sum_dtype]
+        self.edges = folds * sum(r.problem.overhang(r.problem.phases[0], 2))
+        self.multiplies_padding = self.edges > 0 and self.readers[0] not in self.in_place
 
     def _reader(self, p: Problem, is_x: bool) -> Reader:
         src, folds = p.src, is_x and self.folds
-        if self.paired:
-            return Reader(self.r, p, None if src.channels_last or (src.planar and not src.blocked) else BF16)
-        readable = src.channels_last or (is_x and not src.blocked)  # A may have any strides
         if folds:
-            readable = src.channels_last and p.groups == 1 and max(p.overhang(p.phases[0], 2)) <= WIDEST_EDGE
-        usable = readable and src.dtype == self.dot.a_dtype
-        if src.channels_last and src.strides[2] * src.dtype.itemsize % 4096 == 0:
-            usable = False  # all pixels would share one set of L1
+            usable = src.channels_last and p.groups == 1 and max(p.overhang(p.phases[0], 2)) <= WIDEST_EDGE
+        elif src.channels_last:
+            usable = src.strides[2] * src.dtype.itemsize % 4096 != 0  # all pixels would share one set of L1
+        else:
+            usable = is_x and not src.blocked  # A may have any strides
         planar = is_x and not folds and not src.channels_last and not src.blocked
-        return Reader(self.r, p, None if usable else self.dot.a_dtype, planar, True)
-
-    def _wants_planar(self, reader: Reader) -> tuple[bool, bool]:
-        """Whether pairs are made in planes, and whether they are multiplied so. A tile of AMX needs adjacent k."""
-        made = reader.dtype is None and not reader.p.src.channels_last
-        return made, reader is self.readers[0] and not self.folds and (made or self.r.machine.has("amx"))
-
-    def plan(self, sums: Sums, part: Part, box: Box) -> Plan:
-        r, vectors, m = self.r, sums.panel // self.r.lanes, part.ic * self.run_length
-        count = _halves(box)[1] if self.paired else box
-        rows, channels = count[0] * count[1] * count[2], part.channels(sums)
-        steps = rows * count[3]
-        call = r.gemm_cycles(self.dot, m, vectors, steps + rows / 2, r.machine.vector_bytes / 32) + 2 * m * vectors
-        if self.folds and not self.paired and not self.multiplies_padding:
-            edges = sum(r.problem.overhang(r.problem.phases[0], 2)) / r.problem.stride[2] * box[3] / r.problem.extent[3]
-            call += edges * (3 * m * vectors + 4 * rows + 2 * CALL)
-        cycles = sums.taps / self.run_length * (call * part.oc(sums) / sums.widths[0] + 3 * rows + CALL) * part.groups
-        for reader, c in zip(self.readers, channels, strict=True):
-            cycles += reader.cycles(box, c, True)
-            if self.paired:
-                made, wanted = self._wants_planar(reader)
-                lines, width = reader.extent(count)
-                each = c * ceil_div(width, r.lanes) if made else width * c / r.lanes
-                moved = (made != wanted) * 3 * ceil_div(c, r.lanes) * r.lanes * ceil_div(width, r.lanes)
-                cycles += lines * (2 * each + moved + 20 * part.groups)
-        part_bytes = part.nbytes(sums)
-        cycles += part_bytes * reading.FAR_BYTE * min(part_bytes / r.machine.l2_bytes, 1) * (r.boxes(box) > 1)
-        cycles *= r.problem.pixels / math.prod(box) * part.count(sums)
-        return Plan("direct", r, sums, part, box, cycles, self.windows, self.core)
+        return Reader(self.r, p, None if usable and src.dtype == self.dot.a_dtype else self.dot.a_dtype, planar, True)
 
     def plans(self, merge: int) -> Iterator[Plan]:
-        r, p, dot = self.r, self.r.problem, self.dot
+        r, p = self.r, self.r.problem
         ic, oc = merge * p.ic, merge * p.oc
         b_load = STRIDED_LINE * r.machine.vector_bytes / 64 if oc > 64 else 0.5
         panel = r.lanes * split.panel_vectors(r, min(ic * self.run_length, 128), oc, b_load)
         sums = Sums(r.sums, p.groups // merge, ic, oc, p.taps, panel, merge)
         # Pixels that lie a large power of two apart share few sets of the cache.
-        apart = [side.base.steps[3] * side.p.src.dtype.itemsize for side in self.readers if side.dtype is None]
-        crowding = 1 if self.paired else max((math.gcd(step or 1, 1 << 16) for step in apart), default=1)
-        longest = min(LONGEST_SUM, r.machine.l2_bytes * 3 // 4 // crowding)
-        in_place = len(apart) == 2 and not self.paired
+        apart = (math.gcd(side.base.steps[3] * r.sums.itemsize or 1, 1 << 16) for side in self.in_place)
+        longest = min(LONGEST_SUM, r.machine.l2_bytes * 3 // 4 // max(apart, default=1))
+        shortest = SHORTEST_SUM if len(self.in_place) == 2 else 1
         for part in split.parts(sums, r.lanes, 32, 512):
             part = part._replace(groups=1) if self.folds else part
             x_channels, dy_channels = part.channels(sums)
-            pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * dot.a_dtype.itemsize
-            shared_out = ceil_div(p.pixels * part.count(sums), 8) + 128
-            cached = max(r.machine.l2_bytes * 3 // 10 // pixel_bytes, SHORTEST_SUM if in_place else 1)
-            box = r.fit(max(min(cached, longest, shared_out), 1))
-            if not self.paired or self._pairs_fit(box, x_channels):
-                yield self.plan(sums, part, box)
+            pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * self.dot.a_dtype.itemsize
+            cached = max(r.machine.l2_bytes * 3 // 10 // pixel_bytes, shortest)
+            box = r.fit(max(min(cached, longest, ceil_div(p.pixels * part.count(sums), 8) + 128), 1))
+            cycles = self._box_cycles(sums, part, box) * p.pixels / math.prod(box) * part.count(sums)
+            yield Plan("direct", r, sums, part, box, cycles, self.windows, self.core)
 
-    def _pairs_fit(self, box: Box, channels: int) -> bool:
-        """They hold all padding, and all that lies between dilated taps."""
-        spans = map(lambda c, s, e: (c - 1) * s + e, box[1:], self.r.problem.stride, self.readers[0].base.reach)
-        return box[0] * math.prod(spans) * channels * 4 <= reading.LARGEST_WINDOW
+    def _box_cycles(self, sums: Sums, part: Part, box: Box) -> float:
+        fetching = sum(side.cycles(box, c, True) for side, c in zip(self.readers, part.channels(sums), strict=True))
+        nbytes = part.nbytes(sums) * (self.r.boxes(box) > 1)
+        keeping = nbytes * reading.FAR_BYTE * min(nbytes / self.r.machine.l2_bytes, 1)
+        return fetching + keeping + self._product_cycles(sums, part, box)
 
-    def _pairs(self, reader: Reader, half: Box, channels: int) -> tuple[Window, Window]:
-        """Words, each a pixel of the first half beside its partner: as they are made, and as they are multiplied."""
-        made, wanted = self._wants_planar(reader)
-        words, turned = (staging.staged(reader.base, half, S32, channels, p, True, False) for p in (False, wanted))
-        if made:
-            words = words._replace(image=staging.buffer(S32, channels, (half[0], *words.image.size), True))
-        elif channels % 32 == 0 and not wanted:  # an odd number of cache lines for each pixel spreads a panel over L1
-            wider = staging.buffer(S32, channels + 16, (half[0], *words.image.size), False)
-            words = words._replace(image=wider._replace(channels=channels))
-        scattered = made and self.r.machine.has("amx") and words.steps[3] > 1
-        return words, turned if made != wanted or scattered else words
+    def _product_cycles(self, sums: Sums, part: Part, box: Box) -> float:
+        r, vectors, m, rows = self.r, sums.panel // self.r.lanes, part.ic * self.run_length, math.prod(box[:3])
+        call = r.gemm_cycles(self.dot, m, vectors, rows * (box[3] + 0.5), r.machine.vector_bytes / 32) + 2 * m * vectors
+        if not self.multiplies_padding:
+            edges = self.edges / r.problem.stride[2] * box[3] / r.problem.extent[3]
+            call += edges * (3 * m * vectors + 4 * rows + 2 * CALL)
+        return sums.taps / self.run_length * (call * part.oc(sums) / sums.widths[0] + 3 * rows + CALL) * part.groups
 
     def core(self, plan: Plan) -> DirectCore:
-        p, x, dy, box = self.r.problem, plan.x, plan.dy, plan.box
-        if self.paired:
-            axis, box = _halves(box)
-            pairs = list(map(self._pairs, self.readers, (box, box), (plan.part.ic, plan.part.oc(plan.sums))))
-            pairers = [Pairer(r.p, w, *both) for r, w, both in zip(self.readers, (x, dy), pairs, strict=True)]
-            x, dy = pairs[0][1], pairs[1][1]
-        skips = [not self.paired and not (self.multiplies_padding and axis == 2) and p.pads(axis) for axis in range(3)]
-        arguments = plan, x, dy, reading.taps(p, x, skips), self._calls(plan, x, dy, box, skips[2])
-        return PairedCore(*arguments, axis, *pairers) if self.paired else DirectCore(*arguments)
+        p = self.r.problem
+        skips = p.pads(0), p.pads(1), p.pads(2) and not self.multiplies_padding
+        calls = self._calls(plan, plan.x, plan.dy, plan.box, skips[2])
+        return DirectCore(plan, plan.x, plan.dy, reading.taps(p, plan.x, skips), calls)
 
     def _calls(self, plan: Plan, x: Window, dy: Window, box: Box, skips: bool) -> Calls:
         """`box` counts steps of k, which may be pairs. If taps along x skip the padding, their k varies."""
@@ -162,6 +126,50 @@ class Method:
         )
 
 
+class PairedMethod(Method):
+    """For products of two bfloat16 pixels at once: one from each half of the box."""
+
+    def _reader(self, p: Problem, is_x: bool) -> Reader:
+        return Reader(self.r, p, None if p.src.channels_last or (p.src.planar and not p.src.blocked) else BF16)
+
+    def _planar(self, reader: Reader) -> tuple[bool, bool]:
+        """Whether pairs are made in planes, and whether they are multiplied so. A tile of AMX needs adjacent k."""
+        made = reader.dtype is None and not reader.p.src.channels_last
+        return made, reader is self.readers[0] and not self.folds and (made or self.r.machine.has("amx"))
+
+    def _product_cycles(self, sums: Sums, part: Part, box: Box) -> float:
+        """The pairs hold all padding, and all that lies between dilated taps, which may be too much."""
+        half, lanes, channels = _halves(box)[1], self.r.lanes, part.channels(sums)
+        spans = map(lambda c, s, e: (c - 1) * s + e, box[1:], self.r.problem.stride, self.readers[0].base.reach)
+        if box[0] * math.prod(spans) * channels[0] * 4 > reading.LARGEST_WINDOW:
+            return math.inf
+        cycles = super()._product_cycles(sums, part, half)
+        for reader, c in zip(self.readers, channels, strict=True):
+            (made, wanted), (rows, width) = self._planar(reader), reader.extent(half)
+            pairing = 2 * c * (ceil_div(width, lanes) if made else width / lanes) + 20 * part.groups
+            cycles += rows * (pairing + (made != wanted) * 3 * round_up(c, lanes) * ceil_div(width, lanes))
+        return cycles
+
+    def _pairs(self, reader: Reader, half: Box, channels: int) -> tuple[Window, Window]:
+        """As they are made, and as they are multiplied."""
+        made, wanted = self._planar(reader)
+        words, turned = (staging.staged(reader.base, half, S32, channels, p, True, False) for p in (False, wanted))
+        extent = (half[0], *words.image.size)
+        if made:
+            words = words._replace(image=staging.buffer(S32, channels, extent, True))
+        elif channels % 32 == 0 and not wanted:  # an odd number of cache lines for each pixel spreads a panel over L1
+            words = words._replace(image=staging.buffer(S32, channels + 16, extent, False)._replace(channels=channels))
+        scattered = made and self.r.machine.has("amx") and words.steps[3] > 1
+        return words, turned if made != wanted or scattered else words
+
+    def core(self, plan: Plan) -> DirectCore:
+        axis, half = _halves(plan.box)
+        x, dy = map(self._pairs, self.readers, (half, half), (plan.part.ic, plan.part.oc(plan.sums)))
+        pairers = Pairer(self.readers[0].p, plan.x, *x), Pairer(self.readers[1].p, plan.dy, *dy)
+        calls = self._calls(plan, x[1], dy[1], half, False)._replace(multiplies_padding=False)  # pairing checks that
+        return PairedCore(plan, x[1], dy[1], reading.taps(self.r.problem, x[1], [False] * 3), calls, axis, *pairers)
+
+
 def _halves(box: Box) -> tuple[int, Box]:
     """The axis along which a box is cut in two, so that each pixel has a partner in the other half, and the half."""
     waste = [count % 2 / count for count in box]
@@ -187,10 +195,12 @@ def candidates(r: Request, rivals: list[Plan]) -> list[Plan]:
     plans: list[Plan] = []
     for dot in dict.fromkeys((choose_dot(r.machine, p.src.dtype, p.dst.dtype, r.sums, 2, "strict"), _exact_dot(r))):
         if 0.8 * _least_cycles(r, dot) < min((plan.cycles for plan in rivals + plans), default=math.inf):
-            methods = (Method(r, dot, folds) for folds in (False, True)[: 1 + can_fold])
+            methods = (
+                (PairedMethod if dot == Dot.BF16 else Method)(r, dot, folds) for folds in (False, True)[: 1 + can_fold]
+            )
             checkable = (method for method in methods if dot != Dot.F64 or not method.multiplies_padding)
             plans += [plan for method in checkable for merge in merges for plan in method.plans(merge)]
-    return plans
+    return [plan for plan in plans if plan.cycles < math.inf]
 
 
 def stand_in(plan: Plan) -> Plan:

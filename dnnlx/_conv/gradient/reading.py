@@ -46,8 +46,8 @@ class Reader:
         rows, width = self.extent(box)
         return rows * width * channels * self.p.src.dtype.itemsize
 
-    def fits(self, box: Box, channels: int) -> bool:
-        return self.dtype is None or math.prod(self.extent(box)) * channels * self.dtype.itemsize <= LARGEST_WINDOW
+    def buffer_bytes(self, box: Box, channels: int) -> int:
+        return 0 if self.dtype is None else math.prod(self.extent(box)) * channels * self.dtype.itemsize
 
     def run(self, box: Box, channels: int) -> int:
         """How many of the box's bytes are adjacent."""

@@ -1,4 +1,4 @@
-"""Winograd's minimal filters, transposed: F(3, 4) where the forward pass has F(4, 3).
+"""Plans that use the minimal filters of filters.py.
 
 A task transforms a box's tiles of x and of dy, sums their products over the tiles at each point, and transforms that
 sum back into taps.
@@ -23,30 +23,19 @@ from ..problem import Box, Phase, Problem
 from ..request import CALL, Request
 from ..staging import Window
 from ..tiles import Tiler
-from ..toom_cook import Filter, Matrix, minimal_filter
-from ..winograd import MANY_CHANNELS, MOST_POINTS, Sizes, axis_options, tile_count, transform_axes
+from ..toom_cook import Matrix
+from ..winograd import MANY_CHANNELS, Sizes, tile_count, transform_axes
 from . import reading, split
+from .filters import axes_of, is_accurate, tile_sizes, transform_cycles
 from .reading import Reader, dy_problem
 from .split import Plan, Sums
 from .winograd_core import PhasedCore, WinogradCore
 
-LARGEST_ERROR = 45  # times that of a direct sum over 64 tiles: about 1.5e-5 of the largest result
 TILE_COUNTS = (28, 48, 64, 112, 192)  # in a box
 SIZES_TRIED = 3
-LARGEST_SCRATCH = 5 << 20
+LARGEST_SCRATCH = 6 << 20  # bytes
 BLOCK = 64  # input channels that lie together in V
-FAR_POINT = 1.5  # cycles
 SPILLED_BYTE = 0.008  # cycles
-
-
-class Axis(NamedTuple):
-    """taps = back @ m, where m[k] sums (x_rows @ x)[i] * (dy_rows @ dy)[j] over the pairs (i, j) of terms[k]."""
-
-    x_rows: Matrix
-    dy_rows: Matrix
-    back: Matrix
-    terms: tuple[tuple[tuple[int, int], ...], ...]
-    errors: tuple[float, float]  # as Filter.error, for random dy and for constant dy
 
 
 class Tiling(NamedTuple):
@@ -61,52 +50,6 @@ class Tiling(NamedTuple):
     terms: list[list[tuple[int, int]]]  # for each point, the offsets into V and U of the products that it sums
 
 
-def _transposed(matrix: Matrix) -> Matrix:
-    return tuple(zip(*matrix, strict=True))
-
-
-@cache
-def _axis(size: int, taps: int, stride: int) -> Axis:
-    """Equal rows for dy are computed once, and products that go back alike share a sum."""
-    forward = minimal_filter(size, taps, stride)
-    f = Filter(forward.inputs, _transposed(forward.outputs), _transposed(forward.weights))
-    level = f._replace(weights=tuple((sum(row),) for row in f.weights))
-    dy_rows, columns = f.distinct_weights, forward.distinct_weights
-    terms = tuple(
-        tuple((i, dy_rows.index(f.weights[i])) for i, row in enumerate(forward.weights) if row == column)
-        for column in columns
-    )
-    return Axis(f.inputs, dy_rows, _transposed(columns), terms, (f.error, level.error / math.sqrt(size)))
-
-
-def _axes(p: Problem, sizes: Sizes) -> list[Axis]:
-    return [_axis(*axis) for axis in zip(sizes, p.phases[0].kernel, p.stride, strict=True)]
-
-
-def _is_accurate(axes: list[Axis], tiles: int) -> bool:
-    error = max(map(math.prod, zip(*(axis.errors for axis in axes), strict=True)))
-    return error * math.sqrt(max(tiles, 40) / 64) <= LARGEST_ERROR
-
-
-def _is_lean(r: Request, axis: Axis) -> bool:
-    """Whether the transforms fit the registers. Small ones always do, which saves making their programs."""
-    programs = (transform_axes(r, [matrix])[0].program for matrix in (axis.x_rows, axis.dy_rows, axis.back))
-    room = r.machine.registers - 3
-    return 3 * len(axis.x_rows) <= room or all(program.slots <= room for program in programs)
-
-
-def _tile_sizes(r: Request, p: Problem) -> Iterator[Sizes]:
-    """The accurate enough tile sizes, roughly the fastest first."""
-    ranked = []
-    for z, y, x in product(*map(axis_options, [False] * 3, p.extent[1:], p.phases[0].kernel, p.stride, p.dilation)):
-        if z[0] * y[0] * x[0] > 1 and (points := z[2] * y[2] * x[2]) <= MOST_POINTS:
-            ranked.append((points * (p.extent[0] * z[1] * y[1] * x[1] + 8), (z[0], y[0], x[0])))
-    for _, sizes in sorted(ranked):
-        axes = _axes(p, sizes)
-        if _is_accurate(axes, 0) and all(_is_lean(r, axis) for axis in axes):
-            yield sizes
-
-
 def _phased(p: Problem) -> tuple[Problem, Problem]:
     """`p` with its taps rounded up to whole strides, and the problem of stride 1 that has its phases as channels."""
     phase = p.phases[0]
@@ -117,20 +60,6 @@ def _phased(p: Problem) -> tuple[Problem, Problem]:
     src = p.src._replace(channels=p.ic * math.prod(p.stride), size=triple(size))
     gathered = Phase((0, 0, 0), phase.size, kernel, before, tuple(range(math.prod(kernel))))
     return p._replace(phases=(rounded,)), p._replace(src=src, stride=(1, 1, 1), phases=(gathered,))
-
-
-@cache
-def _line_cycles(matrix: Matrix) -> float:
-    """Measured: a cycle for each load and store, and less for each factor."""
-    factors = sum(abs(factor) not in (0, 1) for row in matrix for factor in row)
-    return len(matrix) + len(matrix[0]) + 0.23 * factors if len(matrix) * len(matrix[0]) > 1 else 0
-
-
-def _transform_cycles(matrices: list[Matrix]) -> float:
-    """For one vector of channels, with its input and output beyond L1."""
-    ins, outs = [len(matrix[0]) for matrix in matrices], list(map(len, matrices))
-    passes = sum(math.prod(ins[:a]) * math.prod(outs[a + 1 :]) * _line_cycles(matrices[a]) for a in range(3))
-    return passes + FAR_POINT * (math.prod(ins) + math.prod(outs))
 
 
 def _spill(nbytes: float, cache_bytes: int) -> float:
@@ -150,12 +79,11 @@ def _refused_share(p: Problem, sizes: Sizes, box: Box) -> float:
 
 
 def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Sizes) -> Iterator[Plan]:
-    axes, lanes, vectors, l2 = _axes(p, sizes), r.lanes, sums.panel // r.lanes, r.machine.l2_bytes
-    inputs, phases = [len(a.x_rows[0]) for a in axes], p.ic // r.problem.ic
-    x_rows, dy_rows, back = ([getattr(a, name) for a in axes] for name in ("x_rows", "dy_rows", "back"))
-    x_vector, back_vector = _transform_cycles(x_rows), _transform_cycles(back)
-    dy_vector = _transform_cycles(dy_rows) + math.prod(sizes)
-    v_points, u_points, m_points = (math.prod(map(len, rows)) for rows in (x_rows, dy_rows, [a.terms for a in axes]))
+    axes, lanes, vectors, l2 = axes_of(p, sizes), r.lanes, sums.panel // r.lanes, r.machine.l2_bytes
+    phases, (x_rows, dy_rows, back, terms, _) = p.ic // r.problem.ic, zip(*axes, strict=True)
+    x_vector, back_vector = transform_cycles(x_rows), transform_cycles(back)
+    dy_vector = transform_cycles(dy_rows) + math.prod(sizes)
+    v_points, u_points, m_points = (math.prod(map(len, rows)) for rows in (x_rows, dy_rows, terms))
     most_rows = next((rows for rows in (64, 32) if phases > 1 or 4 * m_points * rows * sums.panel <= l2), 16)
     n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
     name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
@@ -168,15 +96,18 @@ def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Siz
         redone = _refused_share(p, sizes, box) * p.pixels * sums.taps * sums.ic * p.dst.channels / lanes
         multiply = cache(partial(r.gemm_cycles, Dot.F32, vectors=vectors, k=steps, b_load=1.2))
         fetch = [cache(partial(reader.cycles, box)) for reader in readers]
-        for part in parts if _is_accurate(axes, tiles) else ():
+        for part in parts if is_accurate(axes, tiles) else ():
             ic, oc, channels = part.ic * phases, part.oc(sums), part.channels(sums)
             rows, block = min(ic, most_rows), min(round_up(ic, 16), BLOCK)
             v_bytes, u_bytes = 4 * tiles * v_points * round_up(ic, block), 4 * tiles * u_points * oc
             m_bytes, u_panel_bytes = 4 * m_points * rows * sums.panel, u_bytes / part.panels
-            if v_bytes + u_bytes + m_bytes > LARGEST_SCRATCH or not readers[0].fits(box, channels[0]):
+            if (
+                v_bytes + u_bytes + m_bytes + sum(map(Reader.buffer_bytes, readers, (box, box), channels))
+                > LARGEST_SCRATCH
+            ):
                 continue
             per_tile = ceil_div(ic, lanes) * x_vector + ceil_div(oc, lanes) * dy_vector
-            per_tile += 3 * math.prod(inputs) + (4 + ceil_div(ic, block) + part.panels) * CALL
+            per_tile += 3 * v_points + (4 + ceil_div(ic, block) + part.panels) * CALL
             blocks = ic / rows * oc / sums.widths[0]
             cycles = tiles * per_tile + blocks * (m_points * multiply(rows) + rows * vectors * back_vector)
             # What does not stay in L2 is written out, and read back for each use.
@@ -201,7 +132,7 @@ def candidates(r: Request, forced: bool) -> Iterator[Plan]:
         merge, readers = split.merges(p, r.lanes)[-1], [x, reading.channels_last(r, dy_problem(p), F32)]
         ic, oc = merge * p.ic, merge * p.oc
         sums = Sums(F32, p.groups // merge, ic, oc, p.taps, split.panel_vectors(r, 48, oc) * r.lanes, merge)
-        for sizes in islice(_tile_sizes(r, q), SIZES_TRIED):
+        for sizes in islice(tile_sizes(r, q), SIZES_TRIED):
             yield from _plans(r, q, readers, sums, sizes)
 
 
@@ -225,14 +156,14 @@ def _gathered_window(p: Problem, box: Box, run: int) -> Window:
 def _core(
     readers: list[Reader], p: Problem, sizes: Sizes, tiles: int, rows: int, block: int, plan: Plan
 ) -> WinogradCore:
-    r, sums, part, axes = plan.request, plan.sums, plan.part, _axes(p, sizes)
+    r, sums, part, axes = plan.request, plan.sums, plan.part, axes_of(p, sizes)
     panel, phases = sums.panel, p.ic // r.problem.ic
     x = _gathered_window(p, plan.box, r.problem.stride[2] * part.ic) if phases > 1 else plan.x
 
     # V[block][point][tile][ic], U[panel][point][tile][oc] and M[point][ic][oc]. An odd number of cache lines between
     # points spreads them over L1.
     v_point, u_point, m_point = ((ceil_div(size, 16) | 1) * 16 for size in (tiles * block, tiles * panel, rows * panel))
-    v, u = ([len(getattr(axis, name)) for axis in axes] for name in ("x_rows", "dy_rows"))
+    v, u = [len(axis.x_rows) for axis in axes], [len(axis.dy_rows) for axis in axes]
     terms = [
         [
             (((z[0] * v[1] + y[0]) * v[2] + x[0]) * 4 * v_point, ((z[1] * u[1] + y[1]) * u[2] + x[1]) * 4 * u_point)
