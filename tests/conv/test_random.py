@@ -195,7 +195,12 @@ def test_patches_of_few_channels_are_exact(any_plan, rng):
 
 @pytest.mark.parametrize(
     ("size", "w_shape"),
-    [((20, 20), (256, 256, 3, 3)), ((7, 7), (512, 2048, 1, 1)), ((8, 8, 8), (256, 256, 3, 3, 3)), ((80, 80), (64, 64, 3, 3))],
+    [
+        ((20, 20), (256, 256, 3, 3)),
+        ((7, 7), (512, 2048, 1, 1)),
+        ((8, 8, 8), (256, 256, 3, 3, 3)),
+        ((80, 80), (64, 64, 3, 3)),
+    ],
 )
 def test_a_machine_with_many_cores_gets_work_for_them(isa, monkeypatch, size, w_shape):
     def spy(r, algorithm):
