@@ -278,6 +278,9 @@ def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     v_row = round_up(steps, 16) + (16 if steps % 256 == 0 else 0)
     extents = (_transformed_tiles(r, plan.box, sizes) * v_row, tiles * plan.panel)
     v_point, m_point = ((ceil_div(extent, 16) | 1) * 16 for extent in extents)
+    # With one panel, each point of M takes the place of the point of V before it, which is still in the cache.
+    overlaid = p.oc <= plan.panel
+    v_point, m_point = (max(v_point, m_point),) * 2 if overlaid else (v_point, m_point)
     planes, data_filters = _summed_planes(r, sizes), _data_filters(r, phase, sizes)
     points = len(weight_offsets) // planes
     slice_steps = steps if dot.group > 1 else _slice(r, filters)
@@ -312,4 +315,5 @@ def _core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         weight_offsets[:points],
         (4 * v_row, 4 * v_point, 4 * m_point),
         (planes, steps, slice_steps),
+        overlaid,
     )

@@ -18,15 +18,15 @@ cdef class WinogradCore(Core):
     cdef vector[int64_t] weight_offsets  # of each point
     cdef int64_t v_row, v_point, m_point, planes, steps, slice_steps, v_at, m_at
 
-    def finish(self, Tiler tiler, kernels, weight_offsets, strides, steps):
+    def finish(self, Tiler tiler, kernels, weight_offsets, strides, steps, bint overlaid):
         self.tiler, self.weight_offsets = tiler, weight_offsets
         self.planes, self.steps, self.slice_steps = steps
         self.back, self.whole, self.last = kernels
         self.v_row, self.v_point, self.m_point = strides
-        # The scratch holds the count of output tiles (0 if the guard refused one), a table of offsets, V and M.
-        self.v_at = 64 + (8 * max(<int64_t>tiler.offsets.size(), 2 * self.planes) + 63) // 64 * 64
-        self.m_at = self.v_at + len(weight_offsets) * self.v_point
-        self.scratch_bytes, self.keeps_scratch = self.m_at + len(weight_offsets) * self.m_point, True
+        # The scratch holds the count of output tiles (0 if the guard refused one), a table of offsets, M and V.
+        self.m_at = 64 + (8 * max(<int64_t>tiler.offsets.size(), 2 * self.planes) + 63) // 64 * 64
+        self.v_at = self.m_at + (1 if overlaid else len(weight_offsets)) * self.m_point
+        self.scratch_bytes, self.keeps_scratch = self.v_at + len(weight_offsets) * self.v_point, True
         return self
 
     cdef bint run(self, const Work* work) noexcept nogil:
