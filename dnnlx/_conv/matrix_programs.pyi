@@ -7,6 +7,4 @@ from .toom_cook import Matrix
 
 Step: TypeAlias = Callable[[Value], Value] | None
 
-def transform_axis(
-    matrix: Matrix, hold_constants: bool, integer: bool = False, before: Step = None, after: Step = None
-) -> TransformAxis: ...
+def transform_axis(matrix: Matrix, integer: bool = False, before: Step = None, after: Step = None) -> TransformAxis: ...

@@ -3,9 +3,7 @@
 from functools import cache
 
 from .._core.kernels import TransformAxis
-from .._core.program import fma, lower, read, to_float
-
-cdef int MOST_CONSTANTS = 20  # that a program keeps in registers
+from .._core.program import fma, lower, read
 
 
 cdef bint mirrored(a, b) except -1:
@@ -28,8 +26,8 @@ cdef object times(x, long n):
     return x if n == 1 else x << int(n).bit_length() - 1 if n > 0 and n & (n - 1) == 0 else x * n
 
 
-cdef object combine(row, list values, dict held, bint integer):
-    """row @ values. Constants that `held` keeps are made once."""
+cdef object combine(row, list values, bint integer):
+    """row @ values"""
     cdef double factor
     cdef list terms = [term for term in zip(row, values) if term[0]]
     total = None
@@ -39,17 +37,14 @@ cdef object combine(row, list values, dict held, bint integer):
         if factor == 1 or (factor == -1 and total is not None):
             total = x if total is None else total + x if factor == 1 else total - x
             continue
-        constant = to_float(factor) if held is None else held.setdefault(factor, to_float(factor))
-        total = x * constant if total is None else fma(x, constant, total)
+        total = x * factor if total is None else fma(x, factor, total)
     return total
 
 
 @cache
-def transform_axis(matrix, bint hold_constants, bint integer=False, before=None, after=None):
-    """The program for `after(matrix @ before(x))`. Constants are reloaded at each use unless `hold_constants`."""
+def transform_axis(matrix, bint integer=False, before=None, after=None):
+    """The program for `after(matrix @ before(x))`."""
     cdef Py_ssize_t i
-    few = len({abs(factor) for row in matrix for factor in row}) <= MOST_CONSTANTS
-    cdef dict held = {} if hold_constants and few else None
     cdef list values = [before(read(i, integer)) if before else read(i, integer) for i in range(len(matrix[0]))]
     cdef list columns = list(zip(*matrix)), results = []
     for i in range(len(values) - 1 if len(matrix) < len(values) else 0):
@@ -59,10 +54,10 @@ def transform_axis(matrix, bint hold_constants, bint integer=False, before=None,
     cdef list rows = list(zip(*columns))
     while (i := len(results)) < len(rows):
         if i + 1 < len(rows) and mirrored(rows[i], rows[i + 1]) and len(values) - rows[i].count(0) > 2:
-            even, odd = [combine(part(rows[i], rows[i + 1], same), values, held, integer) for same in (True, False)]
+            even, odd = [combine(part(rows[i], rows[i + 1], same), values, integer) for same in (True, False)]
             results += [finished(even + odd, after), finished(even - odd, after)]
         else:
-            results.append(finished(combine(rows[i], values, held, integer), after))
+            results.append(finished(combine(rows[i], values, integer), after))
     return TransformAxis(len(values), len(rows), lower(results))
 
 

@@ -232,9 +232,8 @@ def transform_axes(
 ) -> tuple[TransformAxis, ...]:
     """The kernel takes the last axis first."""
     used = [matrix for matrix in matrices if len(matrix) * len(matrix[0]) > 1] or matrices[:1]
-    hold, integer = r.machine.registers > 16, r.sums == S32
     return tuple(
-        transform_axis(matrix, hold, integer, before if i == len(used) - 1 else None, None if i else after)
+        transform_axis(matrix, r.sums == S32, before if i == len(used) - 1 else None, None if i else after)
         for i, matrix in enumerate(used)
     )
 

@@ -43,12 +43,32 @@ void emit_arithmetic(Generator& g, Vec& vec, const Instruction& i, const Reg& to
 
 }  // namespace
 
+Constants hold_constants(Generator& g, Vec& vec, const Program& program, int registers) {
+    std::multimap<int, Constant, std::greater<>> by_uses;
+    std::map<Constant, int> uses;
+    for (const Instruction& i : program.code)
+        if (i.op == OP_CONSTANT && i.value) ++uses[{i.value, i.integer}];
+    for (const auto& [constant, count] : uses) by_uses.emplace(count, constant);
+    Constants held;
+    for (const auto& [count, constant] : by_uses)
+        if (registers-- > 0) vec.set(held[constant] = g.reg(), constant.first, constant.second);
+    return held;
+}
+
 void emit_program(Generator& g, Vec& vec, const Program& program, const std::vector<Reg>& slots, const Transfer& input,
-                  const Transfer& output) {
+                  const Transfer& output, const Constants& held) {
+    std::vector<Reg> values = slots;  // where each slot's value is
     for (const Instruction& i : program.code) {
-        if (i.op == OP_INPUT) input(static_cast<int>(i.value), slots[i.to], i.integer);
-        if (i.op == OP_OUTPUT) output(static_cast<int>(i.value), slots[i.a], i.integer);
-        emit_arithmetic(g, vec, i, slots[i.to], {slots[i.a], slots[i.b], slots[i.c], slots[i.d]});
+        if (i.op == OP_OUTPUT) {
+            output(static_cast<int>(i.value), values[i.a], i.integer);
+        } else if (const auto found = i.op == OP_CONSTANT ? held.find({i.value, i.integer}) : held.end();
+                   found != held.end()) {
+            values[i.to] = found->second;
+        } else {
+            if (i.op == OP_INPUT) input(static_cast<int>(i.value), slots[i.to], i.integer);
+            emit_arithmetic(g, vec, i, slots[i.to], {values[i.a], values[i.b], values[i.c], values[i.d]});
+            values[i.to] = slots[i.to];
+        }
     }
 }
 

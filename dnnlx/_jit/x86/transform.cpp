@@ -1,5 +1,7 @@
 #include "dnnlx/transform.hpp"
 
+#include <optional>
+
 #include "epilogue.hpp"
 
 namespace dnnlx {
@@ -12,6 +14,7 @@ class TransformGenerator : public Generator {
     TransformGenerator(Isa isa, const TransformSpec& spec)
         : Generator(isa), s(spec), vec(*this, s.epilogue.sum_type == F64) {
         if (s.measure) vec.zero(magnitude = reg());
+        if (s.measure && isa >= AVX512) vec.move(*(no_sign = reg()), vec.int32(0x7fffffff));
         mov(row, 0);
         vec.for_columns(column, arg(offsetof(TransformArgs, n)), s.ragged, [&](bool tail) { transform(tail); });
         if (!s.measure) return;
@@ -35,15 +38,17 @@ class TransformGenerator : public Generator {
             const TransformAxis& axis = s.axes[a];
             before /= axis.inputs;
             const RegExp rest = local(before * axis.outputs * after * vector_bytes);
-            apply(axis, before, after, load,
+            apply(axis, before, after, 1, load,
                   [&](int point, const Reg& from, bool) { vec.store_bits(rest + point * vector_bytes, from); });
             load = [this, rest](int point, const Reg& to, bool) { vec.load_bits(to, rest + point * vector_bytes); };
             after *= axis.outputs;
         }
         Epilogue epilogue(*this, vec, s.epilogue, offsetof(TransformArgs, output), row, column);
         const Gpr origin = fetch(epilogue.offset), places = fetch(arg(offsetof(TransformArgs, dst_offsets)));
-        epilogue.hold(tail, s.axes[0].program.slots + STORE_REGISTERS);
-        apply(s.axes[0], 1, after, load, [&](int point, const Reg& from, bool) {
+        const bool plain = s.epilogue.dst_type == s.epilogue.sum_type && s.epilogue.program.code.size() == 2;
+        const int reserved = plain ? 1 : STORE_REGISTERS;
+        epilogue.hold(tail, s.axes[0].program.slots + reserved);
+        apply(s.axes[0], 1, after, reserved + s.epilogue.program.slots, load, [&](int point, const Reg& from, bool) {
             const Scope scope(*this);
             Label dropped;
             if (!s.dst_point_stride) {
@@ -54,9 +59,7 @@ class TransformGenerator : public Generator {
             } else {
                 lea(epilogue.offset, ptr[origin + point * s.dst_point_stride]);
             }
-            const bool converts = s.epilogue.dst_type != s.epilogue.sum_type;
-            const bool overwrites = converts || s.epilogue.program.code.size() > 2;
-            const Reg sum = overwrites ? reg() : from;
+            const Reg sum = plain ? from : reg();
             vec.move(sum, from);
             if (s.dst_ahead) epilogue.prefetch(1, 1, s.dst_ahead);
             epilogue.store(sum, 0, 0, tail);
@@ -72,20 +75,24 @@ class TransformGenerator : public Generator {
         vec.load(to, at, s.src_type, integer, tail);
         if (!s.measure) return;
         const Reg size = reg();
-        vec.abs(size, to);
+        no_sign ? vandps(size, to, *no_sign) : vec.abs(size, to);
         vpmaxud(magnitude, magnitude, size);
     }
 
     // Runs the axis's program on every line of a [before][axis][after] tile.
-    void apply(const TransformAxis& axis, int before, int after, const Transfer& load, const Transfer& store) {
+    void apply(const TransformAxis& axis, int before, int after, int reserved, const Transfer& load,
+               const Transfer& store) {
         const Scope scope(*this);
         const auto slots = vec.take(axis.program.slots);
+        const Constants held =
+            hold_constants(*this, vec, axis.program, before * after > 1 ? free_regs() - reserved : 0);
         for (int b = 0; b < before; ++b)
             for (int a = 0; a < after; ++a)
                 emit_program(
                     *this, vec, axis.program, slots,
                     [&](int i, const Reg& r, bool integer) { load((b * axis.inputs + i) * after + a, r, integer); },
-                    [&](int o, const Reg& r, bool integer) { store((b * axis.outputs + o) * after + a, r, integer); });
+                    [&](int o, const Reg& r, bool integer) { store((b * axis.outputs + o) * after + a, r, integer); },
+                    held);
     }
 
     const TransformSpec& s;
@@ -93,6 +100,7 @@ class TransformGenerator : public Generator {
     const Gpr column = gpr();
     const Address row = variable();
     Reg magnitude;
+    std::optional<Reg> no_sign;
 };
 
 }  // namespace
