@@ -1,6 +1,7 @@
 # cython: boundscheck=False, wraparound=False
 """The sums of the matrix functions."""
 
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
 
@@ -14,8 +15,9 @@ def add_product(number[:, ::1] sums, const number[:, ::1] a, const number[:, ::1
     cdef Py_ssize_t m, n, k
     if top < 0 or not end <= a.shape[0] == sums.shape[0] or (a.shape[1], sums.shape[1]) != (b.shape[0], b.shape[1]):
         raise ValueError("the matrices do not fit together")
-    with nogil:
-        for m in range(top, end):
+    for m in range(top, end):
+        PyErr_CheckSignals()
+        with nogil:
             for k in range(a.shape[1]):
                 for n in range(b.shape[1]):
                     sums[m, n] += a[m, k] * b[k, n]

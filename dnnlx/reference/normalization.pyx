@@ -1,5 +1,6 @@
 """Local response normalization, one window at a time."""
 
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
 import numpy as np
@@ -23,6 +24,7 @@ cdef object window_sums(object terms, object desc, bint mirrored):
             for d in range(x.shape[2]):
                 for h in range(x.shape[3]):
                     for w in range(x.shape[4]):
+                        PyErr_CheckSignals()
                         if not within:
                             for i in range(max(c - before, 0), min(c + after + 1, x.shape[1])):
                                 sums[n, c, d, h, w] += x[n, i, d, h, w]

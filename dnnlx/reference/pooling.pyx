@@ -1,5 +1,6 @@
 """Pooling, one window at a time."""
 
+from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport isnan
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
@@ -34,6 +35,7 @@ cdef class Windows:
         """Lists a window's cells in order, by their positions in the plane. Returns its average's divisor."""
         cdef int64_t k = window % self.widths.shape[0], j = window // self.widths.shape[0] % self.heights.shape[0]
         cdef int64_t i = window // self.widths.shape[0] // self.heights.shape[0], d, h, w
+        PyErr_CheckSignals()
         found.clear()
         for d in range(self.depths[i, 0], self.depths[i, 1]):
             for h in range(self.heights[j, 0], self.heights[j, 1]):
