@@ -292,15 +292,20 @@ class DisguisedExporter:
 
 
 gpu_package = cache(partial(import_module, "dnnlx._gpu"))  # CPU calls never pay for importing it
+cdef set gpu_types = set()  # those met so far: asking for an attribute that is missing takes a microsecond
 
 
 cpdef bint on_gpu(object value) except -1:
     """Whether `value` is a PyTorch, CUDA or PyOpenCL array in a device's memory."""
     if value is None or type(value) is cnp.ndarray or type(value) is Weights:
         return False
+    if type(value) in gpu_types:
+        return True
     if (is_cuda := getattr(value, "is_cuda", None)) is not None:
         return is_cuda
-    return hasattr(value, "base_data") or hasattr(type(value), "__cuda_array_interface__")
+    if hasattr(value, "base_data") or hasattr(type(value), "__cuda_array_interface__"):
+        gpu_types.add(type(value))
+    return type(value) in gpu_types
 
 
 cpdef cnp.ndarray as_array(object value, str name):

@@ -17,6 +17,7 @@ from .source import PACK_THREADS, source
 
 Pointer = tuple[Any, int]
 BUILDING = threading.Lock()  # two threads in catch_warnings at once would spoil the filters
+REMEMBERED_EVENTS, UNKNOWN = 64, (None, None)
 
 
 class OpenClEngine(Engine):
@@ -29,6 +30,8 @@ class OpenClEngine(Engine):
         shared = min(device.local_mem_size, 64 << 10) - 1024
         self.target = Target(device.max_compute_units, shared, device.max_work_group_size, capability)
         self.default_stream = cl.CommandQueue(context, device)
+        # Recent launches and their queues, by id. A queue is in order, and waiting for its own events costs time.
+        self.issued: dict[int, tuple[cl.Event, cl.CommandQueue]] = {}
         self.options = ["-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -67,12 +70,14 @@ class OpenClEngine(Engine):
             kernel.set_scalar_arg_dtypes(types)
 
             def launch(call: Call, arguments: list[Any]) -> None:
-                events = []
-                for array in call.arrays:
-                    events += array.events
+                stream, issued = call.stream, self.issued
+                events = [e for a in call.arrays for e in a.events if issued.get(id(e), UNKNOWN)[1] is not stream]
                 with lock:  # a kernel holds its arguments until it is enqueued
                     kernel.set_args(*arguments)
-                    event = cl.enqueue_nd_range_kernel(call.stream, kernel, total, local, None, events)
+                    event = cl.enqueue_nd_range_kernel(stream, kernel, total, local, None, events)
+                if len(issued) >= REMEMBERED_EVENTS:
+                    issued.clear()
+                issued[id(event)] = event, stream
                 if call.out is not None:
                     call.out.events[:] = [event]  # it follows the others
 
