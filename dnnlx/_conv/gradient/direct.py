@@ -146,7 +146,7 @@ class PairedMethod(Method):
         cycles = super()._product_cycles(sums, part, half)
         for reader, c in zip(self.readers, channels, strict=True):
             (made, wanted), (rows, width) = self._planar(reader), reader.extent(half)
-            pairing = 2 * c * (ceil_div(width, lanes) if made else width / lanes) + 20 * part.groups
+            pairing = 3.5 * c * (ceil_div(width, lanes) if made else width / lanes) + 20 * part.groups
             cycles += rows * (pairing + (made != wanted) * 3 * round_up(c, lanes) * ceil_div(width, lanes))
         return cycles
 
