@@ -11,6 +11,7 @@ Array = NDArray[Any]
 
 NANOSECONDS = 25  # for each cell and axis
 OVERHEAD = 100_000  # nanoseconds
+BAND = 1 << 20  # cells
 SLAB = 1 << 16  # cells that are reduced together, unless the windows' axes have more
 
 
@@ -39,6 +40,12 @@ def slabs(axes: tuple[int, ...], *tensors: Array) -> Iterator[list[Array]]:
     for index in np.ndindex(*outer):
         for first in range(0, inner, step):
             yield [view[index][first : first + step] for view in views]
+
+
+def bands(length: int, inner: int, window: int) -> list[tuple[int, int]]:
+    """Cuts an axis whose steps hold `inner` cells, so that memory and the wait for Ctrl-C follow the window's size."""
+    step = max(BAND // inner, 2 * window)
+    return [(low, min(low + step, length)) for low in range(0, length, step)]
 
 
 def nanoseconds(cells: int, slides: int) -> float:

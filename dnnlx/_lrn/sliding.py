@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._core import sliding
+from .._core.panels import ceil_div
 from .._core.sliding import Array, slabs, slide
 from .descriptor import LrnDesc
 
@@ -12,25 +13,30 @@ def nanoseconds(desc: LrnDesc, backward: bool) -> float:
     return sliding.nanoseconds(desc.x.size, axes * (1 + backward))
 
 
-def _sums(terms: Array, before: int, after: int) -> Array:
-    for axis in range(1, terms.ndim):
-        terms = slide(np.add, terms, axis, before, after)
-    return terms
+def _normalized(desc: LrnDesc, x: Array, dy: Array | None = None) -> Array:
+    def sums(terms: Array, before: int, after: int) -> Array:
+        terms = terms if desc.within_channel else terms.reshape(len(x), -1)  # joins blocks of channels
+        for axis in range(1, terms.ndim):
+            terms = slide(np.add, terms, axis, before, after)
+        return terms.reshape(x.shape)
+
+    before, after = (desc.size - 1) // 2, desc.size // 2
+    u = desc.k + desc.scale * sums(x * x, before, after)
+    g = (x if dy is None else dy) * u**-desc.beta
+    return g if dy is None else g - 2 * desc.scale * desc.beta * x * sums(g * x / u, after, before)
 
 
 @np.errstate(all="ignore")
 def normalize(desc: LrnDesc, inputs: list[Array], result: Array) -> None:
-    layout, before, after = desc.layout, (desc.size - 1) // 2, desc.size // 2
-    axes = layout.spatial_axes
+    layout, axes = desc.layout, desc.layout.spatial_axes
     if not desc.within_channel:
         assert layout.channel_axis is not None
         axes = (layout.channel_axis, -1) if layout.block else (layout.channel_axis,)
     for *given, out in slabs(axes, *inputs, result):
-        x, *dy = (each.astype(float).reshape(out.shape if desc.within_channel else (len(out), -1)) for each in given)
-        u = desc.k + desc.scale * _sums(x * x, before, after)
-        y = (dy[0] if dy else x) * u**-desc.beta
-        if dy:
-            y -= 2 * desc.scale * desc.beta * x * _sums(y * x / u, after, before)
-        if out.dtype.kind in "iu":
-            y = np.clip(np.rint(np.nan_to_num(y)), np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
-        out[...] = y.reshape(out.shape)
+        reach = ceil_div(desc.size, 1 if desc.within_channel else layout.block or 1)
+        for low, high in sliding.bands(out.shape[1], out[:, 0].size, reach):
+            first = max(low - reach, 0)
+            y = _normalized(desc, *(each[:, first : high + reach].astype(float) for each in given))
+            if out.dtype.kind in "iu":
+                y = np.clip(np.rint(np.nan_to_num(y)), np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
+            out[:, low:high] = y[:, low - first : high - first]

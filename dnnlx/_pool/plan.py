@@ -24,13 +24,12 @@ from .descriptor import Axis, PoolDesc
 from .specs import Block, Kind, PoolPlanesSpec, PoolSpec, Row, blocks
 
 LONGEST_PLAIN_SUM = 512
-LONGEST_JOINED = 192  # elements in a window that is made of two axes
 AHEAD = 4096  # bytes by which each of several rows is fetched early
 AHEAD_IN_ORDER = 12288  # the same where the whole tensor is read from start to end
 TASKS = 32  # enough to share out evenly
-SMALLEST_TASK = 16 << 10  # bytes
+SMALLEST_TASK = 48 << 10  # bytes
 SHORTEST_ROW = 1024  # elements, of a row that is cut
-WINDOWS_PER_HALO = 12  # a tile repeats no more than this share of its neighbour's work
+WINDOWS_PER_HALO = (12, 4, 1)  # a tile repeats this share of its neighbour's work, or more if it would be huge
 LINE_CYCLES = 30  # to list one
 LINE_BYTES = 80  # of a PoolLine
 MOST_PLACES = 2**31 - 2
@@ -117,18 +116,25 @@ class Planner:
         if self.packs:
             self.pitch, self.types = self.pitch * self.packed.itemsize // S32.itemsize, [S32]
         self.moved = self.dst.nbytes + sum(t.nbytes for t in list(self.inputs.values())[-len(self.kinds) :])
-        self.fetches = self.moved > machine.l3_bytes
+        self.fetches = self.moved > 0.7 * machine.l3_bytes
         self.cells = math.prod(axis.cells for axis in self.axes)
         self.scratch_bytes = 64  # the driver's own
         self.group, self.task_slices, self.tiles = self.pitch, 1, [axis.outputs for axis in self.axes]
 
-    def join_axes(self) -> None:
-        """A window that spans a short row goes on into the next."""
+    def reshape(self) -> None:
+        """A window that spans a short row goes on into the next, and one too wide to unroll is folded into rows."""
+        widest = (self.machine.registers // 2 - 4) * self.lanes // self.pitch
         while _is_whole(row := self.axes[2]) and (column := self.axes[1]) != Axis():
-            if row.cells * column.window * self.pitch > LONGEST_JOINED * self.lanes // 16:
+            if row.cells * column.window > widest:
                 break
             joined = Axis(*(n * row.cells for n in column))._replace(outputs=column.outputs)
-            self.axes, self.tiles = [Axis(), self.axes[0], joined], [1, *self.tiles[:2]]
+            self.axes = [Axis(), self.axes[0], joined]
+        if row.window > widest > self.lanes and self.axes[0] == Axis() and self.kinds != [Kind.SHARES]:
+            common = math.gcd(row.cells, row.window, row.stride * (row.outputs > 1), row.before, row.after)
+            if (width := max(n for n in range(1, min(widest, 4 * self.lanes) + 1) if common % n == 0)) > 1:
+                folded = Axis(*(ceil_div(n, width) for n in row))._replace(outputs=row.outputs)
+                self.axes = [self.axes[1], folded, Axis(width, 1, width, width)]
+        self.tiles = [axis.outputs for axis in self.axes]
 
     def budget(self) -> int:
         """For the cells of a task, in elements."""
@@ -145,16 +151,17 @@ class Planner:
             )
             return math.prod(spans) * self.group
 
-        budget = self.budget()
-        for number, axis in enumerate(self.axes):
-            least = max(WINDOWS_PER_HALO * _halo(axis) * (Kind.PLACES in self.kinds), 1)
-            if number == 2:  # only the tiles at the ends of a row may meet its padding
-                least = max(least, 2 * axis.window // axis.stride + 2, SHORTEST_ROW // (axis.stride * self.group))
-            while task_size() > budget and self.tiles[number] >= 2 * least:
-                self.tiles[number] = ceil_div(self.tiles[number], 2)
+        budget, largest = self.budget(), 4 * self.machine.l2_bytes // self.sums.itemsize
+        for per_halo, room in zip(WINDOWS_PER_HALO, (budget, largest, largest), strict=True):
+            for number, axis in enumerate(self.axes):
+                least = max(per_halo * _halo(axis) * (Kind.PLACES in self.kinds), 1)
+                if number == 2:  # only the tiles at the ends of a row may meet its padding
+                    least = max(least, 2 * axis.window // axis.stride + 2, SHORTEST_ROW // (axis.stride * self.group))
+                while task_size() > room and self.tiles[number] >= 2 * least:
+                    self.tiles[number] = ceil_div(self.tiles[number], 2)
         least = 4 * self.lanes
         if self.slices * math.prod(map(ceil_div, (axis.outputs for axis in self.axes), self.tiles)) >= TASKS // 4:
-            budget = 4 * self.machine.l2_bytes // self.sums.itemsize  # whole pixels are read faster
+            budget = largest  # whole pixels are read faster
         while task_size() > budget and self.group > least:
             self.group = ceil_div(self.group, 2 * least) * least
         if self.tiles == [axis.outputs for axis in self.axes]:
@@ -188,7 +195,7 @@ class Planner:
         results = (
             math.prod(axis.cells if kind.backward else axis.outputs for axis in self.axes) * self.slices * self.pitch
         )
-        speed = 12 if self.moved > self.machine.l3_bytes else 60 if self.moved > self.machine.l2_bytes else math.inf
+        speed = 12 if self.moved > self.machine.l3_bytes else 60 if self.moved > 4 * self.machine.l2_bytes else math.inf
         memory = self.moved / len(self.kinds) / speed * (row.end - row.first) * channels / max(results, 1)  # cycles
         found = blocks(kind, row, channels, taps, shared, self.lanes, self.machine)
         costed = (b._replace(cycles=b.cycles + memory * b.scatter(channels, self.lanes)) for b in found)
@@ -221,6 +228,8 @@ class Planner:
         lines = math.prod((self.spans() if kind.backward else self.windows())[: 3 - unrolls])
         tables = self.reserve(lines * LINE_BYTES), self.reserve(lines * math.prod(taps) * 8 * (kind == Kind.SHARES))
         cycles *= self.slices * ceil_div(self.pitch, self.group) * dst_size[0] * dst_size[1] * tiles
+        if kind == Kind.PLACES:
+            cycles *= math.prod(self.windows()[:2]) / math.prod(self.tiles[:2])
         return Sweep(kind, unrolls, src, dst, *tables, [specs[variant] for variant in variants], cycles)
 
     def spec(
@@ -299,7 +308,7 @@ class Planner:
         if whole and plain and self.pitch == 1 and self.slices and self.cells >= self.lanes:
             algorithm, sweeps = "planes", [self.planes()]
         else:
-            self.join_axes()
+            self.reshape()
             self.cut()
             sweeps = list(map(self.sweep, self.kinds, self.types))
             algorithm = "rows" if sweeps[0].rows else "pixels"

@@ -1,5 +1,6 @@
 """Pooling in float64 by sliding windows, for those that overlap heavily."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -56,18 +57,31 @@ def nanoseconds(desc: PoolDesc) -> float:
     return sliding.nanoseconds(desc.x.size, len(desc.axes) * (2 if desc.dy else 1))
 
 
+def _bands(desc: PoolDesc, inner: int) -> Iterator[tuple[slice, slice, tuple[Axis, ...]]]:
+    """Cuts the first axis into smaller problems: their cells, their windows and their axes."""
+    axis, *others = desc.axes
+    for low, high in sliding.bands(axis.outputs, inner * axis.stride, axis.window // axis.stride + 1):
+        start, reach = low * axis.stride - axis.before, (high - 1) * axis.stride - axis.before + axis.window
+        first, end = max(start, 0), min(reach, axis.cells)
+        part = axis._replace(cells=end - first, outputs=high - low, before=first - start)
+        yield slice(first, end), slice(low, high), (part, *others)
+
+
 @np.errstate(all="ignore")
 def pool(desc: PoolDesc, inputs: list[Array], zero_point: Any, result: Array) -> None:
     """Fills `result` with what the epilogue takes. Padding that an average counts holds `zero_point`."""
-    axes, divisors = desc.axes, _divisors(desc.axes, desc.count_include_pad)
-    padded = divisors - _divisors(axes, False)
     channels = desc.layout.split(result.shape)[1]
-    fills = np.broadcast_to(zero_point, channels).reshape(desc.layout.shape(1, channels, (1,) * len(axes)))
+    fills = np.broadcast_to(zero_point, channels).reshape(desc.layout.shape(1, channels, (1,) * len(desc.axes)))
     for x, *dy, fill, out in slabs(desc.layout.spatial_axes, *inputs, np.broadcast_to(fills, result.shape), result):
-        x = x.astype(float)
-        if dy:
-            out[...] = _shares(dy[0] / divisors, axes) if desc.average else _routes(x, dy[0].astype(float), axes)
-        elif desc.average:
-            out[...] = (_windows(np.add, x, axes) + padded * fill) / divisors
-        else:
-            out[...] = _windows(np.maximum, x, axes, -np.inf)
+        out[...] = 0
+        for cells, windows, axes in _bands(desc, x[:, 0].size):
+            values = x[:, cells].astype(float)
+            divisors = _divisors(axes, desc.count_include_pad) if desc.average else 1
+            if dy:
+                amounts = dy[0][:, windows].astype(float) / divisors
+                out[:, cells] += _shares(amounts, axes) if desc.average else _routes(values, amounts, axes)
+            elif desc.average:
+                padding = (divisors - _divisors(axes, False)) * fill[:, windows]
+                out[:, windows] = (_windows(np.add, values, axes) + padding) / divisors
+            else:
+                out[:, windows] = _windows(np.maximum, values, axes, -np.inf)

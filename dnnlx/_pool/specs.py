@@ -83,7 +83,7 @@ class Block(NamedTuple):
 CYCLES = {Kind.MAXIMA: (1, 0.7), Kind.PLACES: (1.6, 2.2), Kind.ROUTES: (1.3, 0.7)}
 SUM_CYCLES = (0.7, 0.5)
 TAP_LATENCY = {Kind.MAXIMA: 6, Kind.PLACES: 10}
-BLOCK_CYCLES = 8
+BLOCK_CYCLES = 12
 
 
 def blocks(

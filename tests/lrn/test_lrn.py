@@ -97,6 +97,7 @@ def test_stacks_of_rows(isa, dtype):
 def test_sliding_on_random_problems(monkeypatch, dtype):
     monkeypatch.setattr(sliding, "nanoseconds", lambda *_: -1)
     monkeypatch.setattr(sliding, "SLAB", 500)
+    monkeypatch.setattr(sliding, "BAND", 1)
     dnnlx.cache_clear()
     rng = np.random.default_rng(5)
     for _ in range(15):

@@ -76,6 +76,7 @@ LARGE = {
     "channel_groups": ((1, 1030, 9, 9), {"size": 8, "stride": 1}),
     "small_planes": ((9, 50, 6, 6), {"size": 3, "stride": 1, "padding": 1}),
     "long_windows": ((1, 17, 3000), {"size": 700, "stride": 450, "padding": 99, "ceil_mode": True}),
+    "folded": ((2, 1, 3, 2400), {"size": (2, 600), "stride": (1, 480), "padding": [0, (120, 240)], "ceil_mode": True}),
     "wide": ((1, 5, 9, 700), {"size": (2, 300), "stride": (1, 50), "padding": "same"}),
 }
 
@@ -100,6 +101,7 @@ def test_problems_of_many_tiles(isa, monkeypatch, name, arrange, mode):
 def test_sliding_on_random_problems(monkeypatch, dtype, mode):
     monkeypatch.setattr(sliding, "nanoseconds", lambda *_: -1)
     monkeypatch.setattr(sliding, "SLAB", 500)
+    monkeypatch.setattr(sliding, "BAND", 1)
     dnnlx.cache_clear()
     rng = np.random.default_rng(list(f"{dtype}{mode}".encode()))
     for _ in range(12):

@@ -104,3 +104,8 @@ def test_bits_do_not_depend_on_the_thread_count():
 def test_scratch_does_not_grow_with_the_tensor(primitive, shape):
     desc = dnnlx.PoolDesc(dnnlx.TensorDesc(shape, np.float32), 3, stride=2, padding=1)
     assert primitive(desc).scratch_bytes < 4 << 20
+
+
+def test_wide_overlapping_windows_keep_tasks_small():
+    desc = dnnlx.PoolDesc(dnnlx.TensorDesc((1, 100, 150, 250, 16), np.float32), 9, stride=1, layout="ndhwc")
+    assert dnnlx.PoolBackward(desc).scratch_bytes < 16 << 20

@@ -226,7 +226,7 @@ class PoolGenerator : public Reducer {
         const int e = c * vec.lanes;
         const RegExp run = at + (s.vectors ? e / width * pitch * size_of(type) : 0);
         const int64_t offset = (s.vectors ? e % width : e) * size_of(type);
-        vec.load(to, run + offset, type, integer,
+        vec.load(to, run + offset, type, integer || counts,
                  tail && (s.vectors ? (e + vec.lanes) % width == 0 : e + vec.lanes > b.readable));
     }
 
@@ -323,7 +323,7 @@ class PoolGenerator : public Reducer {
         for_taps([&](const Gpr& src, bool first) {
             for (const auto& [c, chunk] : chunks) {
                 load_chunk(first ? chunk : x, src, c, s.pitch, s.type);
-                if (!first) merge(chunk, x);
+                if (!first) counts ? vec.add(chunk, chunk, x, true) : merge(chunk, x);
             }
             if (first || !s.sum_block) return;
             Label unfinished;
@@ -338,6 +338,7 @@ class PoolGenerator : public Reducer {
             L(unfinished);
         });
         for (const auto& [c, total] : totals) vec.add(chunks.at(c), chunks.at(c), ptr[total]);
+        for (const auto& [c, chunk] : counts ? chunks : Chunks()) vcvtdq2ps(chunk, chunk);
     }
 
     void weigh_taps(const Chunks& chunks, const Reg& x) {
@@ -472,6 +473,7 @@ class PoolGenerator : public Reducer {
 
     const PoolSpec& s;
     const Type real = s.epilogue.sum_type;
+    const bool counts = s.kind == AVERAGES && is_integer(s.type) && !vec.wide && !s.sum_block;  // taps add as int32
     const Gpr line = gpr(), source = gpr(), pixel = gpr(), column = gpr();
     Block b;
     int64_t consumed = 0;  // sources from the block's first to the next block's
