@@ -485,6 +485,10 @@ class PoolGenerator : public Reducer {
 
 template <>
 Kernel generate(Isa isa, const PoolSpec& spec) {
+    const bool plain =
+        size_of(spec.type) == 4 && size_of(spec.epilogue.dst_type) == 4 && spec.epilogue.program.slots < 8;
+    const int64_t row = std::max(spec.row.cells, spec.row.end) * spec.channels * size_of(spec.epilogue.sum_type);
+    if (plain && !spec.vectors && row <= 32) isa = AVX2;  // mostly masked vectors are slower than narrow ones
     return run_generator<PoolGenerator>(isa, spec);
 }
 
