@@ -116,7 +116,7 @@ class Planner:
         if self.packs:
             self.pitch, self.types = self.pitch * self.packed.itemsize // S32.itemsize, [S32]
         self.moved = self.dst.nbytes + sum(t.nbytes for t in list(self.inputs.values())[-len(self.kinds) :])
-        self.fetches = self.moved > 0.7 * machine.l3_bytes
+        self.fetches = self.moved > machine.l3_bytes
         self.cells = math.prod(axis.cells for axis in self.axes)
         self.scratch_bytes = 64  # the driver's own
         self.group, self.task_slices, self.tiles = self.pitch, 1, [axis.outputs for axis in self.axes]
@@ -195,10 +195,10 @@ class Planner:
         results = (
             math.prod(axis.cells if kind.backward else axis.outputs for axis in self.axes) * self.slices * self.pitch
         )
-        speed = 12 if self.moved > self.machine.l3_bytes else 60 if self.moved > 4 * self.machine.l2_bytes else math.inf
+        speed = 12 if self.fetches else 60 if self.moved > 4 * self.machine.l2_bytes else math.inf
         memory = self.moved / len(self.kinds) / speed * (row.end - row.first) * channels / max(results, 1)  # cycles
         found = blocks(kind, row, channels, taps, shared, self.lanes, self.machine)
-        costed = (b._replace(cycles=b.cycles + memory * b.scatter(channels, self.lanes)) for b in found)
+        costed = (b._replace(cycles=b.cycles + memory * b.scatter(channels, self.lanes, self.fetches)) for b in found)
         return min(costed, default=Block(math.inf, 0, 0))
 
     def reserve(self, size: int) -> int:
@@ -278,7 +278,7 @@ class Planner:
         if not block.vectors:
             runs = [block.pixels * self.pitch, dst.strides[1], self.tiles[2] < self.axes[2].outputs]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
-        return self.moved > self.machine.l3_bytes and aligned and not self.epilogue.needs_out
+        return self.fetches and aligned and not self.epilogue.needs_out
 
     def planes(self) -> Sweep:
         """The kernel sees planes as the channels of one pixel."""

@@ -72,11 +72,11 @@ class Block(NamedTuple):
     pixels: int
     vectors: int
 
-    def scatter(self, channels: int, lanes: int) -> float:
+    def scatter(self, channels: int, lanes: int, beyond_cache: bool) -> float:
         """The share by which memory is slower for a block that is long, or that moves short runs."""
         if self.pixels == 1 or not self.vectors:
             return 0
-        return 0.2 if self.vectors * lanes >= channels else 0.3 + 0.6 / self.vectors
+        return 0.2 * beyond_cache if self.vectors * lanes >= channels else 0.3 + 0.6 / self.vectors
 
 
 # Cycles for each chunk at each tap of a line, and for each vector of results at each tap along the row.
