@@ -53,7 +53,8 @@ cdef class TapCore(Core):
 cdef class DirectCore(TapCore):
     cdef NativeKernel products[2]  # for a whole panel and for a narrow one
     cdef NativeKernel column_sums[2]  # for a whole part and for a narrow one
-    cdef int64_t part_oc, table_at
+    cdef int64_t piece[2]
+    cdef int64_t part_oc, row_bytes, table_at
     cdef bint folds, multiplies_padding
     cdef string one
 
@@ -74,7 +75,7 @@ cdef inline Output adding_to(char* const* sums, int64_t offset) noexcept nogil:
 
 
 cdef inline const char* prefetch_for(Core core, const Work* work, int64_t steps) noexcept nogil:
-    cdef Ahead* ahead = work.ahead + (work.ahead[0].runs == 0)
+    cdef Ahead* ahead = work.ahead + (work.ahead[0].runs == 0 or 0 < work.ahead[1].runs <= work.ahead[0].runs)
     cdef const char* first = ahead.start + ahead.done
     if ahead.runs == 0:
         return work.scratch

@@ -67,7 +67,7 @@ cdef class DirectCore(TapCore):
             self.products[i] = (<Kernel>kernels.make(calls.products[i])).native
             self.column_sums[i] = (<Kernel>kernels.make(calls.column_sums[i])).native
         self.folds, self.multiplies_padding = calls.folds, calls.multiplies_padding
-        self.part_oc = plan.part.oc(plan.sums)
+        self.part_oc, self.piece, self.row_bytes = plan.part.oc(plan.sums), calls.piece, calls.products[0].a_row_stride
         self.one = np.ones(calls.products[0].dot.group, calls.products[0].dot.a_dtype).tobytes()
         self.table_at = self.reserve(16 * plan.box[0] * plan.box[1] * plan.box[2])
 
@@ -137,12 +137,18 @@ cdef inline void multiply_run(
     DirectCore c, const Work* work, BrgemmArgs* args, int64_t at, int64_t panel, int64_t tap, int64_t taps, int64_t low,
     int64_t pixels,
 ) noexcept nogil:
-    if taps > 0 and pixels:
-        args.m, args.k, args.a = work.ic * taps, pixels, work.x + c.taps[2][tap].offset + low * c.x_steps[3]
-        args.b = work.dy + panel * c.panel * c.size + low * c.dy_steps[3]
-        args.output = adding_to(&work.sums, panel * c.panel_size + at + tap * c.tap_size)
-        args.prefetch = prefetch_for(c, work, args.batch * pixels)
-        c.products[is_narrow(c, work, panel)].call(args)
+    cdef int64_t rows = work.ic * taps, row, x = low
+    while x < low + pixels:
+        args.k, row = min(c.piece[1], low + pixels - x), 0
+        args.b = work.dy + panel * c.panel * c.size + x * c.dy_steps[3]
+        while row < rows:
+            args.m = min(c.piece[0], rows - row)
+            args.a = work.x + c.taps[2][tap].offset + x * c.x_steps[3] + row * c.row_bytes
+            args.output = adding_to(&work.sums, panel * c.panel_size + at + tap * c.tap_size + row * c.panel)
+            args.prefetch = prefetch_for(c, work, args.batch * args.k)
+            c.products[is_narrow(c, work, panel)].call(args)
+            row += args.m
+        x += args.k
 
 
 def byte_steps(image):

@@ -65,10 +65,10 @@ class Reader:
         runs = channels if self.p.src.c_stride > 1 and channels <= calls else 1
         return nbytes if 1.5 * runs * self.run(box, channels) >= nbytes else 0
 
-    def cycles(self, box: Box, channels: int, prefetches: bool = False) -> float:
+    def cycles(self, box: Box, channels: int, calls: float = 0) -> float:
         """To bring one box within reach of a core. Short runs defeat the CPU's own prefetcher."""
-        nbytes, run = self.nbytes(box, channels), self.run(box, channels)
-        cycles = nbytes * FAR_BYTE * (0.3 if prefetches and 1.5 * run >= nbytes else 1 + SHORT_RUN / run)
+        wait = 0.3 if calls and self.ahead(box, channels, calls) else 1 + SHORT_RUN / self.run(box, channels)
+        cycles = self.nbytes(box, channels) * FAR_BYTE * wait
         if self.move:
             rows, width = self.extent(box)
             cycles += rows * self.move.cycles(self.lanes, channels, width) + (2 + box[0] * box[1]) * CALL
