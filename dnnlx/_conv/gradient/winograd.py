@@ -121,11 +121,12 @@ def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Siz
 
 
 def candidates(r: Request, forced: bool) -> Iterator[Plan]:
-    """Unless `forced`, only for many channels. A stride's phases count as channels, and fewer do if dy has more."""
+    """Unless `forced`, only for many channels."""
     p, phases = r.problem, math.prod(r.problem.stride)
-    ways = [(p, reading.channels_last(r, p, F32))] if forced or min(p.ic, p.oc) >= MANY_CHANNELS else []
-    many_phases = min(p.ic * phases * 4 / 3, p.oc / 2) >= MANY_CHANNELS
-    if 1 < phases <= BLOCK // p.ic and p.groups == 1 and p.dilation == (1, 1, 1) and (forced or many_phases):
+    if not forced and min(p.ic, p.oc) < MANY_CHANNELS:
+        return
+    ways = [(p, reading.channels_last(r, p, F32))]
+    if 1 < phases <= BLOCK // p.ic and p.groups == 1 and p.dilation == (1, 1, 1):
         rounded, gathered = _phased(p)
         ways.append((gathered, Reader(r, rounded, F32, padded=True)))
     for q, x in ways if r.sums == F32 else ():
