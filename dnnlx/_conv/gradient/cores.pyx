@@ -45,8 +45,8 @@ cdef class Core:
 cdef class TapCore(Core):
     """Reads the windows `x` and `dy` tap by tap."""
 
-    def __init__(self, plan, x, dy, taps, *more):
-        Core.__init__(self, plan, *more)
+    def __init__(self, plan, x, dy, taps, fetched=0, abreast=1):
+        Core.__init__(self, plan, fetched, abreast)
         for axis in range(3):
             for offset, low, high in taps[axis]:
                 self.taps[axis].push_back(Tap(offset, low, high))
