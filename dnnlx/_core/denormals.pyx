@@ -22,8 +22,6 @@ cdef enum:
     PIECE = 32768  # the fewest elements in a task
     MOST_PIECES = 256
     NONE = 255  # as a least exponent: all are zero, or of another type, which has no promise here
-    # The last bit of a product is 2 ** (the sum of two biased exponents - 2 * (127 + 7)), and must reach 2 ** -126.
-    LEAST_EXPONENTS = 142
 
 
 cdef struct Scan:

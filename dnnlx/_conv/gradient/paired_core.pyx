@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from ..._core.dnnlx_jit cimport Kernel
+from ..._core.denormals cimport LEAST_EXPONENTS
 from ..._core.native cimport NativeKernel, PairArgs, PairExtremes
 from ..moves cimport Box, Held, Source
 from .cores cimport DirectCore, Work
@@ -16,8 +17,6 @@ from .cores import byte_steps
 
 cdef enum:
     NOT_FINITE = 0xff00  # the least such bfloat16, as PairExtremes has it
-    # The last bit of a product is 2 ** (the sum of two biased exponents - 2 * (127 + 7)), and must reach 2 ** -126.
-    LEAST_EXPONENTS = 142
 
 
 @cython.final

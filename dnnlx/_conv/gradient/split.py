@@ -1,7 +1,6 @@
 """How the sums are laid out and shared among tasks, whichever algorithm fills them."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from ..._core.dtypes import DType
 from ..._core.kernels import Dot, EpilogueSpec, Operand, Spread, carrier, plain_store
 from ..._core.panels import ceil_div
 from ..._core.program import lower, read
+from ..._core.threads import MACHINE_CPUS
 from ..problem import Box, Problem
 from ..request import Request
 from ..staging import Window
@@ -19,7 +19,7 @@ from ..staging import Window
 SLICE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 SLICES_BYTES = 32 << 20  # for all copies of the sums, unless one is larger
 # A plan must not depend on the number of threads, so it is judged on a blend of what the machine can run.
-CROWDS = Counter(min(threads, os.cpu_count() or 1) for threads in (2, 2, 2, 2, 4, 4, 4, 16, 16, 64))
+CROWDS = Counter(min(threads, MACHINE_CPUS) for threads in (2, 2, 2, 2, 4, 4, 4, 16, 16, 64))
 JITTER = 0.04  # of the last task, for which the other threads wait
 # Cycles for a vector of sums: to clear and store it, more if dw outgrows L2, and for each slice that threads share.
 FINISH, FAR_FINISH, SHARED = 7, 8, 14

@@ -219,24 +219,6 @@ void Vec::max_packed(const Reg& acc, const Reg& x, Type type) {
     type == U16 ? g.vpmaxuw(acc, acc, x) : g.vpmaxsw(acc, acc, x);
 }
 
-void Vec::take_where_equal_or_nan(const Reg& x, const Reg& wanted, const Reg& from) {
-    if (evex) {
-        wide ? g.vcmpordpd(g.k2, x, x) : g.vcmpordps(g.k2, x, x);
-        wide ? g.vcmpneqpd(g.k2 | g.k2, x, wanted) : g.vcmpneqps(g.k2 | g.k2, x, wanted);
-        move(x, from);
-        wide ? g.vmovapd(from | g.k2 | g.T_z, from) : g.vmovaps(from | g.k2 | g.T_z, from);
-    } else {
-        const Generator::Scope scope(g);
-        const Reg kept = g.reg();
-        wide ? g.vcmpordpd(kept, x, x) : g.vcmpordps(kept, x, x);
-        wide ? g.vcmpneqpd(x, x, wanted) : g.vcmpneqps(x, x, wanted);
-        g.vandps(kept, kept, x);
-        move(x, from);
-        g.vandps(from, from, kept);
-    }
-    g.vxorps(x, x, from);
-}
-
 void Vec::dot(Dot kind, const Reg& acc, const Reg& a, const Source& b) {
     const bool vnni = g.isa == AVX2_VNNI || g.isa >= AVX512_VNNI;
     const auto encoding = evex ? Xbyak::EvexEncoding : Xbyak::VexEncoding;

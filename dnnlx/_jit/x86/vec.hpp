@@ -84,8 +84,6 @@ class Vec {
     void max_keeping_nan(const Reg& acc, const Reg& x);
     // acc = max(acc, x) on whole registers of 8-bit or 16-bit integers.
     void max_packed(const Reg& acc, const Reg& x, Type type);
-    // Where x is `wanted` or NaN, moves `from` to x and leaves zero behind; elsewhere x becomes zero.
-    void take_where_equal_or_nan(const Reg& x, const Reg& wanted, const Reg& from);
 
     // acc += a . b in each lane. With AVX-512, `b` may be a broadcast from memory except for DOT_U8S8.
     void dot(Dot kind, const Reg& acc, const Reg& a, const Source& b);
