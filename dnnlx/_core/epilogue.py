@@ -224,6 +224,9 @@ class Epilogue:
                 y = operand(step, 0, exact)
                 assert y
                 y = y - zero_point if zero_point else y
+                if scale and name in ("add", "sum"):
+                    x = fma(y, scale, x)
+                    continue
                 values = [y * scale if scale else y]
             x = apply(name, x, self.real, *values)
         if scale := quant("dst_scale"):
