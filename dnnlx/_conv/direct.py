@@ -164,7 +164,10 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     box = _box(
         r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes)
     )
-    as_it_lies = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not p.pads()
+    one_cache_set = (
+        p.src.c_stride * size % 4096 == 0 and p.oc > 16 and 16 < p.ic <= 128
+    )  # planes that L1 could else hold
+    as_it_lies = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not (p.pads() or one_cache_set)
     window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
     tile = r.tile(box, panel * groups, True)
     k = p.taps / phases * (p.ic + 0.15)

@@ -43,6 +43,17 @@ def fold_steps(r: Request, columns: int, steps: int, batch: int) -> int:
     return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
 
 
+def _prefetched_lines(r: Request, plan: Plan, panels: Panels, tiles: int) -> int:
+    """For 4 steps of k in each of a row's `tiles`: of large weights, or of planes too many for the CPU to follow."""
+    p, l2 = r.problem, r.machine.l2_bytes
+    if not plan.detail.along_rows:
+        return min(ceil_div(4 * panels.step_bytes // 64, tiles * math.prod(plan.box[:3])), 8) * (
+            panels.nbytes > l2 // 8
+        )
+    scattered = not plan.window.staged and min(p.ic, p.oc) > 16 and r.is_large
+    return 4 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
+
+
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
     """For a whole panel and a whole row of a box."""
     p, window, tile, (dot, along_rows, vectors, *_) = r.problem, plan.window, plan.tile, plan.detail
@@ -58,8 +69,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         )
         a_row, a_k, b_k = size * window.steps[3], size * dot.group, panels.step_bytes
     tall = min(tile_rows(r.machine, dot, vectors), rows)
-    prefetches = not along_rows and panels.nbytes > r.machine.l2_bytes // 8
-    tiles = math.prod(plan.box[:3]) * ceil_div(rows, tall)
+    lines = _prefetched_lines(r, plan, panels, ceil_div(rows, tall))
     scattered = not tile.staged and (along_rows or r.reads_result_sized_operand)  # beyond what the CPU foresees
     chunked = chunks.slice_steps * chunks.taps < panels.steps * panels.points
     return BrgemmSpec(
@@ -77,7 +87,8 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         b_padded=not along_rows,
         offsets=True,
         partial_stride=round_up(columns * r.sums.itemsize, 64) if chunked else 0,
-        prefetch_lines=min(ceil_div(4 * panels.step_bytes // 64, tiles), 8) if prefetches else 0,
+        prefetch_lines=lines,
+        prefetch_b=along_rows and lines > 0,
         prefetch_dst=scattered and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
     )
 

@@ -96,6 +96,7 @@ class BrgemmSpec(NamedTuple):
     dst_stack_stride: int = 0
     present: tuple[RowRange, ...] = ()
     last_bytes: int = 0
+    prefetch_b: bool = False
 
 
 class BrdgmmSpec(NamedTuple):

@@ -26,6 +26,7 @@ struct BrgemmSpec {
     int64_t partial_stride;  // between rows of partial sums; 0 if there are none
     int prefetch_lines;      // cache lines fetched from BrgemmArgs::prefetch for every 4 steps of k
     bool prefetch_dst;
+    bool prefetch_b;   // those lines, a multiple of 4, come instead from the next columns of B, tile after tile
     int batch_unroll;  // terms in each round of the loop over the batch
     int fold;          // 1, or how many steps of k share the lanes of the last vector of columns: see x86/fold.hpp
     int64_t a_stack_stride, b_stack_stride;

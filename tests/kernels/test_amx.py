@@ -122,6 +122,7 @@ def test_the_generator_knows_every_field_of_the_spec():
     read_there = re.findall(r"\bs\.(\w+)", (folder / "amx.cpp").read_text() + (folder / "stack.hpp").read_text())
     assert set(BrgemmSpec._fields) - set(read_there) == {
         "prefetch_dst",
+        "prefetch_b",
         "batch_unroll",
         "fold",
         "present",

@@ -139,6 +139,12 @@ def test_an_unrolled_batch(batch):
 
 
 @every_dot
+def test_prefetching_b_changes_nothing(dot):
+    product = Product(dot, 19, 70, 9)
+    assert_same(product.run({"prefetch_b": True, "prefetch_lines": 8}), product.sums)
+
+
+@every_dot
 def test_a_stack(dot):
     product = Product(dot, 3, 5, 2, batch=4)
     strides = {"a_stack_stride": product.a.strides[0], "b_stack_stride": product.b.strides[0], "dst_stack_stride": 15}

@@ -39,6 +39,7 @@ class BrgemmGenerator : public Generator {
         pairs_rows = columns > vec.lanes && (columns - 1) % vec.lanes < vec.lanes / 2 && s.present.empty();
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
+        if (s.prefetch_b) mov(ahead, s.b_tile_stride);
         RowRange in_every_term{0, s.m};
         for (const auto [first, end] : s.present)
             in_every_term = {std::max(in_every_term.first, first), std::min(in_every_term.end, end)};
@@ -63,6 +64,7 @@ class BrgemmGenerator : public Generator {
                             offsetof(BrgemmArgs, output)};
         end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
         advance(a_rows, rows * s.a_row_stride);
+        if (s.prefetch_b) add(ahead, 64 * s.prefetch_lines / UNROLL);
         add(row, rows);
     }
 
@@ -142,9 +144,10 @@ class BrgemmGenerator : public Generator {
                 if (!fold) multiply(acc, a_k, b_k);
                 if (fold && (!whole || k % at_once == 0)) fold->multiply(acc, a_k, b_k, whole);
                 for (int line = k * s.prefetch_lines / UNROLL; line < (k + 1) * s.prefetch_lines / UNROLL; ++line)
-                    prefetcht1(ptr[ahead + 64 * line]);
+                    prefetcht1(ptr[s.prefetch_b ? b_k + ahead + 64 * (line % (s.prefetch_lines / UNROLL))
+                                                : ahead + 64 * line]);
             }
-            advance(ahead, 64 * (count * s.prefetch_lines / UNROLL));
+            if (!s.prefetch_b) advance(ahead, 64 * (count * s.prefetch_lines / UNROLL));
             if (!then_advance) return;
             advance(a, count * s.a_k_stride);
             advance(b, count * s.b_k_stride);
