@@ -71,7 +71,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
     tall = min(tile_rows(r.machine, dot, vectors), rows)
     lines = _prefetched_lines(r, plan, panels, ceil_div(rows, tall))
     scattered = not tile.staged and (along_rows or r.reads_result_sized_operand)  # beyond what the CPU foresees
-    chunked = chunks.slice_steps * chunks.taps < panels.steps * panels.points
+    chunked = chunks.slice_steps < chunks.steps or chunks.steps * chunks.taps < panels.steps * panels.points
     return BrgemmSpec(
         dot,
         m=0,
@@ -126,7 +126,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     present = _present_rows(r, phase) if clips else ()
     may_overread = window.spare_channel or (window.staged and r.sums == S32)
     last_bytes = 0 if may_overread else merge * p.ic % dot.group * dot.a_dtype.itemsize
-    chunks = _chunks(r, panels, len(pairs), steps, len(present) or 1, not last_bytes)
+    chunks = _chunks(r, panels, len(pairs), steps, len(present) or 1, bool(pairs) and not last_bytes)
     spec = _spec(r, plan, panels, chunks)._replace(
         m=phase.size[2] * bool(present), present=present, last_bytes=last_bytes
     )

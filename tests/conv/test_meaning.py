@@ -105,6 +105,12 @@ def test_a_lone_channel_has_no_stride(isa, taps):
     assert_same(*(module.conv(x, w, stride=4, algorithm="direct") for module in (dnnlx, reference)))
 
 
+def test_a_deep_gradient_runs_its_epilogue_once_where_no_tap_reaches(isa):
+    w, dy, dx = np.zeros((8200, 64, 1, 1), "f4"), np.zeros((1, 2, 2, 8200), "f4"), np.ones((1, 4, 4, 64), "f4")
+    dnnlx.conv_backward_data(dy, w, dx.shape, stride=2, layout="nhwc", post_ops=[post.linear(1, 1), post.sum()], out=dx)
+    assert (dx == 2).all()
+
+
 def test_relu_keeps_nan(isa):
     y = dnnlx.conv(np.float32([[[np.nan, -1, 1, np.inf]]]), np.float32([[[1]]]), post_ops=[post.relu()])
     assert_same(y, np.float32([[[np.nan, 0, 1, np.inf]]]))
