@@ -73,7 +73,8 @@ def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:
 def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     p, total = r.problem, r.problem.dst.channels
     as_it_lies = not padded and (p.src.channels_last or p.src.blocked)
-    in_bytes = _has_byte_taps(r) and (as_it_lies or r.src_zero_point is None)
+    wide = (p.src.block if p.src.blocked else total) >= 2 * r.lanes
+    in_bytes = _has_byte_taps(r) and wide and (as_it_lies or r.src_zero_point is None)
     staged_dtype, widest = (p.src.dtype, 4 * r.lanes) if in_bytes else (_staged_dtype(r), 2 * r.lanes)
     whole_pixels = as_it_lies and p.src.channels_last and p.dst.channels_last
     channels = total if whole_pixels else p.src.block if p.src.blocked else even_part(total, widest, r.lanes)
@@ -82,6 +83,8 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     pixels = r.task_pixels(ceil_div(total, r.lanes) * per_vector) * (total // channels)
     if not whole_pixels:
         pixels = min(max(pixels, 1024), r.machine.l2_bytes // 32 // (channels * math.prod(p.stride + p.interleave)))
+    elif len(p.phases) > 1 and p.extent[3] * channels >= 128 * r.lanes:  # phases then fill a row while it is in L1
+        pixels = min(pixels, p.extent[3])
     box = r.fit(max(pixels, min(p.extent[3], 64)))
     if not padded and not _can_skip_padding(r, box, 2):
         return None
