@@ -89,6 +89,8 @@ class Epilogue:
         self.slots: list[Slot] = []
         self._add_bias()
         self._add_quant()
+        if quant and self.real == F32:
+            self._use_prepared_scales(quant)
         for step, op in enumerate(post_ops):
             self._add_post_op(step, op)
         del self.quant_values  # the cache must not keep the caller's arrays alive
@@ -139,17 +141,15 @@ class Epilogue:
                 raise ValueError(f"src_scale must be a scalar, since the sum runs over its channels; got shape {shape}")
             exact = name.endswith("point") and (self.sums == S32 or (self.sums == F32 and shape is not None))
             self.slots.append(Slot(name, QUANT, index, reach, S32 if exact else self.real, shape))
-        if self.real == F32:
-            self._use_prepared_scales()
 
-    def _use_prepared_scales(self) -> None:
+    def _use_prepared_scales(self, quant: Quant) -> None:
         """The product of two scales, and for an integer result dst_scale's inverse, since a division is slow."""
         slots = {slot.name: slot for slot in self.slots}
         src, weight, dst = (slots.get(f"{tensor}_scale") for tensor in ("src", "weight", "dst"))
         if src and weight and src.shape is None:
             slots["weight_scale"] = weight._replace(position=BOTH_SCALES)
             del slots["src_scale"]
-        if dst and is_integer(self.dst.dtype):
+        if dst and is_integer(self.dst.dtype) and quant.values[INVERSE_HIGH] is not None:
             slots["dst_scale"] = dst._replace(name="1 / dst_scale", position=INVERSE_HIGH)
             slots["rest"] = dst._replace(name="1 / dst_scale", position=INVERSE_LOW)
         self.slots = list(slots.values())

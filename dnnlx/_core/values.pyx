@@ -18,7 +18,7 @@ QUANT_FIELDS = ("src_scale", "src_zero_point", "weight_scale", "weight_zero_poin
 # Positions of what Quant.values holds after those, so that float32 epilogues need not work it out for each result.
 BOTH_SCALES, INVERSE_HIGH, INVERSE_LOW = range(6, 9)
 
-cdef double LARGEST_INVERSE = 2.0**127, JUST_UNDER_ONE = 1 - 2.0**-22
+cdef double EXTREME_SCALE = 2.0**100, JUST_UNDER_ONE = 1 - 2.0**-22
 
 
 cdef int key_form(string& key, object value) except -1:
@@ -125,14 +125,16 @@ cdef object product(object src_scale, object weight_scale):
 
 
 cdef tuple split_inverse(object scale):
-    """high + low is 1 / scale to 44 bits, so a quotient that is a tie stays one. One sign keeps infinities from NaN."""
+    """high + low is 1 / scale to 44 bits, so a quotient that is a tie stays one. One sign keeps infinities from NaN.
+
+    Both are None where either would not be a normal float32.
+    """
     if scale is None:
         return None, None
-    if type(scale) is float:
-        inverse = max(min(1 / <double><float>scale, LARGEST_INVERSE), -LARGEST_INVERSE)
-    else:
-        with np.errstate(all="ignore"):
-            inverse = np.clip(1 / single(scale), -LARGEST_INVERSE, LARGEST_INVERSE)
+    least, most = (abs(scale),) * 2 if type(scale) is float else (abs(scale).min(initial=1), abs(scale).max(initial=1))
+    if least < 1 / EXTREME_SCALE or most > EXTREME_SCALE:
+        return None, None
+    inverse = 1 / single(scale)
     high = single(inverse * JUST_UNDER_ONE)
     return high, inverse - high
 
@@ -157,7 +159,7 @@ cdef class Quant:
         self.singles = tuple([
             value.astype(F32) if type(value) is cnp.ndarray and value.dtype == F64 else value for value in self.values
         ])
-        for value in given:
+        for value in self.values:
             key_form(self.key, value)
 
     def __getattr__(self, name):

@@ -105,10 +105,16 @@ def test_a_tie_stays_one_whatever_the_scale(isa, each):
         )
 
 
-@pytest.mark.parametrize("scale", [3.0, 0.5, 1e-42, 1e30])
+@pytest.mark.parametrize("scale", [3.0, 0.5, 1e-42, 1e30, 1e33, 3e38])
 def test_infinities_saturate_whatever_the_scale(isa, scale):
     x = np.array([np.inf, -np.inf, np.nan, 0], np.float32)
     check(x, np.array([127, -128, 0, 0], np.int8), dtype="i1", quant=Quant(dst_scale=scale))
+
+
+@pytest.mark.parametrize("scale", [2e-39, 1e-31, 1e-29, 1e29, 1e31, 2e36])
+def test_scales_may_reach_the_ends_of_float32(isa, scale):
+    x = np.array([1, 3, -100], np.int8)
+    check(x, x, quant=Quant(src_scale=scale, dst_scale=scale))
 
 
 def test_int32_stays_exact_and_saturates(isa):
