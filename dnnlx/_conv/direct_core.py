@@ -106,7 +106,7 @@ def _terms(r: Request, plan: Plan, phase: Phase, panels: Panels) -> tuple[list[T
 
 def _chunks(r: Request, panels: Panels, terms: int, steps: int, together: int, may_slice: bool) -> Chunks:
     most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
-    slice_steps = even_part(steps, most // together) if may_slice else steps
+    slice_steps = even_part(steps, most // together) if may_slice else max(steps, 1)
     return Chunks(steps, slice_steps, even_part(terms, most // slice_steps, together))
 
 
