@@ -118,6 +118,47 @@ for call in (product, dnnlx.brgemm):
     assert run(script).split() == ["True"] * 2
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "conv_backward_data(zeros(1, 64, 300, 300), zeros(64, 64, 63, 63), (1, 64, 661, 661), stride=2)",
+        "conv_backward_weights(zeros(1, 1, 4000, 4000), zeros(1, 1, 3700, 3700), (1, 1, 301, 301))",
+        "matmul(zeros(8000, 8000), zeros(8000, 8000))",
+        "brdgmm(np.broadcast_to(zeros(64, 64), (2**30, 64, 64)), np.broadcast_to(zeros(64), (2**30, 64)))",
+        "lrn(zeros(200000, 1000), 201, layout='wc')",
+        "pool(zeros(1, 16, 4000, 4000), 3, stride=1, post_ops=costly)",
+        "resample(zeros(100, 100), (16000, 16000), post_ops=costly)",
+        "reorder(zeros(1, 64, 2000, 2000), 'nchw', 'nhwc', post_ops=costly)",
+    ],
+    ids=lambda call: call.partition("(")[0],
+)
+def test_ctrl_c_stops_every_family(call):
+    """A call that never looked for signals would leave one to handle at its end, and not one after another."""
+    script = f"""
+def zeros(*shape):
+    return np.zeros(shape, np.float32)  # pages that are only read take no memory
+
+def note(_, frame):
+    if frame.f_globals is globals():  # not within the Python code that plans
+        times.append(time.process_time())
+    if len(times) == 3:
+        raise KeyboardInterrupt
+    signal.setitimer(signal.ITIMER_PROF, 0.02)
+
+costly, times = [dnnlx.post.mish(), dnnlx.post.gelu()] * 16, []
+dnnlx.set_num_threads(1)
+signal.signal(signal.SIGPROF, note)
+signal.setitimer(signal.ITIMER_PROF, 0.02)
+try:
+    dnnlx.{call}
+except KeyboardInterrupt:
+    print(max(np.diff(times)) < 1, works())
+finally:
+    signal.setitimer(signal.ITIMER_PROF, 0)
+"""
+    assert run(script) == "True True"
+
+
 def test_a_signal_handler_may_call_dnnlx_and_ctrl_c_takes_under_a_second():
     script = """
 def call_and_interrupt(*_):
