@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_same, small_integers
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from threads import REUSING_MEMORY
 
 import dnnlx
 from dnnlx import Quant, post
@@ -96,8 +97,10 @@ def test_bad_arguments_raise_before_anything_runs():
             call()
 
 
-def test_a_volume_larger_than_the_workers_memory():
+def test_a_volume_larger_than_the_workers_memory(monkeypatch):
     """A ramp is its own blur and resamples to a ramp, so the answer is known without holding it."""
+    for name, value in REUSING_MEMORY.items():
+        monkeypatch.setenv(name, value)
     side, limit = 256, 400 * 2**20
     depth = da.arange(3584, chunks=32, dtype="f4")[:, None, None]
     volume = depth + da.zeros((len(depth), side, side), chunks=(32, side, side), dtype="f4")

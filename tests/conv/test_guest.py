@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from helpers import run_python
+from threads import REUSING_MEMORY
 
 import dnnlx
 from dnnlx import TensorDesc, post
@@ -102,7 +103,7 @@ def test_memory_and_mappings_level_off():
         print(info.entries < 1500, info.bytes <= info.max_bytes == 32 << 20, len(w.packed) < 10)
         print(marks[1][0] - marks[0][0] < 8 << 20, marks[1][1] - marks[0][1] < 100)
     """
-    assert script(source).split() == ["True"] * 5
+    assert script(source, **REUSING_MEMORY).split() == ["True"] * 5
 
 
 def test_the_cache_keeps_no_array_alive():

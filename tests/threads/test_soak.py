@@ -1,9 +1,10 @@
 import mmap
-import os
 import sys
 
 import pytest
 from helpers import run_python
+
+from . import REUSING_MEMORY
 
 SCRIPT = """
 import itertools
@@ -57,8 +58,7 @@ with ThreadPoolExecutor(4) as callers:
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_level_over_100_000_mixed_calls_from_four_threads():
     """The cache is full before the half-way mark, and from there 4 MiB would be a leak of 84 bytes a call."""
-    reusing = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"  # the sanitizer would hold freed memory
-    printed = run_python(SCRIPT, timeout=900, ASAN_OPTIONS=reusing)
+    printed = run_python(SCRIPT, timeout=900, **REUSING_MEMORY)
     pages, mappings, cached = zip(*(map(int, line.split()) for line in printed.splitlines()), strict=True)
     assert max(cached) <= 32 << 20
     assert (pages[-1] - pages[4]) * mmap.PAGESIZE < 4 << 20
