@@ -11,8 +11,8 @@ from ._conv.gradient.primitives import ConvBackwardWeights, conv_backward_weight
 from ._conv.primitives import Conv, ConvBackwardData, conv, conv_backward_data, conv_transpose
 from ._core import verbose as _verbose
 from ._core.arrays import TensorDesc, Weights
+from ._core.cache import cache_clear, cache_info
 from ._core.kernels import isa
-from ._core.primitive import cache_clear, cache_info
 from ._core.threads import flush_denormals, get_num_threads, set_num_threads
 from ._core.values import Quant
 from ._gemm.descriptors import BrdgmmDesc, BrgemmDesc, MatmulDesc

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from ._core import cpu
+from ._core.cache import cache_info
 from ._core.kernels import isa
-from ._core.primitive import cache_info
 from ._core.threads import get_num_threads
 
 

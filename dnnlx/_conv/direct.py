@@ -13,7 +13,7 @@ from .._core.dtypes import S8, S32
 from .._core.kernels import Dot, Spread, choose_dot
 from .._core.panels import ceil_div, even_part, round_up
 from . import staging
-from .direct_core import LONGEST_SUM, Detail, fold_steps, make_core
+from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core
 from .problem import Box
 from .request import Plan, Request
 from .staging import Window

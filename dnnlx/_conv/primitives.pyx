@@ -9,9 +9,11 @@ from libcpp.vector cimport vector
 
 import numpy as np
 
-from .._core.arrays cimport Weights, as_array, as_operand, as_writable, data_of, key_array, key_option, on_gpu
+from .._core.arrays cimport Weights, as_array, as_operand, as_writable, data_of, on_gpu
+from .._core.cache cimport cached, remember
 from .._core.denormals cimport would_flush
-from .._core.primitive cimport Binding, Primitive, cached, remember
+from .._core.keys cimport key_array, key_option
+from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
 from .sweep cimport Call, Sweep
 

@@ -1,7 +1,6 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
-from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 
@@ -35,10 +34,6 @@ cpdef cnp.ndarray as_array(object value, str name)
 cdef cnp.ndarray as_writable(object out, str name)
 cdef object as_operand(object value, str name)
 cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept
-
-cdef int key_int(string& key, int64_t value) except -1
-cdef int key_option(string& key, object value) except -1
-cdef int key_array(string& key, object array) except -1
 
 
 cdef inline char* data_of(object array) noexcept:

@@ -50,7 +50,3 @@ cdef class Primitive:
     cdef cnp.ndarray stand_in(self, cnp.ndarray target)
     cdef object run(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out)
     cdef object call(self, tuple inputs, object bias, object post_ops, object quant, object out)
-
-
-cdef Primitive cached(string& key)
-cdef Primitive remember(string& key, Primitive primitive)

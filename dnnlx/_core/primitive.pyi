@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from .arrays import TensorDesc
 from .dtypes import DType
@@ -24,13 +24,3 @@ class Primitive:
     scratch_bytes: int
     result: TensorDesc
     def __init__(self, desc: Descriptor) -> None: ...
-
-class CacheInfo(NamedTuple):
-    hits: int
-    misses: int
-    entries: int
-    bytes: int
-    max_bytes: int
-
-def cache_info() -> CacheInfo: ...
-def cache_clear() -> None: ...

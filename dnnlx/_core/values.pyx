@@ -7,7 +7,8 @@ from libcpp.string cimport string
 
 import numpy as np
 
-from .arrays cimport as_array, key_int, key_option, on_gpu
+from .arrays cimport as_array, on_gpu
+from .keys cimport key_int, key_option
 
 from . import checks
 from .dtypes import F32, F64, S32, real_dtype

@@ -5,8 +5,10 @@ cimport cython
 cimport numpy as cnp
 from libcpp.string cimport string
 
-from .._core.arrays cimport Weights, as_array, as_operand, key_array, key_int, key_option
-from .._core.primitive cimport Primitive, cached, remember
+from .._core.arrays cimport Weights, as_array, as_operand
+from .._core.cache cimport cached, remember
+from .._core.keys cimport key_array, key_int, key_option
+from .._core.primitive cimport Primitive
 from .._core.values cimport as_post_ops, key_values
 from .batches cimport BatchProduct
 from .descriptors cimport as_flag

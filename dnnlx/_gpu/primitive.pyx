@@ -12,7 +12,8 @@ from functools import partial
 
 import numpy as np
 
-from .._core.arrays cimport TensorDesc, Weights, data_of, key_array, key_int, key_option
+from .._core.arrays cimport TensorDesc, Weights, data_of
+from .._core.keys cimport key_array, key_int, key_option
 from .._core.values cimport PostOp, Quant
 
 from .._conv.primitives import Conv, ConvBackwardData

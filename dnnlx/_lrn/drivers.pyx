@@ -6,10 +6,12 @@ from libc.stdint cimport INT64_MAX, int64_t, uintptr_t
 from libc.string cimport memset
 from libcpp.string cimport string
 
-from .._core.arrays cimport as_array, data_of, key_array, key_option
+from .._core.arrays cimport as_array, data_of
+from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, parallel_for
+from .._core.keys cimport key_array, key_option
 from .._core.native cimport LRN_ARRAYS, LrnArgs, NativeKernel, Output, ReorderArgs
-from .._core.primitive cimport Binding, Primitive, cached, remember
+from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant
 
 from .._core import cpu, kernels

@@ -8,10 +8,12 @@ from libcpp.string cimport string
 
 import numpy as np
 
-from .._core.arrays cimport as_array, data_of, key_array, key_option
+from .._core.arrays cimport as_array, data_of
+from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, parallel_for
+from .._core.keys cimport key_array, key_option
 from .._core.native cimport PLACES, ROUTES, SHARES, NativeKernel, Output, PoolArgs, PoolLine
-from .._core.primitive cimport Binding, Primitive, cached, remember
+from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
 
 from .._core import cpu, kernels

@@ -6,10 +6,12 @@ from libc.stdint cimport int64_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from .._core.arrays cimport TensorDesc, as_array, as_operand, data_of, key_array, key_option
+from .._core.arrays cimport TensorDesc, as_array, as_operand, data_of
+from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, parallel_for
+from .._core.keys cimport key_array, key_option
 from .._core.native cimport NativeKernel, ReorderArgs
-from .._core.primitive cimport Binding, Descriptor, Primitive, cached, remember
+from .._core.primitive cimport Binding, Descriptor, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
 
 from .._core import kernels

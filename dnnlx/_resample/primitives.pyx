@@ -6,10 +6,12 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.string cimport string
 
-from .._core.arrays cimport as_array, data_of, key_array, key_option
+from .._core.arrays cimport as_array, data_of
+from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
+from .._core.keys cimport key_array, key_option
 from .._core.native cimport NativeKernel, Output
-from .._core.primitive cimport Binding, Primitive, cached, remember
+from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
 from .tables cimport Axis, Piece, Range, ResampleArgs, Run, Tap
 

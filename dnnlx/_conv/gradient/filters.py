@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ..problem import Problem
 from ..request import Request
+from ..tiling import MOST_POINTS, Sizes, axis_options
 from ..toom_cook import Filter, Matrix, minimal_filter
-from ..winograd import MOST_POINTS, Sizes, axis_options, transform_axes
+from ..winograd_specs import transform_axes
 
 LARGEST_ERROR = 45  # times that of a direct sum over 64 tiles: about 1.5e-5 of the largest result
 FAR_POINT = 1.5  # cycles

@@ -6,8 +6,10 @@ from libcpp.string cimport string
 
 import numpy as np
 
-from ..._core.arrays cimport TensorDesc, as_array, as_writable, data_of, key_array, key_option, overlap
-from ..._core.primitive cimport Primitive, cached, remember
+from ..._core.arrays cimport TensorDesc, as_array, as_writable, data_of, overlap
+from ..._core.cache cimport cached, remember
+from ..._core.keys cimport key_array, key_option
+from ..._core.primitive cimport Primitive
 from ..._core.values cimport Quant
 from .sweep cimport Adder, Sweep
 

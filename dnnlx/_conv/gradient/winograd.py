@@ -23,8 +23,10 @@ from ..problem import Box, Phase, Problem
 from ..request import CALL, Request
 from ..staging import Window
 from ..tiles import Tiler
+from ..tiling import Sizes, tile_count
 from ..toom_cook import Matrix
-from ..winograd import MANY_CHANNELS, Sizes, tile_count, transform_axes
+from ..winograd import MANY_CHANNELS
+from ..winograd_specs import transform_axes
 from . import reading, split
 from .filters import axes_of, is_accurate, tile_sizes, transform_cycles
 from .reading import Reader, dy_problem

@@ -1,0 +1,115 @@
+"""Winograd's tiles: which sizes are accurate enough, their filters, and how many a box has."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+
+from .._core.dtypes import S32
+from .._core.kernels import Dot
+from .._core.panels import ceil_div, even_part
+from . import exact
+from .problem import Box, Phase
+from .request import Request
+from .toom_cook import POINTS, Filter, minimal_filter
+
+MOST_PRODUCTS = 24  # along one axis, whose transform holds about a register for each
+MOST_POINTS = 512  # in a tile
+# On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
+# one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
+ERROR_BUDGET = 460
+SLICES = (256, 128, 64)  # input channels in one accumulator
+
+Sizes = tuple[int, ...]
+
+
+def product_dot(r: Request) -> Dot:
+    return Dot.S16 if r.sums == S32 else Dot.F32
+
+
+def axis_filters(r: Request, phase: Phase, sizes: Sizes) -> list[Filter]:
+    make = exact.integer_filter if r.sums == S32 else minimal_filter
+    return [make(*axis) for axis in zip(sizes, phase.kernel, r.problem.stride, strict=True)]
+
+
+def _tiles_along(extent: int, size: int, dilation: int) -> int:
+    blocks, rest = divmod(extent, size * dilation)
+    return blocks * dilation + min(rest, dilation)
+
+
+def tile_count(r: Request, box: Box, sizes: Sizes) -> int:
+    return box[0] * math.prod(map(_tiles_along, box[1:], sizes, r.problem.dilation))
+
+
+@cache
+def axis_options(
+    integer: bool, extent: int, taps: int, stride: int, dilation: int
+) -> list[tuple[int, int, int, float]]:
+    """(size, tiles, products, error) of each tile size that needs fewer products than all smaller ones."""
+    longest, options = ceil_div(taps, stride), [(1, extent, taps, 1.0)]
+    if longest < 2 or (stride > 1 and dilation > 1) or (integer and (taps, stride) != (3, 1)):
+        return options
+    for size in exact.SIZES if integer else range(2, max(POINTS) + 2 - longest):
+        tiles, products = _tiles_along(extent, size, dilation), taps + (size - 1) * min(stride, taps)
+        if products <= MOST_PRODUCTS and tiles * products < options[-1][1] * options[-1][2]:
+            options.append((size, tiles, products, minimal_filter(size, taps, stride).error))
+    return options
+
+
+def _error_budget(r: Request, longest_slice: int) -> float:
+    steps = even_part(r.problem.ic, longest_slice)
+    rounded_anyway = r.problem.src.dtype.itemsize == r.problem.dst.dtype.itemsize == 2
+    return ERROR_BUDGET * (4 if rounded_anyway else 1) / math.sqrt(24 + steps + r.problem.ic / steps)
+
+
+def summed_channels(r: Request, filters: list[Filter]) -> int:
+    error = math.prod(f.error for f in filters)
+    return even_part(r.problem.ic, next((s for s in SLICES if error <= _error_budget(r, s)), SLICES[-1]))
+
+
+def tile_sizes(r: Request) -> Iterator[Sizes]:
+    """The tile sizes that are accurate enough, or for integers exact; roughly the fastest first."""
+    p, integer, ranked = r.problem, r.sums == S32, []
+    if integer and len(p.phases) > 1:
+        return
+    kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
+    budget = math.inf if integer else _error_budget(r, SLICES[-1])
+    images, most_products = p.dst.n, r.machine.registers - 3
+    streaming = 28 if r.fresh_weights else 9  # tiles whose arithmetic takes as long as their weights
+    for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
+        points = z[2] * y[2] * x[2]
+        if z[3] * y[3] * x[3] > budget or z[0] * y[0] * x[0] == 1 or points > MOST_POINTS:
+            continue
+        if all(size == 1 or products <= most_products for size, _, products, _ in (z, y, x)):
+            ranked.append((points * (images * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
+    yield from (
+        sizes for _, sizes in sorted(ranked) if not integer or exact.fits_int16(axis_filters(r, p.phases[0], sizes))
+    )
+
+
+def sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
+    """For integer layers so deep that some weights would make results too large to recover."""
+    p, limit = r.problem, exact.result_limit(sizes) if r.sums == S32 else None
+    if limit is None or 255 * 128 * p.ic * p.taps < limit:
+        return None
+    shape = (p.groups, *((p.ic, p.oc) if p.transposed else (p.oc, p.ic)), p.stored_taps)
+    return exact.SmallSums(shape, 1 if p.transposed else 2, limit)
+
+
+def summed_planes(r: Request, sizes: Sizes) -> int:
+    """Integers cannot afford a third transformed axis. Each plane is then transformed alone, once for all the outputs
+    of a box, and the taps along z are the batch of each product.
+    """
+    p = r.problem
+    return p.phases[0].kernel[0] if r.sums == S32 and sizes[0] == p.stride[0] == 1 else 1
+
+
+def transformed_tiles(r: Request, box: Box, sizes: Sizes) -> int:
+    depth = box[1] + (summed_planes(r, sizes) - 1) * r.problem.dilation[0]
+    return tile_count(r, (box[0], depth, box[2], box[3]), sizes)
+
+
+def data_filters(r: Request, phase: Phase, sizes: Sizes) -> list[Filter]:
+    """The filters as the input and output transforms see them."""
+    filters = axis_filters(r, phase, sizes)
+    return [minimal_filter(1, 1, 1), *filters[1:]] if summed_planes(r, sizes) > 1 else filters

@@ -1,0 +1,124 @@
+"""Turns a Winograd plan into the kernels and packed weights of one phase."""
+
+from itertools import product
+from typing import NamedTuple
+
+from .._core import kernels
+from .._core.dtypes import F32, S32, U16
+from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, plain_store, tile_rows
+from .._core.packing import Packer
+from .._core.panels import ceil_div, round_up
+from . import exact
+from .matrix_programs import transform_axis
+from .problem import Phase
+from .request import Plan, Request
+from .tiles import Tiler
+from .tiling import (
+    Sizes,
+    axis_filters,
+    data_filters,
+    product_dot,
+    sum_check,
+    summed_channels,
+    summed_planes,
+    tile_count,
+    transformed_tiles,
+)
+from .toom_cook import Filter, Matrix
+from .winograd_core import WinogradCore
+
+
+class Detail(NamedTuple):
+    sizes: Sizes  # outputs in a tile, along z, y and x
+    vectors: int
+
+
+def transform_axes(
+    r: Request, matrices: list[Matrix], before: exact.Step | None = None, after: exact.Step | None = None
+) -> tuple[TransformAxis, ...]:
+    """The kernel takes the last axis first."""
+    used = [matrix for matrix in matrices if len(matrix) * len(matrix[0]) > 1] or matrices[:1]
+    return tuple(
+        transform_axis(matrix, r.sums == S32, before if i == len(used) - 1 else None, None if i else after)
+        for i, matrix in enumerate(used)
+    )
+
+
+def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
+    p, window, matrices = r.problem, plan.window, [f.inputs for f in filters]
+    src_type = window.image.dtype
+    if r.sums == S32:
+        src_type, unpack = (S32, exact.from_words) if window.staged else (U16, exact.from_bytes)
+    axes = transform_axes(r, matrices, unpack, exact.to_words) if r.sums == S32 else transform_axes(r, matrices)
+    ahead = 0 if window.staged else _next_tile(r, filters) * window.steps[3] * window.image.dtype.itemsize
+    ragged, store = p.ic // product_dot(r).group % r.lanes != 0, plain_store(r.sums, r.sums, 0)
+    return TransformSpec(src_type, axes, 0, point_stride, store, ragged, r.sums == F32, src_ahead=ahead)
+
+
+def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
+    tile = plan.tile
+    axes = transform_axes(
+        r, [f.outputs for f in filters], after=exact.unscaling(plan.detail.sizes) if r.sums == S32 else None
+    )
+    ahead = 0 if tile.staged else _next_tile(r, filters) * tile.steps[3] * tile.image.dtype.itemsize
+    store, ragged = r.store(tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0
+    return TransformSpec(r.sums, axes, 4 * point_stride, 0, store, ragged, dst_ahead=ahead)
+
+
+def _next_tile(r: Request, filters: list[Filter]) -> int:
+    """Outputs along x from a tile to one that comes soon after."""
+    return filters[2].size * r.problem.dilation[2]
+
+
+def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
+    p, dot, (sizes, vectors) = r.problem, product_dot(r), plan.detail
+    filters, tiles, steps = axis_filters(r, phase, sizes), tile_count(r, plan.box, sizes), p.ic // dot.group
+    distinct = [f.distinct_weights for f in filters]
+    transform = (exact.pairing_axis(),) * (dot.group > 1) + transform_axes(r, distinct)
+    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, transform=transform, admits=sum_check(r, sizes))
+    rows = product(*([own.index(row) for row in f.weights] for f, own in zip(filters, distinct, strict=True)))
+    weight_offsets = [((z * len(distinct[1]) + y) * len(distinct[2]) + x) * panels.point_bytes for z, y, x in rows]
+
+    # V[point][tile][ic] and M[point][tile][panel]; an odd number of cache lines between points spreads them over L1.
+    v_row = round_up(steps, 16) + (16 if steps % 256 == 0 else 0)
+    extents = (transformed_tiles(r, plan.box, sizes) * v_row, tiles * plan.panel)
+    v_point, m_point = ((ceil_div(extent, 16) | 1) * 16 for extent in extents)
+    # With one panel, each point of M takes the place of the point of V before it, which is still in the cache.
+    overlaid = p.oc <= plan.panel
+    v_point, m_point = (max(v_point, m_point),) * 2 if overlaid else (v_point, m_point)
+    planes, on_data = summed_planes(r, sizes), data_filters(r, phase, sizes)
+    points = len(weight_offsets) // planes
+    slice_steps = steps if dot.group > 1 else summed_channels(r, filters)
+    tall = tile_rows(r.machine, dot, vectors)
+    streams = panels.nbytes > r.machine.l2_bytes // 8
+    multiply = BrgemmSpec(
+        dot,
+        m=0,
+        n=plan.panel,
+        k=slice_steps if steps % slice_steps == 0 else 0,
+        tile_rows=min(tall, tiles),
+        tile_columns=plan.panel,
+        a_row_stride=4 * v_row,
+        a_k_stride=4,
+        b_k_stride=panels.step_bytes,
+        b_tile_stride=0,
+        epilogue=plain_store(r.sums, r.sums, plan.panel),
+        b_padded=True,
+        offsets=planes > 1,
+        partial_stride=4 * plan.panel if slice_steps < steps else 0,
+        prefetch_lines=ceil_div(4 * panels.step_bytes // 64, ceil_div(tiles, tall)) if streams else 0,
+    )
+    widths = (round_up(n, r.lanes) for n in (min(p.oc, plan.panel), p.oc % plan.panel or plan.panel))
+    specs = (
+        _output_transform(r, plan, on_data, m_point),
+        *(multiply._replace(n=n) for n in widths),
+    )
+    tiled = phase._replace(kernel=(1, *phase.kernel[1:])) if planes > 1 else phase
+    return WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0).finish(
+        Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point))),
+        list(map(kernels.make, specs)),
+        weight_offsets[:points],
+        (4 * v_row, 4 * v_point, 4 * m_point),
+        (planes, steps, slice_steps),
+        overlaid,
+    )

@@ -1,0 +1,7 @@
+from libcpp.string cimport string
+
+from .primitive cimport Primitive
+
+
+cdef Primitive cached(string& key)
+cdef Primitive remember(string& key, Primitive primitive)
