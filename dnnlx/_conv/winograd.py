@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
 
-from .._core.dtypes import F32, S8, S32, U8
+from .._core.dtypes import F32, S8, S32, U8, is_integer
 from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part
 from . import staging
@@ -69,7 +69,7 @@ def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int)
 def _window(r: Request, box: Box) -> Window:
     p, dot, base = r.problem, product_dot(r), staging.in_place(r.problem)
     padded = p.padding_mode != "zeros" and p.pads()
-    readable = dot == Dot.F32 or (p.src.dtype == U8 and r.src_zero_point is None)
+    readable = not is_integer(p.src.dtype) if dot == Dot.F32 else p.src.dtype == U8 and r.src_zero_point is None
     as_it_lies = p.src.channels_last and readable and not padded
     return base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic, False, padded, False)
 

@@ -12,6 +12,7 @@ from dnnlx._conv import plan, request
 from dnnlx._core import cpu
 
 from .cases import (
+    BF16,
     BYTE_PAIRS,
     FLOAT_PAIRS,
     MIXED_PAIRS,
@@ -214,3 +215,15 @@ def test_a_machine_with_many_cores_gets_work_for_them(isa, monkeypatch, size, w_
     x, w = dnnlx.TensorDesc((1, *size, w_shape[1]), "f4"), dnnlx.Weights(np.zeros(w_shape, "f4"))
     dnnlx.Conv(dnnlx.ConvDesc(x, w, padding="same", layout="n" + "dhw"[-len(size) :] + "c"))
     assert tasks[0] >= 56
+
+
+@pytest.mark.parametrize("src_type", ["?", "u1", "i1", "u2", "i2", "f2", BF16])
+@pytest.mark.parametrize("w_type", ["f4", "f2", "i2"])
+def test_winograd_takes_any_mix_of_types(isa, rng, src_type, w_type):
+    x, w = rng.integers(0, 99, (2, 9, 9, 32)).astype(src_type), rng.integers(-9, 9, (32, 32, 3, 3)).astype(w_type)
+    options = {"padding": 1, "layout": "nhwc", "algorithm": "winograd"}
+    with dnnlx.verify():
+        y = dnnlx.conv(x, w, **options)
+        dnnlx.conv_transpose(x, w, **options)
+        dw, _ = dnnlx.conv_backward_weights(x, (x[::-1] % 9).astype(w_type), w.shape, **options)
+    assert np.isfinite(y).all() and dw.any()
