@@ -16,7 +16,7 @@ from .._core.values cimport Quant, as_post_ops, key_values
 
 from .._core import kernels
 from .._core.checks import integer
-from .._core.dtypes import F32, NATIVE, is_integer, promoted
+from .._core.dtypes import BF16, F32, F64, NATIVE, S32, is_integer, promoted
 from .._core.epilogue import Epilogue, Result
 from .._core.layout import named_layout, parse_layout
 from .plan import BITS, Side, plan
@@ -57,7 +57,8 @@ cdef class ReorderDesc(Descriptor):
             if dst_type not in NATIVE:
                 raise TypeError(f"x of type {read_as} needs a dtype here, one of {', '.join(map(str, NATIVE))}")
             read_as = read_as if read_as in NATIVE else promoted(read_as)
-            epilogue = Epilogue(result, kernels.carrier(read_as, dst_type), default, **options)
+            rounds_twice = read_as == S32 and dst_type == BF16 and not epilogue.steps and not epilogue.slots
+            epilogue = Epilogue(result, F64 if rounds_twice else kernels.carrier(read_as, dst_type), default, **options)
         self.src = given if read_as == given.dtype and not given.repeats else given.stored_as(read_as)
         self._end(
             epilogue, x=given, src_layout=self.src_layout.name, dst_layout=self.dst_layout.name,

@@ -161,3 +161,8 @@ def test_bad_arguments_leave_out_untouched(src, dst, options, message):
         with pytest.raises(ValueError, match=message):
             function(np.zeros((2, 2, 3, 3, 8), np.float32), src, dst, out=out, **options)
     assert (out == 7).all()
+
+
+def test_int32_is_rounded_to_bfloat16_once(isa):
+    x = np.int32([2**26 + 2**18 + 1, 2**26 + 3 * 2**18 - 1])
+    assert_same(reorder(x, "w", "w", dtype=BF16), np.full(2, 2**26 + 2**19, BF16))
