@@ -128,14 +128,22 @@ cdef Task task_at(const Geometry* g, int64_t index, bint backward) noexcept nogi
     return task
 
 
-cdef double* add_weights(const Geometry* g, const Taps* taps, bint rows, double* weights) noexcept nogil:
+cdef inline double* weight_at(
+    const Geometry* g, const Sweep* sweep, const Box& windows, char* scratch, int64_t d, int64_t h, int64_t w
+) noexcept nogil:
+    """A task has a weight for each window, or for each row of them if the kernel divides along the row."""
+    cdef int64_t row = (d - windows.low[0]) * g.axes[1].windows + h - windows.low[1]
+    return <double*>(scratch + sweep.weights) + (row if sweep.rows else row * g.axes[2].windows + w - windows.low[2])
+
+
+cdef void list_weights(const Geometry* g, const Sweep* sweep, const Box& windows, char* scratch) noexcept nogil:
     cdef int64_t d, h, w
-    for d in range(taps[0].first, taps[0].first + taps[0].count):
-        for h in range(taps[1].first, taps[1].first + taps[1].count):
-            for w in range(taps[2].first, taps[2].first + taps[2].count):
-                weights[0] = 1 / (divisor_of(g, 0, d) * divisor_of(g, 1, h) * (1 if rows else divisor_of(g, 2, w)))
-                weights += 1
-    return weights
+    cdef double divisor
+    for d in range(windows.low[0], windows.high[0]):
+        for h in range(windows.low[1], windows.high[1]):
+            for w in range(windows.low[2], windows.low[2] + 1 if sweep.rows else windows.high[2]):
+                divisor = divisor_of(g, 0, d) * divisor_of(g, 1, h) * (1 if sweep.rows else divisor_of(g, 2, w))
+                weight_at(g, sweep, windows, scratch, d, h, w)[0] = 1 / divisor
 
 
 cdef inline void extend(
@@ -165,11 +173,12 @@ cdef inline void extend(
 cdef PoolLine* list_lines(const Geometry* g, const Sweep* sweep, const Task& task, char* scratch) noexcept nogil:
     """Returns their end."""
     cdef PoolLine* line = <PoolLine*>(scratch + sweep.lines)
-    cdef double* weights = <double*>(scratch + sweep.weights)
     cdef Box results = task.own if sweep.kind >= ROUTES else task.windows
     cdef PoolLine plane, row
     cdef Taps taps[3]
     cdef int64_t d, h, w
+    if sweep.kind == SHARES:
+        list_weights(g, sweep, task.windows, scratch)
     if sweep.rows:
         results.high[2] = min(results.high[2], results.low[2] + 1)
     for d in range(results.low[0], results.high[0]):
@@ -187,7 +196,9 @@ cdef PoolLine* list_lines(const Geometry* g, const Sweep* sweep, const Task& tas
                 if sweep.kind == PLACES:
                     line.dst = line.places
                 elif sweep.kind == SHARES:
-                    line.weights, weights = weights, add_weights(g, taps, sweep.rows, weights)
+                    line.weights = weight_at(
+                        g, sweep, task.windows, scratch, taps[0].first, taps[1].first, taps[2].first
+                    )
                 line += 1
     return line
 

@@ -225,8 +225,12 @@ class Planner:
             chosen, variants = by_pixels, [(Row(), n) for _, n in variants]
         taps = [_taps(axis, kind) for axis in self.axes[: 3 - unrolls]] + [1] * unrolls
         specs = {variant: self.spec(kind, dtype, *variant, block, taps, src, dst) for variant, block in chosen.items()}
+        if kind == Kind.SHARES:
+            weight_strides = (*_grid(F64, self.windows()[: 3 - unrolls] + [1] * unrolls, 1).strides[:3], 0)
+            specs = {variant: spec._replace(place_strides=weight_strides) for variant, spec in specs.items()}
         lines = math.prod((self.spans() if kind.backward else self.windows())[: 3 - unrolls])
-        tables = self.reserve(lines * LINE_BYTES), self.reserve(lines * math.prod(taps) * 8 * (kind == Kind.SHARES))
+        weights = math.prod(self.windows()[: 3 - unrolls]) * (kind == Kind.SHARES)
+        tables = self.reserve(lines * LINE_BYTES), self.reserve(weights * F64.itemsize)
         cycles *= self.slices * ceil_div(self.pitch, self.group) * dst_size[0] * dst_size[1] * tiles
         if kind == Kind.PLACES:
             cycles *= math.prod(self.windows()[:2]) / math.prod(self.tiles[:2])

@@ -49,7 +49,7 @@ struct PoolSpec {
     int pixels, vectors;
     // From one tap of a line to the next in depth, height and width (0 if it has but one), and to the next slice.
     std::vector<int64_t> strides;
-    std::vector<int64_t> place_strides;  // the same for the cells' numbers, or with ROUTES for the array of places
+    std::vector<int64_t> place_strides;  // the same for the cells' numbers, or backward for the places or the weights
     int64_t dst_slice_stride;
     int64_t ahead;  // if not 0, reads fetch this many bytes ahead
     // If not 0, each line reads this many rows that the last did not, adjacent in memory. Its `height` taps fetch them.
@@ -77,7 +77,7 @@ struct PoolLine {
     int64_t place;             // the number of the row's cell 0
     int64_t taps[3];           // backward, the first may be 0
     double divisor, cells;     // of the taps: with padding if that counts, and without
-    const double* weights;     // for SHARES, 1 / divisor of each tap
+    const double* weights;     // for SHARES, 1 / divisor of the first tap
 };
 
 // A call runs every line for each slice, and may change these.

@@ -211,3 +211,10 @@ def test_offsets_beyond_32_bits():
     x[0, -1, -1, -1, -1] = 7
     y = dnnlx.pool(x, 1, stride=(512, 511, 255), layout="ndhwc")
     assert y.ravel().tolist() == [0] * 255 + [7]
+
+
+@pytest.mark.parametrize("shape", [(1, 243, 1224, 16), (1, 161, 99, 58, 1)])
+def test_scratch_of_a_gradient_does_not_grow_with_the_overlap(isa, shape):
+    x, size = dnnlx.TensorDesc(shape, np.float32), [min(n, 200) for n in shape[1:-1]]
+    desc = dnnlx.PoolDesc(x, size, mode="avg", stride=2, layout=f"n{'dhw'[-len(size) :]}c")
+    assert dnnlx.PoolBackward(desc).scratch_bytes < x.nbytes

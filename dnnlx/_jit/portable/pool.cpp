@@ -80,7 +80,7 @@ class Block {
             const Lane* x = view<Lane>(room, LANE_TYPE<Lane>, args.src + at * size_of(s.type), s.type, count);
             Lane* best = values + e;
             if (s.kind == AVERAGES || s.kind == SHARES) {
-                const double weight = s.kind == SHARES ? line.weights[tap] : 1;
+                const double weight = s.kind == SHARES ? line.weights[place] : 1;
                 each(count, [=, sum = sums + e](int j) { sum[j] += x[j] * weight; });
             } else if (!tap || s.kind == ROUTES) {
                 std::copy_n(x, count, best);

@@ -345,14 +345,14 @@ class PoolGenerator : public Reducer {
         const Scope scope(*this);
         const Gpr weights = fetch(field(offsetof(PoolLine, weights)));
         const Reg weight = reg();
-        for_taps([&](const Gpr& src, bool first) {
+        const auto take_tap = [&](const Gpr& src, bool first) {
             vec.broadcast_double(weight, weights);
-            add(weights, sizeof(double));
             for (const auto& [c, chunk] : chunks) {
                 load_chunk(x, src, c, s.pitch, s.type);
                 first ? vec.mul(chunk, x, weight) : vec.fma(chunk, x, weight, chunk);
             }
-        });
+        };
+        for_taps(take_tap, weights, sizeof(double));
         for (const auto& [c, chunk] : chunks)
             vec.mul(chunk, chunk, by_pixel(c, [&](size_t j) { return 1 / divisor_of(j); }));
     }
