@@ -367,6 +367,6 @@ class Planner:
             [] if slides else stages,
             None if slides else streaming,
             copies,
-            self.scratch_bytes,
+            0 if slides else self.scratch_bytes,
             nanoseconds,
         )

@@ -4,7 +4,7 @@ import numpy as np
 
 from .._core import sliding
 from .._core.panels import ceil_div
-from .._core.sliding import Array, slabs, slide
+from .._core.sliding import Array, at, boxes, slabs, slide, store, within
 from .descriptor import LrnDesc
 
 
@@ -32,11 +32,12 @@ def normalize(desc: LrnDesc, inputs: list[Array], result: Array) -> None:
     if not desc.within_channel:
         assert layout.channel_axis is not None
         axes = (layout.channel_axis, -1) if layout.block else (layout.channel_axis,)
+    reach = desc.size // 2 * len(inputs)
+    reaches = [reach] * len(axes)
+    if not desc.within_channel and layout.block:
+        reaches = [ceil_div(reach, layout.block), layout.block]
     for *given, out in slabs(axes, *inputs, result):
-        reach = ceil_div(desc.size, 1 if desc.within_channel else layout.block or 1)
-        for low, high in sliding.bands(out.shape[1], out[:, 0].size, reach):
-            first = max(low - reach, 0)
-            y = _normalized(desc, *(each[:, first : high + reach].astype(float) for each in given))
-            if out.dtype.kind in "iu":
-                y = np.clip(np.rint(np.nan_to_num(y)), np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
-            out[:, low:high] = y[:, low - first : high - first]
+        for box in boxes(out.shape[1:], [2 * n for n in reaches]):
+            read = [slice(max(own.start - n, 0), own.stop + n) for own, n in zip(box, reaches, strict=True)]
+            y = _normalized(desc, *(each[at(read)].astype(float) for each in given))
+            store(out[at(box)], y[within(box, read)])

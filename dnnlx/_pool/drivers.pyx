@@ -276,9 +276,15 @@ cdef class PoolPrimitive(Primitive):
         for number in range(self.count):
             job.sources[number] = data_of(arrays[inputs - self.count + number])
         if self.sliding_desc is not None:
-            sums = self.dst.stored_as(self.sliding_desc.epilogue.sums).empty()
+            epilogue = self.sliding_desc.epilogue
+            plain = not epilogue.steps and not epilogue.slots
+            keeps_out = epilogue.needs_out or any([np.may_share_memory(dst, array) for array in arrays[inputs:]])
+            in_place = plain or (self.dst.dtype == epilogue.sums and not keeps_out)
+            sums = dst if in_place else self.dst.stored_as(epilogue.sums).empty()
             zero_point = None if quant is None else quant.src_zero_point
             sliding.pool(self.sliding_desc, arrays[:inputs], 0 if zero_point is None else np.ravel(zero_point), sums)
+            if plain:
+                return 0
             job.sources[0] = data_of(sums)
         elif self.fill_dtype is not None:
             channels = self.geometry.slices_per_image * self.geometry.pitch

@@ -1,12 +1,14 @@
 """Pooling in float64 by sliding windows, for those that overlap heavily."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .._core import sliding
-from .._core.sliding import Array, slabs, slide
+from .._core.panels import ceil_div
+from .._core.sliding import Array, Box, at, boxes, slabs, slide, store, within
 from .descriptor import Axis, PoolDesc
 
 
@@ -19,7 +21,9 @@ def _windows(combine: np.ufunc, values: Array, axes: tuple[Axis, ...], nothing: 
     for number, axis in enumerate(axes, 1):
         starts = _starts(axis)
         ends = np.minimum(starts[starts < 0] + axis.window, axis.cells) - 1
-        prefixes = combine.accumulate(values, number).take(ends, number)
+        prefixes = combine.accumulate(values.take(np.arange(ends.max(initial=0) + 1), number), number).take(
+            ends, number
+        )
         others = slide(combine, values, number, 0, axis.window - 1, nothing).take(starts[starts >= 0], number)
         values = np.concatenate([prefixes, others], number)
     return values
@@ -48,7 +52,10 @@ def _shares(dy: Array, axes: tuple[Axis, ...]) -> Array:
 def _routes(x: Array, dy: Array, axes: tuple[Axis, ...]) -> Array:
     """Complex numbers are ordered by their real parts first, so the imaginary parts carry the places and break ties."""
     keys = np.empty(x.shape, complex)
-    keys.real, keys.imag = np.where(np.isnan(x), np.inf, x), np.isnan(x) * x.size - np.arange(x.size).reshape(x.shape)
+    keys.real, keys.imag = x, np.arange(0, -x.size, -1).reshape(x.shape)
+    nan = np.isnan(keys.real)
+    keys.real[nan] = np.inf
+    keys.imag[nan] += x.size
     places = -_windows(np.maximum, keys, axes, complex(-np.inf, -np.inf)).imag.astype(np.int64) % x.size
     return np.bincount(places.ravel(), dy.ravel(), x.size).reshape(x.shape)
 
@@ -57,14 +64,28 @@ def nanoseconds(desc: PoolDesc) -> float:
     return sliding.nanoseconds(desc.x.size, len(desc.axes) * (2 if desc.dy else 1))
 
 
-def _bands(desc: PoolDesc, inner: int) -> Iterator[tuple[slice, slice, tuple[Axis, ...]]]:
-    """Cuts the first axis into smaller problems: their cells, their windows and their axes."""
-    axis, *others = desc.axes
-    for low, high in sliding.bands(axis.outputs, inner * axis.stride, axis.window // axis.stride + 1):
-        start, reach = low * axis.stride - axis.before, (high - 1) * axis.stride - axis.before + axis.window
-        first, end = max(start, 0), min(reach, axis.cells)
-        part = axis._replace(cells=end - first, outputs=high - low, before=first - start)
-        yield slice(first, end), slice(low, high), (part, *others)
+def _part(axis: Axis, own: slice, backward: bool) -> tuple[slice, slice, Axis]:
+    """The smaller problem that gives some of the results: its cells, its windows and its axis."""
+    low, high = own.start, own.stop
+    if backward:
+        high = min((own.stop - 1 + axis.before) // axis.stride + 1, axis.outputs)
+        low = min(max((own.start + axis.before - axis.window) // axis.stride + 1, 0), high)
+    start, reach = low * axis.stride - axis.before, (high - 1) * axis.stride - axis.before + axis.window
+    first, end = max(start, 0), min(reach, axis.cells)
+    if backward:  # some cells may lie in no window
+        first, end = min(first, own.start), max(end, own.stop)
+    return (
+        slice(first, end),
+        slice(low, high),
+        axis._replace(cells=end - first, outputs=high - low, before=first - start),
+    )
+
+
+def _boxes(axes: tuple[Axis, ...], backward: bool) -> Iterator[Box]:
+    if backward:
+        return boxes([axis.cells for axis in axes], [axis.window for axis in axes])
+    spread = math.prod(axis.cells / axis.outputs for axis in axes)
+    return boxes([axis.outputs for axis in axes], [ceil_div(axis.window, axis.stride) for axis in axes], spread)
 
 
 @np.errstate(all="ignore")
@@ -73,15 +94,17 @@ def pool(desc: PoolDesc, inputs: list[Array], zero_point: Any, result: Array) ->
     channels = desc.layout.split(result.shape)[1]
     fills = np.broadcast_to(zero_point, channels).reshape(desc.layout.shape(1, channels, (1,) * len(desc.axes)))
     for x, *dy, fill, out in slabs(desc.layout.spatial_axes, *inputs, np.broadcast_to(fills, result.shape), result):
-        out[...] = 0
-        for cells, windows, axes in _bands(desc, x[:, 0].size):
-            values = x[:, cells].astype(float)
+        for box in _boxes(desc.axes, bool(dy)):
+            parts = (_part(axis, own, bool(dy)) for axis, own in zip(desc.axes, box, strict=True))
+            cells, windows, axes = zip(*parts, strict=True)
             divisors = _divisors(axes, desc.count_include_pad) if desc.average else 1
             if dy:
-                amounts = dy[0][:, windows].astype(float) / divisors
-                out[:, cells] += _shares(amounts, axes) if desc.average else _routes(values, amounts, axes)
+                amounts = dy[0][at(windows)].astype(float) / divisors
+                dx = _shares(amounts, axes) if desc.average else _routes(x[at(cells)], amounts, axes)
+                values = dx[within(box, cells)]
             elif desc.average:
-                padding = (divisors - _divisors(axes, False)) * fill[:, windows]
-                out[:, windows] = (_windows(np.add, values, axes) + padding) / divisors
+                padding = (divisors - _divisors(axes, False)) * fill[at(windows)]
+                values = (_windows(np.add, x[at(cells)].astype(float), axes) + padding) / divisors
             else:
-                out[:, windows] = _windows(np.maximum, values, axes, -np.inf)
+                values = _windows(np.maximum, x[at(cells)].astype(float), axes, -np.inf)
+            store(out[at(box)], values)

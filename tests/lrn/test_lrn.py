@@ -97,7 +97,8 @@ def test_stacks_of_rows(isa, dtype):
 def test_sliding_on_random_problems(monkeypatch, dtype):
     monkeypatch.setattr(sliding, "nanoseconds", lambda *_: -1)
     monkeypatch.setattr(sliding, "SLAB", 500)
-    monkeypatch.setattr(sliding, "BAND", 1)
+    monkeypatch.setattr(sliding, "BOX", 200)
+    monkeypatch.setattr(sliding, "WINDOWS_PER_BOX", (1, 1, 1))
     dnnlx.cache_clear()
     rng = np.random.default_rng(5)
     for _ in range(15):

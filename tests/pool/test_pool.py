@@ -1,5 +1,8 @@
 """Pooling against the reference, at every instruction set, in every layout and type."""
 
+import tracemalloc
+from functools import partial
+
 import numpy as np
 import pytest
 from helpers import assert_same, channels_last, full_range, guarded, guarded_like, small_integers
@@ -12,6 +15,14 @@ from dnnlx._core import cpu, sliding
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint16, np.int32]
 MODES = ["max", "avg"]
+
+
+@pytest.fixture
+def always_sliding(monkeypatch):
+    monkeypatch.setattr(sliding, "nanoseconds", lambda *_: -1)
+    dnnlx.cache_clear()
+    yield
+    dnnlx.cache_clear()
 
 
 def random_problem(rng, dtype):
@@ -98,11 +109,10 @@ def test_problems_of_many_tiles(isa, monkeypatch, name, arrange, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16, np.int8, np.int32])
-def test_sliding_on_random_problems(monkeypatch, dtype, mode):
-    monkeypatch.setattr(sliding, "nanoseconds", lambda *_: -1)
+def test_sliding_on_random_problems(always_sliding, monkeypatch, dtype, mode):
     monkeypatch.setattr(sliding, "SLAB", 500)
-    monkeypatch.setattr(sliding, "BAND", 1)
-    dnnlx.cache_clear()
+    monkeypatch.setattr(sliding, "BOX", 60)
+    monkeypatch.setattr(sliding, "WINDOWS_PER_BOX", (2, 2, 2))
     rng = np.random.default_rng(list(f"{dtype}{mode}".encode()))
     for _ in range(12):
         x, options = random_problem(rng, dtype)
@@ -113,7 +123,29 @@ def test_sliding_on_random_problems(monkeypatch, dtype, mode):
         with dnnlx.verify():
             y = dnnlx.pool(x, mode=mode, quant=quant, **options)
             dnnlx.pool_backward(x, y, mode=mode, post_ops=[post.mul(rng.random(channels))], **options)
-    dnnlx.cache_clear()
+
+
+@pytest.mark.parametrize(("dtype", "steps"), [(np.float16, []), (np.uint8, []), (np.float32, [post.relu()])])
+@pytest.mark.parametrize("shape", [(2, 200_000), (600, 600)])
+def test_sliding_holds_no_whole_tensor(always_sliding, monkeypatch, shape, dtype, steps):
+    monkeypatch.setattr(sliding, "BOX", 1 << 12)
+    x, out = np.ones(shape, dtype), np.empty(shape, dtype)
+    options = {"size": 3, "stride": 1, "padding": 1, "layout": "hw", "post_ops": steps, "out": out}
+    for call in (partial(dnnlx.pool, x, mode="avg", **options), partial(dnnlx.pool_backward, x, x, **options)):
+        call()
+        tracemalloc.start()
+        try:
+            call()
+            assert tracemalloc.get_traced_memory()[1] < 3 * x.size
+        finally:
+            tracemalloc.stop()
+
+
+def test_sliding_keeps_what_the_epilogue_reads_from_out(always_sliding):
+    x = np.float32([1, 3, 2, 0])
+    for step in (lambda _: post.sum(), post.add):
+        out = np.float32([10, 20, 30])
+        assert dnnlx.pool(x, 2, stride=1, layout="w", post_ops=[step(out)], out=out).tolist() == [13, 23, 32]
 
 
 def test_windows_of_100_000_cells_slide():
