@@ -17,6 +17,7 @@ LONGEST_SHORT_AXIS = 4096
 MOST_KEPT_BYTES = 8 << 20  # of one axis's tables
 LAST_CACHE_BYTES = 32 << 20  # at most: a larger one is shared among many cores, and slow
 SHORTEST_UNALIGNED_STREAM = 32 * LINE  # its ends go through the cache, and wait for their lines
+LONGEST_GROUPED_ROW = 2**31 // 6  # bytes: a kernel reaches the rows of a group by 32-bit displacements
 
 
 class Pass(NamedTuple):
@@ -40,6 +41,9 @@ class Geometry:
         self.taps = tuple(band.mean_taps for band in problem.bands)
         src_bytes = problem.planes * self.nbytes(self.source, problem.src_type)
         dst_bytes = problem.planes * self.nbytes(self.whole, problem.dst_type)
+        self.longest_row = max(
+            self.nbytes(self.source[W:], problem.src_type), self.nbytes(self.whole[W:], problem.dst_type)
+        )
         cache_bytes = min(machine.l3_bytes, LAST_CACHE_BYTES)
         self.far = src_bytes + dst_bytes > cache_bytes
         self.streams = dst_bytes > cache_bytes / 2 and src_bytes + dst_bytes > 1.5 * cache_bytes
@@ -111,6 +115,8 @@ class Geometry:
 
     def rows_at_once(self, step: Pass) -> int:
         """Rows that have no table of their own share the reading of the width's; copies share their source."""
+        if self.longest_row > LONGEST_GROUPED_ROW:
+            return 1
         if step.window:
             registers = step.parts.bit_length() + step.window // self.lanes
             return min((self.machine.registers - 4) // registers, 6 if self.machine.has("avx512") else 4)

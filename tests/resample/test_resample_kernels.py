@@ -206,3 +206,9 @@ def test_any_thread_count_gives_the_same_bits(isa):
     finally:
         dnnlx.set_num_threads(threads)
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("direction", [dnnlx.Resample, dnnlx.ResampleBackward])
+def test_huge_rows_get_generated_code(isa, direction):
+    primitive = direction(dnnlx.ResampleDesc(dnnlx.TensorDesc((1, 8, 300_000_000), np.float32), (100_000_000,)))
+    assert all(kernel.code_bytes or isa == "portable" for kernel in primitive.kernels)

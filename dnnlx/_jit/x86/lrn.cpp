@@ -89,9 +89,10 @@ class LrnGenerator : public Generator {
             const int64_t bytes = stacked ? s.ahead[i] : (s.ahead[i] * vectors + s.vectors - 1) / s.vectors;
             if (!bytes) continue;
             mov(spare, ptr[cursors + 8 * i]);
-            for (int row = 0; row < (s.row_bytes.empty() ? 1 : s.vectors); ++row)
-                for (int64_t line = 0; line < bytes; line += 64)
-                    prefetcht0(ptr[spare + (row ? row * s.row_bytes[i] : 0) + line]);
+            const int64_t apart = s.row_bytes.empty() ? 0 : s.row_bytes[i];
+            for (int row = 0; row < (apart ? s.vectors : 1); ++row)
+                for (int64_t line = 0; line < bytes && row * apart + line <= INT32_MAX; line += 64)
+                    prefetcht0(ptr[spare + row * apart + line]);
             advance(spare, bytes);
             mov(ptr[cursors + 8 * i], spare);
         }
