@@ -1,7 +1,7 @@
 """What follows each window's sum, as programs. With u = k + scale * (sum of squares):
 
 forward     y = x * u ** -beta
-backward    g = dy * u ** -beta and t = g * x / u; then dx = g - 2 * scale * beta * x * (sum of t, window mirrored)
+backward    g = dy * u ** -beta and t = -2 * scale * beta * g * x / u; then dx = g + x * (sum of t, window mirrored)
 """
 
 import math
@@ -32,6 +32,7 @@ from .descriptor import LrnDesc
 
 SLOW_ROOTS = ("avx512", "avx512_vnni", "avx512_fp16", "amx")  # Intel's, whose 512-bit square roots are not pipelined
 TABLE_POWER = -1  # the input that the kernel works out from its argument
+LARGEST_TABLED_BETA = 0.9999  # the tables hold 2 ** (128 * beta)
 LARGEST_FITTED_BETA = 8  # it multiplies the error of the fitted logarithm
 
 
@@ -82,7 +83,7 @@ def _factor(sums: Value, desc: LrnDesc, machine: Machine) -> tuple[Value, Value]
     single_and_normal = real == F32 and desc.scale >= 0 and desc.k >= float(np.finfo(F32).smallest_normal)
     if beta == 0:
         return u, to_float(1)
-    if single_and_normal and machine.has("avx512") and abs(beta) < 1 and beta not in (0.5, 0.75):
+    if single_and_normal and machine.has("avx512") and abs(beta) <= LARGEST_TABLED_BETA and beta not in (0.5, 0.75):
         return u, Value("input", (u,), TABLE_POWER)
     if single_and_normal and beta == 0.75 and machine.isa in SLOW_ROOTS:
         return u, _by_two_estimates(u)
@@ -102,11 +103,18 @@ def normalized(desc: LrnDesc, machine: Machine) -> list[Value]:
 def gradient_terms(desc: LrnDesc, machine: Machine) -> list[Value]:
     """g and t, from the sum, x and dy."""
     u, factor = _factor(read(0), desc, machine)
-    ratio = read(1) / u
+    ratio = read(1) / u * (-2 * desc.scale * desc.beta)  # scaled here, t is about g / x whatever alpha and k are
     g = factor * read(2)
     return [g, ratio * g]
 
 
-def gradient(desc: LrnDesc) -> list[Value]:
+def vanishes_on_zeros(desc: LrnDesc) -> bool:
+    """Whether t is zero wherever x and dy are, which takes a finite power whatever the sum."""
+    info = np.finfo(desc.epilogue.sums)
+    positive = min(desc.scale, desc.beta) >= 0 and desc.k >= float(info.tiny)
+    return positive and -desc.beta * math.log2(desc.k) < info.maxexp - 1
+
+
+def gradient() -> list[Value]:
     """dx, from the sum, x and g."""
-    return [fma(read(0) * (-2 * desc.scale * desc.beta), read(1), read(2))]
+    return [fma(read(0), read(1), read(2))]

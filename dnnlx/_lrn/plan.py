@@ -245,8 +245,8 @@ class Planner:
         x, dy, dst = (real if self.block else tensor.dtype for tensor in (self.x, self.dy, self.dst))
         if not self.backward:
             return [self.stage(x, formulas.normalized(desc, self.machine), (x, dst))]
-        first, second = formulas.gradient_terms(desc, self.machine), formulas.gradient(desc)
-        if not self.stack or self.others or min(desc.scale, desc.beta) < 0 or desc.k < np.finfo(real).tiny:
+        first, second = formulas.gradient_terms(desc, self.machine), formulas.gradient()
+        if not self.stack or self.others or not formulas.vanishes_on_zeros(desc):
             return [self.stage(x, first, (x, dy, real, real)), self.stage(real, second, (x, real, dst), mirrored=True)]
         # One pass does it all, where zeros in the rows beyond the tensor give a t of zero.
         rows, n = self.rows, self.stack

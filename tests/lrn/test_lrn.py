@@ -173,3 +173,22 @@ def test_an_even_window_leans_forward_and_its_gradient_back(any_isa, within):
     np.testing.assert_allclose(dnnlx.lrn(x, 2, **options).ravel(), [1 / 6, 2 / 14, 3 / 26, 4 / 17], rtol=1e-6)
     dx = dnnlx.lrn_backward(x, np.float32(x == 2), 2, **options)
     np.testing.assert_allclose(dx.ravel(), [0, 1 / 14 - 8 / 14**2, -12 / 14**2, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "beta", "k"), [(1e30, 0.75, 1e30), (1e-30, 0.6, 1e-30), (1e-20, 1, 1e-20), (1e34, 1e-10 - 1, 1)]
+)
+def test_extreme_constants_keep_the_accuracy(isa, alpha, beta, k):
+    rng = np.random.default_rng(6)
+    check_both_directions(rng, rng.uniform(1, 2, (1, 9, 130)).astype(np.float32), alpha=alpha, beta=beta, k=k)
+
+
+def test_a_tiny_k_spoils_no_gradient_beside_zeros_at_the_edge(isa):
+    x = np.ones((1, 9, 130), np.float32)
+    x[:, [0, -1]] = 0
+    check_both_directions(np.random.default_rng(7), x, alpha=1, beta=2, k=1e-20)
+
+
+def test_huge_planes_get_generated_code(isa):
+    primitive = dnnlx.Lrn(dnnlx.LrnDesc(dnnlx.TensorDesc((1, 3, 30000, 30000), np.float32)))
+    assert all(kernel.code_bytes or isa == "portable" for kernel in primitive.kernels)
