@@ -33,6 +33,15 @@ class MismatchError(AssertionError):
     """A result differs from the reference's by more than dnnlx promises."""
 
 
+DIPS = {
+    "silu": -1.27846454276,
+    "gelu": -0.75179152469,
+    "gelu_tanh": -0.75246142207,
+    "mish": -1.19243121452,
+    "hardswish": -1.5,
+}
+
+
 class Bounds(NamedTuple):
     """Where `low` is NaN, only NaN is right."""
 
@@ -50,8 +59,9 @@ class Bounds(NamedTuple):
         return Bounds(low.astype(real).astype(F64), high.astype(real).astype(F64), self.may_be_nan)
 
     def after(self, step: Step, relative: float) -> "Bounds":
-        """A step's extremes lie at the ends, at zero or where x meets the operand; other turns are very flat."""
-        inside = (np.where((self.low <= x) & (x <= self.high), x, self.low) for x in (0.0, -0.0, step.a))
+        """A step's extremes lie at the ends, at zero, where x meets the operand, or where an activation dips."""
+        turns = (0.0, -0.0, step.a, DIPS.get(step.name, 0.0))
+        inside = (np.where((self.low <= x) & (x <= self.high), x, self.low) for x in turns)
         results = [step(x) for x in (self.low, self.high, *inside)]
         if step.name != "pow" and not step.wraps:  # the operand's own rounding
             nearby = (step._replace(a=step.a * factor) for factor in (1 - relative, 1 + relative))

@@ -81,3 +81,11 @@ def test_a_primitive_keeps_its_own_message():
 def test_the_reference_loads_on_first_use():
     source = "import dnnlx, sys; print('dnnlx.reference' in sys.modules, dnnlx.verify is dnnlx.reference.verify)"
     assert run_python(source) == "False True"
+
+
+@pytest.mark.parametrize("op", [post.silu(), post.gelu(), post.gelu("tanh"), post.mish(), post.hardswish()], ids=repr)
+def test_a_sum_at_the_bottom_of_an_activation_is_accepted(op):
+    a = np.append(np.linspace(-1.6, -0.7, 901), 1e4).astype(np.float32)[:, None]  # the last widens the tolerance
+    with dnnlx.verify():
+        y = dnnlx.matmul(a, np.ones((1, 1), np.float32), post_ops=[op])
+    assert 0 < y.argmin() < 900
