@@ -221,7 +221,8 @@ def test_a_machine_with_many_cores_gets_work_for_them(isa, monkeypatch, size, w_
 @pytest.mark.parametrize("w_type", ["f4", "f2", "i2"])
 def test_winograd_takes_any_mix_of_types(isa, rng, src_type, w_type):
     x, w = rng.integers(0, 99, (2, 9, 9, 32)).astype(src_type), rng.integers(-9, 9, (32, 32, 3, 3)).astype(w_type)
-    options = {"padding": 1, "layout": "nhwc", "algorithm": "winograd"}
+    x[-1, -1, -1] = 0  # the guard then reads all of the last pixel
+    x, options = guarded(x), {"padding": 1, "layout": "nhwc", "algorithm": "winograd"}
     with dnnlx.verify():
         y = dnnlx.conv(x, w, **options)
         dnnlx.conv_transpose(x, w, **options)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..._core.dtypes import DType
+from ..._core.dtypes import DType, is_integer
 from ..._core.kernels import CorrelateTap
 from ..._core.panels import ceil_div
 from .. import staging
@@ -82,8 +82,8 @@ def dy_problem(p: Problem) -> Problem:
 
 
 def channels_last(r: Request, p: Problem, dtype: DType) -> Reader:
-    """For kernels that convert as they load."""
-    return Reader(r, p, None if p.src.channels_last else dtype)
+    """For kernels that convert floats as they load. Winograd's guard reads no integers, so those are staged."""
+    return Reader(r, p, None if p.src.channels_last and not is_integer(p.src.dtype) else dtype)
 
 
 def windows(readers: Sequence[Reader], plan: Plan) -> list[Window]:
