@@ -85,7 +85,9 @@ def _masks_last_group(r: Request, dot: Dot) -> bool:
 def _windows(r: Request, dot: Dot, base: Window, box: Box, groups: int) -> Iterator[Window]:
     """Padding is either skipped or staged; so is a source that kernels cannot read as it lies."""
     p, masks = r.problem, _masks_last_group(r, dot)
-    whole_blocks = p.src.blocked and p.groups == 1 and p.ic % p.src.block == 0 and _on_plain_vectors(r, dot)
+    whole_blocks = (
+        p.src.blocked and p.groups == 1 and p.taps > 0 and p.ic % p.src.block == 0 and _on_plain_vectors(r, dot)
+    )
     as_it_lies = p.src.dtype == dot.a_dtype and (
         whole_blocks or (p.src.channels_last and (masks or p.ic % dot.group == 0))
     )

@@ -111,7 +111,7 @@ def _joins_patches(g: Geometry, dx: Image) -> bool:
     """Whether each pixel of dy fills its own stretch of a row of dx, whose channels alone would fill no vectors."""
     patches = g.kernel[-1] == g.stride[-1] == g.x_size[-1] / g.y_size[-1] and g.dilation[-1] == 1
     dense = dx.channels_last and dx.strides[2] == dx.channels
-    return patches and g.padding[-1][0] == 0 and g.groups == 1 and dense and dx.channels < FEW_CHANNELS
+    return patches and g.padding[-1][0] == 0 and g.groups == 1 and g.oc > 0 and dense and dx.channels < FEW_CHANNELS
 
 
 def backward(g: Geometry, dy: Image, dx: Image, may_join: bool) -> Problem:

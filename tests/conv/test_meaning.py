@@ -228,3 +228,10 @@ def test_offsets_beyond_32_bits():
             print(y.shape, y.flat[-1], np.count_nonzero(y))
     """
     assert run_python(source).splitlines() == ["(1, 1, 513, 512, 256) 7 1"] * 2
+
+
+def test_no_input_channels_give_zeros(isa):
+    y = dnnlx.conv(np.ones((1, 0, 4, 4, 16), "f4"), np.ones((32, 0, 3, 3), "f4"), layout="nChw16c")
+    assert_same(y, np.zeros((1, 2, 2, 2, 16), "f4"))
+    y = dnnlx.conv_transpose(np.ones((1, 2, 2, 0), "f4"), np.ones((0, 3, 2, 2), "f4"), stride=2, layout="nhwc")
+    assert_same(y, np.zeros((1, 4, 4, 3), "f4"))
