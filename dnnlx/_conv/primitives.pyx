@@ -14,10 +14,10 @@ from .._core.cache cimport cached, remember
 from .._core.denormals cimport would_flush
 from .._core.keys cimport key_array, key_option
 from .._core.primitive cimport Binding, Primitive
-from .._core.values cimport Quant, as_post_ops, key_values
+from .._core.values cimport Quant, as_post_ops, check_byte_zero_points, key_values
 from .sweep cimport Call, Sweep
 
-from .._core import checks, cpu, kernels
+from .._core import cpu, kernels
 from .._core.arrays import gpu_package
 from .._core.dtypes import S8, S32, readable
 from .._core.epilogue import DRIVER_OPERANDS, Reach
@@ -38,8 +38,6 @@ cdef enum:
     UNALIGNED = 32  # the result, where that matters
     DENORMALS = 64  # the bfloat16 products would lose some
     VARIANTS = 128
-
-cdef int LARGEST_ZERO_POINT = checks.LARGEST_ZERO_POINT
 
 
 cdef class Product(Primitive):
@@ -167,11 +165,9 @@ cdef object per_channel(object zero_point, cnp.npy_intp channels, str name):
         return None
     array = cnp.PyArray_EMPTY(1, &channels, cnp.NPY_INT32, 0) if type(zero_point) is float else zero_point
     values = <int32_t*>data_of(array)
-    for i in range(channels):
-        if array is not zero_point:
-            values[i] = <int32_t><double>zero_point
-        if not -LARGEST_ZERO_POINT <= values[i] <= LARGEST_ZERO_POINT:
-            raise ValueError(f"{name} must be from -{LARGEST_ZERO_POINT} to {LARGEST_ZERO_POINT}, got {values[i]}")
+    for i in range(0 if array is zero_point else channels):
+        values[i] = <int32_t><double>zero_point
+    check_byte_zero_points(values, channels, name)
     return array
 
 

@@ -14,9 +14,12 @@ cdef enum:
 
 @cython.final
 cdef class Tiler:
-    """Tiles of `size` outputs. A dilated axis is cut into blocks, each of `dilation` interleaved tiles."""
+    """Tiles of `size` outputs. A dilated axis is cut into blocks, each of `dilation` interleaved tiles.
 
-    def __init__(self, problem, window, phase, sizes, Kernel forward):
+    `integer` sums take their channels in pairs and need no guard; all others need a window of floats.
+    """
+
+    def __init__(self, problem, window, phase, sizes, Kernel forward, bint integer=False):
         image, item = window.image, window.image.dtype.itemsize
         self.forward, self.size, self.taps, self.channels = forward, sizes, phase.kernel, problem.ic
         self.stride, self.dilation, self.before = problem.stride, problem.dilation, phase.before
@@ -30,8 +33,8 @@ cdef class Tiler:
             for k in range(self.inputs[0]) for j in range(self.inputs[1]) for i in range(self.inputs[2])
         ]
         self.origin_bytes = sum([window.tap_offsets(phase, axis)[0] for axis in range(3)]) * item
-        self.channels //= 1 if image.dtype in (F32, BF16, F16) else 2  # integers go in pairs
-        self.kind = (F32, BF16, F16).index(image.dtype) if image.dtype in (F32, BF16, F16) else UNGUARDED
+        self.channels //= 2 if integer else 1
+        self.kind = UNGUARDED if integer else (F32, BF16, F16).index(image.dtype)
 
     cdef void first(self, const Box* box, Cursor* tile) noexcept nogil:
         cdef int axis

@@ -115,7 +115,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     )
     tiled = phase._replace(kernel=(1, *phase.kernel[1:])) if planes > 1 else phase
     return WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0).finish(
-        Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point))),
+        Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point)), r.sums == S32),
         list(map(kernels.make, specs)),
         weight_offsets[:points],
         (4 * v_row, 4 * v_point, 4 * m_point),

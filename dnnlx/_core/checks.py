@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-LARGEST_ZERO_POINT = 32512  # its difference from any byte fits int16
-
 Padding = tuple[tuple[int, int], ...]
 
 

@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport int32_t
 from libcpp.string cimport string
 
 
@@ -18,5 +19,6 @@ cdef class Quant:
     cdef string key
 
 
+cdef int check_byte_zero_points(const int32_t* values, Py_ssize_t count, str name) except -1
 cdef tuple as_post_ops(object post_ops)
 cdef int key_values(string& key, tuple post_ops, object quant) except -1

@@ -19,6 +19,7 @@ QUANT_FIELDS = ("src_scale", "src_zero_point", "weight_scale", "weight_zero_poin
 # Positions of what Quant.values holds after those, so that float32 epilogues need not work it out for each result.
 BOTH_SCALES, INVERSE_HIGH, INVERSE_LOW = range(6, 9)
 
+cdef int LARGEST_ZERO_POINT = 32512  # of 8-bit products: its difference from any byte fits int16
 cdef double EXTREME_SCALE = 2.0**100, JUST_UNDER_ONE = 1 - 2.0**-22
 
 
@@ -102,6 +103,14 @@ cpdef object checked_zero_point(object value, str name):
         real = real.astype(S32)
         real.flags.writeable = False
     return real
+
+
+cdef int check_byte_zero_points(const int32_t* values, Py_ssize_t count, str name) except -1:
+    cdef int32_t value
+    for value in values[:count]:
+        if not -LARGEST_ZERO_POINT <= value <= LARGEST_ZERO_POINT:
+            raise ValueError(f"{name} must be from -{LARGEST_ZERO_POINT} to {LARGEST_ZERO_POINT}, got {value}")
+    return 0
 
 
 def binary(str name, operand, scale, zero_point):

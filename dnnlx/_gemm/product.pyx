@@ -4,15 +4,15 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t
-from libc.stdlib cimport abs
 
 from .._core.arrays cimport data_of
 from .._core.denormals cimport would_flush
 from .._core.packing cimport Packed
 from .._core.primitive cimport Binding
+from .._core.values cimport check_byte_zero_points
 from .driver cimport ZERO_POINT, C
 
-from .._core import checks, cpu
+from .._core import cpu
 from .._core.dtypes import S32
 from .._core.epilogue import DRIVER_OPERANDS
 from .._core.kernels import Dot
@@ -20,7 +20,6 @@ from .plan import Plan
 
 cnp.import_array()
 
-cdef int32_t LARGEST_ZERO_POINT = checks.LARGEST_ZERO_POINT
 cdef Py_ssize_t MOST_VARIANTS = 32
 
 
@@ -94,18 +93,14 @@ cdef class Product(Primitive):
 
     cdef const int32_t* zero_point(self, value, int32_t* scalar, str name) except? NULL:
         cdef const int32_t* values = scalar
-        cdef int64_t count = 1, i
-        cdef bint fits = True
+        cdef int64_t count = 1
         if value is None:
             return NULL
         if type(value) is float:
             scalar[0] = <int32_t><double>value
         else:
             values, count = <int32_t*>data_of(value), cnp.PyArray_SIZE(<cnp.ndarray>value)
-        for i in range(count if self.integer else 0):
-            fits &= abs(values[i]) <= LARGEST_ZERO_POINT
-        if not fits:
-            raise ValueError(f"{name} of 8-bit data must be from {-LARGEST_ZERO_POINT} to {LARGEST_ZERO_POINT}")
+        check_byte_zero_points(values, count if self.integer else 0, name)
         return values
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:

@@ -14,10 +14,10 @@ import numpy as np
 
 from .._core.arrays cimport TensorDesc, Weights, data_of
 from .._core.keys cimport key_array, key_int, key_option
-from .._core.values cimport PostOp, Quant
+from .._core.values cimport PostOp, Quant, check_byte_zero_points
 
 from .._conv.primitives import Conv, ConvBackwardData
-from .._core import checks, epilogue as epilogues
+from .._core import epilogue as epilogues
 from .._core.dtypes import S32
 from .._core.primitive import observers
 from .arrays import CUPY, HOST, TORCH, Form, device_library, handles_of
@@ -38,7 +38,6 @@ cdef enum:
     WEIGHT_ZERO = 3
 
 cdef int BIAS = epilogues.BIAS, QUANT = epilogues.QUANT, LARGEST_CONSTANT = 32 << 10
-cdef int LARGEST_ZERO_POINT = checks.LARGEST_ZERO_POINT
 
 primitives = Bounded(256)
 constants = Bounded(512)  # small host arrays on devices, found by their contents so that a warm call copies nothing
@@ -354,16 +353,13 @@ cdef class GpuPrimitive:
 
 cdef (int64_t, int64_t) extremes(zero_point, cnp.dtype dtype, str name) except *:
     """How far a byte can lie below and above its zero point."""
-    cdef int64_t low = -128 if dtype.kind == c"i" else 0, least = 0, most = 0, i
-    cdef int32_t* values
-    if type(zero_point) is float:
-        least = most = <int64_t><double>zero_point
-    elif zero_point is not None:
-        values = <int32_t*>data_of(zero_point)
-        least = most = values[0]
-        for i in range(cnp.PyArray_SIZE(<cnp.ndarray>zero_point)):
-            least, most = min(least, values[i]), max(most, values[i])
-    if max(-least, most) > LARGEST_ZERO_POINT:
-        found = most if most > LARGEST_ZERO_POINT else least
-        raise ValueError(f"{name} must be from -{LARGEST_ZERO_POINT} to {LARGEST_ZERO_POINT}, got {found}")
+    cdef int32_t scalar = <int32_t><double>zero_point if type(zero_point) is float else 0, value
+    cdef const int32_t* values = &scalar
+    cdef int64_t low = -128 if dtype.kind == c"i" else 0, count = 1
+    if type(zero_point) is cnp.ndarray:
+        values, count = <int32_t*>data_of(zero_point), cnp.PyArray_SIZE(<cnp.ndarray>zero_point)
+    check_byte_zero_points(values, count, name)
+    cdef int64_t least = values[0], most = values[0]
+    for value in values[:count]:
+        least, most = min(least, value), max(most, value)
     return most - low, low + 255 - least

@@ -231,7 +231,7 @@ def test_a_primitive_pickles_and_takes_weights_or_other_strides():
         ((2, 3), (3, 2), {"fpmath": "tf32"}, "fpmath must be one of"),
         ((2, 3), (3, 2), {"quant": Quant(src_zero_point=[1, 2])}, r"src_zero_point .* \(2, 1\) or \(1, 3\)"),
         ((2, 3), (3, 2), {"quant": Quant(weight_zero_point=[1, 2, 3])}, r"weight_zero_point .* \(3, 1\)"),
-        ((2, 3), (3, 2), {"quant": Quant(src_zero_point=40000)}, "src_zero_point of 8-bit data"),
+        ((2, 3), (3, 2), {"quant": Quant(src_zero_point=40000)}, "src_zero_point must be from"),
     ],
 )
 def test_bad_arguments_are_refused_and_leave_out_untouched(a, b, options, message):
