@@ -200,11 +200,12 @@ cdef class ConvBackwardData(Product):
 cdef enum:
     CONV, BACKWARD_DATA, TRANSPOSE
 
-# For each function: its descriptor and primitive, and the one argument that only it has.
+cdef tuple OPTIONS = ("stride", "padding", "dilation", "groups", "algorithm", "layout", "dtype", "fpmath")
+# For each function: its descriptor, its primitive, and the names of its options, the first of which is its own.
 cdef tuple FUNCTIONS = (
-    (ConvDesc, Conv, "padding_mode"),
-    (ConvBackwardDataDesc, ConvBackwardData, "x_shape"),
-    (ConvTransposeDesc, ConvBackwardData, "output_padding"),
+    (ConvDesc, Conv, ("padding_mode", *OPTIONS)),
+    (ConvBackwardDataDesc, ConvBackwardData, ("x_shape", *OPTIONS)),
+    (ConvTransposeDesc, ConvBackwardData, ("output_padding", *OPTIONS)),
 )
 
 
@@ -241,15 +242,13 @@ cdef object dispatch(
         key_array(key, target)
         if (primitive := cached(key)) is not None:
             return primitive.run((src, w), bias, post_ops, quant, out)
-    descriptor, build, own_name = FUNCTIONS[function]
-    options = {
-        own_name: own, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups,
-        "algorithm": algorithm, "layout": layout, "dtype": dtype, "fpmath": fpmath,
-    }
+    descriptor, build, names = <tuple>FUNCTIONS[function]
+    options = (own, stride, padding, dilation, groups, algorithm, layout, dtype, fpmath)
     if gpu:
-        result = gpu_package().call(key, descriptor, options, [src, w, target, bias], post_ops, quant, device, stream)
+        arrays = [src, w, target, bias]
+        result = gpu_package().call(key, descriptor, names, options, arrays, post_ops, quant, device, stream)
         return result if out is None else out
-    desc = descriptor(src, w, bias=bias, post_ops=post_ops, quant=quant, out=target, **options)
+    desc = descriptor(src, w, bias=bias, post_ops=post_ops, quant=quant, out=target, **dict(zip(names, options)))
     primitive = remember(key, build(desc))
     return primitive.run((src, w), bias, post_ops, quant, out)
 

@@ -62,7 +62,7 @@ class CudaEngine(Engine):
     def __enter__(self) -> None:
         driver.cuCtxPushCurrent(self.context)
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         driver.cuCtxPopCurrent()
 
     def stream(self, given: Any) -> int:

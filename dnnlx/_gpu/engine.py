@@ -51,6 +51,8 @@ class Call(Protocol):
     out: Any  # the one among them that is written, or None
     cached: list[object]  # what the kernel uses from caches, which a CUDA graph would outlive
 
+    def events(self, issued: dict[int, Any]) -> list[Any]: ...
+
 
 #: Enqueues a kernel, with scalars and the parts of pointers as its arguments.
 Launcher = Callable[[Call, list[Any]], None]
@@ -71,7 +73,7 @@ class Engine(ABC):
     def __enter__(self) -> None:  # noqa: B027
         pass
 
-    def __exit__(self, *error: object) -> None:  # noqa: B027
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:  # noqa: B027
         pass
 
     @abstractmethod

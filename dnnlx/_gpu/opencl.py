@@ -17,7 +17,7 @@ from .source import PACK_THREADS, source
 
 Pointer = tuple[Any, int]
 BUILDING = threading.Lock()  # two threads in catch_warnings at once would spoil the filters
-REMEMBERED_EVENTS, UNKNOWN = 64, (None, None)
+REMEMBERED_EVENTS = 64
 
 
 class OpenClEngine(Engine):
@@ -38,9 +38,9 @@ class OpenClEngine(Engine):
         if "cl_khr_integer_dot_product" in device.extensions and device.version.startswith("OpenCL 3"):
             self.options.append("-cl-std=CL3.0")
 
-    def __exit__(self, *error: object) -> None:
-        if isinstance(error[1], cl.MemoryError):
-            raise MemoryError(f"{self.name} is out of memory; free some arrays or use a smaller batch") from error[1]
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and isinstance(error, cl.MemoryError):
+            raise MemoryError(f"{self.name} is out of memory; free some arrays or use a smaller batch") from error
 
     def stream(self, given: Any) -> cl.CommandQueue:
         if not isinstance(given, cl.CommandQueue):
@@ -71,15 +71,15 @@ class OpenClEngine(Engine):
 
             def launch(call: Call, arguments: list[Any]) -> None:
                 stream, issued = call.stream, self.issued
-                events = [e for a in call.arrays for e in a.events if issued.get(id(e), UNKNOWN)[1] is not stream]
+                events = call.events(issued)
                 with lock:  # a kernel holds its arguments until it is enqueued
                     kernel.set_args(*arguments)
                     event = cl.enqueue_nd_range_kernel(stream, kernel, total, local, None, events)
                 if len(issued) >= REMEMBERED_EVENTS:
                     issued.clear()
                 issued[id(event)] = event, stream
-                if call.out is not None:
-                    call.out.events[:] = [event]  # it follows the others
+                if (out := call.out) is not None:
+                    out.events[:] = (event,)  # it follows the others
 
             return launch
 

@@ -6,7 +6,8 @@ def cache_clear() -> None: ...
 def call(
     key: bytes,
     descriptor: type,
-    options: dict[str, Any],
+    names: tuple[str, ...],
+    options: tuple[Any, ...],
     arrays: list[Any],
     post_ops: tuple[PostOp, ...],
     quant: Quant | None,

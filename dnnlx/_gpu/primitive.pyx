@@ -41,6 +41,8 @@ cdef int BIAS = epilogues.BIAS, QUANT = epilogues.QUANT, LARGEST_CONSTANT = 32 <
 
 primitives = Bounded(256)
 constants = Bounded(512)  # small host arrays on devices, found by their contents so that a warm call copies nothing
+# A call's arrays mostly agree on these, and even a cached look-up would show in a warm call.
+cdef object latest_type = None, latest_library, latest_queue = object(), latest_handles
 
 
 def cache_clear():
@@ -48,20 +50,21 @@ def cache_clear():
     constants.clear()
 
 
-def call(string key, descriptor, dict options, list arrays, tuple post_ops, Quant quant, device, stream):
+def call(string key, descriptor, tuple names, tuple options, list arrays, tuple post_ops, Quant quant, device, stream):
     """`arrays` is [x, w, out, bias]. `key` tells apart descriptors, options and the forms of post-ops and `quant`."""
     cdef PostOp op
     cdef GpuPrimitive primitive
     cdef list steps = [], pointers
+    cdef Py_ssize_t step
     for step, op in enumerate(post_ops):
         if op.has_operand and op.values[0] is not None and type(op.values[0]) is not float:
             steps.append(step)
             arrays.append(op.values[0])
     key_option(key, device if device is None else str(device))
     pointers = [look(array, key) for array in arrays]
-    if (primitive := primitives.get(<bytes>key)) is None:
-        prepared = prepare(partial(descriptor, quant=quant, **options), arrays, post_ops, steps, device)
-        primitive = primitives.add(<bytes>key, GpuPrimitive(*prepared))
+    if (primitive := (<dict>primitives).get(<bytes>key)) is None:
+        describer = partial(descriptor, quant=quant, **dict(zip(names, options)))
+        primitive = primitives.add(<bytes>key, GpuPrimitive(*prepare(describer, arrays, post_ops, steps, device)))
     stream = primitive.stream(stream, arrays)
     if observers:
         run = partial(primitive.run, arrays, pointers, post_ops, quant, stream)
@@ -74,7 +77,10 @@ cdef object look(array, string& key):
     if array is None or type(array) is Weights or type(array) is cnp.ndarray:
         key_array(key, array)
         return array
-    library = device_library(type(array))
+    global latest_type, latest_library, latest_queue, latest_handles
+    if type(array) is not latest_type:
+        latest_library, latest_type = device_library(type(array)), type(array)
+    library = latest_library
     if library is TORCH:
         pointer = start = array.data_ptr()
         key_device_array(key, c"T", start, array.shape, array.stride(), array.dtype)
@@ -88,8 +94,9 @@ cdef object look(array, string& key):
         start = array.offset
         pointer = array.base_data, start
         key_device_array(key, c"O", start, array.shape, array.strides, array.dtype)
-        handles = handles_of(array.queue)
-        key.append(<char*>handles)
+        if (queue := array.queue) is not latest_queue:
+            latest_handles, latest_queue = handles_of(queue), queue
+        key.append(<char*>latest_handles)
     return pointer
 
 
@@ -133,6 +140,16 @@ cdef class Call:
     cdef readonly list arrays, cached
     cdef object engine
     cdef list temporary
+
+    def events(self, dict issued):
+        """Those of the arrays' OpenCL events that `issued` does not show to be ahead in the call's own queue."""
+        cdef list events = []
+        for array in self.arrays:
+            for event in array.events:
+                known = issued.get(<size_t><PyObject*>event)
+                if known is None or (<tuple>known)[1] is not self.stream:
+                    events.append(event)
+        return events
 
     cdef object allocate(self, size):
         self.temporary.append(self.engine.allocate(size, self.stream))
@@ -215,7 +232,7 @@ cdef class Variant:
     cdef object plan, pack, convolve, key  # key: of the packed weights
 
     def __cinit__(self, plan, engine):
-        self.plan, self.key = plan, (engine, repr(plan.packing))
+        self.plan, self.key = plan, frozenset([engine, repr(plan.packing)])  # which keeps its hash
         self.pack, self.convolve = engine.build(plan)
 
 
@@ -225,10 +242,11 @@ cdef class GpuPrimitive:
 
     cdef readonly object desc, engine, impl
     cdef readonly object counterpart  # the CPU's primitive, by whose reference verify() judges this one
-    cdef object problem, library
+    cdef object problem, library, stream_of, place
     cdef TensorDesc x, w, y, dst
     cdef dict on_device, variants
-    cdef list sources, read
+    cdef list sources, read, places
+    cdef Variant only  # where no zero point could ask for another
     cdef bint has_source_zero, has_weight_zero
 
     def __init__(self, desc, engine, dict forms, dict places):
@@ -238,6 +256,9 @@ cdef class GpuPrimitive:
         self.desc, self.engine, self.impl, self.variants = desc, engine, f"empty:{engine.name}", {}
         self.counterpart, self.library = ConvBackwardData if desc.backward else Conv, forms[X].library
         self.on_device = {place: form for place, form in forms.items() if form.library is not HOST}
+        self.places = list(self.on_device)
+        for form in list(self.on_device.values())[:1]:
+            self.stream_of, self.place = form.library.stream, form.place
         y = self.on_device.get(OUT, Form(HOST, None, epilogue.dst))
         self.x, self.w, self.y, self.dst = forms[X].desc, forms[W].desc, y.desc, epilogue.dst
         if self.y.repeats:
@@ -267,15 +288,13 @@ cdef class GpuPrimitive:
         """By default, that of the first array on the device."""
         if given is not None:
             return self.engine.stream(given)
-        for place, form in self.on_device.items():
-            return form.library.stream(arrays[place], form.place)
-        return self.engine.default_stream
+        return self.stream_of(arrays[self.places[0]], self.place) if self.places else self.engine.default_stream
 
     cpdef run(self, list arrays, list pointers, tuple post_ops, Quant quant, stream):
         cdef string unused_key
         cdef Call call = Call.__new__(Call)
         call.engine, call.stream, call.temporary, call.cached = self.engine, stream, [], []
-        call.arrays = [arrays[place] for place in self.on_device]
+        call.arrays = [arrays[place] for place in self.places]
         out = arrays[OUT]
         if out is None:
             out = self.library.empty(self.dst, arrays[X], stream)
@@ -308,7 +327,7 @@ cdef class GpuPrimitive:
 
         source_zero = quant.values[SOURCE_ZERO] if self.has_source_zero else None
         weight_zero = quant.values[WEIGHT_ZERO] if self.has_weight_zero else None
-        cdef Variant variant = self.variant(source_zero, weight_zero)
+        cdef Variant variant = self.only or self.variant(source_zero, weight_zero)
         cdef list values = []
         add(values, pointers[OUT])
         for source in self.sources:
@@ -329,6 +348,7 @@ cdef class GpuPrimitive:
         if (key := (parts, wide_zero)) not in self.variants:
             plan = choose(replace(self.problem, parts=parts, wide_zero=wide_zero), self.engine.target)
             self.variants[key], self.impl = Variant(plan, self.engine), f"{plan.name}:{self.engine.name}"
+        self.only = None if self.has_source_zero or self.has_weight_zero else self.variants[key]
         return <Variant>self.variants[key]
 
     cdef object pack(self, Call call, Variant variant, w, to, list values):
