@@ -139,7 +139,7 @@ def zeros(*shape):
     return np.zeros(shape, np.float32)  # pages that are only read take no memory
 
 def note(_, frame):
-    if frame.f_globals is globals():  # not within the Python code that plans
+    if frame.f_globals["__name__"].endswith(("__main__", ".sliding")):  # where the work is done, and not planned
         times.append(time.process_time())
     if len(times) == 3:
         raise KeyboardInterrupt
