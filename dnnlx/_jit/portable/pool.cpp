@@ -31,7 +31,7 @@ void each(int n, Body body) {
 
 template <class Lane>
 void raise(Lane* best, const Lane* x, int n) {
-    each(n, [=](int j) { best[j] = (x[j] > best[j]) | (x[j] != x[j]) ? x[j] : best[j]; });
+    each(n, [=](int j) { best[j] = ((x[j] > best[j]) | (x[j] != x[j])) ? x[j] : best[j]; });
 }
 
 // Up to RUN results: `pixels` by n channels. Like the generated kernel, it first reduces their sources over the taps.
@@ -121,7 +121,7 @@ class Block {
             const Place cell = static_cast<Place>(line.place + j), *at = places + (j - origin) * n;
             each(n, [=, x = values + (j - origin) * n](int c) {
                 const Place place = cell + at[c];
-                least[c] = !beats(to[c], x[c]) & (place < least[c]) ? place : least[c];
+                least[c] = (!beats(to[c], x[c]) & (place < least[c])) ? place : least[c];
             });
         }
         each(n, [=](int c) { reinterpret_cast<Place*>(to)[c] = least[c] * EACH_WORD; });
