@@ -317,7 +317,7 @@ cpdef cnp.ndarray as_array(object value, str name):
     if hasattr(value, "is_neg") and value.is_neg():  # DLPack would drop the sign
         raise TypeError(f"{name} is a lazily negated tensor; pass {name}.resolve_neg() instead")
     try:
-        if isinstance(value, cnp.ndarray) or not hasattr(value, "__dlpack__"):
+        if isinstance(value, (cnp.ndarray, np.generic)) or not hasattr(value, "__dlpack__"):
             array = np.asarray(value)
         else:
             exporter = DisguisedExporter(value)
