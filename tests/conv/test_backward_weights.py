@@ -2,7 +2,6 @@
 
 import signal
 import time
-import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -18,11 +17,6 @@ from dnnlx._core import cpu
 from .cases import BF16, FLOAT_PAIRS, MIXED_PAIRS, normal, pick, random_case
 
 PAIRS = [*FLOAT_PAIRS, (BF16, BF16), (BF16, BF16)]
-
-
-@pytest.fixture
-def rng(request):
-    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """Random convolutions against the reference. Every array touches an inaccessible page."""
 
-import zlib
-
 import numpy as np
 import pytest
 from helpers import assert_same, full_range, guarded, small_integers
@@ -24,12 +22,6 @@ from .cases import (
     random_case,
     zero_points,
 )
-
-
-@pytest.fixture
-def rng(request):
-    """Seeded by the test's name, so that each instruction set meets other cases."""
-    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
 @pytest.fixture
