@@ -23,6 +23,10 @@ SLICES = (256, 128, 64)  # input channels in one accumulator
 Sizes = tuple[int, ...]
 
 
+def algorithm_name(sizes: Sizes) -> str:
+    return "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
+
+
 def product_dot(r: Request) -> Dot:
     return Dot.S16 if r.sums == S32 else Dot.F32
 

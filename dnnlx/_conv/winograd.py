@@ -14,6 +14,7 @@ from .request import CALL, Plan, Request
 from .staging import Window
 from .tiling import (
     Sizes,
+    algorithm_name,
     data_filters,
     product_dot,
     sum_check,
@@ -114,7 +115,7 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
     cycles = p.groups * (r.boxes(box) * per_box + r.packing_cycles(weight_bytes) + checking)
     cycles += r.moving_cycles(box, window, tile, p.groups * readers)
-    name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
+    name = algorithm_name(sizes)
     return Plan(name, cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors), guarded=r.sums == F32)
 
 

@@ -23,7 +23,7 @@ from ..problem import Box, Phase, Problem
 from ..request import CALL, Request
 from ..staging import Window
 from ..tiles import Tiler
-from ..tiling import Sizes, tile_count
+from ..tiling import Sizes, algorithm_name, tile_count
 from ..toom_cook import Matrix
 from ..winograd import MANY_CHANNELS
 from ..winograd_specs import transform_axes
@@ -88,7 +88,7 @@ def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Siz
     v_points, u_points, m_points = (math.prod(map(len, rows)) for rows in (x_rows, dy_rows, terms))
     most_rows = next((rows for rows in (64, 32) if phases > 1 or 4 * m_points * rows * sums.panel <= l2), 16)
     n, z, y, x = (1, *(size * (d if size > 1 else 1) for size, d in zip(sizes, p.dilation, strict=True)))
-    name = "winograd_f" + "x".join(map(str, dict.fromkeys(size for size in sizes if size > 1)))
+    name = algorithm_name(sizes)
     parts, all_tiles = list(split.parts(sums, lanes, 64, 256)), tile_count(r, p.extent, sizes)
     windows = partial(reading.windows, readers)
     counts = [min(tiles, all_tiles) for tiles in TILE_COUNTS] + [all_tiles * 2 // 3] * (all_tiles <= TILE_COUNTS[0])
