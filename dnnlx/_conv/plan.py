@@ -49,7 +49,11 @@ def _core_cycles(r: Request, plan: Plan, cores: int = 0) -> float:
 
 def _finer(r: Request, plan: Plan) -> Request:
     """Asks for enough tasks. Panels narrow first, since smaller boxes read the weights more often."""
-    shortage, vectors = max(ceil_div(_cores(r, plan), r.tasks(plan)), 2), ceil_div(plan.panel, r.lanes)
-    narrower = max(vectors - 1, 1) if r.tasks(plan) > _cores(r, plan) else min(vectors, 2 if shortage <= 8 else 1)
-    boxes = ceil_div(shortage * narrower, vectors) if r.tasks(plan) <= _cores(r, plan) else 1 + (vectors <= 2)
+    tasks, cores, vectors = r.tasks(plan), _cores(r, plan), ceil_div(plan.panel, r.lanes)
+    if tasks > cores:
+        narrower, boxes = max(vectors - 1, 1), 1 + (vectors <= 2)
+    else:
+        shortage = max(ceil_div(cores, tasks), 2)
+        narrower = min(vectors, 2 if shortage <= 8 else 1)
+        boxes = ceil_div(shortage * narrower, vectors)
     return r._replace(most_vectors=narrower, most_pixels=ceil_div(math.prod(plan.box), boxes))
