@@ -17,7 +17,7 @@ from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
 from .._core.dtypes import DType, readable
 from .._core.kernels import ReorderSpec, plain_store
-from .._core.panels import ceil_div
+from .._core.panels import ceil_div, round_up
 from .._core.program import Program, lower, read
 from . import formulas, programs, sliding
 from .descriptor import LrnDesc
@@ -202,7 +202,7 @@ class Planner:
                     break
         cycle, positions = 0, None
         if taps in (Taps.MASKED, Taps.SHIFTED):
-            cycle = ceil_div(vectors * self.lanes, axis.period) * axis.period
+            cycle = round_up(vectors * self.lanes, axis.period)
             positions = TensorDesc((cycle + vectors * self.lanes,), self.real).empty()
             positions[:] = np.arange(positions.size) // axis.inner % axis.length
         window = (axis.length, axis.inner, axis.before, axis.after, cycle)
@@ -288,7 +288,7 @@ class Planner:
             live_rows = (rows.halo + 4) * (3 if self.backward else 1)  # those being fetched included
             room = self.machine.l2_bytes // 3 // self.real.itemsize if self.stack else elements
             most = max(room // live_rows, 2 * NARROWEST_ROW)
-            width = min(ceil_div(ceil_div(width, ceil_div(width, most)), 64) * 64, width)
+            width = min(round_up(ceil_div(width, ceil_div(width, most)), 64), width)
         bands = min(ceil_div(TASKS, self.outer * ceil_div(rows.inner, width)), max(rows.length // least_band, 1))
         step = self.stack or 1
         return ceil_div(rows.length, bands * step) * step, step, width, rows.halo + step
@@ -326,7 +326,7 @@ class Planner:
 
     def reserve(self, elements: int, margin: int = 0) -> int:
         """A place in scratch memory, with `margin` readable elements on each side."""
-        margin, size = (ceil_div(count * self.real.itemsize, 64) * 64 for count in (margin, elements))
+        margin, size = (round_up(count * self.real.itemsize, 64) for count in (margin, elements))
         start = self.scratch_bytes + margin
         self.scratch_bytes = start + size + margin
         return start
@@ -343,7 +343,7 @@ class Planner:
             streaming, stages[-1][-1] = stages[-1][-1].spec._replace(stream=True), plain
         reach = max((p.axis.reach for p in stages[0] if p.spec.taps == Taps.MASKED), default=0)
         partial = [self.reserve(step * width * (len(stages[0]) > i), reach + self.lanes) for i in (1, 2)]
-        pitch = width if step > 1 and not self.stack else ceil_div(width, self.lanes) * self.lanes
+        pitch = width if step > 1 and not self.stack else round_up(width, self.lanes)
         g, t = (self.reserve(ring * pitch * self.backward, self.lanes) for _ in "gt")
         gathered = [self.reserve(band * width * bool(self.block)) for _ in tensors]
         zeros, discarded = (self.reserve(width * bool(self.stack)) for _ in range(2))

@@ -18,7 +18,7 @@ from .._core.dtypes import F64, S32, DType, readable
 from .._core.epilogue import Reach
 from .._core.kernels import Spread, plain_store
 from .._core.layout import triple
-from .._core.panels import ceil_div
+from .._core.panels import ceil_div, round_up
 from . import sliding
 from .descriptor import Axis, PoolDesc
 from .specs import Block, Kind, PoolPlanesSpec, PoolSpec, Row, blocks
@@ -202,7 +202,7 @@ class Planner:
         return min(costed, default=Block(math.inf, 0, 0))
 
     def reserve(self, size: int) -> int:
-        start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + ceil_div(size, 64) * 64
+        start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)
         return start
 
     def sweep(self, kind: Kind, dtype: DType) -> Sweep:
