@@ -41,9 +41,12 @@ class TapsInWords(NamedTuple):
 
 
 class JoinPhases(NamedTuple):
-    """The weights of a data gradient, with each of `width` taps along x as a set of result channels."""
+    """Some rows of a data gradient's kernel, with each of their `width` taps as a set of result channels."""
 
+    rows: tuple[int, ...]
     width: int
+    planar: bool  # a channel's taps are adjacent, and not a tap's channels
 
     def __call__(self, w: Any) -> Any:
-        return np.ascontiguousarray(np.moveaxis(w.reshape(*w.shape[:2], -1, self.width), -1, 1))
+        rows = w.view(f"u{w.itemsize}").reshape(*w.shape[:2], -1, self.width).take(self.rows, 2)
+        return np.ascontiguousarray(rows.transpose((0, 1, 3, 2) if self.planar else (0, 3, 1, 2)))

@@ -32,7 +32,7 @@ cdef inline int64_t channel_offset(const Strides* s, int64_t channel) noexcept n
 
 
 cdef inline int64_t left_in_block(const Strides* s, int64_t channel) noexcept nogil:
-    return s.block - (channel & (s.block - 1))
+    return s.block - channel % s.block if s.block_stride else s.block
 
 
 @cython.final

@@ -59,7 +59,7 @@ cdef class Product(Primitive):
         self.has_zero_points = not epilogue.given.isdisjoint(("src_zero_point", "weight_zero_point"))
         self.byte_shift, self.sweeps = 128 if src.dtype == S8 else 0, [None] * VARIANTS
         self.channel_operands = [
-            (DRIVER_OPERANDS + number, channels * slot.dtype.itemsize)
+            (DRIVER_OPERANDS + number, channels * slot.dtype.itemsize, slot.dtype.itemsize)
             for number, slot in enumerate(epilogue.slots) if slot.reach == Reach.CHANNEL
         ]
         if not dst.size:
@@ -149,9 +149,11 @@ cdef class Product(Primitive):
         return 0
 
     cdef int repeat_channel_operands(self, Binding* binding, int64_t times, list keep) except -1:
-        cdef int64_t number, size
-        for number, size in self.channel_operands:
-            keep.append((<const char*>binding.operands[number])[:size] * times)
+        cdef int64_t number, size, item
+        cdef bint one_by_one = self.request.problem.dst.blocked
+        for number, size, item in self.channel_operands:
+            values = (<const char*>binding.operands[number])[:size]
+            keep.append(np.frombuffer(values, f"u{item}").repeat(times).tobytes() if one_by_one else values * times)
             binding.operands[number] = <const char*><bytes>keep[-1]
         return 0
 

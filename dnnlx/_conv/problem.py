@@ -9,6 +9,7 @@ from .._core.panels import ceil_div
 from .geometry import Geometry
 
 FEW_CHANNELS = 32
+SHORTEST_BLOCK = 4  # pixels of a plane that are worth moving as one
 MOST_PHASES = 64  # of a data gradient, beyond which those that no tap reaches are left out
 
 Box = tuple[int, int, int, int]  # extents along n, z, y and x
@@ -35,7 +36,7 @@ class Problem(NamedTuple):
     padding_mode: str
     stored_taps: int
     transposed: bool  # w is (src channel, dst channel in group, taps), not (dst channel, src channel in group, taps)
-    joined: int = 1  # pixels of the result that stand as one, with their channels side by side
+    joined: int = 1  # pixels of the result that stand as one, with their channels side by side or, of planes, as blocks
 
     @property
     def ic(self) -> int:
@@ -111,6 +112,7 @@ def _joins_patches(g: Geometry, dx: Image) -> bool:
     """Whether each pixel of dy fills its own stretch of a row of dx, whose channels alone would fill no vectors."""
     patches = g.kernel[-1] == g.stride[-1] == g.x_size[-1] / g.y_size[-1] and g.dilation[-1] == 1
     dense = dx.channels_last and dx.strides[2] == dx.channels
+    dense |= dx.planar and not dx.blocked and g.stride[-1] >= SHORTEST_BLOCK
     return patches and g.padding[-1][0] == 0 and g.groups == 1 and g.oc > 0 and dense and dx.channels < FEW_CHANNELS
 
 
@@ -118,10 +120,9 @@ def backward(g: Geometry, dy: Image, dx: Image, may_join: bool) -> Problem:
     joined = g.stride[-1] if may_join and _joins_patches(g, dx) else 1
     if joined > 1:
         g = g._replace(kernel=(*g.kernel[:-1], 1), stride=(*g.stride[:-1], 1))
-        size, channels = _with(dx.size, 2, dx.size[2] // joined), dx.channels * joined
-        dx = dx._replace(
-            size=size, channels=channels, block=channels, c_stride=1, strides=_with(dx.strides, 2, channels)
-        )
+        block, block_stride = (dx.channels * joined, 0) if dx.channels_last else (joined, dx.c_stride)
+        dx = dx._replace(size=_with(dx.size, 2, dx.size[2] // joined), strides=_with(dx.strides, 2, block))
+        dx = dx._replace(channels=dx.channels * joined, c_stride=1, block=block, block_stride=block_stride)
     kernel, stride, dilation = triple(g.kernel), triple(g.stride), triple(g.dilation)
     before = triple(tuple(pair[0] for pair in g.padding), 0)
     phases = []

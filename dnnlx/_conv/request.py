@@ -50,10 +50,12 @@ class Request(NamedTuple):
         return any(slot.reach in (Reach.FULL, Reach.PREVIOUS) for slot in self.epilogue.slots)
 
     def panels(self, phase: Phase, dtype: DType, group: int, width: int, **more: Any) -> Panels:
-        p = self.problem
+        p, taps, arrange = self.problem, phase.taps, None
+        if p.joined > 1 and taps:  # each of the many phases then reads only its own weights
+            arrange = JoinPhases(taps, p.joined, p.dst.blocked)
+            p, taps = p._replace(stored_taps=len(taps)), tuple(range(len(taps)))
         form: dict[str, Any] = {"columns": p.oc, "depth": p.ic, "matrices": p.groups, **p.weight_strides()}
-        form |= {"arrange": JoinPhases(p.joined) if p.joined > 1 else None, **more}
-        form |= {"stored_taps": p.stored_taps, "taps": phase.taps}
+        form |= {"arrange": arrange, "stored_taps": p.stored_taps, "taps": taps, **more}
         return Panels(self.w_dtype, dtype, group, width=width, zero_point=self.weight_zero_point, **form)
 
     def multiplies_padding(self, window: Window) -> bool:
@@ -106,10 +108,16 @@ class Request(NamedTuple):
         if p.dst.blocked and not planar:
             own_block = channels == p.dst.block and (p.groups == 1 or channels % p.oc == 0)
             starts = (panel or 1, p.oc * (p.groups > 1))
-            fits = own_block or (p.dst.block % self.lanes == 0 and all(at % p.dst.block == 0 for at in starts))
+            fits = own_block or (self._stores_blocks and all(at % p.dst.block == 0 for at in starts))
         if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (self.sums == F64):
             return Tile(p.dst, False, p.interleave)
         return staging.tile(p, box, self.sums, channels, planar)
+
+    @property
+    def _stores_blocks(self) -> bool:
+        """Whether an epilogue can step from one block of the result to the next."""
+        dst = self.problem.dst
+        return dst.blocked and dst.block % self.lanes == 0 and dst.block.bit_count() == 1
 
     @property
     def is_large(self) -> bool:
@@ -155,12 +163,9 @@ class Request(NamedTuple):
             (lambda x: x - read(1, True) * read(2, True)) if compensated else lambda x: x
         )
         if not tile.staged:
-            spec, dst = (
-                self.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands),
-                tile.image,
-            )
-            in_blocks = dst.blocked and dst.block % self.lanes == 0
-            return spec._replace(block=dst.block, block_stride=dst.block_stride) if in_blocks else spec
+            spec = self.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands)
+            dst = tile.image
+            return spec._replace(block=dst.block, block_stride=dst.block_stride) if self._stores_blocks else spec
         sums = read(0, self.sums == S32)
         return EpilogueSpec(lower([prologue(sums)], sums), operands, self.sums, self.sums, row_stride)
 

@@ -174,13 +174,14 @@ def test_integer_winograd_shares_the_planes_of_a_volume(any_plan, rng):
     assert_same(dnnlx.conv(x, w, algorithm="winograd", **options), reference.conv(x, w, **options))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 def test_patches_of_few_channels_are_exact(any_plan, rng):
     """Each pixel of a transposed convolution's input fills its own stretch of a row."""
     channels, stride, height = rng.integers([1, 2, 1], [6, 15, 4]).tolist()
+    stride, layout = pick(rng, [stride, stride, 16, 32, 48]), pick(rng, ["nhwc", "nchw", "nchw"])
     options = {"stride": [pick(rng, [1, height]), stride], "padding": [(pick(rng, [0, 1]), 0), (0, 0)]}
     dst_shape = (2, channels, 4 * options["stride"][0] + height - options["padding"][0][0], 3 * stride)
-    case = Case("conv_transpose", (2, 9, 5, 3), (9, channels, height, stride), dst_shape, options, "nhwc")
+    case = Case("conv_transpose", (2, 9, 5, 3), (9, channels, height, stride), dst_shape, options, layout)
     types = pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
     epilogue, out = exact_epilogue(rng, case, types)
     assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
