@@ -9,8 +9,8 @@ from libcpp.vector cimport vector
 
 import numpy as np
 
-from .._core.arrays cimport Weights, as_array, as_operand, as_writable, data_of, on_gpu
-from .._core.cache cimport cached, remember
+from .._core.arrays cimport TensorDesc, Weights, as_array, as_operand, as_writable, data_of, on_gpu
+from .._core.cache cimport Ref, cached, note_recent, remember, repeat_recent
 from .._core.denormals cimport would_flush
 from .._core.keys cimport key_array, key_option
 from .._core.primitive cimport Binding, Primitive
@@ -72,7 +72,8 @@ cdef class Product(Primitive):
             self.request = self.request._replace(src_zero_point=Spread.SCALAR)
         self.sweep(desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, []))
 
-    cdef Sweep sweep(self, int variant):
+    @cython.final
+    cdef inline Sweep sweep(self, size_t variant):
         sweep = self.sweeps[variant]
         if sweep is None:
             sweep = self.sweeps[variant] = self.make_sweep(variant)
@@ -122,40 +123,57 @@ cdef class Product(Primitive):
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
         cdef Call call = Call(data_of(arrays[0]), binding, NULL, self.byte_shift, NULL, False)
-        cdef vector[uint8_t] refused
         cdef int variant = self.read_zero_points(quant, &call, arrays)
-        w, weight_zero_point = arrays[1], arrays[-1] if self.has_zero_points else None
+        self.run_variant(&call, variant, arrays[0], arrays[1], arrays[-1] if self.has_zero_points else None)
+        if self.unused_channels:
+            axis = self.desc.geometry.layout.channel_axis
+            np.moveaxis(dst, axis, 0)[-1, ..., -self.unused_channels:] = 0
+        return 0
+
+    cdef bint reads_as_they_are(self, object src, object w) except -1:
+        return (
+            not self.unused_channels and type(src) is cnp.ndarray and (<TensorDesc>self.inputs[0]).describes(src)
+            and (type(w) is Weights or (<TensorDesc>self.inputs[1]).describes(w))
+        )
+
+    cdef bint compute_again(self, object src, object w, Binding* binding) except -1:
+        cdef Call call = Call(data_of(src), binding, NULL, self.byte_shift, NULL, False)
+        self.run_variant(&call, 0, src, w, None)
+        return True
+
+    @cython.final
+    cdef int run_variant(self, Call* call, int variant, object src, object w, object weight_zero_point) except -1:
+        """Runs its sweep, or the one that the arrays turn out to need."""
+        cdef vector[uint8_t] refused
         variant |= 0 if type(w) is Weights else FRESH_WEIGHTS
         cdef Sweep sweep = self.sweep(variant)
-        if sweep.flushes and would_flush(arrays[0], w):
+        if sweep.flushes and would_flush(src, w):
             variant |= DENORMALS
             sweep = self.sweep(variant)
-        if <size_t>binding.dst % 64 and sweep.streams:
+        if <size_t>call.binding.dst % 64 and sweep.streams:
             variant |= UNALIGNED
             sweep = self.sweep(variant)
         if sweep.guarded:
             refused.resize(sweep.regions)
             call.refused = refused.data()
         if sweep.repeats_channels > 1:
-            self.repeat_channel_operands(binding, sweep.repeats_channels, arrays)
-        if not sweep.run(&call, w, weight_zero_point):
-            self.sweep(variant | NOT_FINITE | UNALIGNED).run(&call, w, weight_zero_point)
+            _kept = self.repeat_channel_operands(call.binding, sweep.repeats_channels)
+        if not sweep.run(call, w, weight_zero_point):
+            self.sweep(variant | NOT_FINITE | UNALIGNED).run(call, w, weight_zero_point)
         elif sweep.guarded and memchr(call.refused, True, refused.size()):
             call.redo = True
-            self.sweep(variant | REDO | UNALIGNED).run(&call, w, weight_zero_point)
-        if self.unused_channels:
-            axis = self.desc.geometry.layout.channel_axis
-            np.moveaxis(dst, axis, 0)[-1, ..., -self.unused_channels:] = 0
+            self.sweep(variant | REDO | UNALIGNED).run(call, w, weight_zero_point)
         return 0
 
-    cdef int repeat_channel_operands(self, Binding* binding, int64_t times, list keep) except -1:
+    cdef list repeat_channel_operands(self, Binding* binding, int64_t times):
         cdef int64_t number, size, item
         cdef bint one_by_one = self.request.problem.dst.blocked
+        cdef list keep = []
         for number, size, item in self.channel_operands:
             values = (<const char*>binding.operands[number])[:size]
             keep.append(np.frombuffer(values, f"u{item}").repeat(times).tobytes() if one_by_one else values * times)
             binding.operands[number] = <const char*><bytes>keep[-1]
-        return 0
+        return keep
 
 
 cdef object per_channel(object zero_point, cnp.npy_intp channels, str name):
@@ -199,60 +217,64 @@ cdef class ConvBackwardData(Product):
         return self.call((dy, w), bias, post_ops, quant, out)
 
 
-cdef enum:
-    CONV, BACKWARD_DATA, TRANSPOSE
-
 cdef tuple OPTIONS = ("stride", "padding", "dilation", "groups", "algorithm", "layout", "dtype", "fpmath")
 # For each function: its descriptor, its primitive, and the names of its options, the first of which is its own.
-cdef tuple FUNCTIONS = (
-    (ConvDesc, Conv, ("padding_mode", *OPTIONS)),
-    (ConvBackwardDataDesc, ConvBackwardData, ("x_shape", *OPTIONS)),
-    (ConvTransposeDesc, ConvBackwardData, ("output_padding", *OPTIONS)),
-)
+cdef dict FUNCTIONS = {
+    "conv": (ConvDesc, Conv, ("padding_mode", *OPTIONS)),
+    "conv_backward_data": (ConvBackwardDataDesc, ConvBackwardData, ("x_shape", *OPTIONS)),
+    "conv_transpose": (ConvTransposeDesc, ConvBackwardData, ("output_padding", *OPTIONS)),
+}
+
+cdef enum:
+    KEYED = 10  # of a call's options: the function's name, and those that descriptors take
+    LISTED = 13
 
 
-cdef object dispatch(
-    int function, own, src, w, bias, stride, padding, dilation, groups, algorithm, layout, post_ops, quant, dtype, out,
+cdef inline object dispatch(
+    function, own, src, w, bias, stride, padding, dilation, groups, algorithm, layout, post_ops, quant, dtype, out,
     fpmath, device, stream,
 ):
+    cdef Ref[LISTED] options = [
+        <Ref>function, <Ref>own, <Ref>stride, <Ref>padding, <Ref>dilation, <Ref>groups, <Ref>algorithm, <Ref>layout,
+        <Ref>dtype, <Ref>fpmath, <Ref>quant, <Ref>device, <Ref>stream,
+    ]
+    if (result := repeat_recent(options, LISTED, src, w, bias, post_ops, out)) is not None:
+        return result
+    return look_up(options, function, src, w, bias, as_post_ops(post_ops), quant, out, device, stream)
+
+
+cdef object look_up(const Ref* options, str function, src, w, bias, tuple post_ops, quant, out, device, stream):
     cdef string key
-    cdef Primitive primitive
+    cdef Primitive primitive = None
+    cdef int i
     cdef bint gpu = stream is not None or (
         on_gpu(src) or on_gpu(w) or on_gpu(bias) or on_gpu(out) if device is None else str(device) != "cpu"
     )
-    src = src if gpu and on_gpu(src) else as_array(src, "dy" if function == BACKWARD_DATA else "x")
+    src = src if gpu and on_gpu(src) else as_array(src, "dy" if function == "conv_backward_data" else "x")
     w = w if gpu and on_gpu(w) else as_operand(w, "w")
     bias = bias if bias is None or gpu and on_gpu(bias) else as_array(bias, "bias")
     target = out if out is None or gpu and on_gpu(out) else as_writable(out, "out")
-    post_ops = as_post_ops(post_ops)
-    key.append(<char*>"conv", 4)
-    key.push_back(function)
-    key_option(key, own)
-    key_option(key, stride)
-    key_option(key, padding)
-    key_option(key, dilation)
-    key_option(key, groups)
-    key_option(key, algorithm)
-    key_option(key, layout)
-    key_option(key, dtype)
-    key_option(key, fpmath)
+    for i in range(KEYED):
+        key_option(key, <object>options[i])
     key_values(key, post_ops, quant)
     if not gpu:
         key_array(key, src)
         key_array(key, w)
         key_array(key, bias)
         key_array(key, target)
-        if (primitive := cached(key)) is not None:
-            return primitive.run((src, w), bias, post_ops, quant, out)
-    descriptor, build, names = <tuple>FUNCTIONS[function]
-    options = (own, stride, padding, dilation, groups, algorithm, layout, dtype, fpmath)
-    if gpu:
-        arrays = [src, w, target, bias]
-        result = gpu_package().call(key, descriptor, names, options, arrays, post_ops, quant, device, stream)
-        return result if out is None else out
-    desc = descriptor(src, w, bias=bias, post_ops=post_ops, quant=quant, out=target, **dict(zip(names, options)))
-    primitive = remember(key, build(desc))
-    return primitive.run((src, w), bias, post_ops, quant, out)
+        primitive = cached(key)
+    if primitive is None:
+        descriptor, build, names = <tuple>FUNCTIONS[function]
+        values = tuple([<object>options[i] for i in range(1, KEYED)])
+        if gpu:
+            arrays = [src, w, target, bias]
+            result = gpu_package().call(key, descriptor, names, values, arrays, post_ops, quant, device, stream)
+            return result if out is None else out
+        desc = descriptor(src, w, bias=bias, post_ops=post_ops, quant=quant, out=target, **dict(zip(names, values)))
+        primitive = remember(key, build(desc))
+    result = primitive.run((src, w), bias, post_ops, quant, out)
+    note_recent(options, LISTED, src, w, primitive)
+    return result
 
 
 def conv(
@@ -265,7 +287,7 @@ def conv(
     array([[[21., 32.]]])
     """
     return dispatch(
-        CONV, padding_mode, x, w, bias, stride, padding, dilation, groups, algorithm, layout,
+        "conv", padding_mode, x, w, bias, stride, padding, dilation, groups, algorithm, layout,
         post_ops, quant, dtype, out, fpmath, device, stream,
     )
 
@@ -280,7 +302,7 @@ def conv_backward_data(
     array([[[ 1., 12., 20.]]])
     """
     return dispatch(
-        BACKWARD_DATA, x_shape, dy, w, bias, stride, padding, dilation, groups, algorithm, layout,
+        "conv_backward_data", x_shape, dy, w, bias, stride, padding, dilation, groups, algorithm, layout,
         post_ops, quant, dtype, out, fpmath, device, stream,
     )
 
@@ -295,6 +317,6 @@ def conv_transpose(
     array([[[ 1., 10.,  2., 20.]]])
     """
     return dispatch(
-        TRANSPOSE, output_padding, x, w, bias, stride, padding, dilation, groups, algorithm,
+        "conv_transpose", output_padding, x, w, bias, stride, padding, dilation, groups, algorithm,
         layout, post_ops, quant, dtype, out, fpmath, device, stream,
     )

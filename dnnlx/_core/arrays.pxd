@@ -1,5 +1,6 @@
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport Py_TYPE, PyTypeObject
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
@@ -29,6 +30,20 @@ cdef class Weights:
     cdef object __weakref__
 
 
+cdef enum:
+    FORM_AXES = 6
+
+
+cdef struct Form:
+    # Of None, `Weights` or an aligned ndarray in native byte order: all that a primitive's checks depend on.
+    PyTypeObject* kind
+    int type_number, ndim
+    cnp.npy_intp extents[FORM_AXES]
+    cnp.npy_intp strides[FORM_AXES]
+    int64_t low, high  # the bytes that it spans, counted from its first element
+
+
+cdef bint take_form(Form* form, object value) noexcept
 cpdef bint on_gpu(object value) except -1
 cpdef cnp.ndarray as_array(object value, str name)
 cdef cnp.ndarray as_writable(object out, str name)
@@ -39,3 +54,24 @@ cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept
 cdef inline char* data_of(object array) noexcept:
     """The first element of an ndarray."""
     return <char*>cnp.PyArray_DATA(<cnp.ndarray>array)
+
+
+cdef inline void* array_in(object value) noexcept:
+    """The ndarray that `value` is or, as `Weights`, holds; null for anything else."""
+    if type(value) is Weights:
+        return <void*>(<Weights>value).array
+    return <void*>value if type(value) is cnp.ndarray else NULL
+
+
+cdef inline bint has_form(object value, const Form* form) noexcept:
+    cdef void* array = array_in(value)
+    cdef cnp.npy_intp difference = 0
+    cdef int axis
+    if Py_TYPE(value) != form.kind or array == NULL:
+        return Py_TYPE(value) == form.kind
+    if cnp.PyArray_NDIM(<cnp.ndarray>array) != form.ndim or cnp.PyArray_TYPE(<cnp.ndarray>array) != form.type_number:
+        return False
+    for axis in range(form.ndim):
+        difference |= cnp.PyArray_DIM(<cnp.ndarray>array, axis) ^ form.extents[axis]
+        difference |= cnp.PyArray_STRIDE(<cnp.ndarray>array, axis) ^ form.strides[axis]
+    return not difference and cnp.PyArray_ISBEHAVED_RO(<cnp.ndarray>array)

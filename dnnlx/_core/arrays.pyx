@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from cpython.object cimport PyObject
+from cpython.object cimport Py_TYPE, PyObject
 from cpython.ref cimport Py_INCREF, _Py_REFCNT
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
 
@@ -363,3 +363,17 @@ cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
     if data_of(a) > data_of(b):
         return overlap(b, a)
     return data_of(a) + reach(a, 1) + cnp.PyArray_ITEMSIZE(a) > data_of(b) - reach(b, -1)
+
+
+cdef bint take_form(Form* form, object value) noexcept:
+    """False if `value` has none."""
+    cdef int axis
+    form.kind = Py_TYPE(value)
+    if array_in(value) == NULL:
+        return value is None
+    cdef cnp.ndarray array = <cnp.ndarray>array_in(value)
+    form.type_number, form.ndim = cnp.PyArray_TYPE(array), array.ndim
+    form.low, form.high = -reach(array, -1), reach(array, 1) + cnp.PyArray_ITEMSIZE(array)
+    for axis in range(min(form.ndim, FORM_AXES)):
+        form.extents[axis], form.strides[axis] = array.shape[axis], array.strides[axis]
+    return form.ndim <= FORM_AXES and cnp.PyArray_ISBEHAVED_RO(array)

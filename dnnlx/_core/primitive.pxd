@@ -2,7 +2,7 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t
 from libcpp.string cimport string
 
-from .arrays cimport TensorDesc
+from .arrays cimport Form, TensorDesc
 from .values cimport Quant
 
 
@@ -41,6 +41,8 @@ cdef class Primitive:
     cdef tuple names, inputs, operands
     cdef bint needs_out, has_bias, recently_used
     cdef int64_t table_bytes, cached_bytes
+    cdef bint repeatable, only_bias
+    cdef Form forms[4]  # of the source, the weights, the bias and `out` in the call that `repeat` can repeat
     cdef object __weakref__
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1
@@ -48,5 +50,9 @@ cdef class Primitive:
     cdef Py_ssize_t gather(self, tuple inputs, list arrays) except -1
     cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out)
     cdef cnp.ndarray stand_in(self, cnp.ndarray target)
+    cdef bint reads_as_they_are(self, object src, object w) except -1
+    cdef bint compute_again(self, object src, object w, Binding* binding) except -1
+    cdef int prepare_repeat(self, object src, object w, object bias, object out) except -1
+    cdef object repeat(self, object src, object w, object bias, tuple post_ops, object out)
     cdef object run(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out)
     cdef object call(self, tuple inputs, object bias, object post_ops, object quant, object out)

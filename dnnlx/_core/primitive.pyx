@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from .arrays cimport TensorDesc, Weights, as_array, as_writable, data_of, overlap
+from .arrays cimport TensorDesc, Weights, as_array, as_writable, data_of, has_form, overlap, take_form
 from .values cimport PostOp, Quant, as_post_ops, key_values
 
 from . import cpu, kernels
@@ -120,7 +120,8 @@ cdef class OperandBinder:
 cdef class Primitive:
     """A plan and its kernels. Any number of threads may call one at once.
 
-    A family's class defines `_prepare(desc)`, which calls `_expect`, and `compute`.
+    A family's class defines `_prepare(desc)`, which calls `_expect`, and `compute`. With `reads_as_they_are` and
+    `compute_again` too, a call whose arrays have the forms of the last one's skips the checks that those passed.
     """
 
     descriptor = Descriptor
@@ -145,6 +146,7 @@ cdef class Primitive:
         same = dst.byte_strides == self.result.byte_strides and dst.dtype == self.result.dtype
         self.dst = self.result if same else dst
         self.operands = tuple([OperandBinder(slot, dst, epilogue.bias) for slot in epilogue.slots])
+        self.only_bias = [slot.step for slot in epilogue.slots] == [BIAS] * self.has_bias
 
     @property
     def impl(self):
@@ -220,10 +222,65 @@ cdef class Primitive:
             np.copyto(dst, target, casting="unsafe")
         return dst
 
+    cdef bint reads_as_they_are(self, object src, object w) except -1:
+        """Whether `compute_again` can take these two inputs, which a call has just checked."""
+        return False
+
+    cdef bint compute_again(self, object src, object w, Binding* binding) except -1:
+        """As `compute`, with no other inputs and no `Quant`. May return false instead, having stored nothing."""
+        return False
+
+    cdef int prepare_repeat(self, object src, object w, object bias, object out) except -1:
+        """After a call that succeeded. No Python code may run meanwhile, or another thread could mix in its forms."""
+        cdef OperandBinder operand
+        self.repeatable = (
+            self.dst.size and take_form(&self.forms[0], src) and take_form(&self.forms[1], w)
+            and take_form(&self.forms[2], bias) and take_form(&self.forms[3], out) and self.reads_as_they_are(src, w)
+            and (self.dst is self.result if out is None else type(out) is cnp.ndarray and self.dst.describes(out))
+        )
+        if self.repeatable and self.only_bias and self.has_bias:
+            operand = <OperandBinder>self.operands[0]
+            self.repeatable = type(bias) is cnp.ndarray and not operand.is_number and operand.form.describes(bias)
+        return 0
+
+    cdef object repeat(self, object src, object w, object bias, tuple post_ops, object out):
+        """`execute` for a call like the last one. Returns None, having done nothing, for any other."""
+        cdef Binding binding
+        cdef const Form* forms = self.forms
+        if not (
+            self.repeatable and has_form(src, forms) and has_form(w, forms + 1) and has_form(bias, forms + 2)
+            and has_form(out, forms + 3) and not observing
+        ):
+            return None
+        if out is not None and (
+            not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out) or meets(src, forms, out, forms + 3)
+            or meets(w, forms + 1, out, forms + 3) or meets(bias, forms + 2, out, forms + 3)
+        ):
+            return None
+        dst = self.dst.empty() if out is None else out
+        binding.dst = data_of(dst)
+        if not self.only_bias:
+            keep = []
+            self.bind(&binding, keep, bias, post_ops, None)
+            if is_read(<cnp.ndarray>dst, keep, 0):
+                return None
+        elif self.has_bias:
+            binding.operands[DRIVER_OPERANDS] = data_of(bias)
+        return dst if self.compute_again(src, w, &binding) else None
+
     cdef object run(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out):
-        """`execute`, under the eyes of DNNLX_VERBOSE and verify()."""
+        """`repeat` or `execute`, under the eyes of DNNLX_VERBOSE and verify()."""
+        cdef bint plain = quant is None and len(inputs) >= 2
+        cdef Py_ssize_t i
+        for i in range(2, len(inputs)):
+            plain &= inputs[i] is None
+        if plain and (result := self.repeat(inputs[0], inputs[1], bias, post_ops, out)) is not None:
+            return result
         if not observing:
-            return self.execute(inputs, bias, post_ops, quant, out)
+            result = self.execute(inputs, bias, post_ops, quant, out)
+            if plain:
+                self.prepare_repeat(inputs[0], inputs[1], bias, out)
+            return result
         proceed = partial(self.execute, inputs, bias, post_ops, quant, out)
         for observer in observing:
             proceed = partial(observer, self, inputs, bias, post_ops, quant, out, proceed)
@@ -251,6 +308,13 @@ cdef class Primitive:
 
     def __repr__(self):
         return f"{type(self).__name__}({self.desc!r})"
+
+
+cdef inline bint meets(object a, const Form* a_form, object b, const Form* b_form) noexcept:
+    """`overlap`, where the forms are known."""
+    return type(a) is cnp.ndarray and (
+        data_of(a) + a_form.low < data_of(b) + b_form.high and data_of(b) + b_form.low < data_of(a) + a_form.high
+    )
 
 
 cdef bint is_read(cnp.ndarray out, list arrays, Py_ssize_t inputs) noexcept:

@@ -6,7 +6,7 @@ cimport numpy as cnp
 from libcpp.string cimport string
 
 from .._core.arrays cimport Weights, as_array, as_operand
-from .._core.cache cimport cached, remember
+from .._core.cache cimport Ref, cached, note_recent, remember, repeat_recent
 from .._core.keys cimport key_array, key_int, key_option
 from .._core.primitive cimport Primitive
 from .._core.values cimport as_post_ops, key_values
@@ -130,6 +130,10 @@ cdef int key_options(string& key, tuple post_ops, quant, dtype, fpmath) except -
 
 def matmul(a, b, bias=None, *, fpmath="strict", post_ops=(), quant=None, dtype=None, out=None):
     """`epilogue(a @ b)`, with the shapes and broadcasting of `np.matmul`. `bias` has one value for each column."""
+    cdef str function = "matmul"
+    cdef Ref[4] options = [<Ref>function, <Ref>fpmath, <Ref>quant, <Ref>dtype]
+    if (result := repeat_recent(options, 4, a, b, bias, post_ops, out)) is not None:
+        return unwrapped(result, out)
     cdef string key = string(<char*>"matmul")
     cdef tuple ops = as_post_ops(post_ops)
     a, b = as_array(a, "a"), as_operand(b, "b")
@@ -141,12 +145,20 @@ def matmul(a, b, bias=None, *, fpmath="strict", post_ops=(), quant=None, dtype=N
     if primitive is None:
         desc = MatmulDesc(a, b, bias, fpmath=fpmath, post_ops=ops, quant=quant, dtype=dtype, out=target)
         primitive = remember(key, built(Matmul, desc, type(b) is Weights))
-    return unwrapped(primitive.run((a, b), bias, ops, quant, out), out)
+    result = primitive.run((a, b), bias, ops, quant, out)
+    note_recent(options, 4, a, b, primitive)
+    return unwrapped(result, out)
 
 
 cdef object sum_batch(
-    bint diagonal, a, b, bias, c, alpha, beta, skip_rows, row_mask, fpmath, post_ops, quant, dtype, out
+    str function, a, b, bias, c, alpha, beta, skip_rows, row_mask, fpmath, post_ops, quant, dtype, out
 ):
+    cdef Ref[9] options = [
+        <Ref>function, <Ref>c, <Ref>alpha, <Ref>beta, <Ref>skip_rows, <Ref>row_mask, <Ref>fpmath, <Ref>quant, <Ref>dtype
+    ]
+    if (result := repeat_recent(options, 9, a, b, bias, post_ops, out)) is not None:
+        return result
+    cdef bint diagonal = function == "brdgmm"
     cdef string key = string(<char*>"brgemm")
     cdef tuple ops = as_post_ops(post_ops)
     cdef bint scales = not (type(alpha) is type(beta) is float and <double>alpha == <double>beta == 1)
@@ -165,7 +177,9 @@ cdef object sum_batch(
             **more,
         )
         primitive = remember(key, built(cls, desc, type(b) is Weights))
-    return primitive.run((a, b, c, skip_rows, row_mask, None), bias, ops, quant, out)
+    result = primitive.run((a, b, c, skip_rows, row_mask, None), bias, ops, quant, out)
+    note_recent(options, 9, a, b, primitive)
+    return result
 
 
 def brgemm(
@@ -177,7 +191,7 @@ def brgemm(
     `a` and `b` are 3-D arrays or sequences of 2-D arrays. `skip_rows[i] = (top, bottom)` treats that many rows of
     `a[i]` as absent. Where `row_mask` is false, `out` keeps its rows.
     """
-    return sum_batch(False, a, b, bias, c, alpha, beta, skip_rows, row_mask, fpmath, post_ops, quant, dtype, out)
+    return sum_batch("brgemm", a, b, bias, c, alpha, beta, skip_rows, row_mask, fpmath, post_ops, quant, dtype, out)
 
 
 def brdgmm(a, b, bias=None, *, c=None, skip_rows=None, fpmath="strict", post_ops=(), quant=None, dtype=None, out=None):
@@ -185,4 +199,4 @@ def brdgmm(a, b, bias=None, *, c=None, skip_rows=None, fpmath="strict", post_ops
 
     `a` is (batch, M, N) and `b` is (batch, N); either may be a sequence of its terms.
     """
-    return sum_batch(True, a, b, bias, c, 1.0, 1.0, skip_rows, None, fpmath, post_ops, quant, dtype, out)
+    return sum_batch("brdgmm", a, b, bias, c, 1.0, 1.0, skip_rows, None, fpmath, post_ops, quant, dtype, out)

@@ -23,6 +23,7 @@ cdef class Product(Primitive):
     cdef bint integer, flushes, keeps_denormals
     cdef Product careful  # keeps the denormals that this one would flush
     cdef int operand_count
+    cdef Call usual  # the batch of a call whose operands are the descriptor's
     cdef dict variants
 
     cdef Product add_variant(self, key, bint weights, dict changes)
@@ -30,6 +31,7 @@ cdef class Product(Primitive):
     cdef int check_built(self) except -1
     cdef int take_weights(self, Operands operands, Weights b) except -1
     cdef int resolve(self, Operands operands, Quant quant) except -1
+    cdef object locate(self, Call* call, object a, object b, object a_zero_point, object b_zero_point)
     cdef const int32_t* zero_point(self, value, int32_t* scalar, str name) except? NULL
 
 

@@ -5,7 +5,7 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t
 
-from .._core.arrays cimport data_of
+from .._core.arrays cimport array_in, data_of
 from .._core.denormals cimport would_flush
 from .._core.packing cimport Packed
 from .._core.primitive cimport Binding
@@ -40,7 +40,10 @@ cdef class Product(Primitive):
         self.a_form, self.b_form, self.integer = plan.a_form, plan.b_form, desc.problem.sums == S32
         self.operand_count = DRIVER_OPERANDS + len(desc.epilogue.slots)
         self._expect({}, desc.epilogue, plan.dst)
-        self.algorithm = plan.algorithm
+        self.algorithm, self.usual.batch = plan.algorithm, 1
+        if desc.problem.batch is not None:
+            self.usual.batch = desc.problem.batch
+            self.usual.batch_stride = self.a_form.byte_strides[0], self.b_form.byte_strides[0]
         if plan.dst.size:
             self.driver = Driver(plan)
             self.scratch_bytes = self.driver.loops.scratch_bytes + self.driver.slices_bytes
@@ -74,22 +77,25 @@ cdef class Product(Primitive):
         return 0
 
     cdef int resolve(self, Operands operands, Quant quant) except -1:
-        """Finds the zero points and the first elements, packing B if the plan says so."""
-        cdef Call* call = &operands.call
-        cdef Packed packed
-        cdef int side = not self.driver.loops.swapped
-        cdef tuple zero_points = (None, None) if quant is None else (quant.values[1], quant.values[3])
-        if quant is not None:
-            call.zero_point[0] = self.zero_point(zero_points[0], &operands.scalars[0], "src_zero_point")
-            call.zero_point[1] = self.zero_point(zero_points[1], &operands.scalars[1], "weight_zero_point")
-        call.base[0] = data_of(operands.a) if type(operands.a) is cnp.ndarray else NULL
-        call.base[1] = data_of(operands.b) if type(operands.b) is cnp.ndarray else NULL
-        if self.driver.packs_ahead:
-            operands.packed = packed = self.driver.packer.pack(operands.b if side else operands.a, zero_points[side])
-            call.base[side], call.column_sums = packed.data, packed.column_sums
-            call.batch_stride[side] = self.driver.loops.b.batch_stride
-        call.operand_count = self.operand_count
+        """Finds the zero points and the first elements."""
+        a, b = (None, None) if quant is None else (quant.values[1], quant.values[3])
+        operands.call.zero_point[0] = self.zero_point(a, &operands.scalars[0], "src_zero_point")
+        operands.call.zero_point[1] = self.zero_point(b, &operands.scalars[1], "weight_zero_point")
+        operands.packed = self.locate(&operands.call, operands.a, operands.b, a, b)
         return 0
+
+    cdef object locate(self, Call* call, object a, object b, object a_zero_point, object b_zero_point):
+        """Points `call` at the first elements. Returns B packed, which the caller must keep, if the plan packs it."""
+        cdef int side = not self.driver.loops.swapped
+        call.base[0] = data_of(a) if type(a) is cnp.ndarray else NULL
+        call.base[1] = data_of(b) if type(b) is cnp.ndarray else NULL
+        call.operand_count = self.operand_count
+        if not self.driver.packs_ahead:
+            return None
+        cdef Packed packed = self.driver.packer.pack(b if side else a, b_zero_point if side else a_zero_point)
+        call.base[side], call.column_sums = packed.data, packed.column_sums
+        call.batch_stride[side] = self.driver.loops.b.batch_stride
+        return packed
 
     cdef const int32_t* zero_point(self, value, int32_t* scalar, str name) except? NULL:
         cdef const int32_t* values = scalar
@@ -109,6 +115,26 @@ cdef class Product(Primitive):
         binding.operands[<int>C], binding.operands[<int>ZERO_POINT] = operands.c, operands.call.zero_point[0]
         operands.call.dst, operands.call.operands = binding.dst, binding.operands
         return self.driver.run(&operands.call)
+
+    cdef bint reads_as_they_are(self, object a, object b) except -1:
+        if type(b) is Weights and self.weights:
+            if self.driver.packs_ahead:
+                return lies_as(a, self.a_form)
+            b = (<Weights>b).array
+        return lies_as(a, self.a_form) and lies_as(b, self.b_form)
+
+    cdef bint compute_again(self, object a, object b, Binding* binding) except -1:
+        cdef Call call = self.usual
+        if self.flushes and would_flush(a, b):
+            return False
+        _packed = self.locate(&call, a, b if self.driver.packs_ahead else <object>array_in(b), None, None)
+        call.dst, call.operands = binding.dst, binding.operands
+        self.driver.run(&call)
+        return True
+
+
+cdef inline bint lies_as(object value, TensorDesc form) noexcept:
+    return type(value) is cnp.ndarray and form.fits(<cnp.ndarray>value) and form.describes(<cnp.ndarray>value)
 
 
 cdef Product built(cls, desc, bint weights, bint keeps_denormals=False):

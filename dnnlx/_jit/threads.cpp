@@ -61,7 +61,17 @@ constexpr uint64_t IEEE_MODE = 0, FLUSH_BITS = 0, STATUS_BITS = 0;
 #endif
 
 std::atomic<int> wanted_threads{1};
-thread_local Buffer own_scratch;
+
+// One variable, because finding each costs a call.
+thread_local struct {
+    Buffer scratch, spare;
+    bool flush = false;
+} own;
+
+// Tasks know by this that the scratch holds nothing of theirs.
+void forget(const Buffer& scratch) {
+    if (scratch.size()) std::fill_n(scratch.data(), 8, 0);
+}
 
 // What a thread changes during a job. Nothing here is reset between jobs, so that starting one takes no cache line
 // from a worker: tasks are numbered on from job to job, and what an earlier job left lies below the present one's.
@@ -87,10 +97,7 @@ struct Work {
     }
 
     Outcome run_tasks(int thread, Progress* const* shares, const Buffer& scratch, int (*interrupted)()) const {
-        const auto forget_scratch = [&] {
-            if (scratch.size()) std::fill_n(scratch.data(), 8, 0);
-        };
-        forget_scratch();
+        forget(scratch);
         auto next_poll = interrupted ? Clock::now() + POLL_PERIOD : Clock::time_point();
         for (int turn = 0, owner = thread; turn < threads; ++turn) {
             const int64_t begin = first_of(owner), end = first_of(owner + 1);
@@ -105,7 +112,7 @@ struct Work {
                     for (int other = 0; other < threads; ++other) shares[other]->next = origin + count;
                     return outcome;
                 }
-                forget_scratch();  // a signal handler may have run a job of its own
+                forget(scratch);  // a signal handler may have run a job of its own
                 next_poll = Clock::now() + POLL_PERIOD;
             }
         }
@@ -169,7 +176,7 @@ class Pool {
         context_.store(work.context, std::memory_order_relaxed);
         epoch_ = epoch;
         wake_followers(0, work.threads);
-        const Outcome outcome = work.take_part(0, shares_.data(), own_scratch, interrupted);
+        const Outcome outcome = work.take_part(0, shares_.data(), own.scratch, interrupted);
         for (int t = 1; t < work.threads; ++t) dismiss(*shares_[t], epoch);
         numbered_ += work.count;
         if (outcome != FINISHED) {  // only jobs that are cut short could make the numbers overflow
@@ -310,15 +317,8 @@ void Buffer::swap(Buffer& other) {
     std::swap(size_, other.size_);
 }
 
-Buffer& spare_buffer() {
-    thread_local Buffer buffer;
-    return buffer;
-}
-
-bool& flushes_denormals() {
-    thread_local bool flush = false;
-    return flush;
-}
+Buffer& spare_buffer() { return own.spare; }
+bool& flushes_denormals() { return own.flush; }
 
 FloatMode::FloatMode(bool flush) : saved_(read_mode()) {
     const uint64_t wanted = IEEE_MODE | (flush ? FLUSH_BITS : 0) | (saved_ & STATUS_BITS);
@@ -334,11 +334,19 @@ int thread_count() { return wanted_threads; }
 
 Outcome run_job(const Job& job) {
     if (job.count <= 0) return FINISHED;
-    if (!own_scratch.reserve(job.scratch_bytes)) return OUT_OF_MEMORY;
+    auto& [scratch, spare, flush] = own;
+    if (!scratch.reserve(job.scratch_bytes)) return OUT_OF_MEMORY;
+    if (!job.interrupted && (job.nanoseconds < 2 * THREAD_SHARE || job.count == 1 || wanted_threads == 1)) {
+        const FloatMode mode(flush);
+        forget(scratch);
+        for (int64_t i = 0; i < job.count; ++i) job.task(job.context, i, scratch.data());
+        release_tiles();
+        return FINISHED;
+    }
     const double count = static_cast<double>(job.count);
     const int threads = static_cast<int>(std::min({1.0 * wanted_threads, count, job.nanoseconds / THREAD_SHARE}));
     const auto chunk = static_cast<uint16_t>(std::min(CLAIM_SHARE, 1 + count * CLAIM_SHARE / (job.nanoseconds + 1)));
-    Work work{job.task, job.context, 0, job.count, 1, chunk, flushes_denormals()};
+    Work work{job.task, job.context, 0, job.count, 1, chunk, flush};
     if (Pool* pool = threads > 1 ? claim_pool() : nullptr) {
         work.threads = pool->prepare(threads, job.scratch_bytes);
         const Outcome outcome = pool->run(work, job.interrupted);
@@ -346,7 +354,7 @@ Outcome run_job(const Job& job) {
         return outcome;
     }
     Progress everything, *shares = &everything;
-    return work.take_part(0, &shares, own_scratch, job.interrupted);
+    return work.take_part(0, &shares, scratch, job.interrupted);
 }
 
 }  // namespace dnnlx
