@@ -221,6 +221,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         b_tap_stride=width * panels.point_bytes if axis == 1 else panels.step_bytes,
         b_period=period,
         group=p.ic,
+        byte_taps=isinstance(panels.arrange, TapsInWords),
         zero_points=r.src_zero_point is not None and not window.staged,
     )
     row_channels, shifts = p.dst.channels if period > 1 else 1, []

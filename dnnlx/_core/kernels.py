@@ -88,6 +88,7 @@ class BrgemmSpec(NamedTuple):
     b_batch_stride: int = 0
     partial_stride: int = 0
     prefetch_lines: int = 0
+    run_lines: int = 0
     prefetch_dst: bool = False
     batch_unroll: int = 1
     fold: int = 1
@@ -116,6 +117,7 @@ class BrdgmmSpec(NamedTuple):
     b_period: int = 0
     group: int = 1
     zero_points: bool = False
+    byte_taps: bool = False
     partial_stride: int = 0
     a_ahead: int = 0
     dst_ahead: int = 0

@@ -60,6 +60,11 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
     struct RowRange:
         int64_t first, end
 
+    struct PrefetchRun:
+        const char* at
+        const char* end
+        PrefetchRun* next
+
     struct BrgemmSpec:
         Dot dot
         int64_t m, n, k
@@ -67,7 +72,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         int64_t a_row_stride, a_k_stride, b_k_stride, b_tile_stride
         flag b_padded, offsets
         int64_t a_batch_stride, b_batch_stride, partial_stride
-        int prefetch_lines
+        int prefetch_lines, run_lines
         flag prefetch_dst, prefetch_b
         int batch_unroll, fold, last_bytes
         vector[RowRange] present
@@ -93,7 +98,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int taps
         int64_t stride, dilation, padding, a_rows, a_columns, a_row_stride, b_tap_stride, b_period
         int group
-        flag zero_points
+        flag zero_points, byte_taps
         int64_t partial_stride, a_ahead, dst_ahead
         EpilogueDesc epilogue
 

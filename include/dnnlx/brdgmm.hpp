@@ -7,7 +7,7 @@ namespace dnnlx {
 
 // Strides are in bytes. Integer elements, less their zero points, must fit 16 bits.
 //
-// With int32 sums, a B of S32 holds four int8 taps in each element: taps / 4 + 1 rows of them, and then as many with a
+// With `byte_taps`, B is S32 with four int8 taps in each element: taps / 4 + 1 rows of them, and then as many with a
 // zero before the first tap. A must then be bytes with one zero point, itself a byte, and B padded to whole vectors.
 struct BrdgmmSpec {
     Type a_type, b_type;
@@ -21,6 +21,7 @@ struct BrdgmmSpec {
     int64_t b_period;  // if not 0, B's columns repeat after this many: 1, or a multiple of the vector length
     int group;         // a power of two; column n sums its group's columns j, each times B_i[t * group + j][n]
     bool zero_points;  // BrdgmmArgs::zero_points[n] is subtracted from A
+    bool byte_taps;
     int64_t partial_stride;
     int64_t a_ahead, dst_ahead;  // if not 0, the last A or the result is fetched this many bytes further on
     EpilogueDesc epilogue;

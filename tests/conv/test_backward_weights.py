@@ -11,7 +11,6 @@ from helpers import assert_same, channels_last, guarded, poisoned, small_integer
 import dnnlx
 from dnnlx import reference
 from dnnlx._conv.gradient import depthwise, plan
-from dnnlx._conv.request import Request
 from dnnlx._core import cpu
 
 from .cases import BF16, FLOAT_PAIRS, MIXED_PAIRS, normal, pick, random_case
@@ -170,18 +169,6 @@ def test_x_and_dy_may_change_places(isa, rng, seed, monkeypatch):
     w_shape = (pick(rng, [1, 2, 3]), x.shape[1], *kernel)
     x, dy = hold(x), hold(gradient_for(rng, x, w_shape, small_integers, **options))
     assert_as_reference(x, dy, w_shape, **options)
-    assert chosen
-
-
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_calls_cut_up_to_fetch_planes_add_up(isa, rng, dtype, monkeypatch):
-    def is_cut(c):
-        return c.name == "direct" and c.core.__self__._cuts(c.sums, c.part, c.box) > 1
-
-    monkeypatch.setattr(Request, "is_large", True)
-    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=2 << 20))
-    chosen = force(monkeypatch, is_cut)
-    assert_as_reference(*(small_integers(rng, (3, c, 1999), dtype) for c in (61, 127)), (127, 61, 1))
     assert chosen
 
 

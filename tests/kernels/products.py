@@ -14,6 +14,14 @@ def has_instruction(dot):
     return {Dot.BF16: cpu.machine().has("avx512_bf16"), Dot.U8S8: cpu.machine().vnni}.get(dot, True)
 
 
+def prefetch_runs(array):
+    """A list with a run for each row, and then the empty one."""
+    runs = np.zeros((len(array) + 1, 3), np.int64)
+    runs[:-1, :2] = array.ctypes.data + np.arange(len(array))[:, None] * array.strides[0] + [0, array[0].nbytes]
+    runs[:, 2] = runs.ctypes.data + np.minimum(np.arange(len(runs)) + 1, len(array)) * runs.strides[0]
+    return runs
+
+
 class Product:
     """Random operands against guard pages, their spec and their exact sums. k counts groups."""
 

@@ -13,7 +13,7 @@ from dnnlx._core.dtypes import BF16, F32, S8, S32
 from dnnlx._core.kernels import BrgemmSpec, Dot, EpilogueSpec, Operand, Spread
 from dnnlx._core.program import lower, read
 
-from .products import Product
+from .products import Product, prefetch_runs
 
 pytestmark = pytest.mark.skipif(not emulator.AVAILABLE, reason="the emulator needs Linux on x86-64")
 both_dots = pytest.mark.parametrize("dot", [Dot.U8S8, Dot.BF16], ids=lambda dot: dot.name)
@@ -114,6 +114,12 @@ def test_a_stack(on_tiles, dot):
     hints = {"fold": 4, "batch_unroll": 2}
     result = on_tiles(product, strides | hints, poisoned((3, 35, 20), dot.sum_dtype), batch=1, stack=3)
     assert_same(result, product.terms.astype(dot.sum_dtype))
+
+
+def test_prefetching_uses_up_its_runs_and_stops(on_tiles):
+    product, runs = Product(Dot.BF16, 40, 32, 64, batch=2).pack_b(), prefetch_runs(np.zeros((3, 100), F32))
+    assert_same(on_tiles(product, {"run_lines": 2}, prefetch=runs), product.sums)
+    assert (runs[:, 0] == runs[:, 1]).all()
 
 
 def test_the_generator_knows_every_field_of_the_spec():

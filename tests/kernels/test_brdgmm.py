@@ -34,7 +34,10 @@ def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split
 
     if in_words:
         words = TapsInWords(tuple(range(batch * s.taps)), s.taps)(b.reshape(-1, n).T).reshape(n, batch, -1, 1)
-        s, b = s._replace(b_type=S32), np.pad(np.moveaxis(words, 0, -1), [(0, 0)] * 3 + [(0, -n % 16)]).copy()
+        s, b = (
+            s._replace(b_type=S32, byte_taps=True),
+            np.pad(np.moveaxis(words, 0, -1), [(0, 0)] * 3 + [(0, -n % 16)]).copy(),
+        )
     s = s._replace(
         m=0 if run_time_m else m, b_tap_stride=b.strides[1] // s.group, partial_stride=split * n * sums.itemsize
     )

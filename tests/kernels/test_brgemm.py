@@ -8,7 +8,7 @@ from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, RowRange, Spread, pl
 from dnnlx._core.program import lower, maximum, read
 
 from .calls import lanes
-from .products import Product, has_instruction
+from .products import Product, has_instruction, prefetch_runs
 
 pytestmark = pytest.mark.usefixtures("any_isa")
 every_dot = pytest.mark.parametrize("dot", Dot, ids=lambda dot: dot.name)
@@ -136,6 +136,12 @@ def test_a_folded_infinity_stays_infinite(n, fold):
 def test_an_unrolled_batch(batch):
     product = Product(Dot.F32, 3, 5, 2, batch=7)
     assert_same(product.run({"batch_unroll": 3}, batch=batch), product.terms[:batch].sum(0).astype(F32))
+
+
+def test_prefetching_uses_up_its_runs_and_stops():
+    product, runs = Product(Dot.F32, 9, 20, 64), prefetch_runs(np.zeros((3, 100), F32))
+    assert_same(product.run({"run_lines": 3}, prefetch=runs), product.sums)
+    assert (runs[:, 0] == runs[:, 1]).all() == (cpu.machine().isa != "portable")
 
 
 @every_dot

@@ -3,14 +3,8 @@ from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from ..._core.dnnlx_jit cimport Kernel
-from ..._core.native cimport NativeKernel, Output
+from ..._core.native cimport NativeKernel, Output, PrefetchRun
 from ..moves cimport Box
-
-
-cdef struct Ahead:
-    # What is left to fetch of the next box's x or dy: runs of `length` bytes, the first of them from `done` on.
-    const char* start
-    int64_t runs, length, stride, done
 
 
 cdef struct Work:
@@ -22,7 +16,7 @@ cdef struct Work:
     char* sums  # of the first panel, tap and input channel
     char* totals  # of dy, for the bias; null if another task sums them
     char* scratch
-    Ahead* ahead  # for x and for dy
+    PrefetchRun** ahead  # what is left to fetch of the next box
     bint fresh  # the scratch holds another task's leavings
     bint flushes  # the caller does not mind losing denormals
 
@@ -30,7 +24,7 @@ cdef struct Work:
 cdef class Core:
     cdef readonly int64_t scratch_bytes, table_bytes
     cdef int64_t size, panel, tap_size, panel_size, abreast
-    cdef int64_t fetched  # bytes of the next box that a call of brgemm fetches for each step of k
+    cdef bint fetches  # its calls of brgemm fetch the next box
     cdef Kernel add_row
 
     cdef int64_t reserve(self, int64_t nbytes) noexcept
@@ -53,8 +47,7 @@ cdef class TapCore(Core):
 cdef class DirectCore(TapCore):
     cdef NativeKernel products[2]  # for a whole panel and for a narrow one
     cdef NativeKernel column_sums[2]  # for a whole part and for a narrow one
-    cdef int64_t piece[2]
-    cdef int64_t part_oc, row_bytes, table_at
+    cdef int64_t part_oc, table_at
     cdef bint folds, multiplies_padding
     cdef string one
 
@@ -74,15 +67,11 @@ cdef inline Output adding_to(char* const* sums, int64_t offset) noexcept nogil:
     return Output(sums[0], <const void* const*>sums, offset, 0, 0)
 
 
-cdef inline const char* prefetch_for(Core core, const Work* work, int64_t steps) noexcept nogil:
-    cdef Ahead* ahead = work.ahead + (work.ahead[0].runs == 0 or 0 < work.ahead[1].runs <= work.ahead[0].runs)
-    cdef const char* first = ahead.start + ahead.done
-    if ahead.runs == 0:
-        return work.scratch
-    ahead.done += steps * core.fetched
-    if ahead.done >= ahead.length:
-        ahead.start, ahead.runs, ahead.done = ahead.start + ahead.stride, ahead.runs - 1, 0
-    return first
+cdef inline const char* next_to_fetch(const Work* work) noexcept nogil:
+    cdef PrefetchRun* run = work.ahead[0]
+    while run.at == run.end and run.next != run:
+        run = work.ahead[0] = run.next
+    return <const char*>run
 
 
 cdef inline int64_t panels_of(Core core, const Work* work) noexcept nogil:

@@ -17,9 +17,9 @@ cdef enum:
 cdef class Core:
     """Adds a box's products to the sums. Its scratch opens with `abreast` rows that add up to the box's totals."""
 
-    def __init__(self, plan, fetched=0, abreast=1):
+    def __init__(self, plan, fetches=False, abreast=1):
         self.abreast, sums = abreast, plan.sums
-        self.size, self.panel, self.fetched = sums.dtype.itemsize, sums.panel, fetched
+        self.size, self.panel, self.fetches = sums.dtype.itemsize, sums.panel, fetches
         self.tap_size, self.panel_size = plan.part.ic * sums.panel, sums.taps * plan.part.ic * sums.panel
         if plan.stores:
             self.panel_size = sums.panel
@@ -45,8 +45,8 @@ cdef class Core:
 cdef class TapCore(Core):
     """Reads the windows `x` and `dy` tap by tap."""
 
-    def __init__(self, plan, x, dy, taps, fetched=0, abreast=1):
-        Core.__init__(self, plan, fetched, abreast)
+    def __init__(self, plan, x, dy, taps, fetches=False, abreast=1):
+        Core.__init__(self, plan, fetches, abreast)
         for axis in range(3):
             for offset, low, high in taps[axis]:
                 self.taps[axis].push_back(Tap(offset, low, high))
@@ -62,12 +62,12 @@ cdef class DirectCore(TapCore):
     """One brgemm call for each tap and panel, whose batch is the rows of the box."""
 
     def __init__(self, plan, x, dy, taps, calls):
-        TapCore.__init__(self, plan, x, dy, taps, calls.fetched, calls.abreast)
+        TapCore.__init__(self, plan, x, dy, taps, calls.products[0].run_lines, calls.abreast)
         for i in range(2):
             self.products[i] = (<Kernel>kernels.make(calls.products[i])).native
             self.column_sums[i] = (<Kernel>kernels.make(calls.column_sums[i])).native
         self.folds, self.multiplies_padding = calls.folds, calls.multiplies_padding
-        self.part_oc, self.piece, self.row_bytes = plan.part.oc(plan.sums), calls.piece, calls.products[0].a_row_stride
+        self.part_oc = plan.part.oc(plan.sums)
         self.one = np.ones(calls.products[0].dot.group, calls.products[0].dot.a_dtype).tobytes()
         self.table_at = self.reserve(16 * plan.box[0] * plan.box[1] * plan.box[2])
 
@@ -137,18 +137,12 @@ cdef inline void multiply_run(
     DirectCore c, const Work* work, BrgemmArgs* args, int64_t at, int64_t panel, int64_t tap, int64_t taps, int64_t low,
     int64_t pixels,
 ) noexcept nogil:
-    cdef int64_t rows = work.ic * taps, row, x = low
-    while x < low + pixels:
-        args.k, row = min(c.piece[1], low + pixels - x), 0
-        args.b = work.dy + panel * c.panel * c.size + x * c.dy_steps[3]
-        while row < rows:
-            args.m = min(c.piece[0], rows - row)
-            args.a = work.x + c.taps[2][tap].offset + x * c.x_steps[3] + row * c.row_bytes
-            args.output = adding_to(&work.sums, panel * c.panel_size + at + tap * c.tap_size + row * c.panel)
-            args.prefetch = prefetch_for(c, work, args.batch * args.k)
-            c.products[is_narrow(c, work, panel)].call(args)
-            row += args.m
-        x += args.k
+    args.m, args.k, args.prefetch = work.ic * taps, pixels, next_to_fetch(work)
+    if args.m > 0 and pixels > 0:
+        args.a = work.x + c.taps[2][tap].offset + low * c.x_steps[3]
+        args.b = work.dy + panel * c.panel * c.size + low * c.dy_steps[3]
+        args.output = adding_to(&work.sums, panel * c.panel_size + at + tap * c.tap_size)
+        c.products[is_narrow(c, work, panel)].call(args)
 
 
 def byte_steps(image):

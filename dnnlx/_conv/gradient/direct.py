@@ -20,7 +20,6 @@ from .reading import Reader, dy_problem
 from .split import Part, Plan, Sums
 
 SHORTEST_SUM, LONGEST_SUM = 96, 1024  # pixels in one accumulator
-SHORTEST_CUT = 64  # steps of k
 WIDEST_EDGE = 4  # pixels of padding that folded taps skip, one call for each
 STRIDED_LINE = 3.2  # cycles for a cache line of dy from L2, if a panel takes only a piece of each pixel
 
@@ -31,9 +30,7 @@ class Calls(NamedTuple):
     products: list[BrgemmSpec]  # for a whole panel and for the last
     column_sums: list[BrgemmSpec]  # for a whole part and for the last
     abreast: int  # pixels that the column sums take as one, so that narrow ones do not wait for each other
-    piece: tuple[int, int]  # the most rows and steps of k in a call
     folds: bool
-    fetched: int  # bytes of the next box, for each step of k
     multiplies_padding: bool
 
 
@@ -80,17 +77,9 @@ class Method:
             cycles = self._box_cycles(sums, part, box) * p.pixels / math.prod(box) * part.count(sums)
             yield Plan("direct", r, sums, part, box, cycles, self.windows, self.core)
 
-    def _cuts(self, sums: Sums, part: Part, box: Box) -> int:
-        """A call fetches one plane of the next box, so a large 1x1 layer makes one for each tile and each cut of k."""
-        r = self.r
-        if not (r.is_large and r.problem.dst.c_stride > 1 and sums.taps == 1 < r.boxes(box) and self.dot != Dot.BF16):
-            return 0
-        cuts = ceil_div(sums.panel, ceil_div(part.ic, tile_rows(r.machine, self.dot, sums.panel // r.lanes)))
-        return cuts if part.ic <= 4 * sums.panel and box[3] >= cuts * SHORTEST_CUT else 0
-
     def _box_cycles(self, sums: Sums, part: Part, box: Box) -> float:
         (x, dy), (ic, oc) = self.readers, part.channels(sums)
-        fetching = x.cycles(box, ic, 1) + dy.cycles(box, oc, oc if self._cuts(sums, part, box) else 1)
+        fetching = x.cycles(box, ic, True) + dy.cycles(box, oc, True)
         nbytes = part.nbytes(sums) * (self.r.boxes(box) > 1)
         keeping = nbytes * reading.FAR_BYTE * min(nbytes / self.r.machine.l2_bytes, 1)
         return fetching + keeping + self._product_cycles(sums, part, box)
@@ -113,18 +102,15 @@ class Method:
         """`box` counts steps of k, which may be pairs. If taps along x skip the padding, their k varies."""
         r, sums, part, size = self.r, plan.sums, plan.part, plan.sums.dtype.itemsize
         m, regular = part.ic * self.run_length, r.problem.extent[3] % plan.box[3] == 0
-        tall, cuts = min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m), self._cuts(sums, part, box)
-        k, tiles = box[3] if regular and not skips and not cuts else 0, ceil_div(m, tall)
-        piece = (ceil_div(m, tiles), ceil_div(box[3], cuts)) if cuts else (m, box[3])
-        calls = part.groups * part.panels * sums.taps / self.run_length
-        (x_side, dy_side), (ic, oc) = self.readers, part.channels(sums)
-        ahead = x_side.ahead(plan.box, ic, calls) + dy_side.ahead(plan.box, oc, calls * (cuts * tiles or 1))
-        lines = reading.prefetch_lines(ahead, calls * tiles * math.prod(box))
+        tall, k = min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m), box[3] if regular and not skips else 0
+        tiles = part.groups * part.panels * sums.taps / self.run_length * ceil_div(m, tall)
+        ahead = sum(side.ahead(plan.box, c) for side, c in zip(self.readers, part.channels(sums), strict=True))
+        lines = reading.prefetch_lines(ahead, tiles * math.prod(box))
         a_strides, b_stride = (size if self.folds else x.image.c_stride * size, x.steps[3] * size), dy.steps[3] * size
         store = plain_store(sums.dtype, sums.dtype, sums.oc) if plan.stores else sums.adding(sums.panel)
         multiply = BrgemmSpec(
             self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, store, dy.staged, offsets=True
-        )._replace(prefetch_lines=lines)
+        )._replace(run_lines=lines)
         oc, wide = part.oc(sums), r.lanes * (r.machine.registers // 4)
         abreast = math.gcd(box[3], 4) if regular and dy.steps[3] == oc == sums.oc < 4 * r.lanes else 1
         store = plain_store(sums.dtype, sums.dtype, 0)
@@ -133,9 +119,7 @@ class Method:
             [multiply._replace(n=n) for n in sums.widths],
             [total._replace(n=abreast * n) for n in (oc, sums.oc % oc or oc)],
             abreast,
-            piece,
             self.folds,
-            16 * lines * (1 if cuts else tiles),
             self.multiplies_padding,
         )
 

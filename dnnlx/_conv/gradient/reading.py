@@ -15,6 +15,7 @@ from .split import Plan
 LARGEST_WINDOW = 4 << 20  # bytes
 FAR_BYTE = 0.035  # cycles to wait for a byte from beyond the L2 cache
 SHORT_RUN = 256  # bytes that could have come while a new run starts
+MOST_RUNS = 1024  # of adjacent bytes in a box, that are fetched ahead
 MOST_PREFETCHES = 4  # cache lines for every 4 steps of a brgemm tile
 
 
@@ -59,15 +60,14 @@ class Reader:
             run *= counts[axis] if strides[axis] == run else 1
         return run * src.dtype.itemsize
 
-    def ahead(self, box: Box, channels: int, calls: float) -> int:
-        """The box's bytes, if they can be fetched while the one before is multiplied. A call fetches a single run."""
+    def ahead(self, box: Box, channels: int) -> int:
+        """The box's bytes, if they can be fetched while the one before is multiplied."""
         nbytes = self.nbytes(box, channels)
-        runs = channels if self.p.src.c_stride > 1 and channels <= calls else 1
-        return nbytes if 1.5 * runs * self.run(box, channels) >= nbytes else 0
+        return nbytes if nbytes <= MOST_RUNS * self.run(box, channels) and not self.p.src.blocked else 0
 
-    def cycles(self, box: Box, channels: int, calls: float = 0) -> float:
+    def cycles(self, box: Box, channels: int, fetches: bool = False) -> float:
         """To bring one box within reach of a core. Short runs defeat the CPU's own prefetcher."""
-        wait = 0.3 if calls and self.ahead(box, channels, calls) else 1 + SHORT_RUN / self.run(box, channels)
+        wait = (0.3 if fetches and self.ahead(box, channels) else 1) + SHORT_RUN / self.run(box, channels)
         cycles = self.nbytes(box, channels) * FAR_BYTE * wait
         if self.move:
             rows, width = self.extent(box)

@@ -10,7 +10,7 @@ from .reduction cimport Reduction, Shape
 cdef class Adder:
     cdef Source x, dy
     cdef Core core
-    cdef int64_t x_channel_bytes, dy_channel_bytes, x_at, dy_at, core_at, end, table_bytes
+    cdef int64_t x_channel_bytes, dy_channel_bytes, x_at, dy_at, core_at, runs_at, end, table_bytes
 
 
 @cython.final

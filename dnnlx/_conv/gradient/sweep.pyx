@@ -1,4 +1,4 @@
-"""Ahead a plan: shares its slices and parts out among the threads, and walks their boxes."""
+"""Runs a plan: shares its slices and parts out among the threads, and walks their boxes."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -6,17 +6,20 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from ..._core.dnnlx_jit cimport Memory, borrow, parallel_for
+from ..._core.native cimport PrefetchRun
 from ..moves cimport Box, Held
-from .cores cimport Ahead, Work
+from .cores cimport Work
 from .reduction cimport Block, Results, block_of
 
 from ..._core.dnnlx_jit import flushing
 from ..._core.panels import ceil_div, round_up
 from ..staging import SLACK
 from .cores import byte_steps
+from .reading import MOST_RUNS
 from .split import converting
 
 cdef double LONGEST_TASK = 3e7  # nanoseconds. Longer slices are added in rounds, between which Ctrl-C is heard.
+cdef int64_t RUNS = MOST_RUNS
 
 
 cdef struct Call:
@@ -34,7 +37,6 @@ cdef struct Task:
     Block block
     char* sums
     char* scratch
-    Ahead ahead[2]
     Held held[2][2]  # by the adder and by the stand-in, of x and of dy
     bint fresh
 
@@ -52,7 +54,8 @@ cdef class Adder:
         self.x, self.dy, self.core = source_for(p.src, plan.x), source_for(p.dst, plan.dy), plan.core(plan)
         self.x_channel_bytes, self.dy_channel_bytes = byte_steps(plan.x.image)[4], byte_steps(plan.dy.image)[4]
         self.x_at, self.dy_at, self.core_at = at, at + self.x.nbytes, at + self.x.nbytes + self.dy.nbytes
-        self.end, self.table_bytes = self.core_at + self.core.scratch_bytes, self.core.table_bytes + 4096
+        self.runs_at, self.table_bytes = self.core_at + self.core.scratch_bytes, self.core.table_bytes + 4096
+        self.end = self.runs_at + round_up((2 * RUNS * self.core.fetches + 1) * sizeof(PrefetchRun), 64)
 
 
 @cython.final
@@ -118,7 +121,7 @@ cdef void sum_slice(Sweep s, Call* call, int64_t index, char* scratch) noexcept 
         if call.refused:
             return
         following = box_at(s, number + 1)
-        sum_box(s, call, &task, &box, &following if number + 1 < end and s.adder.core.fetched else <Box*>NULL)
+        sum_box(s, call, &task, &box, &following if number + 1 < end and s.adder.core.fetches else <Box*>NULL)
         box, task.fresh = following, False
     for number in range(0 if call.sums or call.refused or s.stores else s.reduction.chunks):
         s.reduction.reduce(task.sums, call.results, part, number, scratch + s.adder_at)
@@ -139,13 +142,17 @@ cdef void sum_box(Sweep s, Call* call, Task* task, const Box* box, const Box* fo
     cdef const Block* block = &task.block
     cdef int64_t group, first_oc = block.first[2] * shape.panel, dy_channel = block.first[0] * shape.oc + first_oc
     cdef bint stood_in = False
+    cdef PrefetchRun* ahead = <PrefetchRun*>(task.scratch + s.adder.runs_at)
+    cdef PrefetchRun* last = ahead
     cdef Work work
-    work.box, work.ahead, work.flushes, work.fresh = box[0], task.ahead, call.flushes, task.fresh
+    work.box, work.ahead, work.flushes, work.fresh = box[0], &ahead, call.flushes, task.fresh
     work.channel = dy_channel if s.depthwise else block.first[0] * shape.ic + block.first[1]
     work.oc = min(block.count[2] * shape.panel, shape.oc - first_oc)
     work.ic = work.oc if s.depthwise else block.count[1]
-    task.ahead[0] = ahead_of(s.adder.x, call.x, following, work.channel, block.count[0] * work.ic)
-    task.ahead[1] = ahead_of(s.adder.dy, call.dy, following, dy_channel, block.count[0] * work.oc)
+    if following:
+        last = list_runs(s.adder.x, call.x, following, work.channel, block.count[0] * work.ic, last)
+        last = list_runs(s.adder.dy, call.dy, following, dy_channel, block.count[0] * work.oc, last)
+    last[0] = PrefetchRun(task.scratch, task.scratch, last)
     for group in range(block.count[0]):
         work.sums = task.sums + group * shape.group_bytes
         work.totals = <char*>NULL if block.first[1] or shape.swapped else work.sums + shape.totals_at
@@ -177,21 +184,32 @@ cdef bint add(
     return a.core.run(work)
 
 
-cdef Ahead ahead_of(Source s, const char* src, const Box* box, int64_t channel, int64_t channels) noexcept nogil:
-    """What the box reads, if there is one and that fills most of a single run, or of a run for each channel."""
-    cdef int64_t first, count, offset = channel * s.image.channel, span = 1, pixels = 1, whole
+cdef PrefetchRun* list_runs(
+    Source s, const char* src, const Box* box, int64_t channel, int64_t channels, PrefetchRun* runs
+) noexcept nogil:
+    """Of what the box reads, unless they are too many. Returns their end."""
+    cdef int64_t[5] counts = [box.count[0], 0, 0, 0, channels]
+    cdef int[5] order = [3, 2, 1, 4, 0]  # adjacent elements first
+    cdef int64_t first, step, length = s.src_size, total = 1, i
     cdef int axis
-    if not box or s.image.block_stride:
-        return Ahead(src, 0, 0, 0, 0)
-    for axis in range(4):
-        first, count = box.first[axis], box.count[axis]
-        if axis:
-            first = first * s.stride[axis - 1] - s.before[axis - 1]
-            count = min(first + (count - 1) * s.stride[axis - 1] + s.reach[axis - 1], s.extent[axis - 1])
-            count -= max(first, 0)
-        offset, span = offset + max(first, 0) * s.image.axes[axis], span + (count - 1) * s.image.axes[axis]
-        pixels *= max(count, 0)
-    src, whole = src + offset * s.src_size, span + (channels - 1) * s.image.channel
-    if 2 * whole <= 3 * channels * pixels:
-        return Ahead(src, pixels > 0, whole * s.src_size, 0, 0)
-    return Ahead(src, channels if 0 < 2 * span <= 3 * pixels else 0, span * s.src_size, s.image.channel * s.src_size, 0)
+    src += (box.first[0] * s.image.axes[0] + channel * s.image.channel) * s.src_size
+    for axis in range(3):
+        first = box.first[1 + axis] * s.stride[axis] - s.before[axis]
+        counts[1 + axis] = min(first + (box.count[1 + axis] - 1) * s.stride[axis] + s.reach[axis], s.extent[axis])
+        counts[1 + axis] -= max(first, 0)
+        src += max(first, 0) * s.image.axes[1 + axis] * s.src_size
+    if s.image.channel == 1:
+        order = [4, 3, 2, 1, 0]
+    runs[0] = PrefetchRun(src, src + length, runs + 1)
+    for axis in order:
+        step = (s.image.channel if axis == 4 else s.image.axes[axis]) * s.src_size
+        if total == 1 and 0 < step < length + 64 and counts[axis] > 0:
+            length += (counts[axis] - 1) * step
+            runs.end = src + length
+            continue
+        if s.image.block_stride or not 0 < total * counts[axis] <= RUNS:
+            return runs
+        for i in range(total, total * counts[axis]):
+            runs[i] = PrefetchRun(runs[i - total].at + step, runs[i - total].end + step, runs + i + 1)
+        total *= counts[axis]
+    return runs + total

@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
     rows: int  # input channels that are multiplied and transformed back at a time
     block: int  # input channels that lie together in V
     strides: tuple[int, int, int]  # in bytes, between V's blocks, U's panels and M's points
-    fetched: int  # as in direct.Calls
+    fetches: bool  # the next box
     places: list[list[int]]
     terms: list[list[tuple[int, int]]]  # for each point, the offsets into V and U of the products that it sums
 
@@ -186,7 +186,7 @@ def _core(
     tall = min(tile_rows(r.machine, Dot.F32, panel // r.lanes), rows)
     held = strides[0] * ceil_div(part.ic, block) + strides[1] * part.panels + len(terms) * strides[2]
     calls, row_tiles = len(terms) * part.panels * ceil_div(part.ic * phases, rows), ceil_div(rows, tall)
-    ahead = sum(reader.ahead(plan.box, c, calls) for reader, c in zip(readers, part.channels(sums), strict=True))
+    ahead = sum(reader.ahead(plan.box, c) for reader, c in zip(readers, part.channels(sums), strict=True))
     has_room = held + ahead < 1.5 * r.machine.l2_bytes
     lines = reading.prefetch_lines(ahead * has_room, calls * part.groups * row_tiles * tiles)
     store = plain_store(F32, F32, panel)
@@ -195,11 +195,11 @@ def _core(
     specs = [
         TransformSpec(plan.dy.image.dtype, ones, 0, 1, sums.adding(0), sums.oc % r.lanes != 0),
         TransformSpec(F32, transform_axes(r, [axis.back for axis in axes]), 4 * m_point, 0, sums.adding(0)),
-        *(multiply._replace(n=width, prefetch_lines=lines) for width in sums.widths),
+        *(multiply._replace(n=width, run_lines=lines) for width in sums.widths),
     ]
     arguments = (
         plan,
-        Tiling(sizes, rows, block, strides, 16 * row_tiles * lines, _places(r.problem, p, part.ic * panel), terms),
+        Tiling(sizes, rows, block, strides, lines > 0, _places(r.problem, p, part.ic * panel), terms),
         tiler(p, x, [axis.x_rows for axis in axes], v_point, part.ic * phases, sums.ic * phases),
         tiler(dy_problem(p), plan.dy, [axis.dy_rows for axis in axes], u_point, part.oc(sums), sums.oc),
         list(map(kernels.make, specs)),

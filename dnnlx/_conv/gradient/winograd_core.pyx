@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 from ..._core.dnnlx_jit cimport Kernel
 from ..._core.native cimport BrgemmArgs, NativeKernel, Output, TransformArgs
 from ..tiles cimport HUGE, LONGEST_SIDE, OUTLIER, TINY, Cursor, Side, Tiler, is_loud
-from .cores cimport Core, Work, adding_to, dot, is_narrow, panels_of, prefetch_for
+from .cores cimport Core, Work, adding_to, dot, is_narrow, next_to_fetch, panels_of
 
 from ..staging import buffer_bytes
 from .cores import byte_steps
@@ -89,7 +89,7 @@ cdef class WinogradCore(Core):
     cdef int64_t phases, rows, table_at, m_point, m_at
 
     def __init__(self, plan, tiling, Tiler x_tiler, Tiler dy_tiler, kernels):
-        Core.__init__(self, plan, tiling.fetched)
+        Core.__init__(self, plan, tiling.fetches)
         terms, places = tiling.terms, tiling.places
         self.x_tiler, self.dy_tiler, self.rows = x_tiler, dy_tiler, tiling.rows
         self.total, self.back, self.places, self.phases = kernels[0], kernels[1], sum(places, []), len(places)
@@ -186,7 +186,7 @@ cdef class WinogradCore(Core):
             args.offsets = self.terms.data() + 2 * self.first_terms[point]
             args.batch = self.first_terms[point + 1] - self.first_terms[point]
             args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
-            args.prefetch = prefetch_for(self, work, args.batch * tiles)
+            args.prefetch = next_to_fetch(work)
             self.products[is_narrow(self, work, panel)].call(&args)
         back.n, back.output = args.m // self.phases * self.panel, adding_to(&work.sums, panel * self.panel_size)
         back.output.offset += first * self.panel

@@ -13,8 +13,6 @@ const Sum* tap_of_bytes(Lanes& room, const char* b_run, int n) {
     return room.as<Sum>();
 }
 
-bool in_bytes(const BrdgmmSpec& s) { return s.b_type == S32 && s.epilogue.sum_type == S32; }
-
 // sums += one row of A times one tap of B, over n columns. `zero_points` may be null.
 template <class Sum>
 void multiply(const BrdgmmSpec& s, const char* a_run, const char* b_run, const int32_t* zero_points, int n, Sum* sums) {
@@ -29,7 +27,7 @@ void multiply(const BrdgmmSpec& s, const char* a_run, const char* b_run, const i
     for (int member = 0; member < s.group; ++member, b_run += s.b_tap_stride) {
         for (int j = 0; s.group > 1 && j < n; ++j) members.as<Sum>()[j] = a[(j & -s.group) + member];
         const Sum* x = s.group > 1 ? members.as<Sum>() : a;
-        const Sum* b = in_bytes(s) ? tap_of_bytes<Sum>(b_room, b_run, n)
+        const Sum* b = s.byte_taps ? tap_of_bytes<Sum>(b_room, b_run, n)
                                    : view<Sum>(b_room, lane_type, b_run, s.b_type, s.b_period == 1 ? 1 : n);
         const auto add = [=](auto weight) {
 #pragma omp simd
@@ -56,7 +54,7 @@ void sum_row(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t row) {
                 const int64_t r = row * s.stride + t * s.dilation - s.padding;
                 if (low >= high || (s.a_rows && (r < 0 || r >= s.a_rows))) continue;
                 const char* b_run = b + args.offsets[2 * i + 1] +
-                                    (in_bytes(s) ? t / 4 * s.b_tap_stride + t % 4 : t * s.group * s.b_tap_stride);
+                                    (s.byte_taps ? t / 4 * s.b_tap_stride + t % 4 : t * s.group * s.b_tap_stride);
                 multiply(s, a + args.offsets[2 * i] + r * s.a_row_stride + low * size_of(s.a_type),
                          b_run + (s.b_period == 1 ? 0 : low * size_of(s.b_type)), zero_points,
                          static_cast<int>(high - low), sums.as<Sum>() + low);

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "epilogue.hpp"
+#include "runs.hpp"
 #include "stack.hpp"
 
 namespace dnnlx {
@@ -300,6 +301,7 @@ class AmxGenerator : public Generator {
     RegExp copied(const Tmm& tile) const { return tails + (tile.getIdx() - FIRST_A) * TILE_BYTES; }
 
     void prefetch() {
+        prefetch_runs(*this, ahead, s.run_lines * depth / 4);
         const int lines = s.prefetch_lines * depth / 4;
         if (!lines) return;
         mov(spare, ahead);

@@ -11,7 +11,7 @@ namespace {
 
 // The vectors in a tile's row. Narrow elements are cheapest to widen a whole register at a time.
 int tile_vectors(Isa isa, const BrdgmmSpec& s) {
-    if (s.b_type == S32 && s.epilogue.sum_type == S32) return ByteTaps::VECTORS;
+    if (s.byte_taps) return ByteTaps::VECTORS;
     const bool bfloat16 = s.a_type == BF16 && s.b_type == BF16 && s.epilogue.sum_type == F32;
     return bfloat16 && isa >= AVX512 && s.group == 1 && !s.b_period && !s.a_columns && s.n >= 32 ? 2 : 1;
 }
@@ -25,14 +25,13 @@ class BrdgmmGenerator : public Generator {
           vec(*this, s.epilogue.sum_type == F64),
           vectors(tile_vectors(isa, s)),
           integer(s.epilogue.sum_type == S32),
-          in_bytes(vectors == ByteTaps::VECTORS),
           taps_at_once(std::min(s.taps, free_regs() / vectors > 16 ? 8 : 4 + (s.taps == 5))) {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
-        if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512) || (in_bytes && isa < AVX512_VNNI))
+        if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512) || (s.byte_taps && isa < AVX512_VNNI))
             throw Unsupported();
         const int others = vectors * (taps_at_once + 1) + integer + s.zero_points + (s.group > 1);
         const int fitting = (free_regs() - std::max(others, 4)) / vectors;
-        const int most = in_bytes ? ByteTaps::ROWS : std::min(fitting, s.m ? 16 : 8);
+        const int most = s.byte_taps ? ByteTaps::ROWS : std::min(fitting, s.m ? 16 : 8);
         mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
         mov(row, 0);
         if (!s.a_rows) {
@@ -48,7 +47,7 @@ class BrdgmmGenerator : public Generator {
     void row_tile(int rows, int64_t first) {
         xor_(column, column);
         xor_(b_column, b_column);
-        const int width = vec.lanes * vectors, step = in_bytes ? width : vec.lanes;
+        const int width = vec.lanes * vectors, step = s.byte_taps ? width : vec.lanes;
         repeat(s.n / width, [&] { tile(rows, width, first); });
         for (int left = static_cast<int>(s.n % width); left > 0; left -= step) tile(rows, std::min(left, step), first);
         advance(a_rows, rows * s.stride * s.a_row_stride);
@@ -81,13 +80,13 @@ class BrdgmmGenerator : public Generator {
         const Gpr batch = fetch(arg(offsetof(BrdgmmArgs, batch))), pair = fetch(arg(offsetof(BrdgmmArgs, offsets)));
         lea(a_tile, ptr[a_rows + column * size_of(s.a_type)]);
         lea(b_tile, ptr[b_tile + b_column * size_of(s.b_type)]);
-        if (s.zero_points && !in_bytes) {
+        if (s.zero_points && !s.byte_taps) {
             zero_point = reg();
             mov(a, arg(offsetof(BrdgmmArgs, zero_points)));
             vec.load_bits(zero_point, a + column * 4, acc.tail);
         }
         std::optional<ByteTaps> bytes;
-        if (in_bytes) bytes.emplace(*this, vec, s, acc, columns);
+        if (s.byte_taps) bytes.emplace(*this, vec, s, acc, columns);
         const Gpr shift = s.a_columns ? fetch(arg(offsetof(BrdgmmArgs, shifts))) : Gpr();
         repeat(batch, [&] {
             mov(a, ptr[pair]);
@@ -182,7 +181,7 @@ class BrdgmmGenerator : public Generator {
     const BrdgmmSpec& s;
     Vec vec;
     const int vectors;
-    const bool integer, in_bytes;
+    const bool integer;
     const int taps_at_once;
     const Gpr a_rows = gpr(), column = gpr(), b_column = gpr();
     const Address row = variable();

@@ -4,6 +4,7 @@
 #include "amx.hpp"
 #include "epilogue.hpp"
 #include "fold.hpp"
+#include "runs.hpp"
 #include "stack.hpp"
 
 namespace dnnlx {
@@ -149,6 +150,7 @@ class BrgemmGenerator : public Generator {
             }
             if (!s.prefetch_b) advance(ahead, 64 * (count * s.prefetch_lines / UNROLL));
             if (!then_advance) return;
+            prefetch_runs(*this, ahead, count * s.run_lines / UNROLL);
             advance(a, count * s.a_k_stride);
             advance(b, count * s.b_k_stride);
         };
