@@ -8,7 +8,8 @@ the other two have terms and no stack, and in `brdgmm` each B_i is diagonal.
     blocking.py     the cost model: register tiles, blocks and slices
     plan.py         decides what is read in place and what is staged
     specs.py        spells the plan out in bytes, for the driver and the kernels
-    driver.pyx      the loops
+    driver.pyx      the loops, whose structs are in loops.pxd
+    staging.pyx     a task's copies of what kernels cannot read in place
 
     descriptors.pyx the descriptors
     product.pyx     what the primitives share

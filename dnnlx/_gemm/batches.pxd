@@ -3,7 +3,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from .._core.arrays cimport TensorDesc
-from .driver cimport Call
+from .loops cimport Call
 from .product cimport Operands, Product
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from .._core.cpu import Machine
 from .._core.kernels import AMX_BLOCK, AMX_SIDE, Dot, amx_step_cycles, tile_rows, uses_amx
 from .._core.panels import STREAMS, ceil_div, even_part, round_up
+from .staging import MOST_TERMS
 
 WIDEST_TILE = 4  # vectors
 LATENCY = 4  # of a dot instruction: fewer than 8 sums in a tile leave the units idle
 LOAD_CYCLES = 0.6  # two a cycle, less what stores and split cache lines take
 LONGEST_RUN = 1024  # steps added one after another; a longer sum has two levels, which keeps it accurate
-MOST_TERMS = 128  # in one kernel call; as in driver.pxd
 FOLD_SUMS = 12  # about as many as a folded tile holds
 FOLD_CYCLES = 20  # to start and end one
 FAR_ROW_CYCLES = 30  # until hardware prefetchers follow a row

@@ -3,17 +3,19 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int32_t, int64_t, uint16_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from .._core.dnnlx_jit cimport Kernel, Memory, borrow, parallel_for
-from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, PackArgs, ReorderArgs, Task, TinyGemmArgs
-from .._core.packing cimport Region
+from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, ReorderArgs, Task, TinyGemmArgs
 from .._core.primitive cimport MOST_OPERANDS
+from .loops cimport Block, Lines, Side
+from .staging cimport MOST_TERMS, Chunk
 
 from .._core import dnnlx_jit, kernels
-from .specs import Specs
+from .specs import COLUMN_SUMS, Specs
 
+cdef int SUMS_OPERAND = COLUMN_SUMS
 cdef double longest_task = 2e7  # nanoseconds; Ctrl-C is noticed only between tasks
 
 
@@ -24,41 +26,12 @@ def set_longest_task(double nanoseconds):
     return previous
 
 
-cdef struct Lines:
-    int64_t first, count  # in the result
-    int64_t offset  # of the first in its operand, in bytes
-    int64_t stored_block, within
-
-
-cdef struct Block:
-    # The part of the result that a task computes.
-    Lines rows, columns
-    const char* a
-    const char* b
-    int64_t dst, matrices
-    const void** operands
-    char* scratch
-    char* partial
-
-
-cdef struct Chunk:
-    # The part of a block's sum that one kernel call adds.
-    int64_t term, terms, k, depth
-    const char* resume
-    char* suspend
-    int64_t offsets[2 * MOST_TERMS]
-
-
 cdef struct Round:
     # A stretch of the sums of a few long tasks, each of which keeps a scratch of its own until its last round.
     const Call* call
     int64_t first_task
     int64_t start, units  # counted from the start of a slice
     char* scratches
-
-
-cdef Kernel optional_kernel(spec):
-    return spec and kernels.make(spec)
 
 
 @cython.final
@@ -77,9 +50,10 @@ cdef class Driver:
             self.full_streaming, self.last_streaming = made[0], made[len(made) - 1]
             if not streaming:
                 self.full, self.last = self.full_streaming, self.last_streaming
-        self.full_adder, self.last_adder = [optional_kernel(specs.column_adder(n)) for n in specs.widths]
-        self.stager, self.last_stager = [optional_kernel(specs.a_stager(depth)) for depth in specs.depths]
-        self.slice_adder = optional_kernel(specs.slice_adder())
+        self.slice_adder = kernels.make(specs.slice_adder()) if self.slices_bytes else None
+        if self.loops.a.staged_bytes or self.loops.b.staged_bytes or self.loops.sums_columns:
+            self.stager = Stager(specs, self.packer)
+            self.stager.loops = &self.loops
 
     cdef int run(self, Call* call) except -1:
         cdef double nanoseconds = self.loops.term_nanoseconds * max(call.batch, 1)
@@ -256,10 +230,10 @@ cdef void point_at_column_sums(Driver driver, const Call* call, Block* block) no
     cdef const Loops* loops = &driver.loops
     cdef int64_t matrix
     if loops.sums_columns:
-        block.operands[<int>COLUMN_SUMS] = <int32_t*>block.partial - block.columns.first
+        block.operands[SUMS_OPERAND] = <int32_t*>block.partial - block.columns.first
     else:
         matrix = (block.b - call.base[1]) // max(loops.b.batch_stride, 1)
-        block.operands[<int>COLUMN_SUMS] = call.column_sums + matrix * loops.b.extent
+        block.operands[SUMS_OPERAND] = call.column_sums + matrix * loops.b.extent
 
 
 cdef inline void list_terms(
@@ -277,87 +251,13 @@ cdef inline void list_terms(
 cdef void find_terms(Driver driver, const Call* call, const Block* block, Chunk* chunk) noexcept nogil:
     """Fills the chunk's table with the addresses at which the kernel reads, staging what it cannot read in place."""
     cdef const Loops* loops = &driver.loops
-    cdef int64_t along_a = block.columns.first if loops.diagonal else chunk.k, i
+    cdef int64_t along_a = block.columns.first if loops.diagonal else chunk.k
     cdef const char* a_base = block.a + block.rows.offset + along_a * loops.a.k_stride
     cdef int64_t b_offset = 0 if loops.b.staged_bytes else block.columns.offset + chunk.k * loops.b.k_stride
     list_terms(call, loops.swapped, a_base, chunk.term, chunk.terms, chunk.offsets)
     list_terms(call, not loops.swapped, block.b + b_offset, chunk.term, chunk.terms, chunk.offsets + 1)
-    if loops.a.staged_bytes:
-        stage_a(driver, call, block, chunk)
-        list_staged(block.scratch, loops.a.staged_bytes, chunk.terms, chunk.offsets)
-    if loops.b.staged_bytes:
-        stage_b(driver, call, block, chunk)
-        list_staged(block.scratch + loops.staged_b_at, loops.b.staged_bytes, chunk.terms, chunk.offsets + 1)
-    for i in range(chunk.terms if loops.sums_columns else 0):
-        add_columns(driver, block, chunk, <char*>chunk.offsets[2 * i + 1])
-
-
-cdef inline void list_staged(const char* first, int64_t stride, int64_t count, int64_t* table) noexcept nogil:
-    cdef int64_t i
-    for i in range(count):
-        table[2 * i] = <uintptr_t>first + i * stride
-
-
-cdef void stage_a(Driver driver, const Call* call, const Block* block, const Chunk* chunk) noexcept nogil:
-    cdef const Loops* loops = &driver.loops
-    cdef int64_t top = block.rows.first, bottom = top + block.rows.count, i
-    cdef const int64_t* table = &chunk.offsets[0]
-    cdef PackArgs args = PackArgs(NULL, table, chunk.terms, block.rows.count, block.scratch, loops.a.staged_bytes)
-    if call.skip_rows == NULL:
-        stage_rows(driver, call, block, chunk, top, &args)
-        return
-    for i in range(chunk.terms):
-        top = max(block.rows.first, call.skip_rows[2 * (chunk.term + i)])
-        args.rows = min(bottom, loops.m - call.skip_rows[2 * (chunk.term + i) + 1]) - top
-        args.src = <char*>NULL + (top - block.rows.first) * loops.a.line_stride
-        args.dst = block.scratch + i * loops.a.staged_bytes + (top - block.rows.first) * loops.a_row_bytes
-        args.offsets, args.terms = table + 2 * i, 1
-        if args.rows > 0:
-            stage_rows(driver, call, block, chunk, top, &args)
-
-
-cdef inline void stage_rows(
-    Driver driver, const Call* call, const Block* block, const Chunk* chunk, int64_t top, const PackArgs* rows
-) noexcept nogil:
-    """Through the pack kernel, or else through a reorder, which transposes, rounds and subtracts zero points."""
-    cdef const Loops* loops = &driver.loops
-    cdef int64_t i, row
-    cdef ReorderArgs args
-    if loops.packs_a:
-        (<Kernel>(<void*>driver.stager if chunk.depth == loops.depth else <void*>driver.last_stager)).native.call(rows)
-        return
-    args.m, args.n = rows.rows, block.columns.count if loops.diagonal else chunk.depth
-    args.output = Output(
-        NULL, <const void**>&call.zero_point[loops.swapped], 0, top, block.columns.first if loops.diagonal else chunk.k
-    )
-    for i in range(rows.terms):
-        args.src, args.output.dst = rows.src + rows.offsets[2 * i], rows.dst + i * rows.dst_term_stride
-        driver.stager.native.call(&args)
-        for row in range(args.m if loops.group == 2 and args.n % 2 else 0):  # B's zero would not cancel a NaN here
-            (<uint16_t*>(<char*>args.output.dst + row * loops.a_row_bytes))[args.n] = 0
-
-
-cdef void stage_b(Driver driver, const Call* call, const Block* block, const Chunk* chunk) noexcept nogil:
-    cdef const Loops* loops = &driver.loops
-    cdef Region region = Region(
-        NULL, &chunk.offsets[1], chunk.terms, call.zero_point[not loops.swapped], chunk.k, chunk.depth,
-        block.columns.stored_block * driver.packer.panel_count + block.columns.within // loops.width,
-        (block.columns.count + loops.width - 1) // loops.width, block.scratch + loops.staged_b_at, loops.panel_bytes,
-        loops.b.staged_bytes,
-    )
-    driver.packer.pack_region(&region, block.scratch + loops.packer_at)
-
-
-cdef void add_columns(Driver driver, const Block* block, const Chunk* chunk, const char* b) noexcept nogil:
-    cdef const Loops* loops = &driver.loops
-    cdef int32_t ones = 0x01010101
-    cdef BrgemmArgs args
-    args.a, args.b, args.batch, args.k = <char*>&ones, b, 1, (chunk.depth + loops.group - 1) // loops.group
-    args.resume = args.suspend = block.partial
-    if block.columns.count == loops.b.step:
-        driver.full_adder.native.call(&args)
-    else:
-        driver.last_adder.native.call(&args)
+    if driver.stager is not None:
+        driver.stager.stage(call, block, chunk)
 
 
 cdef void add_segments(Driver driver, const Call* call, const Block* block, const Chunk* chunk) noexcept nogil:

@@ -11,7 +11,8 @@ from dnnlx cimport BrgemmArgs
 from .._core.arrays cimport TensorDesc, Weights
 from .._core.primitive cimport MOST_OPERANDS, Binding
 from .batches cimport BatchProduct
-from .driver cimport ZERO_POINT, Call, Driver
+from .driver cimport Driver
+from .loops cimport Call
 from .product cimport Operands, built
 
 from pathlib import Path
@@ -19,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from .._core.epilogue import BIAS, DRIVER_OPERANDS, Reach
+from .specs import ZERO_POINT
 
 
 def get_include():
@@ -47,14 +49,14 @@ cdef class Microkernel:
         check_microkernel(p)
         self.driver, self.operands, self.keep = p.driver, Operands.__new__(Operands), [p.desc]
         call = &self.operands.call
-        call.batch_stride[0], call.batch_stride[1] = p.a_form.byte_strides[0], p.b_form.byte_strides[0]
+        call[0] = p.usual
         if weights is not None:
             p.take_weights(self.operands, weights)
         p.resolve(self.operands, p.desc.quant)
         call.offset_unit[0], call.offset_unit[1] = 1, 1 if weights is None else call.batch_stride[1]
         bias = p.desc.epilogue.bias
         p.bind(&self.binding, self.keep, bias and np.zeros(bias.shape, bias.dtype), p.desc.post_ops, p.desc.quant)
-        self.binding.operands[<int>ZERO_POINT] = call.zero_point[0]
+        self.binding.operands[ZERO_POINT] = call.zero_point[0]
         self.sources = [FROM_C] + [BOUND] * (DRIVER_OPERANDS - 1) + [source_of(s) for s in p.desc.epilogue.slots]
         self.address, self.handle = <uintptr_t>run_microkernel, <uintptr_t><void*>self
         self.scratch_bytes = p.scratch_bytes

@@ -28,6 +28,7 @@ STACK_CYCLES = 20000  # of small matrices in one task
 PACK_CYCLES, COPY_CYCLES, TRANSPOSE_CYCLES = 3, 2, 5  # to stage a vector, or if it is not packed each of its group
 LAST_CACHE_SHARE = 12  # times L2: what weights can expect to keep of the last cache
 FEW_TILES = 48  # of rows, whose work does not hide the fetching of their weights from main memory
+STREAMING_ROWS = 6  # so few leave the core time to ask for the weights ahead by itself
 TINY_TEMPORARIES = 5  # registers
 
 
@@ -57,7 +58,9 @@ class Plan(Orientation):
             m, cycles = self.a.extent, self.copies * (ceil_div(self.a.extent, self.tiny_rows) + 1) * problem.k
             self.tile, self.blocks = Tile(m, self.lanes), Blocks(m, self.b.extent, 1, self.steps, 1, cycles)
         elif self.dst.size:
-            self._choose_blocks(self._read_diagonals() if problem.diagonal else self._read_matrices())
+            self._choose_blocks(self._read_diagonals() if problem.diagonal else self._read_matrices(True))
+            if self.last_bytes and self.blocks.depth < self.steps:
+                self._choose_blocks(self._read_matrices(False))
             self._follow_hints()
 
     def _dot(self, machine: Machine) -> Dot:
@@ -100,7 +103,7 @@ class Plan(Orientation):
         self.source = Source.STAGED if self.b.zero_point or self.b.line_stride != 1 else Source.IN_PLACE
         return LONGEST_RUN // 8
 
-    def _read_matrices(self) -> int:
+    def _read_matrices(self, may_mask: bool) -> int:
         """Chooses the tile and where A and B are read. Returns the most steps that a kernel call should take."""
         p, a, b, size = self.problem, self.a, self.b, self.problem.sums.itemsize
         if self.dot == Dot.U8S8:
@@ -109,9 +112,12 @@ class Plan(Orientation):
         self.stages_a = (
             a.dtype != self.dot.a_dtype
             or (bool(a.zero_point) and not self.compensates)
-            or (self.group > 1 and (a.k_stride != 1 or p.k % self.group != 0))
+            or (self.group > 1 and a.k_stride != 1)
         )
         self.tile = self._tile()
+        if p.k % self.group:
+            masks = may_mask and self.machine.has("avx512") and self.tile.fold == 1 and not self.tile.is_amx
+            self.stages_a |= not masks
         room = self.machine.l2_bytes // 4
         deepest = min(
             room // (self.panel_width * size), LONGEST_RUN * (self.tile.fold if b.extent <= self.lanes else 1)
@@ -171,12 +177,14 @@ class Plan(Orientation):
         if long_rows and self.source == Source.IN_PLACE and self.blocks.slices == 1:
             # brdgmm's tiles are one vector wide, so a tall one opens more streams than prefetchers follow.
             self.blocks = self.blocks._replace(rows=min(a.extent, 2), columns=min(b.extent, PAGE))
+        tiles = ceil_div(a.extent, self.tile.rows)
+        overflow = self.b_form.size * self.dot.b_dtype.itemsize / (LAST_CACHE_SHARE * l2_bytes)
         self.far_panels = (
             self.source == Source.PACKED
             and p.batch is None
             and not self.stages_a
-            and self.b_form.size * self.dot.b_dtype.itemsize > LAST_CACHE_SHARE * l2_bytes
-            and 1 < ceil_div(a.extent, self.tile.rows) <= FEW_TILES
+            and (overflow > 1 if tiles > 1 else overflow > 1.5 and a.extent > STREAMING_ROWS)
+            and tiles <= FEW_TILES
         )
         if self.far_panels:  # tasks then read B from start to end, which kernels can prefetch
             self.blocks = self.blocks._replace(rows=a.extent, columns=min(self.tile.columns, b.extent))
@@ -195,6 +203,11 @@ class Plan(Orientation):
             min(round_up(hints.block_columns or blocks.columns, columns), self.b.extent),
             *blocks[2:],
         )
+
+    @property
+    def last_bytes(self) -> int:
+        """Of a partial group of k that kernels read in place; staging would fill it up."""
+        return 0 if self.stages_a else self.problem.k % self.group * self.a.dtype.itemsize
 
     @property
     def packs_a(self) -> bool:

@@ -4,7 +4,8 @@ from libc.stdint cimport int32_t
 from .._core.arrays cimport TensorDesc, Weights
 from .._core.primitive cimport Primitive
 from .._core.values cimport Quant
-from .driver cimport Call, Driver
+from .driver cimport Driver
+from .loops cimport Call
 
 
 @cython.final

@@ -10,17 +10,17 @@ from .._core.denormals cimport would_flush
 from .._core.packing cimport Packed
 from .._core.primitive cimport Binding
 from .._core.values cimport check_byte_zero_points
-from .driver cimport ZERO_POINT, C
 
 from .._core import cpu
 from .._core.dtypes import S32
 from .._core.epilogue import DRIVER_OPERANDS
 from .._core.kernels import Dot
+from . import specs
 from .plan import Plan
 
 cnp.import_array()
 
-cdef Py_ssize_t MOST_VARIANTS = 32
+cdef Py_ssize_t MOST_VARIANTS = 32, C = specs.C, ZERO_POINT = specs.ZERO_POINT
 
 
 @cython.final
@@ -112,7 +112,7 @@ cdef class Product(Primitive):
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
         cdef Operands operands = <Operands>arrays[0]
         self.resolve(operands, quant)
-        binding.operands[<int>C], binding.operands[<int>ZERO_POINT] = operands.c, operands.call.zero_point[0]
+        binding.operands[C], binding.operands[ZERO_POINT] = operands.c, operands.call.zero_point[0]
         operands.call.dst, operands.call.operands = binding.dst, binding.operands
         return self.driver.run(&operands.call)
 

@@ -22,7 +22,7 @@ from .orientation import Axis, Matrix
 from .plan import Plan, Source
 from .problem import Along
 
-C, COLUMN_SUMS, ZERO_POINT = range(3)  # the driver's operands of the epilogue; as in driver.pxd
+C, COLUMN_SUMS, ZERO_POINT = range(3)  # the driver's operands of the epilogue
 MOST_UNROLLED = 16  # terms
 
 
@@ -68,7 +68,7 @@ class Specs:
         self.depths = depth, plan.problem.k % depth or depth  # of a piece of k, and of the last
 
     def loops(self, packer_scratch_bytes: int) -> dict[str, Any]:
-        """The fields of Loops in driver.pxd."""
+        """The fields of Loops in loops.pxd."""
         plan, p, blocks, stages_b = self.plan, self.plan.problem, self.plan.blocks, self.plan.source == Source.STAGED
         a = _side(plan.a, blocks.rows, plan.stages_a * blocks.rows * self.a_row_bytes)
         panels = ceil_div(blocks.columns, plan.tile.columns)
@@ -114,7 +114,7 @@ class Specs:
         }
 
     def axes(self) -> list[dict[str, int]]:
-        """The fields of each Axis in driver.pxd; there is always one."""
+        """The fields of each Axis in loops.pxd; there is always one."""
         plan, packed = self.plan, self.packed
 
         def b_bytes(stride: int) -> int:
@@ -201,6 +201,7 @@ class Specs:
             prefetch_dst=plan.far_dst if p.hints.prefetch is None else p.hints.prefetch,
             batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
             fold=plan.tile.fold if plan.tile.folds(n, plan.lanes) else 1,
+            last_bytes=plan.last_bytes,
             **(stack if plan.stacked else {}),
         )
 
@@ -229,10 +230,8 @@ class Specs:
         store = EpilogueSpec(lower([value], x), operands, lanes, dtype, self.a_row_bytes // dtype.itemsize)
         return ReorderSpec(a.dtype, a.line_stride, a.k_stride, store)
 
-    def slice_adder(self) -> ReorderSpec | None:
+    def slice_adder(self) -> ReorderSpec:
         """Adds one slice's sums to another's."""
-        if self.plan.blocks.slices == 1:
-            return None
         sums, stride = self.plan.problem.sums, self.partial_row_bytes // self.size
         x = read(0, sums == S32)
         program = lower([x + read(1, sums == S32)], x)

@@ -4,12 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, guarded, small_integers
 
 import dnnlx
 from dnnlx import TensorDesc
 from dnnlx._core import cpu
-from dnnlx._core.dtypes import BF16, F32, F64, S8
+from dnnlx._core.dtypes import BF16, F32, F64, S8, U8
 from dnnlx._gemm import blocking, driver, plan
 
 from . import test_brgemm, test_matmul
@@ -93,3 +93,13 @@ def test_offsets_beyond_32_bits(isa):
     a[...] = np.arange(6).reshape(2, 3, 1)
     assert dnnlx.matmul(a, np.ones((8, 1), S8)).ravel().tolist() == [0, 8, 16, 24, 32, 40]
     assert dnnlx.brgemm(a, np.ones((2, 8, 1), S8)).ravel().tolist() == [24, 40, 56]
+
+
+@pytest.mark.parametrize("dtypes", [(BF16, BF16), (U8, S8)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 9, 48, 1), (3, 9, 48, 6), (2, 20, 64, 13), (1, 7, 32, 23), (1, 7, 32, 4999)])
+def test_a_partial_group_of_k_is_all_that_is_read(isa, dtypes, shape):
+    rng, (batch, m, n, k) = np.random.default_rng(0), shape
+    a, b = small_integers(rng, (batch, m, k), dtypes[0]), small_integers(rng, (batch, k, n), dtypes[1])
+    if a.dtype == BF16:
+        a[:, 1::2] = np.nan  # each follows a row that must stay finite
+    assert_same(dnnlx.brgemm(guarded(a), guarded(b)), dnnlx.reference.brgemm(a, b))
