@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from .._core.panels import ceil_div
-from . import depthwise, direct, winograd
+from . import crossed, depthwise, direct, winograd
 from .request import SMALLEST_TASK, Plan, Request
 
 IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planning
@@ -30,6 +30,8 @@ def _candidates(r: Request, algorithm: str) -> list[Plan]:
     plans: list[Plan] = []
     if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
         plans += winograd.candidates(r)
+    if algorithm == "auto" and many_channels and not plans:
+        plans += crossed.candidates(r)
     # Planning takes time too, so the direct plans are left unmade where they could not win.
     if algorithm != "winograd" and (not plans or min(map(partial(_core_cycles, r), plans)) > direct.least_cycles(r)):
         plans += [*direct.candidates(r), *depthwise.candidates(r)]

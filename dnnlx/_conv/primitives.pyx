@@ -15,7 +15,7 @@ from .._core.denormals cimport would_flush
 from .._core.keys cimport key_array, key_option
 from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, check_byte_zero_points, key_values
-from .sweep cimport Call, Sweep
+from .sweep cimport UNEVEN, WOULD_SPREAD, Call, Sweep
 
 from .._core import cpu, kernels
 from .._core.arrays import gpu_package
@@ -37,7 +37,8 @@ cdef enum:
     REDO = 16  # for the boxes that Winograd's guard refused
     UNALIGNED = 32  # the result, where that matters
     DENORMALS = 64  # the bfloat16 products would lose some
-    VARIANTS = 128
+    UNCROSSED = 128  # the weights do not suit crossed products
+    VARIANTS = 256
 
 
 cdef class Product(Primitive):
@@ -89,6 +90,8 @@ cdef class Product(Primitive):
             r = r._replace(skip_padding=r.problem.padding_mode == "zeros" and r.sums != S32)
         if variant & (DENORMALS | NOT_FINITE | REDO):
             r = r._replace(machine=r.machine._replace(keeps_denormals=True))
+        if variant & UNCROSSED:
+            r = r._replace(machine=r.machine._replace(spare_adders=False))
         if variant & REDO:
             r = r._replace(box=self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
         with kernels.recording(self.kernels):
@@ -158,7 +161,10 @@ cdef class Product(Primitive):
             call.refused = refused.data()
         if sweep.repeats_channels > 1:
             _kept = self.repeat_channel_operands(call.binding, sweep.repeats_channels)
-        if not sweep.run(call, w, weight_zero_point):
+        cdef int outcome = sweep.run(call, w, weight_zero_point)
+        if outcome == UNEVEN:
+            self.run_variant(call, variant | UNCROSSED, src, w, weight_zero_point)
+        elif outcome == WOULD_SPREAD:
             self.sweep(variant | NOT_FINITE | UNALIGNED).run(call, w, weight_zero_point)
         elif sweep.guarded and memchr(call.refused, True, refused.size()):
             call.redo = True

@@ -62,9 +62,11 @@ class Request(NamedTuple):
         """Whether float weights meet zeros of padding, which only finite ones may."""
         return self.sums != S32 and window.padded and self.problem.padding_mode == "zeros"
 
-    def packing_cycles(self, packed_bytes: float) -> float:
+    def packing_cycles(self, packed_bytes: float, balanced: bool = False) -> float:
         """Making the weights, if each call must, and the wait for large ones, which a network finds in no cache."""
-        return packed_bytes * (0.06 * self.fresh_weights + 0.06 * (packed_bytes > self.machine.l2_bytes))
+        return packed_bytes * (
+            (0.06 + 1.1 * balanced) * self.fresh_weights + 0.06 * (packed_bytes > self.machine.l2_bytes)
+        )
 
     def task_pixels(self, cycles_per_pixel: float) -> int:
         """The pixels of a task that is small enough to share the job out well, and large enough to be worth it."""
@@ -142,7 +144,7 @@ class Request(NamedTuple):
         if tile.staged:
             image, phases = tile.image, tile.x_phases
             row = staging.sink_move(tile, p.dst).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
-            row += image.channels * image.size[2] * p.dst.dtype.itemsize / 24 / phases
+            row += image.channels * image.size[2] * p.dst.dtype.itemsize / (12 if self.is_large else 24) / phases
             cycles += p.dst.channels / image.channels * (image.n * image.size[0] * image.size[1] * phases * row + CALL)
         return cycles * self.boxes(box)
 

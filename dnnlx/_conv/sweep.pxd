@@ -15,6 +15,12 @@ cdef struct Call:
     bint redo
 
 
+cdef enum Outcome:
+    DONE = 0
+    WOULD_SPREAD  # nothing is stored: the weights hold a value that this plan would spread,
+    UNEVEN  # or do not suit its crossed products
+
+
 @cython.final
 cdef class Sweep:
     cdef readonly object plan

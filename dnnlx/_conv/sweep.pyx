@@ -76,7 +76,7 @@ cdef class Sweep:
             at += core.scratch_bytes * core.keeps_scratch
 
     cdef int run(self, Call* call, object w, object weight_zero_point) except -1:
-        """Returns 0, having stored nothing, if the weights hold a value that this plan would spread."""
+        """Returns an Outcome."""
         cdef PhaseCall only
         cdef vector[PhaseCall] several
         cdef PhaseCall* phases = &only
@@ -88,8 +88,8 @@ cdef class Sweep:
             phases, earlier = several.data(), []
         for i in range(self.core_pointers.size()):
             packed = (<Core>self.core_pointers[i]).packer.pack(w, weight_zero_point)
-            if not packed.finite:
-                return 0
+            if packed.uneven or not packed.finite:
+                return UNEVEN if packed.uneven else WOULD_SPREAD
             if earlier is not None:
                 earlier.append(packed)
             phases[i].weights = packed.data
@@ -98,7 +98,7 @@ cdef class Sweep:
                 phases[i].operands[0], phases[i].operands[1] = packed.column_sums, &call.zero_byte
         cdef Job job = Job(<void*>self, call, phases)
         parallel_for(task, &job, self.tasks, self.scratch_bytes, self.nanoseconds)
-        return 1
+        return DONE
 
 
 cdef void task(void* context, int64_t index, char* scratch) noexcept nogil:

@@ -19,6 +19,7 @@ class Machine(NamedTuple):
     l3_bytes: int = 8 << 20
     cores: int = 1  # that the machine offers, whatever the thread count or affinity, which must not change results
     keeps_denormals: bool = False  # rules out the bfloat16 products, which do not
+    spare_adders: bool = False  # additions run beside multiply-adds
 
     def has(self, isa: str) -> bool:
         return _RANKS[self.isa] >= _RANKS[isa]
@@ -26,6 +27,11 @@ class Machine(NamedTuple):
     @property
     def vnni(self) -> bool:
         return self.isa == "avx2_vnni" or self.has("avx512_vnni")
+
+    @property
+    def crosses(self) -> bool:
+        """Whether crossed products (balance.hpp) beat plain ones."""
+        return self.spare_adders and self.has("avx512_vnni")
 
     @property
     def vector_bytes(self) -> int:
@@ -57,7 +63,7 @@ def use_isa(isa: str) -> None:
     """Plans and kernels made from now on target `isa`, whether or not the CPU has it. For tests."""
     global _machine
     l1, l2, l3 = map(dnnlx_jit.data_cache_bytes, (1, 2, 3))
-    _machine = Machine(isa, l1, l2, l3, threads.MACHINE_CPUS)
+    _machine = Machine(isa, l1, l2, l3, threads.MACHINE_CPUS, spare_adders=dnnlx_jit.spare_adders())
 
 
 def _cap() -> str:

@@ -36,8 +36,10 @@ cdef extern from "Python.h":
 cdef extern from * namespace "dnnlx":
     flag is_usable(Isa isa)
     flag request_tiles()
+    flag has_spare_adders()
     int64_t cache_bytes(int level)
     NativeKernel make_kernel(Isa, native.BrgemmSpec) except +
+    NativeKernel make_kernel(Isa, native.BalanceSpec) except +
     NativeKernel make_kernel(Isa, native.BrdgmmSpec) except +
     NativeKernel make_kernel(Isa, native.CorrelateSpec) except +
     NativeKernel make_kernel(Isa, native.PairSpec) except +
@@ -67,6 +69,8 @@ cdef class Kernel:
     def __init__(self, int isa, str family, dict fields):
         if family == "BrgemmSpec":
             self.native = make_kernel(<Isa>isa, <native.BrgemmSpec>fields)
+        elif family == "BalanceSpec":
+            self.native = make_kernel(<Isa>isa, <native.BalanceSpec>fields)
         elif family == "BrdgmmSpec":
             self.native = make_kernel(<Isa>isa, <native.BrdgmmSpec>fields)
         elif family == "CorrelateSpec":
@@ -198,6 +202,10 @@ def usable(int isa):
 
 def tiles_permitted():
     return request_tiles()
+
+
+def spare_adders():
+    return has_spare_adders()
 
 
 def data_cache_bytes(int level):

@@ -98,6 +98,19 @@ class BrgemmSpec(NamedTuple):
     present: tuple[RowRange, ...] = ()
     last_bytes: int = 0
     prefetch_b: bool = False
+    crossed: bool = False
+
+
+CROSS_SPAN = 16  # steps of k
+
+
+class BalanceSpec(NamedTuple):
+    src_type: DType
+    k: int
+    slice: int
+    src_stride: int
+    dst_stride: int
+    dst_slice_stride: int
 
 
 class BrdgmmSpec(NamedTuple):
@@ -239,9 +252,9 @@ def choose_dot(machine: cpu.Machine, a: DType, b: DType, sums: DType, k: int, fp
     return Dot.BF16 if in_bfloat16 and has_pairs and k % 2 == 0 else Dot.F32
 
 
-def tile_rows(machine: cpu.Machine, dot: Dot, vectors: int) -> int:
+def tile_rows(machine: cpu.Machine, dot: Dot, vectors: int, crossed: bool = False) -> int:
     """The most rows that a brgemm tile of this width should have: its sums, a row of B and an A fill the registers."""
-    temporaries = 2 if dot == Dot.S16 and not machine.vnni else 1
+    temporaries = (2 if dot == Dot.S16 and not machine.vnni else 1) + crossed * (vectors + 3)
     return min((machine.registers - vectors - temporaries) // vectors, 14)
 
 

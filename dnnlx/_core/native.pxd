@@ -73,7 +73,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         flag b_padded, offsets
         int64_t a_batch_stride, b_batch_stride, partial_stride
         int prefetch_lines, run_lines
-        flag prefetch_dst, prefetch_b
+        flag prefetch_dst, prefetch_b, crossed
         int batch_unroll, fold, last_bytes
         vector[RowRange] present
         int64_t a_stack_stride, b_stack_stride, dst_stack_stride
@@ -89,6 +89,25 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         const char* prefetch
         int64_t stack
         Output output
+        const char* column_terms
+
+
+cdef extern from "dnnlx/balance.hpp" namespace "dnnlx" nogil:
+    enum:
+        CROSS_SPAN
+
+    flag opens_pair(int64_t k)
+
+    struct BalanceSpec:
+        Type src_type
+        int64_t k, slice, src_stride, dst_stride, dst_slice_stride
+
+    struct BalanceArgs:
+        const char* src
+        char* dst
+        int64_t m
+        const float* gains
+        int32_t* refused
 
 
 cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:

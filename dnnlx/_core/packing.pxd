@@ -10,7 +10,7 @@ cdef class Packed:
     cdef Memory memory
     cdef char* data
     cdef const int32_t* column_sums
-    cdef bint finite
+    cdef bint finite, uneven
     cdef object zero_point
 
 
@@ -34,7 +34,7 @@ cdef class Packer:
     cdef Kernel fetch, finish, finish_last, survey
     cdef vector[int64_t] taps
     cdef int64_t src_size, size, group, columns, depth, width, matrices, panel_count, stored_taps, merge, points
-    cdef int64_t word, band, bands
+    cdef int64_t word, band, bands, slice_steps
     cdef int64_t column_stride, k_stride, matrix_stride, zero_point_stride, fetch_depth, fetches, sums_at, scratch_bytes
     cdef bint rows_of_k, transforms, sums_columns
 

@@ -10,6 +10,7 @@ from libcpp.vector cimport vector
 import numpy as np
 
 from .arrays cimport Weights, data_of
+from .balancing cimport Blocks, balance
 from .dnnlx_jit cimport allocate, borrow, parallel_for
 from .native cimport BrgemmArgs, Output, PackArgs, ReorderArgs, TransformArgs
 
@@ -25,7 +26,9 @@ cdef int64_t KEPT_BYTES = 4 << 20, KEPT_BYTES_PER_WEIGHT = 80  # room for both d
 
 @cython.final
 cdef class Packed:
-    """Panels in memory. `finite` is false only if a survey or a transform found a weight that is not."""
+    """Panels in memory. `finite` is false only if a survey or a transform found a weight that is not; `uneven` weights
+    do not suit crossed products.
+    """
 
     @property
     def nbytes(self):
@@ -66,7 +69,7 @@ cdef class Packer:
         self.rows_of_k, self.transforms = panels.fetches_rows_of_k, bool(panels.transform)
         self.sums_columns, self.fetch_depth = panels.survey == kernels.Dot.U8S8, max(panels.fetch_depth, 1)
         self.fetches = (self.depth + self.fetch_depth - 1) // self.fetch_depth if self.points else 0
-        self.word, self.band = panels.word, panels.band
+        self.word, self.band, self.slice_steps = panels.word, panels.band, panels.crossed_slice
         self.bands = (self.panel_count + self.band - 1) // self.band
         # Fetched rows, those of one merged point, and a table of rows.
         rows = self.fetch_depth * (self.stored_taps + self.merge)
@@ -78,6 +81,7 @@ cdef class Packer:
         """`w` is `Weights`, which keep the result, or an array. `zero_point` is None, a number or an int32 array."""
         cdef Packed packed
         cdef Packing job
+        cdef Blocks blocks
         cdef int32_t scalar = 0
         cdef bint kept = type(w) is Weights
         if kept:
@@ -108,7 +112,15 @@ cdef class Packer:
         if self.transforms and self.group == 1 and job.finite:
             job.finite = mask_faint_rows(self, packed.data)
         packed.finite = job.finite and (self.admits is None or self.admits(array))
+        if self.slice_steps:
+            blocks = Blocks(
+                packed.data, self.matrices, self.panel_count * self.points, self.depth, self.width, self.point_bytes,
+                self.slice_steps, <float*>(packed.data + self.sums_at),
+            )
+            packed.uneven = not balance(&blocks)
         if kept:
+            if packed.uneven:
+                packed.memory = allocate(0)
             if self.transforms:
                 make_room(w, packed.nbytes)
             (<Weights>w).packed[self.key] = packed

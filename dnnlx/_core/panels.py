@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
 from .kernels import (
+    CROSS_SPAN,
     BrgemmSpec,
     Dot,
     EpilogueSpec,
@@ -70,6 +71,7 @@ class Panels(NamedTuple):
     survey: Dot | None = None  # finds whether floats are finite; for U8S8, appends each column's int32 sum
     admits: Callable[[Any], bool] | None = None  # weights that it refuses count as not finite
     arrange: Callable[[Any], Any] | None = None  # rewrites w first, where no strides describe it
+    crossed_slice: int = 0  # if not 0, the weights are balanced, and the terms of each point's slices follow it
 
     @property
     def panels(self) -> int:
@@ -93,9 +95,13 @@ class Panels(NamedTuple):
         return self.width * self.group * self.dtype.itemsize
 
     @property
+    def slices(self) -> int:
+        return ceil_div(self.steps, self.crossed_slice) if self.crossed_slice else 0
+
+    @property
     def point_bytes(self) -> int:
         """Winograd's points are written side by side, so an extra step keeps them out of one cache set."""
-        return (self.steps + bool(self.transform)) * self.step_bytes
+        return (self.steps + 2 * self.slices + bool(self.transform)) * self.step_bytes
 
     @property
     def panel_bytes(self) -> int:
@@ -103,11 +109,13 @@ class Panels(NamedTuple):
 
     @property
     def sums_at(self) -> int:
-        """The offset of the column sums [matrix][column] or, after a transform, of the masks [matrix][panel][k]."""
+        """The offset of the column sums [matrix][column], a transform's masks [matrix][panel][k], or the gains."""
         return round_up(self.matrices * self.panels * self.panel_bytes, 64)
 
     @property
     def nbytes(self) -> int:
+        if self.crossed_slice:
+            return self.sums_at + 4 * self.matrices * round_up(self.depth, CROSS_SPAN)
         return self.sums_at + 4 * (self.matrices * (self.panels * self.depth if self.transform else self.columns) + 16)
 
     @property

@@ -50,6 +50,9 @@ void release_tiles() {
     if (tiles_granted) asm volatile(".byte 0xc4, 0xe2, 0x78, 0x49, 0xc0");  // tilerelease, for any assembler
 }
 
+// Measured on Zen 5, which is family 0x1a.
+bool has_spare_adders() { return cpu().has(Cpu::tAMD) && cpu().displayFamily >= 0x1a; }
+
 int64_t cache_bytes(int level) {
     const auto index = static_cast<uint32_t>(level - 1);
     const int64_t told = index < cpu().getDataCacheLevels() ? cpu().getDataCacheSize(index) : 0;
@@ -59,6 +62,7 @@ int64_t cache_bytes(int level) {
 bool is_usable(Isa isa) { return isa == PORTABLE; }
 bool request_tiles() { return false; }
 void release_tiles() {}
+bool has_spare_adders() { return false; }
 int64_t cache_bytes(int level) { return MODEST_CACHE[level - 1]; }
 #endif
 

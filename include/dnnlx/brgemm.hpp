@@ -41,6 +41,7 @@ struct BrgemmSpec {
     // If not empty, the terms take these in turn, and the batch is a multiple of their number. Needs m and `offsets`.
     std::vector<RowRange> present;
     int last_bytes;  // if not 0, A has only so many bytes in its last group of k, which must be fixed
+    bool crossed;    // see balance.hpp; for one term of F32 and one padded tile of columns
     EpilogueDesc epilogue;
 };
 
@@ -53,6 +54,7 @@ struct BrgemmArgs {
     const char* prefetch;
     int64_t stack;
     Output output;
+    const char* column_terms;  // for crossed products: a row like B's of corrections, then one of scales
 };
 
 Kernel make_kernel(Isa isa, const BrgemmSpec& spec);

@@ -24,6 +24,9 @@ bool request_tiles();
 // Kernels leave their tiles configured for the next call. This ends that, so the system need not save them.
 void release_tiles();
 
+// Whether two vector additions run beside two multiply-adds in every cycle, at AVX-512's width.
+bool has_spare_adders();
+
 // Bytes of data cache that one core can use at level 1, 2 or 3; a modest guess where the CPU does not tell.
 int64_t cache_bytes(int level);
 

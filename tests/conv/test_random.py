@@ -32,6 +32,7 @@ def any_plan(isa, seed, rng, monkeypatch):
     monkeypatch.setattr(plan, "min", lambda *terms, key=None: pick(rng, *terms) if key else min(*terms), raising=False)
     l1_bytes, l2_bytes = pick(rng, [(4 << 10, 16 << 10), (32 << 10, 256 << 10), (48 << 10, 2 << 20)])
     machine = cpu.machine()._replace(l1_bytes=l1_bytes, l2_bytes=l2_bytes, cores=pick(rng, [1, 2, 7, 64]))
+    machine = machine._replace(spare_adders=True)
     monkeypatch.setattr(cpu, "_machine", machine)
     monkeypatch.setattr(request, "LARGER_THAN_CACHE", l2_bytes)
 

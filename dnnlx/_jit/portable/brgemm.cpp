@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "dnnlx/balance.hpp"
 #include "lanes.hpp"
 
 namespace dnnlx {
@@ -64,6 +65,13 @@ void multiply_run(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, cons
         multiply_run<A, B, Sum, ROWS, COLUMNS == 4 ? 1 : COLUMNS / 2>(s, args, row, b, sums, at, n);
 }
 
+// Plain products need none of the corrections, only the scales.
+void unscale(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, int64_t column, Lanes& sums, int n) {
+    const auto terms = reinterpret_cast<const RowTerms*>(args.a + (row + 1) * s.a_row_stride) - 1;
+    const auto scales = reinterpret_cast<const float*>(args.column_terms + s.b_k_stride);
+    for (int i = 0; i < n; ++i) sums.f32[i] = sums.f32[i] * terms->scale * scales[column + i];
+}
+
 template <class A, class B, class Sum, int ROWS>
 void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
     for (int64_t column = 0; column < s.n;) {
@@ -72,6 +80,7 @@ void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
         const char* b = args.b + tile * s.b_tile_stride + column % s.tile_columns * sizeof(Sum);
         Lanes sums[ROWS];
         multiply_run<A, B, Sum, ROWS, BLOCK_BYTES / sizeof(Sum)>(s, args, row, b, sums, 0, n);
+        for (int m = 0; m < ROWS && s.crossed; ++m) unscale(s, args, row + m, column, sums[m], n);
         for (int m = 0; m < ROWS; ++m) end_run<Sum>(s, args, row + m, column, sums[m], n);
         column += n;
     }

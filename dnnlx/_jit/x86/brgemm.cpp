@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "amx.hpp"
+#include "crossing.hpp"
 #include "epilogue.hpp"
 #include "fold.hpp"
 #include "runs.hpp"
@@ -16,6 +17,7 @@ class BrgemmGenerator : public Generator {
   public:
     BrgemmGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, s.dot == DOT_F64) {
         if (s.last_bytes && (isa < AVX512 || s.fold > 1)) throw Unsupported();
+        if (s.crossed && isa < AVX512) throw Unsupported();
         if (s.last_bytes) kmovd(k4, constant({s.last_bytes == 2 ? 0x55555555u : 7u}));
         mov(ahead, arg(offsetof(BrgemmArgs, prefetch)));
         for_stack(*this, s, [&] { matrix(); });
@@ -37,7 +39,8 @@ class BrgemmGenerator : public Generator {
 
     // All rows of one tile's width of columns.
     void panel(int columns) {
-        pairs_rows = columns > vec.lanes && (columns - 1) % vec.lanes < vec.lanes / 2 && s.present.empty();
+        pairs_rows =
+            columns > vec.lanes && (columns - 1) % vec.lanes < vec.lanes / 2 && s.present.empty() && !s.crossed;
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
         if (s.prefetch_b) mov(ahead, s.b_tile_stride);
@@ -58,7 +61,9 @@ class BrgemmGenerator : public Generator {
         }
         const Tile acc = fold ? fold->take_tile(rows) : vec.take_tile(rows, columns);
         if (pairs_rows) vec.prepare_halves();
+        if (s.crossed) crossing.correct(acc, a_rows);
         first == INNER ? reduce_batch(acc) : reduce_present(acc, first);
+        if (s.crossed) crossing.unscale(acc, a_rows);
         for (int m = 1; pairs_rows && m < rows; m += 2)
             vec.repeat_half(acc(m, acc.vectors - 1), acc(m - 1, acc.vectors - 1), true);
         const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
@@ -137,12 +142,14 @@ class BrgemmGenerator : public Generator {
     }
 
     void reduce_k(const Tile& acc, const Gpr& a, const Gpr& b) {
-        const int at_once = fold ? fold->steps : 1, unroll = std::max(UNROLL, at_once);
+        const int at_once = fold ? fold->steps : s.crossed ? CROSS_SPAN : 1, unroll = std::max(UNROLL, at_once);
         const auto steps = [&](int count, bool then_advance) {
             for (int k = 0; k < count; ++k) {
                 const RegExp a_k = a + k * s.a_k_stride, b_k = b + k * s.b_k_stride;
                 const bool whole = k < count - count % at_once;
-                if (!fold) multiply(acc, a_k, b_k);
+                const bool crossed = s.crossed && whole && (opens_pair(k) || (k && opens_pair(k - 1)));
+                if (crossed && opens_pair(k)) crossing.multiply(acc, a_k, b_k);
+                if (!fold && !crossed) multiply(acc, a_k, b_k);
                 if (fold && (!whole || k % at_once == 0)) fold->multiply(acc, a_k, b_k, whole);
                 for (int line = k * s.prefetch_lines / UNROLL; line < (k + 1) * s.prefetch_lines / UNROLL; ++line)
                     prefetcht1(ptr[s.prefetch_b ? b_k + ahead + 64 * (line % (s.prefetch_lines / UNROLL))
@@ -214,6 +221,7 @@ class BrgemmGenerator : public Generator {
 
     const BrgemmSpec& s;
     Vec vec;
+    Crossing crossing{*this, vec, s};
     bool pairs_rows = false;   // the panel's last vector is at most half full
     std::optional<Fold> fold;  // while the last columns are emitted
     const Gpr a_rows = gpr(), b_panel = gpr(), ahead = gpr();

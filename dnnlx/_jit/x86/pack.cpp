@@ -205,7 +205,7 @@ class LeastGenerator : public Generator {
         for (int v = 1; v < UNROLL; ++v) vpmaxuw(all, all, largest[v]);
         vpslld(value, all, 16);
         vpmaxuw(all, all, value);
-        vec.reduce_max_unsigned(all);
+        vec.reduce(all, [&](const Reg& other) { vpmaxud(all, all, other); });
         vpextrw(spare.cvt32(), part(all, 16), 1);
         neg(spare.cvt16());
         shr(spare.cvt16(), 1);

@@ -18,7 +18,7 @@ class TransformGenerator : public Generator {
         mov(row, 0);
         vec.for_columns(column, arg(offsetof(TransformArgs, n)), s.ragged, [&](bool tail) { transform(tail); });
         if (!s.measure) return;
-        vec.reduce_max_unsigned(magnitude);
+        vec.reduce(magnitude, [&](const Reg& other) { vpmaxud(magnitude, magnitude, other); });
         mov(spare, arg(offsetof(TransformArgs, magnitude)));
         vmovss(ptr[spare], Xbyak::Xmm(magnitude.getIdx()));
     }

@@ -326,14 +326,14 @@ void Vec::transpose(std::vector<Reg>& rows, Reg& extra) {
         });
 }
 
-void Vec::reduce_max_unsigned(const Reg& r) {
+void Vec::reduce(const Reg& r, const std::function<void(const Reg&)>& combine) {
     const Generator::Scope scope(g);
     const Reg other = g.reg();
-    for (int distance = lanes / 2; distance; distance /= 2) {
-        std::vector<int> partner(lanes);
-        for (int i = 0; i < lanes; ++i) partner[i] = i ^ distance;
-        permute(other, r, partner);
-        g.vpmaxud(r, r, other);
+    for (int distance = g.vector_bytes / 2; distance >= (wide ? 8 : 4); distance /= 2) {
+        if (distance < 16) g.vshufps(other, r, r, distance == 8 ? 0x4e : 0xb1);
+        if (distance >= 16)
+            evex ? g.vshuff32x4(other, r, r, distance == 32 ? 0x4e : 0xb1) : g.vperm2f128(other, r, r, 1);
+        combine(other);
     }
 }
 

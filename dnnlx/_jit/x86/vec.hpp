@@ -101,13 +101,12 @@ class Vec {
     Picks take_picks(const RegExp& bytes);  // valid until the next select, permute or store
     // `from` is one register, or with AVX-512 two.
     void pick(const Reg& to, const std::vector<Reg>& from, const Picks& picks);
-    // Transposes `lanes` registers, using and renaming one more.
     // to[i] = lane i + count of `low` followed by `high`, for a count below `lanes`. `to` is neither.
     void shift(const Reg& to, const Reg& low, const Reg& high, int count);
     // Transposes `lanes` registers of 32-bit lanes, using and renaming one more.
     void transpose(std::vector<Reg>& rows, Reg& extra);
-    // Lane 0 becomes the largest unsigned 32-bit lane.
-    void reduce_max_unsigned(const Reg& r);
+    // Every lane becomes the combination of all, given how to `combine` another register into `r`.
+    void reduce(const Reg& r, const std::function<void(const Reg&)>& combine);
 
   private:
     Reg masked(const Reg& r, bool tail) const { return tail ? r | g.k1 | g.T_z : r; }
