@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._core import kernels
-from .._core.dtypes import BF16, F64, S8, S16, S32, DType
+from .._core.dtypes import BF16, F32, F64, S8, S16, S32, DType
 from .._core.kernels import BrdgmmSpec, Dot, Spread
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, round_up
@@ -109,10 +109,11 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
 
 
 def _reads_rows(r: Request, flat: bool) -> bool:
-    """Whether the kernel gains from reading the source's rows as they lie; narrower types are better widened once."""
+    """Whether the kernel gains from reading the source's rows as they lie; most narrow types are better widened once."""
     src = r.problem.src
+    widens = src.dtype == BF16 and r.sums == F32 and r.machine.has("avx512") and not flat
     dense = src.channels_last and src.strides[2] == src.channels if flat else src.planar and not src.blocked
-    return dense and src.dtype == r.sums and r.problem.stride[2] == 1 and r.problem.padding_mode == "zeros"
+    return dense and (src.dtype == r.sums or widens) and r.problem.stride[2] == 1 and r.problem.padding_mode == "zeros"
 
 
 def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
@@ -174,7 +175,8 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
         form["arrange"] = SwapWithinGroups(p.ic)
     if r.multiplies_padding(plan.window) or (plan.detail.masks and p.pads(2)):
         form["survey"] = Dot.F64 if r.sums == F64 else Dot.F32
-    dtype = BF16 if plan.window.image.dtype == r.w_dtype == BF16 and r.machine.has("avx512") else _staged_dtype(r)
+    narrow = plan.window.image.dtype == r.w_dtype == BF16 and r.machine.has("avx512") and not period
+    dtype = BF16 if narrow else _staged_dtype(r)
     return r.panels(phase, dtype, 1, width, columns=columns, **form)
 
 

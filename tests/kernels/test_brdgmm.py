@@ -86,19 +86,20 @@ def test_taps_of_bytes(a_type, zero_points):
         check((a_type, S8, S32), m, n, taps=taps, zero_points=zero_points, in_words=True, **geometry)
 
 
-@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("dtype", [F32, F64, BF16], ids=str)
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_columns_beyond_a_row_are_zeros_and_never_read(dtype, side):
-    rng, shifts = np.random.default_rng(0), np.array([-19, -2, 0, 1, 23])
-    for width, first in [(1, 0), (5, 0), (16, 0), (37, 0), (37, 20)]:
+    rng, shifts, sums = np.random.default_rng(0), np.array([-19, -2, 0, 1, 23]), F32 if dtype == BF16 else dtype
+    for width, first in [(1, 0), (5, 0), (16, 0), (37, 0), (37, 20), (56, 0), (70, 6)]:
         n, size = width - first, dtype.itemsize
-        a, b = guarded(small_integers(rng, (4, width), dtype), side), small_integers(rng, (5, 2), dtype)
+        a, b = guarded(small_integers(rng, (4, width), dtype), side), small_integers(rng, (5, 2), sums)
         padded = np.pad(a, ((0, 0), (32, 32)))
         terms = [padded[t : t + 3, 32 + first + s :][:, :n] * b[i, t] for i, s in enumerate(shifts) for t in (0, 1)]
-        spec = BrdgmmSpec(dtype, dtype, 3, n, width * size, plain_store(dtype, dtype, n), taps=2, a_columns=width)
-        offsets = np.stack([(first + shifts) * size, np.arange(5) * 2 * size], axis=1)
+        spec = BrdgmmSpec(dtype, sums, 3, n, width * size, plain_store(sums, sums, n), taps=2, a_columns=width)
+        offsets = np.stack([(first + shifts) * size, np.arange(5) * b.strides[0]], axis=1)
         args = {"a": a, "b": b, "offsets": offsets, "batch": 5, "shifts": shifts, "first_column": first}
-        got = call(spec._replace(b_tap_stride=size, b_period=1), poisoned((3, n), dtype, side), **args)
+        args["generated"] = dtype != BF16 or cpu.machine().has("avx512")
+        got = call(spec._replace(b_tap_stride=b.itemsize, b_period=1), poisoned((3, n), sums, side), **args)
         assert_same(got, sum(terms))
 
 

@@ -12,8 +12,8 @@ namespace {
 // The vectors in a tile's row. Narrow elements are cheapest to widen a whole register at a time.
 int tile_vectors(Isa isa, const BrdgmmSpec& s) {
     if (s.byte_taps) return ByteTaps::VECTORS;
-    const bool bfloat16 = s.a_type == BF16 && s.b_type == BF16 && s.epilogue.sum_type == F32;
-    return bfloat16 && isa >= AVX512 && s.group == 1 && !s.b_period && !s.a_columns && s.n >= 32 ? 2 : 1;
+    const bool bfloat16 = s.a_type == BF16 && s.epilogue.sum_type == F32 && isa >= AVX512 && s.group == 1;
+    return bfloat16 && (s.b_period == 1 || (s.b_type == BF16 && !s.b_period)) && s.n > (s.a_columns ? 16 : 31) ? 2 : 1;
 }
 
 // A tile is many rows tall, so that each row of A is loaded once for all the taps that use it.
@@ -29,7 +29,7 @@ class BrdgmmGenerator : public Generator {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
         if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512) || (s.byte_taps && isa < AVX512_VNNI))
             throw Unsupported();
-        const int others = vectors * (taps_at_once + 1) + integer + s.zero_points + (s.group > 1);
+        const int others = (s.b_period == 1 ? 1 : vectors) * taps_at_once + vectors + integer + s.zero_points + (s.group > 1);
         const int fitting = (free_regs() - std::max(others, 4)) / vectors;
         const int most = s.byte_taps ? ByteTaps::ROWS : std::min(fitting, s.m ? 16 : 8);
         mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
@@ -47,7 +47,7 @@ class BrdgmmGenerator : public Generator {
     void row_tile(int rows, int64_t first) {
         xor_(column, column);
         xor_(b_column, b_column);
-        const int width = vec.lanes * vectors, step = s.byte_taps ? width : vec.lanes;
+        const int width = vec.lanes * vectors, step = s.byte_taps || s.a_columns ? width : vec.lanes;
         repeat(s.n / width, [&] { tile(rows, width, first); });
         for (int left = static_cast<int>(s.n % width); left > 0; left -= step) tile(rows, std::min(left, step), first);
         advance(a_rows, rows * s.stride * s.a_row_stride);
@@ -94,7 +94,7 @@ class BrdgmmGenerator : public Generator {
             add(a, a_tile);
             add(b, b_tile);
             add(pair, 16);
-            if (s.a_columns) select_columns(shift);
+            if (s.a_columns) select_columns(shift, acc.vectors);
             if (bytes) return bytes->multiply(a, b, [&](int64_t r) { return is_present(first, r); });
             for (int member = 0; member < s.group; ++member)
                 for (int tap = 0; tap < s.taps; tap += taps_at_once) multiply(acc, a, b, first, tap, member);
@@ -106,12 +106,16 @@ class BrdgmmGenerator : public Generator {
         for (int64_t r = 0; r < acc.rows * s.stride; ++r) prefetcht1(ptr[a + r * s.a_row_stride + s.a_ahead]);
     }
 
-    void select_columns(const Gpr& shift) {
-        mov(spare, arg(offsetof(BrdgmmArgs, first_column)));
-        add(spare, ptr[shift]);
-        add(spare, column);
+    // The window of two vectors is k4.
+    void select_columns(const Gpr& shift, int count) {
+        for (int v = count - 1; v >= 0; --v) {
+            mov(spare, arg(offsetof(BrdgmmArgs, first_column)));
+            add(spare, ptr[shift]);
+            lea(spare, ptr[spare + column + v * vec.lanes]);
+            vec.set_window(spare, s.a_columns);
+            if (count > 1) kunpckwd(k4, k4, k1);
+        }
         add(shift, 8);
-        vec.set_window(spare, s.a_columns);
     }
 
     // Whether a tile that starts at output `first` has this row of A, counted from its own first.
@@ -125,7 +129,7 @@ class BrdgmmGenerator : public Generator {
         std::vector<std::vector<Reg>> b;
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
         for (int t = 0; t < std::min(taps_at_once, s.taps - first_tap); ++t) {
-            b.push_back(vec.take(acc.vectors));
+            b.push_back(s.b_period == 1 ? std::vector<Reg>(acc.vectors, reg()) : vec.take(acc.vectors));
             load_b(b[t], b_i + ((first_tap + t) * s.group + member) * s.b_tap_stride, acc.tail && !s.a_columns);
             for (int m = 0; m < acc.rows; ++m) {
                 const int64_t r = m * s.stride + (first_tap + t) * s.dilation - s.padding;
@@ -146,7 +150,7 @@ class BrdgmmGenerator : public Generator {
     // Two registers get the even and the odd columns of bfloat16.
     void load(const std::vector<Reg>& to, const RegExp& from, Type type, bool tail) {
         if (to.size() == 1) return vec.load(to[0], from, type, integer, tail);
-        vec.load_bits(to[1], from);
+        s.a_columns ? vmovdqu16(to[1] | k4 | T_z, ptr[from]) : vec.load_bits(to[1], from);
         vpslld(to[0], to[1], 16);
         vandps(to[1], to[1], vec.int32(0xffff0000));
     }

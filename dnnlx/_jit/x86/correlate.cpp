@@ -1,6 +1,7 @@
 #include "dnnlx/correlate.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "vec.hpp"
 
@@ -14,6 +15,8 @@ constexpr int LONGEST_RUN = 8, LINE = 64;
 class CorrelateGenerator : public Generator {
   public:
     CorrelateGenerator(Isa isa, const CorrelateSpec& spec) : Generator(isa), s(spec), vec(*this, s.sum_type == F64) {
+        const int spare_regs = free_regs() - s.bands * static_cast<int>(s.taps.size());
+        if (s.a_type == BF16 && isa >= AVX512 && !vec.wide && spare_regs > LONGEST_RUN) prepare_widening();
         vec.for_columns(column, arg(offsetof(CorrelateArgs, n)), s.ragged, [&](bool tail) {
             const Tile sums{s.bands, static_cast<int>(s.taps.size()), tail, vec.take(s.bands * s.taps.size())};
             const Reg total = reg();
@@ -25,6 +28,21 @@ class CorrelateGenerator : public Generator {
     }
 
   private:
+    void prepare_widening() {
+        std::vector<uint32_t> high_halves(vec.lanes);
+        for (int i = 0; i < vec.lanes; ++i) high_halves[i] = i << 16;
+        vec.move(*(widening = reg()), constant(high_halves));
+        kmovd(k4, constant({0xaaaaaaaa}));
+    }
+
+    // One permutation widens bfloat16, where the vector layer takes two steps that compete with the products.
+    void load(const Reg& to, const RegExp& from, Type type, bool tail) {
+        if (!widening || type != BF16) return vec.load(to, from, type, false, tail);
+        const Xbyak::Ymm half(to.getIdx());
+        vmovdqu16(tail ? half | k1 | T_z : half, ptr[from]);
+        vpermw(to | k4 | T_z, *widening, to);
+    }
+
     Gpr at_column(size_t pointer, Type type) {
         const Gpr address = fetch(arg(pointer));
         lea(address, ptr[address + column * size_of(type)]);
@@ -64,7 +82,7 @@ class CorrelateGenerator : public Generator {
         const Reg a_lanes = reg();
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // offset into A -> (pixel, tap)
         for (int p = 0; p < count; ++p) {
-            vec.load(b_lanes[p], b + p * s.b_pixel_stride, s.b_type, false, sums.tail);
+            load(b_lanes[p], b + p * s.b_pixel_stride, s.b_type, sums.tail);
             for (int t = 0; t < sums.vectors; ++t)
                 if (s.taps[t].low <= first + p && first + p < s.taps[t].high)
                     uses[p * s.a_pixel_stride + s.taps[t].offset].emplace_back(p, t);
@@ -72,7 +90,7 @@ class CorrelateGenerator : public Generator {
         prefetch(b_ahead, count * s.b_prefetch * vec.lanes * size_of(s.b_type));
         for (const auto& [offset, users] : uses) {
             for (int band = 0; band < s.bands; ++band) {
-                vec.load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, false, sums.tail);
+                load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, sums.tail);
                 for (const auto& [p, t] : users) vec.fma(sums(band, t), a_lanes, b_lanes[p], sums(band, t));
             }
         }
@@ -107,6 +125,7 @@ class CorrelateGenerator : public Generator {
 
     const CorrelateSpec& s;
     Vec vec;
+    std::optional<Reg> widening;
     const Gpr column = gpr();
     const Gpr a_ahead = fetch(arg(offsetof(CorrelateArgs, a_ahead))),
               b_ahead = fetch(arg(offsetof(CorrelateArgs, b_ahead)));
