@@ -20,7 +20,6 @@ from .reading import Reader, dy_problem
 from .split import Part, Plan, Sums
 
 SHORTEST_SUM, LONGEST_SUM = 96, 1024  # pixels in one accumulator
-WIDEST_EDGE = 4  # pixels of padding that folded taps skip, one call for each
 STRIDED_LINE = 3.2  # cycles for a cache line of dy from L2, if a panel takes only a piece of each pixel
 
 
@@ -35,10 +34,13 @@ class Calls(NamedTuple):
 
 
 class Method:
-    """If it `folds`, the taps along x lie in one run with the channels, and so are more rows."""
+    """If it `folds`, the taps along x lie in one run with the channels, and so are more rows.
 
-    def __init__(self, r: Request, dot: Dot, folds: bool) -> None:
-        self.r, self.dot, self.folds = r, dot, folds
+    If it `pads`, x is staged with its padding even where it could be read in place.
+    """
+
+    def __init__(self, r: Request, dot: Dot, folds: bool, pads: bool = False) -> None:
+        self.r, self.dot, self.folds, self.pads = r, dot, folds, pads
         self.run_length = r.problem.phases[0].kernel[2] if folds else 1
         self.readers = self._reader(r.problem, True), self._reader(dy_problem(r.problem), False)
         self.windows = partial(reading.windows, self.readers)
@@ -50,7 +52,7 @@ class Method:
     def _reader(self, p: Problem, is_x: bool) -> Reader:
         src, folds = p.src, is_x and self.folds
         if folds:
-            usable = src.channels_last and p.groups == 1 and max(p.overhang(p.phases[0], 2)) <= WIDEST_EDGE
+            usable = src.channels_last and p.groups == 1 and not self.pads
         elif src.channels_last:
             usable = src.strides[2] * src.dtype.itemsize % 4096 != 0  # all pixels would share one set of L1
         else:
@@ -77,24 +79,31 @@ class Method:
             cycles = self._box_cycles(sums, part, box) * p.pixels / math.prod(box) * part.count(sums)
             yield Plan("direct", r, sums, part, box, cycles, self.windows, self.core)
 
+    def _skips(self, box: Box) -> list[bool]:
+        """The axes on which taps leave out the padding."""
+        p = self.r.problem
+        return [p.pads(0), p.pads(1), p.pads(2) and not self.multiplies_padding]
+
     def _box_cycles(self, sums: Sums, part: Part, box: Box) -> float:
         (x, dy), (ic, oc) = self.readers, part.channels(sums)
         fetching = x.cycles(box, ic, True) + dy.cycles(box, oc, True)
         nbytes = part.nbytes(sums) * (self.r.boxes(box) > 1)
         keeping = nbytes * reading.FAR_BYTE * min(nbytes / self.r.machine.l2_bytes, 1)
-        return fetching + keeping + self._product_cycles(sums, part, box)
+        shares = (reading.present_share(self.r.problem, axis) for axis, skip in enumerate(self._skips(box)) if skip)
+        return fetching + keeping + self._product_cycles(sums, part, box, math.prod(shares))
 
-    def _product_cycles(self, sums: Sums, part: Part, box: Box) -> float:
+    def _product_cycles(self, sums: Sums, part: Part, box: Box, share: float) -> float:
+        """`share` of the products are not skipped."""
         r, vectors, m, rows = self.r, sums.panel // self.r.lanes, part.ic * self.run_length, math.prod(box[:3])
-        call = r.gemm_cycles(self.dot, m, vectors, rows * (box[3] + 0.5), r.machine.vector_bytes / 32) + 2 * m * vectors
+        steps = rows * (box[3] + 0.5) * share
+        call = r.gemm_cycles(self.dot, m, vectors, steps, r.machine.vector_bytes / 32) + 2 * m * vectors
         if not self.multiplies_padding:
             edges = self.edges / r.problem.stride[2] * box[3] / r.problem.extent[3]
             call += edges * (3 * m * vectors + 4 * rows + 2 * CALL)
         return sums.taps / self.run_length * (call * part.oc(sums) / sums.widths[0] + 3 * rows + CALL) * part.groups
 
     def core(self, plan: Plan) -> DirectCore:
-        p = self.r.problem
-        skips = p.pads(0), p.pads(1), p.pads(2) and not self.multiplies_padding
+        p, skips = self.r.problem, self._skips(plan.box)
         calls = self._calls(plan, plan.x, plan.dy, plan.box, skips[2])
         return DirectCore(plan, plan.x, plan.dy, reading.taps(p, plan.x, skips), calls)
 
@@ -135,13 +144,19 @@ class PairedMethod(Method):
         made = reader.dtype is None and not reader.p.src.channels_last
         return made, reader is self.readers[0] and not self.folds and (made or self.r.machine.has("amx"))
 
-    def _product_cycles(self, sums: Sums, part: Part, box: Box) -> float:
+    def _skips(self, box: Box) -> list[bool]:
+        """Where both halves have the same padding. Along x, only if it pays for a k that varies."""
+        p, cut = self.r.problem, _halves(box)[0] - 1
+        along_x = not self.folds and reading.present_share(p, 2) < 0.9
+        return [p.pads(axis) and axis != cut and (axis < 2 or along_x) for axis in range(3)]
+
+    def _product_cycles(self, sums: Sums, part: Part, box: Box, share: float) -> float:
         """The pairs hold all padding, and all that lies between dilated taps, which may be too much."""
         half, lanes, channels = _halves(box)[1], self.r.lanes, part.channels(sums)
         spans = map(lambda c, s, e: (c - 1) * s + e, box[1:], self.r.problem.stride, self.readers[0].base.reach)
         if box[0] * math.prod(spans) * channels[0] * 4 > reading.LARGEST_WINDOW:
             return math.inf
-        cycles = super()._product_cycles(sums, part, half)
+        cycles = super()._product_cycles(sums, part, half, share)
         for reader, c in zip(self.readers, channels, strict=True):
             (made, wanted), (rows, width) = self._planar(reader), reader.extent(half)
             pairing = 3.5 * c * (ceil_div(width, lanes) if made else width / lanes) + 20 * part.groups
@@ -161,11 +176,11 @@ class PairedMethod(Method):
         return words, turned if made != wanted or scattered else words
 
     def core(self, plan: Plan) -> DirectCore:
-        axis, half = _halves(plan.box)
+        (axis, half), skips = _halves(plan.box), self._skips(plan.box)
         x, dy = map(self._pairs, self.readers, (half, half), (plan.part.ic, plan.part.oc(plan.sums)))
         pairers = Pairer(self.readers[0].p, plan.x, *x), Pairer(self.readers[1].p, plan.dy, *dy)
-        calls = self._calls(plan, x[1], dy[1], half, False)._replace(multiplies_padding=False)  # pairing checks that
-        return PairedCore(plan, x[1], dy[1], reading.taps(self.r.problem, x[1], [False] * 3), calls, axis, *pairers)
+        calls = self._calls(plan, x[1], dy[1], half, skips[2])._replace(multiplies_padding=False)  # pairing checks
+        return PairedCore(plan, x[1], dy[1], reading.taps(self.r.problem, x[1], skips), calls, axis, *pairers)
 
 
 def _halves(box: Box) -> tuple[int, Box]:
@@ -183,6 +198,7 @@ def _exact_dot(r: Request) -> Dot:
 def _least_cycles(r: Request, dot: Dot) -> float:
     p = r.problem
     step = 1 / 16 if uses_amx(r.machine, dot, p.ic) else 0.5
+    step *= math.prod(reading.present_share(p, axis) for axis in range(3))
     return step * p.pixels * p.taps * p.ic * p.dst.channels / r.lanes / dot.group
 
 
@@ -193,9 +209,8 @@ def candidates(r: Request, rivals: list[Plan]) -> list[Plan]:
     plans: list[Plan] = []
     for dot in dict.fromkeys((choose_dot(r.machine, p.src.dtype, p.dst.dtype, r.sums, 2, "strict"), _exact_dot(r))):
         if 0.8 * _least_cycles(r, dot) < min((plan.cycles for plan in rivals + plans), default=math.inf):
-            methods = (
-                (PairedMethod if dot == Dot.BF16 else Method)(r, dot, folds) for folds in (False, True)[: 1 + can_fold]
-            )
+            ways = [(False, False), (True, False), (True, True)][: 1 + can_fold * (1 + (p.pads(2) and dot != Dot.BF16))]
+            methods = ((PairedMethod if dot == Dot.BF16 else Method)(r, dot, *way) for way in ways)
             checkable = (method for method in methods if dot != Dot.F64 or not method.multiplies_padding)
             plans += [plan for method in checkable for merge in merges for plan in method.plans(merge)]
     return [plan for plan in plans if plan.cycles < math.inf]

@@ -162,4 +162,5 @@ cdef class PairedCore(DirectCore):
             paired.box.first[axis], paired.box.count[axis] = 0, halves[0].count[axis]
         paired.x = self.x.arranged(work.scratch + self.x_at, &paired.box, work.ic)
         paired.dy = self.dy.arranged(work.scratch + self.dy_at, &paired.box, work.oc)
+        paired.box = halves[0]
         return DirectCore.run(self, &paired)

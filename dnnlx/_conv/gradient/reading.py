@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ..._core.dtypes import DType, is_integer
 from ..._core.kernels import CorrelateTap
@@ -99,6 +100,14 @@ def reached(p: Problem, axis: int, tap: int) -> tuple[int, int]:
     """The range of outputs for which this tap reads x and not its padding."""
     start, stride = tap * p.dilation[axis] - p.phases[0].before[axis], p.stride[axis]
     return max(ceil_div(-start, stride), 0), max(ceil_div(p.src.size[axis] - start, stride), 0)
+
+
+@lru_cache(8)
+def present_share(p: Problem, axis: int) -> float:
+    """Of the products, if taps skip the padding on this axis."""
+    size, kernel = p.dst.size[axis], p.phases[0].kernel[axis]
+    ranges = [reached(p, axis, tap) for tap in range(0, kernel, ceil_div(kernel, 15))]
+    return sum(max(min(high, size) - low, 0) for low, high in ranges) / size / len(ranges)
 
 
 def taps(p: Problem, x: Window, skips: Sequence[bool]) -> list[list[CorrelateTap]]:
