@@ -96,6 +96,14 @@ def test_an_option_may_be_changed_in_place():
     assert dnnlx.conv(x, w, stride=stride).shape == (1, 1, 2, 4)
 
 
+def test_tuples_are_compared_by_value_and_type():
+    x, w = np.ones((1, 1, 4, 4), np.float32), np.ones((1, 1, 1, 1), np.float32)
+    for before in (0, 0, 300, 300, 301, 1):
+        assert dnnlx.conv(x, w, padding=(0, (before, 0))).shape == (1, 1, 4, 4 + before)
+    with pytest.raises(TypeError, match="padding"):
+        dnnlx.conv(x, w, padding=(0, (1.0, 0)))
+
+
 def test_the_cache_counts_repeats_and_forgets_them(warm):
     function, _, arrays, out = warm
     dnnlx.cache_clear()

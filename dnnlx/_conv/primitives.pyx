@@ -134,9 +134,8 @@ cdef class Product(Primitive):
         return 0
 
     cdef bint reads_as_they_are(self, object src, object w) except -1:
-        return (
-            not self.unused_channels and type(src) is cnp.ndarray and (<TensorDesc>self.inputs[0]).describes(src)
-            and (type(w) is Weights or (<TensorDesc>self.inputs[1]).describes(w))
+        return not self.unused_channels and (<TensorDesc>self.inputs[0]).describes(src) and (
+            type(w) is Weights or (<TensorDesc>self.inputs[1]).describes(w)
         )
 
     cdef bint compute_again(self, object src, object w, Binding* binding) except -1:

@@ -1,10 +1,11 @@
 """Where functions keep their primitives. The GIL is the only lock, and eviction only drops a reference.
 
 Making a key takes as long as a small kernel, so there is a shortcut: the shapes of two arrays pick one of the recent
-calls, and if its options are the very same objects, its primitive is asked to repeat it.
+calls, and if its options are the same constants, its primitive is asked to repeat it.
 """
 
 cimport numpy as cnp
+from cpython.ref cimport Py_XDECREF, Py_XINCREF
 from cython.operator cimport dereference
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.unordered_map cimport unordered_map
@@ -34,12 +35,11 @@ cdef enum:
 
 
 cdef struct Recent:
-    Ref primitive
-    Ref options[MOST_OPTIONS]
+    Ref primitive  # borrowed from the cache, or null
+    Ref options[MOST_OPTIONS]  # owned, so that no other object gets their address
 
 
 cdef Recent recents[1 << RECENT_BITS]
-cdef list recent_options = [None] * (1 << RECENT_BITS)  # keeps them alive, so that no other object gets their address
 
 
 cdef inline uint64_t mixed(uint64_t digest, void* array) noexcept:
@@ -53,14 +53,27 @@ cdef inline size_t place_of(src, w) noexcept:
     return mixed(mixed(0, array_in(src)), array_in(w)) * 0x9e3779b97f4a7c15ULL >> (64 - RECENT_BITS)
 
 
+cdef bint same_integers(a, b) noexcept:
+    """Callers make tuples such as `x.shape` anew for each call."""
+    cdef Py_ssize_t i
+    if type(a) is not tuple or type(b) is not tuple or len(<tuple>a) != len(<tuple>b):
+        return type(a) is type(b) is int and a == b
+    for i in range(len(<tuple>a)):
+        if not same_integers((<tuple>a)[i], (<tuple>b)[i]):
+            return False
+    return True
+
+
 cdef object repeat_recent(const Ref* options, int count, src, w, bias, post_ops, out):
     """The call's result, or None if it must go the long way."""
     global hits
     cdef const Recent* recent = &recents[place_of(src, w)]
     cdef string key
     cdef int i
+    if recent.primitive == NULL:
+        return None
     for i in range(count):
-        if options[i] != recent.options[i]:
+        if options[i] != recent.options[i] and not same_integers(<object>options[i], <object>recent.options[i]):
             return None
     cdef Primitive primitive = <Primitive>recent.primitive
     if type(post_ops) is not tuple or len(<tuple>post_ops) or primitive.desc.values_key.size() > 1:
@@ -76,7 +89,9 @@ cdef object repeat_recent(const Ref* options, int count, src, w, bias, post_ops,
 
 cdef bint is_constant(value) noexcept:
     if type(value) is not tuple:
-        return value is None or type(value) in (int, str, float, type) or isinstance(value, cnp.dtype)
+        return value is None or type(value) is int or type(value) is str or type(value) is float or (
+            type(value) is type or isinstance(value, cnp.dtype)
+        )
     for item in <tuple>value:
         if not is_constant(item):
             return False
@@ -85,28 +100,32 @@ cdef bint is_constant(value) noexcept:
 
 cdef int note_recent(const Ref* options, int count, src, w, Primitive primitive) except -1:
     """After a call that succeeded."""
-    cdef size_t place = place_of(src, w)
+    cdef Recent* recent = &recents[place_of(src, w)]
+    cdef Recent old
     cdef int i
-    if not primitive.repeatable:
+    if not primitive.repeatable or not primitive.cached_bytes:
         return 0
-    cdef tuple kept = tuple([<object>options[i] for i in range(count)])
-    if is_constant(kept) and primitive.cached_bytes:
-        recents[place].primitive = <Ref>primitive
-        for i in range(count):
-            recents[place].options[i] = options[i]
-        recent_options[place] = kept
+    for i in range(count):
+        if options[i] != recent.options[i] and not is_constant(<object>options[i]):
+            return 0
+    old, recent.primitive = recent[0], <Ref>primitive
+    for i in range(count):
+        recent.options[i] = options[i]
+        Py_XINCREF(options[i])
+    for i in range(count):  # last, since that may run Python code
+        Py_XDECREF(old.options[i])
     return 0
 
 
 cdef void release(Primitive primitive) noexcept:
-    """Of a primitive that leaves the cache. Recent calls borrow the cache's references."""
+    """Of a primitive that leaves the cache."""
     global held
     cdef int place
     held -= primitive.cached_bytes
     primitive.cached_bytes = 0
     for place in range(1 << RECENT_BITS):
         if recents[place].primitive == <Ref>primitive:
-            recents[place].options[0] = NULL
+            recents[place].primitive = NULL
 
 
 cdef Primitive cached(string& key):

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from .arrays cimport TensorDesc, Weights, as_array, as_writable, data_of, has_form, overlap, take_form
+from .arrays cimport TensorDesc, Weights, array_in, as_array, as_writable, data_of, has_form, overlap, take_form
 from .values cimport PostOp, Quant, as_post_ops, key_values
 
 from . import cpu, kernels
@@ -223,7 +223,7 @@ cdef class Primitive:
         return dst
 
     cdef bint reads_as_they_are(self, object src, object w) except -1:
-        """Whether `compute_again` can take these two inputs, which a call has just checked."""
+        """Whether `compute_again` can take an ndarray and an ndarray or `Weights` that a call has just checked."""
         return False
 
     cdef bint compute_again(self, object src, object w, Binding* binding) except -1:
@@ -234,9 +234,10 @@ cdef class Primitive:
         """After a call that succeeded. No Python code may run meanwhile, or another thread could mix in its forms."""
         cdef OperandBinder operand
         self.repeatable = (
-            self.dst.size and take_form(&self.forms[0], src) and take_form(&self.forms[1], w)
-            and take_form(&self.forms[2], bias) and take_form(&self.forms[3], out) and self.reads_as_they_are(src, w)
+            self.dst.size and type(src) is cnp.ndarray and array_in(w) != NULL and self.reads_as_they_are(src, w)
             and (self.dst is self.result if out is None else type(out) is cnp.ndarray and self.dst.describes(out))
+            and take_form(&self.forms[0], src) and take_form(&self.forms[1], w) and take_form(&self.forms[2], bias)
+            and take_form(&self.forms[3], out)
         )
         if self.repeatable and self.only_bias and self.has_bias:
             operand = <OperandBinder>self.operands[0]

@@ -117,11 +117,8 @@ cdef class Product(Primitive):
         return self.driver.run(&operands.call)
 
     cdef bint reads_as_they_are(self, object a, object b) except -1:
-        if type(b) is Weights and self.weights:
-            if self.driver.packs_ahead:
-                return lies_as(a, self.a_form)
-            b = (<Weights>b).array
-        return lies_as(a, self.a_form) and lies_as(b, self.b_form)
+        cdef bint packed = self.weights and self.driver.packs_ahead
+        return lies_as(a, self.a_form) and (packed or lies_as(<object>array_in(b), self.b_form))
 
     cdef bint compute_again(self, object a, object b, Binding* binding) except -1:
         cdef Call call = self.usual
@@ -133,8 +130,8 @@ cdef class Product(Primitive):
         return True
 
 
-cdef inline bint lies_as(object value, TensorDesc form) noexcept:
-    return type(value) is cnp.ndarray and form.fits(<cnp.ndarray>value) and form.describes(<cnp.ndarray>value)
+cdef inline bint lies_as(cnp.ndarray array, TensorDesc form) noexcept:
+    return form.fits(array) and form.describes(array)
 
 
 cdef Product built(cls, desc, bint weights, bint keeps_denormals=False):
