@@ -9,8 +9,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
-from iced_x86 import Decoder, Register
+from iced_x86 import Code, Decoder, Register
 
 from .memory import PAGE, Fault, HostMemory
 from .tiles import Tiles
@@ -162,10 +163,22 @@ class Machine:
             instruction = Decoder(64, ctypes.string_at(at, 15), ip=at).decode()
             base = (self.register(instruction.memory_base) + instruction.memory_displacement) % 2**64
             index = ctypes.c_int64(self.register(instruction.memory_index) * instruction.memory_index_scale).value
-            self.tiles.execute(instruction, base, index)
+            if instruction.code == Code.EVEX_VCVTNE2PS2BF16_ZMM_K1Z_ZMM_ZMMM512B32:
+                self.convert_two_to_bfloat16(*(instruction.op_register(i) - Register.ZMM0 for i in range(3)))
+            else:
+                self.tiles.execute(instruction, base, index)
             self.words[SAVED_RIP] = instruction.next_ip
         else:
             raise Fault(f"exception {self.vector}")
+
+    def convert_two_to_bfloat16(self, to, high, low):
+        """Rounds to even, and takes denormals for zero."""
+        zmm = type(self.cpu).zmm  # a property whose accessors need the register's number
+        bits = np.array([zmm.fget(self.cpu, number).q for number in (low, high)], np.uint64).view(np.uint32).ravel()
+        values = np.where(bits & 0x7F800000, bits, bits & 0x80000000).view(np.float32)
+        with np.errstate(all="ignore"):
+            words = values.astype(ml_dtypes.bfloat16).view(np.uint64).tolist()
+        zmm.fset(self.cpu, to, with_fields(zmm.fget(self.cpu, to), q=words))
 
     def register(self, name):
         """0 for none, and for rip: the decoder adds that to the displacement."""

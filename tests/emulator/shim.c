@@ -21,7 +21,7 @@ int __isoc23_sscanf(const char* text, const char* format, ...) {
 void* (*make_model)(void* cpu);
 void* _Z23create_corei3_cnl_cpuidP8BX_CPU_C(void* cpu) { return make_model(cpu); }
 
-// Bochs computes vcvtne2ps2bf16 wrongly, so it must fault.
+// Bochs computes vcvtne2ps2bf16 wrongly, so it must fault, and machine.py then does it.
 void (*undefined_opcode)(void* cpu, void* instruction);
 void _ZN8BX_CPU_C30VCVTNE2PS2BF16_MASK_VphHpsWpsREP15bxInstruction_c(void* cpu, void* instruction) {
     undefined_opcode(cpu, instruction);

@@ -211,15 +211,12 @@ void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type
     const Generator::Scope scope(g);
     const Reg& all = from[0];
     Label emulate, done;
-    const auto join_halves = [&] {
-        const Xbyak::Zmm both(all.getIdx());
-        evex ? g.vinserti64x4(both, both, part(from[1], 32), 1) : g.vinserti128(all, all, part(from[1], 16), 1);
-    };
     for (const Reg& r : from)
         if (integer && !is_integer(type)) g.vcvtdq2ps(r, r);
     if (type == F16) {
         for (const Reg& r : from) g.vcvtps2ph(part(r, 2 * lanes), r, 0);
-        join_halves();
+        const Xbyak::Zmm both(all.getIdx());
+        evex ? g.vinserti64x4(both, both, part(from[1], 32), 1) : g.vinserti128(all, all, part(from[1], 16), 1);
         return store_whole(to, all, stream);
     }
     if (type == BF16) {
@@ -228,8 +225,7 @@ void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type
             g.vfpclassps(g.k3, from[1], DENORMAL);
             g.kortestw(g.k2, g.k3);
             g.jnz(emulate);
-            for (const Reg& r : from) g.vcvtneps2bf16(part(r, 32), r);
-            join_halves();
+            g.vcvtne2ps2bf16(all, from[1], from[0]);
             g.jmp(done);
         }
         g.L(emulate);
