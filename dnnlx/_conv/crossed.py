@@ -1,4 +1,4 @@
-"""Convolution on crossed products (balance.hpp), for layers of many channels that minimal filters cannot shorten."""
+"""Convolution on crossed products (balance.hpp), for large windows and many output channels."""
 
 import math
 from collections.abc import Iterator
@@ -11,9 +11,13 @@ from .._core.panels import ceil_div, even_part
 from . import staging
 from .crossed_core import CrossedCore
 from .problem import Box, Phase
-from .request import CALL, Plan, Request
-from .staging import Tile
+from .request import CALL, MANY_CHANNELS, Plan, Request
+from .staging import Tile, Window
 
+SHARE = 0.75  # of the plain products' time, at best
+FEWEST_CHANNELS = 32  # of the result: each window is balanced once for all of them
+PATCH = 192  # values in a window of few channels; image filters, which have fewer, keep their exact direct sum
+MOST_DEPTH = 8192  # values in a window; the balancing kernel's code grows with them
 MOST_INPUT = 2 << 20  # bytes of a box's balanced input
 FEWEST_PIXELS = 8  # below which the weights' loads set the pace
 
@@ -24,10 +28,10 @@ def _is_flat(box: Box, tile: Tile, extent: Box) -> bool:
     return all(box[a] == extent[a] and tile.steps[a - 1] == box[a] * tile.steps[a] for a in inner)
 
 
-def _slice(r: Request, vectors: int) -> int:
+def _slice(r: Request, depth: int, vectors: int) -> int:
     """A slice's weights must stay in L1: from L2 they would come too slowly for so low a tile."""
     most = min(r.machine.l1_bytes * 3 // 4 // (vectors * r.machine.vector_bytes), 16 * CROSS_SPAN)
-    return min(even_part(r.problem.ic, most, CROSS_SPAN), r.problem.ic)
+    return min(even_part(depth, most, CROSS_SPAN), depth)
 
 
 def _row_bytes(steps: int) -> int:
@@ -39,20 +43,38 @@ def _product_cycles(r: Request, rows: int, vectors: int, k: float) -> float:
     """For one slice of one panel."""
     tiles = ceil_div(rows, tile_rows(r.machine, Dot.F32, vectors, True))
     sums, loads, plain = rows / tiles * vectors, rows / tiles + vectors, k % CROSS_SPAN
-    steps = (k - plain) * max(0.345 * sums + 0.1 * loads, 0.6 * loads, 3) + plain * max(sums, loads, 8) / 2
+    steps = (k - plain) * max(0.33 * sums + 0.1 * loads, 0.6 * loads, 3) + plain * max(sums, loads, 8) / 2
     return tiles * (steps + 2.5 * sums + 20) + CALL
+
+
+def _adjacent_taps(r: Request, window: Window, phase: Phase) -> int:
+    """How many taps along x form one run with their channels."""
+    return phase.kernel[2] if r.problem.dilation[2] == 1 and window.image.strides[2] == r.problem.ic else 1
+
+
+def _phase_cycles(r: Request, window: Window, phase: Phase, box: Box, rows: int, vectors: int, readers: int) -> float:
+    """For one box and group, multiplied `rows` pixels at a time."""
+    p, pixels, depth = r.problem, math.prod(box), len(phase.taps) * r.problem.ic
+    steps, run = _slice(r, depth, vectors), _adjacent_taps(r, window, phase) * p.ic
+    whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
+    slices = ((depth // steps, steps), (depth % steps > 0, depth % steps))
+    products = sum(
+        n * m * _product_cycles(r, rows, v, k) for n, v in ((whole, vectors), (1, rest)) if v for m, k in slices
+    )
+    balancing = 3 * depth / r.lanes + 3 * depth / run * bool(run % r.lanes) + 12 * ceil_div(depth, steps)
+    return pixels * (products / rows + readers * (balancing + CALL / box[3]) + ceil_div(p.oc, r.lanes))
 
 
 def _plan(r: Request, vectors: int) -> Plan | None:
     p, l2, base = r.problem, r.machine.l2_bytes, staging.in_place(r.problem)
-    tall, panel, steps = tile_rows(r.machine, Dot.F32, vectors, True), vectors * r.lanes, _slice(r, vectors)
-    pixel_bytes, weight_bytes = p.taps * ceil_div(p.ic, steps) * _row_bytes(steps), 4 * p.taps * p.ic * p.oc
+    tall, panel = tile_rows(r.machine, Dot.F32, vectors, True), vectors * r.lanes
+    pixel_bytes, weight_bytes = 9 * p.taps * p.ic // 2 + 64, 4 * p.taps * p.ic * p.oc
     panels = ceil_div(p.oc, panel)
     shared_out = r.task_pixels(p.groups * weight_bytes / 4 / r.lanes / 3 / math.sqrt(panels))
     pixels = max(min(shared_out, l2 // 8 // pixel_bytes), 200 if weight_bytes > l2 // 2 else 40)
     box = r.fit(max(min(pixels, l2 // 2 // pixel_bytes), 4 * tall), (1, 1, 1, tall if p.extent[3] > pixels else 1))
     pixels = math.prod(box)
-    if pixels * pixel_bytes > MOST_INPUT or p.pixels < FEWEST_PIXELS:
+    if pixels * pixel_bytes > MOST_INPUT:
         return None
     as_it_lies = p.src.channels_last and not is_integer(p.src.dtype) and not p.pads()
     window = base if as_it_lies else staging.staged(base, box, F32, p.ic, False, True, len(p.phases) == 1)
@@ -61,13 +83,10 @@ def _plan(r: Request, vectors: int) -> Plan | None:
     several_stores = len(p.phases) > 1 and r.reads_result_sized_operand  # a later phase may be refused
     tile = r.tile(box, min(p.oc, per_task * panel), False, several_stores, panel)
     rows = pixels if _is_flat(box, tile, p.extent) else box[3]
-    whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
-    calls = p.taps * p.ic / steps * pixels / rows
-    per_box = calls * sum(n * _product_cycles(r, rows, v, steps) for n, v in ((whole, vectors), (1, rest)) if v)
     readers = r.readers(box, ceil_div(panels, per_task))
-    per_box += readers * p.taps * pixels * (2 * p.ic / r.lanes + 10 * ceil_div(p.ic, steps) + CALL / box[3])
+    per_box = sum(_phase_cycles(r, window, phase, box, rows, vectors, readers) for phase in p.phases)
     per_box += readers * pixels * p.ic * p.src.dtype.itemsize / 32 * as_it_lies  # no arithmetic hides these reads
-    per_box += pixels * len(p.phases) * ceil_div(p.oc, r.lanes)
+    per_box += 0.025 * weight_bytes * (weight_bytes > l2 // 2)
     cycles = p.groups * r.boxes(box) * per_box + r.packing_cycles(p.groups * weight_bytes, True)
     cycles += r.moving_cycles(box, window, tile, p.groups * readers)
     streams = r.streams(tile) and p.oc % r.lanes == 0
@@ -75,13 +94,18 @@ def _plan(r: Request, vectors: int) -> Plan | None:
 
 
 def candidates(r: Request) -> Iterator[Plan]:
-    if r.sums == F32 and r.machine.crosses and all(phase.taps for phase in r.problem.phases):
+    p = r.problem
+    least_depth = FEWEST_CHANNELS if p.ic >= MANY_CHANNELS else PATCH
+    deep = all(least_depth <= len(phase.taps) * p.ic <= MOST_DEPTH for phase in p.phases)
+    large = deep and p.oc >= FEWEST_CHANNELS and p.pixels >= FEWEST_PIXELS
+    if r.sums == F32 and r.machine.crosses and large:
         widest = r.widest(4)
         yield from filter(None, (_plan(r, vectors) for vectors in range(widest, max(widest - 2, 1), -1)))
 
 
 def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
-    p, window, tile, steps = r.problem, plan.window, plan.tile, _slice(r, plan.panel // r.lanes)
+    p, window, tile, depth = r.problem, plan.window, plan.tile, len(phase.taps) * r.problem.ic
+    steps = _slice(r, depth, plan.panel // r.lanes)
     panels = r.panels(phase, F32, 1, plan.panel, crossed_slice=steps)
     a_row, pixels, l2 = _row_bytes(steps), math.prod(plan.box), r.machine.l2_bytes
     flat = _is_flat(plan.box, tile, (p.dst.n, *phase.size))
@@ -96,7 +120,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         Dot.F32,
         m=0,
         n=plan.panel,
-        k=steps if p.ic % steps == 0 else 0,
+        k=steps if depth % steps == 0 else 0,
         tile_rows=tall,
         tile_columns=plan.panel,
         a_row_stride=a_row,
@@ -105,13 +129,14 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         b_tile_stride=0,
         epilogue=r.store(tile, tile.steps[3], Spread.PER_COLUMN)._replace(stream=plan.streams),
         b_padded=True,
-        partial_stride=4 * plan.panel if steps < len(phase.taps) * p.ic else 0,
+        partial_stride=4 * plan.panel if steps < depth else 0,
         prefetch_lines=ceil_div(4 * fetched, 64 * steps * ceil_div(pixels, tall)),
         prefetch_dst=not tile.staged and r.reads_result_sized_operand and large_result,
         crossed=True,
     )
-    balance = BalanceSpec(source, p.ic, steps, window.steps[3] * source.itemsize, a_row, pixels * a_row)
+    taps = _adjacent_taps(r, window, phase)
+    runs = tuple(staging.batch(window, phase, (1, 1, taps))[1])
+    balance = BalanceSpec(source, taps * p.ic, runs, steps, window.steps[3] * source.itemsize, a_row, pixels * a_row)
     specs = (balance, *(spec._replace(n=n) for n in (min(p.oc, plan.panel), p.oc % plan.panel or plan.panel)))
-    pairs = [(at, 0) for at in staging.batch(window, phase, (1, 1, 1))[1]]
-    core = CrossedCore(r, plan, phase, Packer(panels), pairs, [], skips=(False,) * 3, scratch_bytes=0)
+    core = CrossedCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0)
     return core.finish(list(map(kernels.make, specs)), a_row, spec.partial_stride, input_share, flat)

@@ -1,4 +1,4 @@
-"""One phase of one task on crossed products: balances each tap's input, and then multiplies slice by slice."""
+"""One phase of one task on crossed products: gathers and balances each window, then multiplies slice by slice."""
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t
@@ -10,10 +10,10 @@ from .cores cimport Core, Work
 
 @cython.final
 cdef class CrossedCore(Core):
-    """The scratch holds whether the input was refused, then A[tap][slice][pixel][k], then the partial sums."""
+    """The scratch holds whether the input was refused, then A[slice][pixel][k], then the partial sums."""
 
     cdef Kernel balance, whole, last
-    cdef int64_t slices, a_row, a_slice, partial_at, partial_row, input_share
+    cdef int64_t depth, slices, a_row, a_slice, partial_at, partial_row, input_share
     cdef bint flat  # a box's outputs are evenly spaced, so that one call does them all
 
     def finish(self, kernels, int64_t a_row, int64_t partial_row, int64_t input_share, bint flat):
@@ -21,7 +21,7 @@ cdef class CrossedCore(Core):
         self.balance, self.whole, self.last = kernels
         self.a_row, self.a_slice, self.partial_row, self.flat = a_row, pixels * a_row, partial_row, flat
         self.slices, self.input_share = self.packer.panels.slices, input_share
-        self.partial_at = 64 + self.packer.points * self.slices * self.a_slice
+        self.depth, self.partial_at = self.packer.points * self.ic, 64 + self.slices * self.a_slice
         self.scratch_bytes, self.keeps_scratch = self.partial_at + pixels * partial_row, True
         return self
 
@@ -37,49 +37,47 @@ cdef class CrossedCore(Core):
 
     cdef void balance_input(self, const Work* work) noexcept nogil:
         cdef const int64_t* count = &work.box.count[0]
-        cdef int64_t group = work.first_panel // self.panels_in_group, spans = (self.ic + CROSS_SPAN - 1) // CROSS_SPAN
+        cdef int64_t group = work.first_panel // self.panels_in_group, row
+        cdef int64_t spans = (self.depth + CROSS_SPAN - 1) // CROSS_SPAN
         cdef const float* gains = <const float*>(work.weights + self.packer.sums_at) + group * spans * CROSS_SPAN
         cdef BalanceArgs args = BalanceArgs(NULL, NULL, count[3], gains, <int32_t*>work.scratch)
-        cdef int64_t row, tap
         args.refused[0] = 0
         for row in range(count[0] * count[1] * count[2]):
-            for tap in range(self.packer.points):
-                args.src = work.src + row_offset(row, count, self.src_steps) + self.pairs[2 * tap]
-                args.dst = work.scratch + 64 + tap * self.slices * self.a_slice + row * count[3] * self.a_row
-                self.balance.native.call(&args)
+            args.src = work.src + row_offset(row, count, self.src_steps)
+            args.dst = work.scratch + 64 + row * count[3] * self.a_row
+            self.balance.native.call(&args)
 
     cdef void multiply(self, const Work* work, int64_t number) noexcept nogil:
         """For one of the task's panels."""
         cdef const int64_t* count = &work.box.count[0]
-        cdef int64_t panel = work.first_panel + number, rows = count[0] * count[1] * count[2], tap, part, row
+        cdef int64_t panel = work.first_panel + number, rows = count[0] * count[1] * count[2], part, row
         cdef bint narrow = (panel + 1) % self.panels_in_group == 0
         cdef const NativeKernel* kernel = &self.last.native if narrow else &self.whole.native
         cdef const char* next_input = work.src + count[3] * self.src_steps[3]
-        cdef const char* weights
+        cdef const char* weights = work.weights + panel * self.packer.panel_bytes
         cdef char* partial
         cdef BrgemmArgs args
         args.batch, args.m, args.output = 1, count[3] * (rows if self.flat else 1), work.output
         args.output.row = args.output.column = work.output.column + number * self.panel
-        next_input += panel % self.panels_in_group * self.packer.points * self.slices * self.input_share
+        next_input += panel % self.panels_in_group * self.slices * self.input_share
         rows = 1 if self.flat else rows
-        for tap in range(self.packer.points):
-            weights = work.weights + panel * self.packer.panel_bytes + tap * self.packer.point_bytes
-            for part in range(self.slices):
-                args.a = work.scratch + 64 + (tap * self.slices + part) * self.a_slice
-                args.b = weights + part * self.packer.slice_steps * self.packer.step_bytes
-                args.k = min(self.packer.slice_steps, self.ic - part * self.packer.slice_steps)
-                args.column_terms = weights + (self.ic + 2 * part) * self.packer.step_bytes
-                args.prefetch = next_input if self.input_share else args.b + args.k * self.packer.step_bytes
-                next_input += self.input_share
-                for row in range(rows):
-                    partial = work.scratch + self.partial_at + row * args.m * self.partial_row
-                    args.resume = partial if tap or part else NULL
-                    args.suspend = partial if tap + 1 < self.packer.points or part + 1 < self.slices else NULL
-                    args.output.offset = work.output.offset + number * self.panel * self.dst_channel
-                    args.output.offset += row_offset(row, count, self.dst_steps)
-                    kernel.call(&args)
-                    args.a += args.m * self.a_row
-                    args.prefetch += args.k * self.packer.step_bytes // rows
+        for part in range(self.slices):
+            args.a = work.scratch + 64 + part * self.a_slice
+            args.b = weights + part * self.packer.slice_steps * self.packer.step_bytes
+            args.k = min(self.packer.slice_steps, self.depth - part * self.packer.slice_steps)
+            args.column_terms = weights + (self.depth + 2 * part) * self.packer.step_bytes
+            args.prefetch = args.b + args.k * self.packer.step_bytes
+            if self.input_share:
+                args.prefetch = next_input + part * self.input_share
+            for row in range(rows):
+                partial = work.scratch + self.partial_at + row * args.m * self.partial_row
+                args.resume = partial if part else NULL
+                args.suspend = partial if part + 1 < self.slices else NULL
+                args.output.offset = work.output.offset + number * self.panel * self.dst_channel
+                args.output.offset += row_offset(row, count, self.dst_steps)
+                kernel.call(&args)
+                args.a += args.m * self.a_row
+                args.prefetch += args.k * self.packer.step_bytes // rows
 
 
 cdef inline int64_t row_offset(int64_t row, const int64_t* count, const int64_t* steps) noexcept nogil:

@@ -102,8 +102,9 @@ def _windows(r: Request, dot: Dot, base: Window, box: Box, groups: int) -> Itera
 
 def _detail(r: Request, dot: Dot, vectors: int, window: Window, box: Box) -> Detail:
     p = r.problem
-    skips_columns = p.pads(2) and not window.padded
     adjacent = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not window.image.blocked
+    may_skip = not adjacent and p.padding_mode == "zeros" and not _compensates(r, dot)
+    skips_columns = p.pads(2) and (may_skip or not window.padded)
     few_taps = max(phase.kernel[2] for phase in p.phases) <= MOST_CLIPPED and not window.image.blocked
     clips = skips_columns and few_taps and box[3] == p.extent[3] and _on_plain_vectors(r, dot) and p.oc != r.lanes
     return Detail(dot, False, vectors, adjacent and not skips_columns, _skips_rows(r, dot, window, box), clips)
@@ -118,10 +119,10 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     k = entries * (kernels.amx_paid_steps(depth) if amx else depth + 0.15)
     k *= _useful_share(r, (0, 1)) if detail.skips_rows else 1
     row = _panel_cycles(r, dot, width, detail.vectors, k)
-    if window.padded or not p.pads(2):
-        return row
     if detail.clips:
         return row * _useful_share(r, (2,))
+    if window.padded or not p.pads(2):
+        return row
     edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], width)
     edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, detail.vectors, k)  # AMX reconfigures its tiles
     return row * _useful_share(r, (2,)) + edges * edge * 0.6 * width / p.extent[3]

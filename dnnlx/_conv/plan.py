@@ -5,7 +5,7 @@ from functools import partial
 
 from .._core.panels import ceil_div
 from . import crossed, depthwise, direct, winograd
-from .request import SMALLEST_TASK, Plan, Request
+from .request import MANY_CHANNELS, SMALLEST_TASK, Plan, Request
 
 IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planning
 
@@ -26,11 +26,13 @@ def choose(r: Request, algorithm: str) -> Plan:
 
 
 def _candidates(r: Request, algorithm: str) -> list[Plan]:
-    many_channels = min(r.problem.ic, r.problem.oc) >= winograd.MANY_CHANNELS
+    many_channels = min(r.problem.ic, r.problem.oc) >= MANY_CHANNELS
     plans: list[Plan] = []
     if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
         plans += winograd.candidates(r)
-    if algorithm == "auto" and many_channels and not plans:
+    if algorithm == "auto" and (
+        not plans or min(plan.cycles for plan in plans) > crossed.SHARE * direct.least_cycles(r)
+    ):
         plans += crossed.candidates(r)
     # Planning takes time too, so the direct plans are left unmade where they could not win.
     if algorithm != "winograd" and (not plans or min(map(partial(_core_cycles, r), plans)) > direct.least_cycles(r)):

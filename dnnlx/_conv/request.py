@@ -16,6 +16,7 @@ from .arrangements import JoinPhases
 from .problem import Box, Phase, Problem
 from .staging import Tile, Window
 
+MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
 LARGER_THAN_CACHE = 20 << 20  # bytes read and written
@@ -122,9 +123,14 @@ class Request(NamedTuple):
         return dst.blocked and dst.block % self.lanes == 0 and dst.block.bit_count() == 1
 
     @property
-    def is_large(self) -> bool:
+    def nbytes(self) -> int:
+        """Read and written, without the weights."""
         images = (self.problem.src, self.problem.dst)
-        return sum(i.n * i.channels * math.prod(i.size) * i.dtype.itemsize for i in images) > LARGER_THAN_CACHE
+        return sum(i.n * i.channels * math.prod(i.size) * i.dtype.itemsize for i in images)
+
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes > LARGER_THAN_CACHE
 
     def streams(self, tile: Tile) -> bool:
         """Whether to store past the caches: for light sums over tensors that no cache would hold."""
@@ -133,18 +139,23 @@ class Request(NamedTuple):
         light = p.taps * p.ic <= 64 and len(p.phases) == 1
         return self.is_large and whole_lines and light and not tile.staged and not self.epilogue.needs_out
 
+    @property
+    def _bytes_per_cycle(self) -> int:
+        """At which a move reads; it writes at half that."""
+        return 16 if self.is_large else 28 if self.nbytes > 4 * self.machine.l2_bytes else 48
+
     def moving_cycles(self, box: Box, window: Window, tile: Tile, stagings: float) -> float:
         """For the whole job, if each box's input is staged `stagings` times. No arithmetic hides a move's bytes."""
         p, cycles = self.problem, 0.0
         if window.staged:
             image, phases = window.image, window.x_phases
             row = staging.source_move(p.src, window).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
-            row += image.channels * image.size[2] * p.src.dtype.itemsize / 48 / phases
+            row += image.channels * image.size[2] * p.src.dtype.itemsize / self._bytes_per_cycle / phases
             cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL)
         if tile.staged:
             image, phases = tile.image, tile.x_phases
             row = staging.sink_move(tile, p.dst).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
-            row += image.channels * image.size[2] * p.dst.dtype.itemsize / (12 if self.is_large else 24) / phases
+            row += image.channels * image.size[2] * p.dst.dtype.itemsize * 2 / self._bytes_per_cycle / phases
             cycles += p.dst.channels / image.channels * (image.n * image.size[0] * image.size[1] * phases * row + CALL)
         return cycles * self.boxes(box)
 

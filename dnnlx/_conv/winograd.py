@@ -26,7 +26,6 @@ from .tiling import (
 from .toom_cook import Filter
 from .winograd_specs import Detail, make_core
 
-MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
 MOST_SCRATCH = 8 << 20  # bytes
 SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alone
 LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile

@@ -106,7 +106,8 @@ CROSS_SPAN = 16  # steps of k
 
 class BalanceSpec(NamedTuple):
     src_type: DType
-    k: int
+    run: int
+    runs: tuple[int, ...]
     slice: int
     src_stride: int
     dst_stride: int

@@ -100,7 +100,8 @@ cdef extern from "dnnlx/balance.hpp" namespace "dnnlx" nogil:
 
     struct BalanceSpec:
         Type src_type
-        int64_t k, slice, src_stride, dst_stride, dst_slice_stride
+        vector[int64_t] runs
+        int64_t run, slice, src_stride, dst_stride, dst_slice_stride
 
     struct BalanceArgs:
         const char* src

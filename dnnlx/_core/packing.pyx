@@ -114,7 +114,7 @@ cdef class Packer:
         packed.finite = job.finite and (self.admits is None or self.admits(array))
         if self.slice_steps:
             blocks = Blocks(
-                packed.data, self.matrices, self.panel_count * self.points, self.depth, self.width, self.point_bytes,
+                packed.data, self.matrices, self.panel_count, self.points * self.depth, self.width, self.panel_bytes,
                 self.slice_steps, <float*>(packed.data + self.sums_at),
             )
             packed.uneven = not balance(&blocks)

@@ -71,7 +71,7 @@ class Panels(NamedTuple):
     survey: Dot | None = None  # finds whether floats are finite; for U8S8, appends each column's int32 sum
     admits: Callable[[Any], bool] | None = None  # weights that it refuses count as not finite
     arrange: Callable[[Any], Any] | None = None  # rewrites w first, where no strides describe it
-    crossed_slice: int = 0  # if not 0, the weights are balanced, and the terms of each point's slices follow it
+    crossed_slice: int = 0  # if not 0, the weights are balanced, and the terms of a panel's slices follow it
 
     @property
     def panels(self) -> int:
@@ -96,16 +96,16 @@ class Panels(NamedTuple):
 
     @property
     def slices(self) -> int:
-        return ceil_div(self.steps, self.crossed_slice) if self.crossed_slice else 0
+        return ceil_div(self.points * self.steps, self.crossed_slice) if self.crossed_slice else 0
 
     @property
     def point_bytes(self) -> int:
         """Winograd's points are written side by side, so an extra step keeps them out of one cache set."""
-        return (self.steps + 2 * self.slices + bool(self.transform)) * self.step_bytes
+        return (self.steps + bool(self.transform)) * self.step_bytes
 
     @property
     def panel_bytes(self) -> int:
-        return self.points * self.point_bytes
+        return self.points * self.point_bytes + 2 * self.slices * self.step_bytes
 
     @property
     def sums_at(self) -> int:
@@ -115,7 +115,7 @@ class Panels(NamedTuple):
     @property
     def nbytes(self) -> int:
         if self.crossed_slice:
-            return self.sums_at + 4 * self.matrices * round_up(self.depth, CROSS_SPAN)
+            return self.sums_at + 4 * self.matrices * round_up(self.points * self.steps, CROSS_SPAN)
         return self.sums_at + 4 * (self.matrices * (self.panels * self.depth if self.transform else self.columns) + 16)
 
     @property

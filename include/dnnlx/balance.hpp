@@ -8,6 +8,8 @@
 // CPUs. Sums keep their accuracy only if a and b are of like size, so both are first scaled by powers of two.
 #pragma once
 
+#include <vector>
+
 #include "kernel.hpp"
 
 namespace dnnlx {
@@ -28,7 +30,9 @@ constexpr uint32_t LEAST_SCALE = (127 - 100) << 23, GREATEST_SCALE = (127 + 100)
 // dst[k / slice][m][k % slice] = src[m][k] * gains[k], each slice scaled to a largest magnitude in [2, 4).
 struct BalanceSpec {
     Type src_type;
-    int64_t k, slice;  // a slice is at most 16 spans, and whole ones unless it is all of k
+    int64_t run;                                       // a row of src is runs of so many adjacent elements,
+    std::vector<int64_t> runs;                         // which start at these bytes
+    int64_t slice;                                     // at most 16 spans, and whole ones unless it is the whole row
     int64_t src_stride, dst_stride, dst_slice_stride;  // in bytes
 };
 

@@ -50,7 +50,7 @@ def worst_error(x, w, axis):
     return (np.abs(pointwise(x, w) - exact).max(axis) / np.abs(exact).max(axis)).max()
 
 
-@pytest.mark.parametrize(("ic", "oc"), [(17, 33), (48, 64), (165, 20)])
+@pytest.mark.parametrize(("ic", "oc"), [(33, 33), (48, 64), (165, 40)])
 def test_kernels_on_every_set_of_16_lanes(any_isa, force, rng, ic, oc):
     if not cpu.machine().has("avx512"):
         pytest.skip("crossed plans are made for vectors of 16 lanes")
@@ -63,7 +63,7 @@ def test_kernels_on_every_set_of_16_lanes(any_isa, force, rng, ic, oc):
 def test_random_layers(taken, rng, seed):
     while not any(p.name == "crossed" for p in taken):
         case, types = (
-            random_case(rng, channels=300, work=5e6, kernels=(1, 1, 1, 2, 3)),
+            random_case(rng, channels=300, work=5e6, kernels=(1, 1, 1, 2, 3, 7)),
             pick(rng, ["f4"] * 3 + ["f2", BF16]),
         )
         src, w = operands(rng, case, (types, types), normal)
@@ -72,6 +72,15 @@ def test_random_layers(taken, rng, seed):
         with dnnlx.verify():
             result = case.run(dnnlx, src, w, out=out, **options)
         assert np.isfinite(result.astype(np.float64)).all()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2", BF16])
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_patches_of_few_channels(taken, rng, dtype, dilation):
+    x, w = guarded(normal(rng, (2, 35, 35, 3), dtype)), normal(rng, (40, 3, 9, 9), dtype)
+    with dnnlx.verify():
+        result = dnnlx.conv(x, w, stride=9, dilation=dilation, layout="nhwc")
+    assert result.dtype == dtype and taken[0].name == "crossed"
 
 
 @pytest.mark.parametrize("positive", [False, True])

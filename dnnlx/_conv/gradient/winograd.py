@@ -20,12 +20,11 @@ from ..._core.layout import triple
 from ..._core.panels import ceil_div, round_up
 from .. import staging
 from ..problem import Box, Phase, Problem
-from ..request import CALL, Request
+from ..request import CALL, MANY_CHANNELS, Request
 from ..staging import Window
 from ..tiles import Tiler
 from ..tiling import Sizes, algorithm_name, tile_count
 from ..toom_cook import Matrix
-from ..winograd import MANY_CHANNELS
 from ..winograd_specs import transform_axes
 from . import reading, split
 from .filters import axes_of, is_accurate, tile_sizes, transform_cycles

@@ -26,16 +26,18 @@ RowTerms balance_slice(float* a, const float* gains, int64_t steps, int32_t* ref
 }
 
 void balance(const BalanceArgs& args, const BalanceSpec& s) {
+    const int64_t depth = s.run * static_cast<int64_t>(s.runs.size());
     for (int64_t m = 0; m < args.m; ++m) {
-        for (int64_t first = 0; first < s.k; first += s.slice) {
-            const char* src = args.src + m * s.src_stride + first * size_of(s.src_type);
+        for (int64_t first = 0; first < depth; first += s.slice) {
             char* dst = args.dst + first / s.slice * s.dst_slice_stride + m * s.dst_stride;
             const auto a = reinterpret_cast<float*>(dst);
-            const int64_t steps = std::min(s.slice, s.k - first);
-            for (int64_t k = 0; k < steps; k += RUN) {
-                Lanes run;
-                load(run, F32, src + k * size_of(s.src_type), s.src_type, run_length(k, steps));
-                std::copy_n(run.f32, run_length(k, steps), a + k);
+            const int64_t steps = std::min(s.slice, depth - first);
+            for (int64_t k = first, count; k < first + steps; k += count) {
+                const char* src = args.src + m * s.src_stride + s.runs[k / s.run] + k % s.run * size_of(s.src_type);
+                Lanes values;
+                count = run_length(k, std::min(first + steps, k + s.run - k % s.run));
+                load(values, F32, src, s.src_type, static_cast<int>(count));
+                std::copy_n(values.f32, count, a + k - first);
             }
             reinterpret_cast<RowTerms*>(dst + s.dst_stride)[-1] =
                 balance_slice(a, args.gains + first, steps, args.refused);

@@ -17,7 +17,6 @@ class BalanceGenerator : public Generator {
         vec.move(partners, constant(next));
         mov(spare, openers);
         kmovw(k4, spare.cvt32());
-        if (s.k % vec.lanes) vec.set_tail(static_cast<int>(s.k % vec.lanes));
         vec.zero(greatest);
         vec.move(least, vec.int32(-1));
         repeat(fetch(arg(offsetof(BalanceArgs, m))), [&] { row(); });
@@ -26,27 +25,36 @@ class BalanceGenerator : public Generator {
 
   private:
     void row() {
-        const Scope scope(*this);
+        const int64_t depth = s.run * static_cast<int64_t>(s.runs.size());
         mov(to, dst);
-        mov(k, 0);
-        const auto next = [&](int64_t steps) {
-            slice(static_cast<int>(steps));
-            add(k, static_cast<uint32_t>(steps));
+        for (int64_t first = 0; first < depth; first += s.slice) {
+            slice(first, static_cast<int>(std::min(s.slice, depth - first)));
             advance(to, s.dst_slice_stride);
-        };
-        repeat(s.k / s.slice, [&] { next(s.slice); });
-        if (s.k % s.slice) next(s.k % s.slice);
+        }
         advance(src, s.src_stride);
         advance(dst, s.dst_stride);
     }
 
-    void slice(int steps) {
+    // Elements [first, end) of the row, and zeros after them.
+    void gather(const Reg& r, int64_t first, int64_t end) {
         const Scope scope(*this);
-        const Tile a{1, (steps + vec.lanes - 1) / vec.lanes, steps % vec.lanes != 0,
-                     vec.take((steps - 1) / vec.lanes + 1)};
-        for (int v = 0; v < a.vectors; ++v)
-            vec.load(a(0, v), src + (k * size_of(s.src_type) + v * vec.lanes * size_of(s.src_type)), s.src_type, false,
-                     a.is_tail(v));
+        const Reg more = reg();
+        for (int64_t k = first, count; k < end; k += count) {
+            count = std::min(end - k, s.run - k % s.run);
+            const int64_t lane = k - first, at = s.runs[k / s.run] + (k % s.run - lane) * size_of(s.src_type);
+            if (count < vec.lanes) kmovw(k1, constant({((1u << count) - 1) << lane}));
+            vec.load(lane ? more : r, src + at, s.src_type, false, count < vec.lanes);
+            if (lane) vorps(r, r, more);
+        }
+    }
+
+    void slice(int64_t first, int steps) {
+        const Scope scope(*this);
+        const Tile a{1, (steps - 1) / vec.lanes + 1, false, vec.take((steps - 1) / vec.lanes + 1)};
+        for (int v = 0; v < a.vectors; ++v) {
+            gather(a(0, v), first + v * vec.lanes, first + std::min(steps, (v + 1) * vec.lanes));
+            vec.mul(a(0, v), a(0, v), ptr[gains + 4 * (first + v * vec.lanes)]);
+        }
         scale(a);
         const auto sums = vec.take(2);
         const Reg partner = reg();
@@ -66,11 +74,8 @@ class BalanceGenerator : public Generator {
     void scale(const Tile& a) {
         const Scope scope(*this);
         const auto largest = vec.take(2);
-        for (int v = 0; v < a.vectors; ++v) {
-            vec.mul(a(0, v), a(0, v), ptr[gains + k * 4 + v * vector_bytes]);
-            if (v)
-                vrangeps(largest[v % 2], v < 3 ? a(0, std::max(v - 2, 0)) : largest[v % 2], a(0, v), LARGER_MAGNITUDE);
-        }
+        for (int v = 1; v < a.vectors; ++v)
+            vrangeps(largest[v % 2], v < 3 ? a(0, 0) : largest[v % 2], a(0, v), LARGER_MAGNITUDE);
         const Reg &size = largest[0], &factor = largest[1];
         if (a.vectors > 2) vrangeps(size, size, largest[1], LARGER_MAGNITUDE);
         if (a.vectors <= 2) vec.move(size, a.vectors == 1 ? a(0, 0) : largest[1]);
@@ -102,7 +107,7 @@ class BalanceGenerator : public Generator {
     const BalanceSpec& s;
     Vec vec;
     const Gpr src = fetch(arg(offsetof(BalanceArgs, src))), dst = fetch(arg(offsetof(BalanceArgs, dst)));
-    const Gpr gains = fetch(arg(offsetof(BalanceArgs, gains))), k = gpr(), to = gpr();
+    const Gpr gains = fetch(arg(offsetof(BalanceArgs, gains))), to = gpr();
     const RegExp terms = to + (s.dst_stride - sizeof(RowTerms));
     const Reg partners = reg(), greatest = reg(), least = reg();
 };

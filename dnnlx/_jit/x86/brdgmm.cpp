@@ -29,7 +29,8 @@ class BrdgmmGenerator : public Generator {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
         if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512) || (s.byte_taps && isa < AVX512_VNNI))
             throw Unsupported();
-        const int others = (s.b_period == 1 ? 1 : vectors) * taps_at_once + vectors + integer + s.zero_points + (s.group > 1);
+        const int others =
+            (s.b_period == 1 ? 1 : vectors) * taps_at_once + vectors + integer + s.zero_points + (s.group > 1);
         const int fitting = (free_regs() - std::max(others, 4)) / vectors;
         const int most = s.byte_taps ? ByteTaps::ROWS : std::min(fitting, s.m ? 16 : 8);
         mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
