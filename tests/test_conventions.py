@@ -175,6 +175,8 @@ def test_a_large_result_is_reused_only_once_nothing_refers_to_it():
     assert result[5:].ctypes.data == address
     result.flags.writeable = False
     result.flags.writeable = True
+    del result
+    assert dnnlx.reorder(x[: 1 << 18], "w", "w")[5:].ctypes.data == address
 
 
 @pytest.mark.parametrize(("repeats", "most"), [(1, 0), (3, 64)])

@@ -38,11 +38,12 @@ cdef enum:
 
 # Fresh pages cost more than most kernels, so the memory of a large result serves again once the caller has dropped it.
 cdef int64_t SMALLEST_RECYCLED = 1 << 20, MOST_RECYCLED = 64 << 20, RECYCLED_SIZES = 16
+cdef int64_t ROOMIEST = 4  # a block serves results down to this fraction of its size, as a network's layers shrink
 cdef dict recycled = {}  # blocks, in use or not, by size; the latest size last
 
 
 cdef cnp.ndarray new_bytes(cnp.npy_intp size):
-    """Only a size that was asked for lately is kept, so one-off shapes leave nothing behind."""
+    """At least `size`. Only a size that was asked for lately is kept, so one-off shapes leave nothing behind."""
     if size < SMALLEST_RECYCLED:
         return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
     cdef bint repeated = size in recycled
@@ -50,10 +51,11 @@ cdef cnp.ndarray new_bytes(cnp.npy_intp size):
     recycled[size] = blocks
     if len(recycled) > RECYCLED_SIZES:
         del recycled[next(iter(recycled))]
-    for block in blocks:
-        if _Py_REFCNT(<PyObject*>block) == 2:  # the list and `block`
-            cnp.PyArray_ENABLEFLAGS(block, cnp.NPY_ARRAY_WRITEABLE)
-            return block
+    for roomy in sorted([each for each in recycled if size <= each <= ROOMIEST * size]):
+        for block in <list>recycled.get(roomy, []):
+            if _Py_REFCNT(<PyObject*>block) == 2:  # the list and `block`
+                cnp.PyArray_ENABLEFLAGS(block, cnp.NPY_ARRAY_WRITEABLE)
+                return block
     block = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
     if repeated and size + sum([each * len(kept) for each, kept in recycled.items()]) <= MOST_RECYCLED:
         blocks.append(block)
