@@ -10,6 +10,7 @@ from .dtypes import F64, DType
 ISAS = ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx")
 _RANKS = {isa: rank for rank, isa in enumerate(ISAS)}
 _VECTOR_BYTES = {isa: 64 if rank >= _RANKS["avx512"] else 32 for isa, rank in _RANKS.items()}
+LAST_CACHE_BYTES = 32 << 20  # at most: a larger one is shared among many cores, and slow
 
 
 class Machine(NamedTuple):
@@ -43,6 +44,14 @@ class Machine(NamedTuple):
 
     def lanes(self, sums: DType) -> int:
         return _VECTOR_BYTES[self.isa] // (8 if sums == F64 else 4)
+
+    def prefetches(self, moved: int) -> bool:
+        """Whether a job that reads and writes so many bytes will miss the last cache often enough to fetch ahead."""
+        return moved > min(self.l3_bytes, LAST_CACHE_BYTES) // 2
+
+    def streams(self, moved: int) -> bool:
+        """Whether its result should bypass the cache. One that only just exceeds it still finds most lines there."""
+        return moved > 1.25 * min(self.l3_bytes, LAST_CACHE_BYTES)
 
     def nanoseconds(self, cycles: float) -> float:
         """A rough time, good enough to decide how many threads a job deserves."""

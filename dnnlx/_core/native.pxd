@@ -285,7 +285,7 @@ cdef extern from "dnnlx/lrn.hpp" namespace "dnnlx" nogil:
 
 cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
     enum Pooling:
-        PLACES, ROUTES, SHARES
+        pass
 
     struct PoolRow:
         int64_t cells, padded_cells, window, stride, start, windows, first, end
@@ -295,8 +295,8 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         Pooling kind
         PoolRow row
         Type type, packed
-        int64_t channels, pitch, dst_slice_stride, ahead, fresh_rows, height, sum_block
-        int pixels, vectors
+        int64_t channels, pitch, dst_slice_stride, sum_block
+        int pixels, vectors, pace
         vector[int64_t] strides, place_strides
         flag fills
         EpilogueDesc epilogue
@@ -306,21 +306,6 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         Type type
         int64_t n, cells, ahead, sum_block
         EpilogueDesc epilogue
-
-    struct PoolLine:
-        int64_t src, places, dst, place
-        int64_t taps[3]
-        double divisor, cells
-        const double* weights
-
-    struct PoolArgs:
-        const char* src
-        const char* places
-        const char* fill
-        const PoolLine* lines
-        const PoolLine* end
-        int64_t slices
-        Output output
 
 
 cdef extern from "dnnlx/threads.hpp" namespace "dnnlx" nogil:

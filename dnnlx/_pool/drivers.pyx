@@ -9,63 +9,36 @@ from libcpp.string cimport string
 import numpy as np
 
 from .._core.arrays cimport as_array, data_of
+from .._core.boxes cimport Range, Run, add_runs, close_runs, open_runs
 from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, parallel_for
 from .._core.keys cimport key_array, key_option
-from .._core.native cimport PLACES, ROUTES, SHARES, NativeKernel, Output, PoolArgs, PoolLine
+from .._core.native cimport NativeKernel, Output, ReorderArgs
 from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
+from .lines cimport PLACES, ROUTES, Geometry, Grid, PoolArgs, PoolLine, Sweep, Task, list_lines, start_of, task_at
 
 from .._core import cpu, kernels
 from . import sliding
 from .descriptor import PoolDesc
-from .plan import Planner
+from .plan import best_plan
 
 cnp.import_array()
 
 
-cdef struct Axis:
-    int64_t cells, outputs, window, stride, before, after, tile, tiles, halo, windows, span
-
-
-cdef struct Grid:
-    int64_t itemsize, channel_stride
-    int64_t strides[4]
-
-
-cdef struct Geometry:
-    Axis axes[3]
-    int64_t slices, slices_per_image, task_slices, pitch, group, real_size
-    int64_t places  # this, `lines` and `weights` are offsets in scratch memory
-    bint count_padding, per_channel
-
-
-cdef struct Sweep:
-    int kind
-    bint rows
-    Grid src, dst
-    int64_t lines, weights
-    const NativeKernel* kernels[8]
+cdef struct Transposition:
+    const NativeKernel* kernel
+    int64_t cells, itemsize, buffer
 
 
 cdef struct Job:
     const Geometry* geometry
     const Sweep* sweeps
+    const Transposition* transpositions
     int count
-    const char* sources[2]
+    char* tensors[3]  # the source of each sweep, and then the result
     const char* fill
-    Binding* binding
-
-
-cdef struct Box:
-    int64_t low[3]
-    int64_t high[3]
-
-
-cdef struct Task:
-    int64_t slice, slices, channel, channels, kernel, key
-    Box windows, own
-    int64_t origin[3]  # the first cell of the windows
+    const void** operands
 
 
 cdef struct Listed:
@@ -74,186 +47,129 @@ cdef struct Listed:
     const PoolLine* ends[2]
 
 
-cdef struct Taps:
-    # Those of one result along one axis.
-    int64_t first, count
-
-
-cdef inline int64_t start_of(const Axis& axis, int64_t window) noexcept nogil:
-    return window * axis.stride - axis.before
-
-
-cdef inline Taps cells_of(const Axis& axis, int64_t window) noexcept nogil:
-    cdef int64_t start = start_of(axis, window)
-    return Taps(max(start, 0), min(start + axis.window, axis.cells) - max(start, 0))
-
-
-cdef inline Taps windows_of(const Axis& axis, int64_t cell) noexcept nogil:
-    cdef int64_t end = min((cell + axis.before) // axis.stride + 1, axis.outputs)
-    cdef int64_t first = min(max(cell + axis.before - axis.window + axis.stride, 0) // axis.stride, end)
-    return Taps(first, end - first)
-
-
-cdef inline double divisor_of(const Geometry* g, int a, int64_t window) noexcept nogil:
-    cdef const Axis* axis = &g.axes[a]
-    if g.count_padding:
-        return min(axis.window, axis.cells + axis.after - start_of(axis[0], window))
-    return cells_of(axis[0], window).count
-
-
-cdef inline int64_t pieces(int64_t total, int64_t piece) noexcept nogil:
-    return (total + piece - 1) // piece
-
-
-cdef Task task_at(const Geometry* g, int64_t index, bint backward) noexcept nogil:
-    """Backward, a tile owns the cells from the start of its first window to the start of the next tile's."""
-    cdef Task task
-    cdef const Axis* axis
-    cdef int64_t groups = pieces(g.pitch, g.group), tiles = g.axes[2].tiles, number = index % tiles, low, high
-    cdef int a
-    task.key = 0
-    for a in range(2, -1, -1):
-        axis = &g.axes[a]
-        low = index % axis.tiles * axis.tile
-        high = min(low + axis.tile, axis.outputs)
-        task.key, index = task.key * axis.tiles + index % axis.tiles, index // axis.tiles
-        task.own.low[a] = max(start_of(axis[0], low), 0)
-        task.own.high[a] = axis.cells if high == axis.outputs else start_of(axis[0], high)
-        task.windows.low[a], task.windows.high[a] = max(low - axis.halo * backward, 0), high
-        task.origin[a] = cells_of(axis[0], task.windows.low[a]).first
-    task.slice, task.channel = index // groups * g.task_slices, index % groups * g.group
-    task.slices, task.channels = min(g.task_slices, g.slices - task.slice), min(g.group, g.pitch - task.channel)
-    task.kernel = 4 * (task.channels < g.group) + (number and max(number + 4 - tiles, 1))
-    task.key = 2 * task.key + 1 + (task.channels < g.group)
-    return task
-
-
-cdef inline double* weight_at(
-    const Geometry* g, const Sweep* sweep, const Box& windows, char* scratch, int64_t d, int64_t h, int64_t w
-) noexcept nogil:
-    """A task has a weight for each window, or for each row of them if the kernel divides along the row."""
-    cdef int64_t row = (d - windows.low[0]) * g.axes[1].windows + h - windows.low[1]
-    return <double*>(scratch + sweep.weights) + (row if sweep.rows else row * g.axes[2].windows + w - windows.low[2])
-
-
-cdef void list_weights(const Geometry* g, const Sweep* sweep, const Box& windows, char* scratch) noexcept nogil:
-    cdef int64_t d, h, w
-    cdef double divisor
-    for d in range(windows.low[0], windows.high[0]):
-        for h in range(windows.low[1], windows.high[1]):
-            for w in range(windows.low[2], windows.low[2] + 1 if sweep.rows else windows.high[2]):
-                divisor = divisor_of(g, 0, d) * divisor_of(g, 1, h) * (1 if sweep.rows else divisor_of(g, 2, w))
-                weight_at(g, sweep, windows, scratch, d, h, w)[0] = 1 / divisor
-
-
-cdef inline void extend(
-    PoolLine* line, const Geometry* g, const Sweep* sweep, const Task& task, int a, int64_t result, Taps* taps
-) noexcept nogil:
-    """Adds a result's position along one axis to the line. That along a row only says where the row starts."""
-    cdef const Axis* axis = &g.axes[a]
-    cdef bint backward = sweep.kind >= ROUTES
-    cdef int64_t cell = task.origin[a], window = task.windows.low[a]
-    if a == 2 and sweep.rows:
-        taps[0] = Taps(window if backward else cell, 1)
-    elif backward:
-        taps[0] = windows_of(axis[0], result)
-        cell, window = result, taps.first
-    else:
-        taps[0] = cells_of(axis[0], result)
-        cell, window = taps.first, result
-        line.divisor *= divisor_of(g, a, result)
-    line.src += taps.first * sweep.src.strides[a]
-    line.dst += result * sweep.dst.strides[a]
-    line.places = line.places * axis.windows + (window - task.windows.low[a]) * task.channels
-    line.place = line.place * axis.span + cell - task.origin[a]
-    line.cells *= taps.count
-    line.taps[a] = taps.count
-
-
-cdef PoolLine* list_lines(const Geometry* g, const Sweep* sweep, const Task& task, char* scratch) noexcept nogil:
-    """Returns their end."""
-    cdef PoolLine* line = <PoolLine*>(scratch + sweep.lines)
-    cdef Box results = task.own if sweep.kind >= ROUTES else task.windows
-    cdef PoolLine plane, row
-    cdef Taps taps[3]
-    cdef int64_t d, h, w
-    if sweep.kind == SHARES:
-        list_weights(g, sweep, task.windows, scratch)
-    if sweep.rows:
-        results.high[2] = min(results.high[2], results.low[2] + 1)
-    for d in range(results.low[0], results.high[0]):
-        memset(&plane, 0, sizeof(plane))
-        plane.divisor = plane.cells = 1
-        extend(&plane, g, sweep, task, 0, d, &taps[0])
-        for h in range(results.low[1], results.high[1]):
-            row = plane
-            extend(&row, g, sweep, task, 1, h, &taps[1])
-            for w in range(results.low[2], results.high[2]):
-                line[0] = row
-                extend(line, g, sweep, task, 2, w, &taps[2])
-                if not line.cells:
-                    line.taps[0] = 0
-                if sweep.kind == PLACES:
-                    line.dst = line.places
-                elif sweep.kind == SHARES:
-                    line.weights = weight_at(
-                        g, sweep, task.windows, scratch, taps[0].first, taps[1].first, taps[2].first
-                    )
-                line += 1
-    return line
-
-
-cdef void run_sweep(const Job* job, int number, const Task& task, char* scratch) noexcept nogil:
+cdef void run_sweep(const Job* job, int number, const Task& task, char* scratch, PoolArgs* args) noexcept nogil:
     """Each slice needs a call of its own if the epilogue tells channels apart."""
     cdef const Geometry* g = job.geometry
     cdef const Sweep* sweep = &job.sweeps[number]
     cdef int64_t box = g.axes[0].windows * g.axes[1].windows * g.axes[2].windows * task.channels
     cdef int64_t done = 0, step = 1 if g.per_channel else task.slices, first, channel
-    cdef PoolArgs args
     args.lines, args.end = <PoolLine*>(scratch + sweep.lines), (<Listed*>scratch).ends[number]
     while done < task.slices and args.lines < args.end:
         first = task.slice + done
         channel = first % g.slices_per_image * g.pitch + task.channel
-        args.src = job.sources[number] + sweep.src.itemsize * (
+        args.src = job.tensors[number] + sweep.src.itemsize * (
             first * sweep.src.strides[3] + task.channel * sweep.src.channel_stride
         )
         args.places = scratch + g.places + done * box * g.real_size
         args.fill, args.slices = job.fill + channel * g.real_size, step
         args.output = Output(
-            job.binding.dst, &job.binding.operands[0], first * sweep.dst.strides[3] + task.channel, channel, channel
+            job.tensors[job.count], job.operands, first * sweep.dst.strides[3] + task.channel, channel, channel
         )
         if sweep.kind == PLACES:
             args.output.dst, args.output.offset = scratch + g.places, done * box
-        sweep.kernels[task.kernel].call(&args)
+        sweep.kernels[task.kernel].call(args)
         done += step
 
 
-cdef void run_task(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef Job* job = <Job*>context
-    cdef Task task = task_at(job.geometry, index, job.sweeps[job.count - 1].kind >= ROUTES)
-    cdef int number
+cdef Run* add_box(Run* last, const char* data, const Grid& grid, const Task& task, const Range* box) noexcept nogil:
+    cdef int64_t strides[3]
+    cdef int a
+    for a in range(3):
+        strides[a] = grid.strides[a] * grid.itemsize
+    data += task.slice * grid.strides[3] * grid.itemsize
+    if task.slices > 1:  # then they are whole
+        strides[2] = grid.strides[3] * grid.itemsize
+        return add_runs(last, data, Range(0, 1), Range(0, 1), Range(0, task.slices), strides)
+    return add_runs(last, data, box[0], box[1], box[2], strides)
+
+
+cdef Run memory_of(const Job* job, int64_t index, Run* runs) noexcept nogil:
+    """Lists what a task reads, and its neighbours before it have not."""
+    cdef const Geometry* g = job.geometry
+    cdef Task task = task_at(g, index, False)
+    cdef Range windows[3]
+    cdef Range read[3]
+    cdef Run* last = open_runs(runs)
+    cdef int64_t low, overlap
+    cdef int a, number
+    for a in range(3):
+        overlap = g.axes[a].window - g.axes[a].stride
+        windows[a] = Range(task.windows.low[a], task.windows.high[a] - task.windows.low[a])
+        low = min(start_of(g.axes[a], windows[a].first) + overlap, g.axes[a].cells) if windows[a].first else 0
+        read[a] = Range(low, min(start_of(g.axes[a], task.windows.high[a]) + overlap, g.axes[a].cells) - low)
+    read[2] = Range(0, g.axes[2].cells) if g.axes[2].tiles == 1 else read[2]
+    for number in range(job.count):
+        last = add_box(
+            last, job.tensors[number], job.sweeps[number].src, task,
+            &windows[0] if job.sweeps[number].kind >= ROUTES else &read[0],
+        )
+    return close_runs(runs, last)
+
+
+cdef void run_sweeps(const Job* job, const Task& task, char* scratch, PoolArgs* args) noexcept nogil:
     cdef Listed* listed = <Listed*>scratch
+    cdef int number
     for number in range(job.count):
         if listed.key != task.key:
             listed.ends[number] = list_lines(job.geometry, &job.sweeps[number], task, scratch)
-        run_sweep(job, number, task, scratch)
+        run_sweep(job, number, task, scratch, args)
     listed.key = task.key
+
+
+cdef void transpose(const Job* job, int number, int64_t slice, char* scratch) noexcept nogil:
+    """Moves a slice of one tensor into its buffer, or of the result out of it."""
+    cdef const Geometry* g = job.geometry
+    cdef const Transposition* t = &job.transpositions[number]
+    cdef int64_t count = min(g.block, g.planes - slice * g.block)
+    cdef char* planes = job.tensors[number] + slice * g.block * t.cells * t.itemsize
+    cdef ReorderArgs args = ReorderArgs(scratch + t.buffer, count, t.cells, Output(planes, NULL, 0, 0, 0))
+    if number < job.count:
+        args = ReorderArgs(planes, t.cells, count, Output(scratch + t.buffer, NULL, 0, 0, 0))
+        if count < g.block:  # stale lanes might hold denormals, which are slow
+            memset(scratch + t.buffer, 0, g.block * t.cells * t.itemsize)
+    t.kernel.call(&args)
+
+
+cdef void run_transposed(const Job* job, Task task, char* scratch, PoolArgs* args) noexcept nogil:
+    cdef Job buffered = job[0]
+    cdef int64_t slice, first = task.slice, end = first + task.slices
+    cdef int number
+    task.slice, task.slices = 0, 1
+    for number in range(job.count + 1):
+        buffered.tensors[number] = scratch + job.transpositions[number].buffer
+    for slice in range(first, end):
+        for number in range(job.count):
+            transpose(job, number, slice, scratch)
+        run_sweeps(&buffered, task, scratch, args)
+        transpose(job, job.count, slice, scratch)
+
+
+cdef void run_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef const Geometry* g = job.geometry
+    cdef Task task = task_at(g, index, job.sweeps[job.count - 1].kind >= ROUTES)
+    cdef PoolArgs args
+    if g.fetches:
+        args.ahead = memory_of(job, min(index + 1, g.tasks - 1), <Run*>(scratch + g.runs))
+    if g.block:
+        run_transposed(job, task, scratch, &args)
+    else:
+        run_sweeps(job, task, scratch, &args)
 
 
 cdef class PoolPrimitive(Primitive):
     cdef Geometry geometry
     cdef Sweep sweeps[2]
+    cdef Transposition transpositions[3]
     cdef int count
-    cdef int64_t tasks
     cdef double nanoseconds
     cdef object fill_dtype, sliding_desc
 
     descriptor = PoolDesc
 
     def _adopt(self, desc):
-        cdef Geometry* g = &self.geometry
         cdef Sweep* target
-        plan = Planner(desc, cpu.machine()).plan()
+        plan = best_plan(desc, cpu.machine())
         self._expect(plan.inputs, desc.epilogue, plan.dst)
         self.algorithm, self.scratch_bytes, self.nanoseconds = plan.algorithm, plan.scratch_bytes, plan.nanoseconds
         self.geometry, self.fill_dtype, self.count = plan.geometry, plan.fill, len(plan.sweeps)
@@ -265,16 +181,20 @@ cdef class PoolPrimitive(Primitive):
             for index, spec in enumerate(sweep.kernels):
                 kernel = kernels.make(spec)
                 target.kernels[<int>index] = &(<Kernel>kernel).native
-        self.tasks = pieces(g.slices, g.task_slices) * pieces(g.pitch, g.group)
-        self.tasks *= g.axes[0].tiles * g.axes[1].tiles * g.axes[2].tiles
+        for number, (spec, cells, buffer) in enumerate(plan.transpositions):
+            kernel = kernels.make(spec)
+            self.transpositions[<int>number] = Transposition(
+                &(<Kernel>kernel).native, cells, spec.src_type.itemsize, buffer
+            )
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
         cdef Job job
         cdef int number, inputs = len(self.inputs)
-        job.geometry, job.sweeps, job.count, job.binding = &self.geometry, self.sweeps, self.count, binding
-        job.fill = NULL
+        job.geometry, job.sweeps, job.transpositions = &self.geometry, self.sweeps, self.transpositions
+        job.count, job.fill, job.operands = self.count, <char*>NULL, &binding.operands[0]
+        job.tensors[self.count] = binding.dst
         for number in range(self.count):
-            job.sources[number] = data_of(arrays[inputs - self.count + number])
+            job.tensors[number] = data_of(arrays[inputs - self.count + number])
         if self.sliding_desc is not None:
             epilogue = self.sliding_desc.epilogue
             plain = not epilogue.steps and not epilogue.slots
@@ -285,12 +205,12 @@ cdef class PoolPrimitive(Primitive):
             sliding.pool(self.sliding_desc, arrays[:inputs], 0 if zero_point is None else np.ravel(zero_point), sums)
             if plain:
                 return 0
-            job.sources[0] = data_of(sums)
+            job.tensors[0] = data_of(sums)
         elif self.fill_dtype is not None:
             channels = self.geometry.slices_per_image * self.geometry.pitch
             fill = np.full(channels, np.ravel(quant.src_zero_point), self.fill_dtype)
             job.fill = data_of(fill)
-        return parallel_for(run_task, &job, self.tasks, self.scratch_bytes, self.nanoseconds)
+        return parallel_for(run_task, &job, self.geometry.tasks, self.scratch_bytes, self.nanoseconds)
 
 
 @cython.final

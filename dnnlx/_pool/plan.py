@@ -1,12 +1,13 @@
-"""Cuts a problem into tasks, and describes the kernels that run them.
+"""Describes the kernels that run the tasks of a tiling.
 
-A tensor is seen as (slices, depth, height, width, channels): a slice is an image, a plane or a block of channels. A
-task is some slices, a group of channels and a box of windows. It takes one sweep, or two for the gradient of a maximum,
-which first finds the maxima's places. A sweep goes line by line, and its kernel serves
+A task takes one sweep, or two for the gradient of a maximum, which first finds the maxima's places. A sweep goes line
+by line, and its kernel serves
 
     rows      a line is a row of results, whose windows along the row are unrolled
     pixels    a line is one result, for windows too wide for that
     planes    a window is a whole plane, whose cells are in the lanes
+
+Small planes fill few lanes, so a task may first transpose some into a block of channels, and its results back.
 """
 
 import math
@@ -16,22 +17,20 @@ from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
 from .._core.dtypes import F64, S32, DType, readable
 from .._core.epilogue import Reach
-from .._core.kernels import Spread, plain_store
+from .._core.kernels import ReorderSpec, Spread, plain_store
 from .._core.layout import triple
-from .._core.panels import ceil_div, round_up
+from .._core.panels import ceil_div, even_part, round_up
+from .._reorder.plan import BITS
 from . import sliding
 from .descriptor import Axis, PoolDesc
 from .specs import Block, Kind, PoolPlanesSpec, PoolSpec, Row, blocks
+from .tiling import Tiling
 
 LONGEST_PLAIN_SUM = 512
-AHEAD = 4096  # bytes by which each of several rows is fetched early
-AHEAD_IN_ORDER = 12288  # the same where the whole tensor is read from start to end
-TASKS = 32  # enough to share out evenly
-SMALLEST_TASK = 48 << 10  # bytes
-SHORTEST_ROW = 1024  # elements, of a row that is cut
-WINDOWS_PER_HALO = (12, 4, 1)  # a tile repeats this share of its neighbour's work, or more if it would be huge
+PLANES_AHEAD = 12288  # bytes by which whole planes are fetched early
+LONGEST_BURST = 4096  # bytes that are prefetched at once
 LINE_CYCLES = 30  # to list one
-LINE_BYTES = 80  # of a PoolLine
+LINE_BYTES, RUN_BYTES = 80, 24  # of a PoolLine and a Run
 MOST_PLACES = 2**31 - 2
 
 
@@ -50,34 +49,28 @@ class Sweep(NamedTuple):
     dst: Grid
     lines: int  # this and `weights` are offsets in scratch memory
     weights: int
-    kernels: list[
-        tuple[Any, ...]
-    ]  # for whole groups and then for the last: the first, inner and last two tiles of a row
-    cycles: float
+    # For whole groups and then for the last: the first, inner and last two tiles of a row.
+    kernels: list[Any]
+    cycles: float = 0
+    taps: float = 0  # of all its blocks
+
+
+class Transposition(NamedTuple):
+    spec: ReorderSpec
+    cells: int  # of a plane
+    buffer: int  # in scratch memory
 
 
 class Plan(NamedTuple):
     algorithm: str
-    geometry: dict[str, Any]  # the struct in drivers.pyx
+    geometry: dict[str, Any]  # the struct in lines.pxd
     inputs: dict[str, TensorDesc]
     dst: TensorDesc
     sweeps: list[Sweep]
+    transpositions: list[Transposition]  # of each sweep's source, and of the result
     fill: DType | None  # the type in which padding needs the source's zero point
     scratch_bytes: int
     nanoseconds: float
-
-
-def _halo(axis: Axis) -> int:
-    """How many earlier windows reach into a window's own cells."""
-    return min((axis.window - 1) // axis.stride, axis.outputs - 1)
-
-
-def _taps(axis: Axis, kind: Kind = Kind.MAXIMA) -> int:
-    return _halo(axis) + 1 if kind.backward else min(axis.window, axis.cells)
-
-
-def _is_whole(axis: Axis) -> bool:
-    return axis.outputs == 1 and axis.window == axis.cells and not axis.before
 
 
 def _grid(dtype: DType, extents: list[int], pitch: int) -> Grid:
@@ -87,8 +80,8 @@ def _grid(dtype: DType, extents: list[int], pitch: int) -> Grid:
 class Planner:
     """If `finishing`, it plans only the epilogue, on results that `sliding` has made."""
 
-    def __init__(self, desc: PoolDesc, machine: Machine, finishing: bool = False) -> None:
-        self.desc, self.machine, self.epilogue, self.finishing = desc, machine, desc.epilogue, finishing
+    def __init__(self, desc: PoolDesc, machine: Machine, transposing: bool = False, finishing: bool = False) -> None:
+        self.desc, self.machine, self.epilogue = desc, machine, desc.epilogue
         self.sums, self.lanes = self.epilogue.sums, machine.lanes(self.epilogue.sums)
         x = desc.layout.served(desc.x, readable(desc.src_dtype, self.sums) if desc.dy else desc.src_dtype)
         self.inputs, self.dst = {"x": x}, self.epilogue.dst.stored_as(order=x.order)
@@ -96,240 +89,187 @@ class Planner:
         if desc.dy:
             self.inputs["dy"] = desc.dy.stored_as(readable(desc.dy.dtype, self.sums), x.order)
             self.kinds = [Kind.SHARES] if desc.average else [Kind.PLACES, Kind.ROUTES]
-        self.types = [tensor.dtype for tensor in self.inputs.values()][-len(self.kinds) :]
+        self.tensors = [*self.inputs.values(), self.dst][-1 - len(self.kinds) :]
+        self.types = [tensor.dtype for tensor in self.tensors[:-1]]
         image = desc.layout.image(x)
-        self.axes = [
-            axis._replace(stride=min(axis.stride, axis.cells + axis.before)) for axis in triple(desc.axes, Axis())
-        ]
+        axes = [axis._replace(stride=min(axis.stride, axis.cells + axis.before)) for axis in triple(desc.axes, Axis())]
         if finishing:
             self.kinds, self.types = [Kind.MAXIMA], [self.sums]
-            self.axes = [Axis(n, n) for n in desc.layout.image(self.dst).size]
-        self.pitch = max(image.block if image.blocked or image.channels_last else 1, 1)
-        self.slices_per_image = image.channels // self.pitch
-        self.slices = image.n * self.slices_per_image
-        padded = desc.count_include_pad and any(axis.before or axis.after for axis in self.axes)
+            axes = [Axis(n, n) for n in desc.layout.image(self.dst).size]
+        padded = desc.count_include_pad and any(axis.before or axis.after for axis in axes)
         self.fills = self.kinds == [Kind.AVERAGES] and padded and "src_zero_point" in self.epilogue.given
         self.per_channel = any(slot.reach == Reach.CHANNEL for slot in self.epilogue.slots)
-        unchanged = not self.epilogue.slots and not self.epilogue.steps and self.dst.dtype == self.types[0]
         self.packed = self.types[0]
-        self.packs = self.sums == S32 and unchanged and self.pitch * self.packed.itemsize % S32.itemsize == 0
+        packable = (
+            self.sums == S32 and not self.epilogue.slots and not self.epilogue.steps and self.dst.dtype == self.packed
+        )
+        packing = S32.itemsize // self.packed.itemsize if packable else 1
+        pitch = max(image.block if image.blocked or image.channels_last else 1, 1)
+        self.slices_per_image = image.channels // pitch
+        slices, self.planes, self.block = image.n * self.slices_per_image, 0, 0
+        if transposing:
+            fitting = machine.l1_bytes // 6 // self.packed.itemsize // math.prod(image.size)
+            self.planes, self.block = slices, even_part(slices, fitting, self.lanes * packing)
+            pitch, slices = self.block, ceil_div(slices, self.block)
+        self.packs = packable and pitch % packing == 0
         if self.packs:
-            self.pitch, self.types = self.pitch * self.packed.itemsize // S32.itemsize, [S32]
-        self.moved = self.dst.nbytes + sum(t.nbytes for t in list(self.inputs.values())[-len(self.kinds) :])
-        self.fetches = self.moved > machine.l3_bytes
-        self.cells = math.prod(axis.cells for axis in self.axes)
+            pitch, self.types = pitch // packing, [S32]
+        self.moved = sum(tensor.nbytes for tensor in self.tensors)
+        self.tiling = Tiling(axes, slices, pitch, self.kinds[-1], self.lanes, machine)
         self.scratch_bytes = 64  # the driver's own
-        self.group, self.task_slices, self.tiles = self.pitch, 1, [axis.outputs for axis in self.axes]
-
-    def reshape(self) -> None:
-        """A window that spans a short row goes on into the next, and one too wide to unroll is folded into rows."""
-        widest = (self.machine.registers // 2 - 4) * self.lanes // self.pitch
-        while _is_whole(row := self.axes[2]) and (column := self.axes[1]) != Axis():
-            if row.cells * column.window > widest:
-                break
-            joined = Axis(*(n * row.cells for n in column))._replace(outputs=column.outputs)
-            self.axes = [Axis(), self.axes[0], joined]
-        if row.window > widest > self.lanes and self.axes[0] == Axis() and self.kinds != [Kind.SHARES]:
-            common = math.gcd(row.cells, row.window, row.stride * (row.outputs > 1), row.before, row.after)
-            if (width := max(n for n in range(1, min(widest, 4 * self.lanes) + 1) if common % n == 0)) > 1:
-                folded = Axis(*(ceil_div(n, width) for n in row))._replace(outputs=row.outputs)
-                self.axes = [self.axes[1], folded, Axis(width, 1, width, width)]
-        self.tiles = [axis.outputs for axis in self.axes]
-
-    def budget(self) -> int:
-        """For the cells of a task, in elements."""
-        least, most = (size // self.sums.itemsize for size in (SMALLEST_TASK, self.machine.l2_bytes // 2))
-        return max(min(self.slices * self.cells * self.pitch // TASKS, most), least)
-
-    def cut(self) -> None:
-        """Halves the tile and then the group of channels until a task fits the budget, as far as that pays."""
-
-        def task_size() -> int:
-            spans = (
-                max(min(n * axis.stride, axis.cells), _taps(axis))
-                for axis, n in zip(self.axes, self.tiles, strict=True)
-            )
-            return math.prod(spans) * self.group
-
-        budget, largest = self.budget(), 4 * self.machine.l2_bytes // self.sums.itemsize
-        for per_halo, room in zip(WINDOWS_PER_HALO, (budget, largest, largest), strict=True):
-            for number, axis in enumerate(self.axes):
-                least = max(per_halo * _halo(axis) * (Kind.PLACES in self.kinds), 1)
-                if number == 2:  # only the tiles at the ends of a row may meet its padding
-                    least = max(least, 2 * axis.window // axis.stride + 2, SHORTEST_ROW // (axis.stride * self.group))
-                while task_size() > room and self.tiles[number] >= 2 * least:
-                    self.tiles[number] = ceil_div(self.tiles[number], 2)
-        least = 4 * self.lanes
-        if self.slices * math.prod(map(ceil_div, (axis.outputs for axis in self.axes), self.tiles)) >= TASKS // 4:
-            budget = largest  # whole pixels are read faster
-        while task_size() > budget and self.group > least:
-            self.group = ceil_div(self.group, 2 * least) * least
-        if self.tiles == [axis.outputs for axis in self.axes]:
-            self.task_slices = max(self.budget() // (self.cells * self.group), 1)
-
-    def windows(self) -> list[int]:
-        """The extents of the windows that a task visits."""
-        halos = (_halo(axis) * self.kinds[-1].backward for axis in self.axes)
-        return [min(n + halo, axis.outputs) for axis, n, halo in zip(self.axes, self.tiles, halos, strict=True)]
-
-    def spans(self) -> list[int]:
-        """Bounds on the extents of their cells."""
-        return [min(n * a.stride + a.window, a.cells) for a, n in zip(self.axes, self.windows(), strict=True)]
-
-    def row(self, kind: Kind, number: int) -> Row:
-        """That of a tile. Backward, it owns the cells from the start of its first window to that of the next tile's."""
-        axis, tile = self.axes[2], self.tiles[2]
-        own, end = number * tile, min((number + 1) * tile, axis.outputs)
-        first = max(own - _halo(axis), 0) if self.kinds[-1].backward else own
-        start, own_start, own_end = (n * axis.stride - axis.before for n in (first, own, end))
-        origin, reach = max(start, 0), own_end - axis.stride + axis.window
-        cells, padded_cells = (min(n, reach) - origin for n in (axis.cells, axis.cells + axis.after))
-        owned = (max(own_start, 0) - origin, (axis.cells if end == axis.outputs else own_end) - origin)
-        results = owned if kind.backward else (0, end - first)
-        windows = (axis.window, axis.stride, start - origin, end - first)
-        return Row(cells, padded_cells, *windows, *results, self.desc.count_include_pad)
 
     def best_block(self, kind: Kind, row: Row, channels: int, axes: list[Axis]) -> Block:
-        taps = math.prod(_taps(axis, kind) for axis in axes)
-        shared = channels == self.pitch and (channels == 1 or not self.per_channel)
-        results = (
-            math.prod(axis.cells if kind.backward else axis.outputs for axis in self.axes) * self.slices * self.pitch
-        )
-        speed = 12 if self.fetches else 60 if self.moved > 4 * self.machine.l2_bytes else math.inf
-        memory = self.moved / len(self.kinds) / speed * (row.end - row.first) * channels / max(results, 1)  # cycles
+        pitch = self.tiling.pitch
+        taps = math.prod(axis.taps(kind.backward) for axis in axes)
+        shared = channels == pitch and (channels == 1 or not self.per_channel)
         found = blocks(kind, row, channels, taps, shared, self.lanes, self.machine)
-        costed = (b._replace(cycles=b.cycles + memory * b.scatter(channels, self.lanes, self.fetches)) for b in found)
-        return min(costed, default=Block(math.inf, 0, 0))
+        return min(found, default=Block(math.inf, 0, 0))
 
     def reserve(self, size: int) -> int:
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)
         return start
 
     def sweep(self, kind: Kind, dtype: DType) -> Sweep:
-        cells, outputs = [axis.cells for axis in self.axes], [axis.outputs for axis in self.axes]
-        src_size, dst_size = (outputs, cells) if kind.backward else (cells, outputs)
-        src, dst = (
-            _grid(dtype, src_size, self.pitch),
-            _grid(S32 if self.packs else self.dst.dtype, dst_size, self.pitch),
-        )
-        tiles = ceil_div(outputs[2], self.tiles[2])
-        rows = [self.row(kind, min(max(n, 0), tiles - 1)) for n in (0, 1, tiles - 2, tiles - 1)]
-        variants = [(row, n) for n in (self.group, self.pitch % self.group or self.group) for row in rows]
-        chosen = {variant: self.best_block(kind, *variant, self.axes[:2]) for variant in set(variants)}
-        by_pixels = {(Row(), n): self.best_block(kind, Row(), n, self.axes) for n in {n for _, n in variants}}
-        cycles = (by_pixels[Row(), self.group].cycles + LINE_CYCLES) * (rows[0].end - rows[0].first)
+        t = self.tiling
+        cells = [axis.cells for axis in t.axes]
+        src_size, dst_size = (t.outputs, cells) if kind.backward else (cells, t.outputs)
+        src, dst = _grid(dtype, src_size, t.pitch), _grid(S32 if self.packs else self.dst.dtype, dst_size, t.pitch)
+        tiles = ceil_div(t.outputs[2], t.tiles[2])
+        rows = [
+            t.row(kind, min(max(n, 0), tiles - 1), self.desc.count_include_pad) for n in (0, 1, tiles - 2, tiles - 1)
+        ]
+        variants = [(row, n) for n in (t.group, t.pitch % t.group or t.group) for row in rows]
+        chosen = {variant: self.best_block(kind, *variant, t.axes[:2]) for variant in set(variants)}
+        by_pixels = {(Row(), n): self.best_block(kind, Row(), n, t.axes) for n in {n for _, n in variants}}
+        results = rows[0].end - rows[0].first
+        cycles = (by_pixels[Row(), t.group].cycles + LINE_CYCLES) * results
         unrolls = chosen[variants[0]].cycles <= cycles and all(block.pixels for block in chosen.values())
         if unrolls:
             cycles = chosen[variants[0]].cycles
         else:
             chosen, variants = by_pixels, [(Row(), n) for _, n in variants]
-        taps = [_taps(axis, kind) for axis in self.axes[: 3 - unrolls]] + [1] * unrolls
+        looped = t.axes[: 3 - unrolls]
+        taps = [axis.taps(kind.backward) for axis in looped] + [1] * unrolls
         specs = {variant: self.spec(kind, dtype, *variant, block, taps, src, dst) for variant, block in chosen.items()}
         if kind == Kind.SHARES:
-            weight_strides = (*_grid(F64, self.windows()[: 3 - unrolls] + [1] * unrolls, 1).strides[:3], 0)
+            weight_strides = (*_grid(F64, t.windows()[: 3 - unrolls] + [1] * unrolls, 1).strides[:3], 0)
             specs = {variant: spec._replace(place_strides=weight_strides) for variant, spec in specs.items()}
-        lines = math.prod((self.spans() if kind.backward else self.windows())[: 3 - unrolls])
-        weights = math.prod(self.windows()[: 3 - unrolls]) * (kind == Kind.SHARES)
+        lines = math.prod((t.spans() if kind.backward else t.windows())[: 3 - unrolls])
+        weights = math.prod(t.windows()[: 3 - unrolls]) * (kind == Kind.SHARES)
         tables = self.reserve(lines * LINE_BYTES), self.reserve(weights * F64.itemsize)
-        cycles *= self.slices * ceil_div(self.pitch, self.group) * dst_size[0] * dst_size[1] * tiles
+        all_rows: float = t.slices * ceil_div(t.pitch, t.group) * dst_size[0] * dst_size[1] * tiles
         if kind == Kind.PLACES:
-            cycles *= math.prod(self.windows()[:2]) / math.prod(self.tiles[:2])
-        return Sweep(kind, unrolls, src, dst, *tables, [specs[variant] for variant in variants], cycles)
+            all_rows *= math.prod(t.windows()[:2]) / math.prod(t.tiles[:2])
+        row_taps = chosen[variants[0]].in_row(results, t.group, self.lanes)
+        row_taps *= math.prod(axis.mean_taps(kind.backward) for axis in looped)
+        return Sweep(
+            kind, unrolls, src, dst, *tables, [specs[v] for v in variants], cycles * all_rows, row_taps * all_rows
+        )
 
     def spec(
         self, kind: Kind, dtype: DType, row: Row, n: int, block: Block, taps: list[int], src: Grid, dst: Grid
     ) -> PoolSpec:
         """For n channels."""
-        places, numbers = _grid(self.sums, self.windows(), n), _grid(self.sums, self.spans(), 1)
+        t = self.tiling
+        places, numbers = _grid(self.sums, t.windows(), n), _grid(self.sums, t.spans(), 1)
         if kind == Kind.PLACES:
             epilogue, dst, place_strides = plain_store(self.sums, self.sums, n), places, (*numbers.strides[:3], 0)
         else:
-            channel = Spread.PER_COLUMN if self.pitch > 1 else Spread.PER_CALL
-            epilogue = (
-                plain_store(S32, S32, self.pitch) if self.packs else self.epilogue.spec(self.pitch, channel=channel)
-            )
+            channel = Spread.PER_COLUMN if t.pitch > 1 else Spread.PER_CALL
+            epilogue = plain_store(S32, S32, t.pitch) if self.packs else self.epilogue.spec(t.pitch, channel=channel)
             epilogue, place_strides = epilogue._replace(stream=self.streams(block, dst)), places.strides
+        strides = tuple(stride * (count > 1) for stride, count in zip(src.strides, [*taps, math.inf], strict=True))
         long_sum = kind == Kind.AVERAGES and math.prod(taps) > LONGEST_PLAIN_SUM
-        return PoolSpec(
-            kind,
-            row,
-            dtype,
-            self.packed if self.packs else dtype,
-            n,
-            self.pitch,
-            block.pixels,
-            block.vectors,
-            tuple(stride * (count > 1) for stride, count in zip(src.strides, [*taps, math.inf], strict=True)),
-            place_strides,
-            dst.strides[3],
-            *self.fetching(kind, row, taps[1], src),
-            math.isqrt(math.prod(taps)) * long_sum,
-            self.fills,
-            epilogue,
-        )
-
-    def fetching(self, kind: Kind, row: Row, height: int, src: Grid) -> tuple[int, int, int]:
-        """A spec's `ahead`, `fresh_rows` and `height`."""
-        fresh = 1 if kind.backward else self.axes[1].stride
-        whole_rows = row != Row() and self.tiles[2] == self.axes[2].outputs and self.group == self.pitch
-        if self.fetches and whole_rows and fresh <= height:
-            return AHEAD_IN_ORDER + height * src.strides[1] * src.itemsize, fresh, height
-        return AHEAD * self.fetches, 0, 0
+        shape = (self.packed if self.packs else dtype, n, t.pitch, block.pixels, block.vectors)
+        ending = (math.isqrt(math.prod(taps)) * long_sum, self.fills, epilogue)
+        return PoolSpec(kind, row, dtype, *shape, strides, place_strides, dst.strides[3], *ending)
 
     def streams(self, block: Block, dst: Grid) -> bool:
         """Whether the result is beyond the cache, and is stored in whole cache lines."""
-        runs = [self.pitch, self.group, block.vectors * self.lanes]
+        t = self.tiling
+        runs = [t.pitch, t.group, block.vectors * self.lanes]
         if not block.vectors:
-            runs = [block.pixels * self.pitch, dst.strides[1], self.tiles[2] < self.axes[2].outputs]
+            runs = [block.pixels * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
-        return self.fetches and aligned and not self.epilogue.needs_out
+        return self.machine.streams(self.moved) and aligned and not self.epilogue.needs_out and not self.block
 
-    def planes(self) -> Sweep:
+    def paced(self, sweeps: list[Sweep]) -> list[Sweep]:
+        """Spreads the prefetching of the next task's sources over the arithmetic of this one."""
+        rate = (self.moved - self.dst.nbytes) / sum(sweep.cycles for sweep in sweeps)
+        paces = [min(math.ceil(rate * sweep.cycles / sweep.taps), LONGEST_BURST) for sweep in sweeps]
+        pairs = zip(sweeps, paces, strict=True)
+        return [sweep._replace(kernels=[spec._replace(pace=pace) for spec in sweep.kernels]) for sweep, pace in pairs]
+
+    def whole_planes(self) -> Sweep:
         """The kernel sees planes as the channels of one pixel."""
-        self.pitch = self.slices_per_image if self.per_channel else self.slices
-        self.slices, self.slices_per_image = self.slices // self.pitch, 1
-        fitting = self.budget() // 2 // self.cells
-        self.group = max(min(fitting // self.lanes * self.lanes or fitting, self.pitch), 1)
-        block = max(math.isqrt(self.cells // self.lanes), LONGEST_PLAIN_SUM)
-        ending = (self.cells, AHEAD_IN_ORDER * self.fetches, block, self.epilogue.spec(0))
-        groups = [self.group] * 4 + [self.pitch % self.group or self.group] * 4
+        t = self.tiling
+        t.pitch = self.slices_per_image if self.per_channel else t.slices
+        t.slices, self.slices_per_image = t.slices // t.pitch, 1
+        fitting = t.budget() // t.cells
+        t.group = max(min(fitting // self.lanes * self.lanes or fitting, t.pitch), 1)
+        block = max(math.isqrt(t.cells // self.lanes), LONGEST_PLAIN_SUM)
+        ending = (t.cells, PLANES_AHEAD * self.machine.prefetches(self.moved), block, self.epilogue.spec(0))
+        groups = [t.group] * 4 + [t.pitch % t.group or t.group] * 4
         specs = [PoolPlanesSpec(self.desc.average, self.types[0], n, *ending) for n in groups]
-        src = Grid(self.types[0].itemsize, (0, 0, 0, self.pitch * self.cells), self.cells)
+        src = Grid(self.types[0].itemsize, (0, 0, 0, t.pitch * t.cells), t.cells)
         return Sweep(
-            self.kinds[0],
-            False,
-            src,
-            _grid(self.dst.dtype, [1] * 3, self.pitch),
-            self.reserve(LINE_BYTES),
-            0,
-            [*specs],
-            0,
+            self.kinds[0], False, src, _grid(self.dst.dtype, [1] * 3, t.pitch), self.reserve(LINE_BYTES), 0, specs
         )
 
+    def transpositions(self) -> list[Transposition]:
+        """The result takes the buffer of the x that has been searched for maxima."""
+        found: list[Transposition] = []
+        for tensor in self.tensors if self.block else ():
+            cells, bits = tensor.size // self.planes, BITS[tensor.dtype.itemsize]
+            rows, columns = (self.block, cells) if tensor is self.dst else (cells, self.block)
+            spec = ReorderSpec(bits, 1, rows, plain_store(F64 if bits == F64 else S32, bits, columns))
+            reuses = len(found) == 2 and tensor.nbytes <= self.tensors[0].nbytes
+            buffer = found[0].buffer if reuses else self.reserve(cells * self.block * bits.itemsize)
+            found.append(Transposition(spec, cells, buffer))
+        return found
+
+    def cycles_of(self, transposition: Transposition) -> float:
+        """Larger planes are slower, as they leave L1 and then crowd L2."""
+        size, cells = transposition.spec.src_type.itemsize, round_up(transposition.cells, self.lanes)
+        levels = math.log2(max(cells * self.block * size / (self.machine.l1_bytes / 4), 1))
+        return self.tiling.slices * cells * self.block / self.lanes * size * (1 + 0.25 * levels)
+
     def plan(self) -> Plan:
-        whole = all(axis.outputs == 1 and axis.window - axis.before >= axis.cells for axis in self.axes)
-        plain = not self.kinds[-1].backward and not self.fills and not self.packs and self.sums != F64
-        if whole and plain and self.pitch == 1 and self.slices and self.cells >= self.lanes:
-            algorithm, sweeps = "planes", [self.planes()]
+        t = self.tiling
+        whole = all(axis.outputs == 1 and axis.window - axis.before >= axis.cells for axis in t.axes)
+        plain = not t.kind.backward and not self.fills and not self.packs and self.sums != F64
+        if whole and plain and t.pitch == 1 and t.slices and t.cells >= self.lanes:
+            algorithm, sweeps, fetches = "planes", [self.whole_planes()], False
         else:
-            self.reshape()
-            self.cut()
+            t.gather_slices() if self.block else t.cut()
             sweeps = list(map(self.sweep, self.kinds, self.types))
-            algorithm = "rows" if sweeps[0].rows else "pixels"
-        nanoseconds = self.machine.nanoseconds(self.moved / 32 + sum(sweep.cycles for sweep in sweeps))
-        uncountable = Kind.PLACES in self.kinds and math.prod(self.spans()) > MOST_PLACES
-        if not self.finishing and (nanoseconds > sliding.nanoseconds(self.desc) or uncountable):
-            return Planner(self.desc, self.machine, finishing=True).plan()._replace(algorithm="sliding")
-        places = self.task_slices * math.prod(self.windows()) * self.group * self.sums.itemsize
-        geometry = {
-            name: getattr(self, name) for name in ("slices", "slices_per_image", "task_slices", "pitch", "group")
+            algorithm = "transposed" if self.block else "rows" if sweeps[0].rows else "pixels"
+            gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5
+            if fetches := self.machine.prefetches(self.moved) and t.group == t.pitch and not gaps:
+                sweeps = self.paced(sweeps)
+        transpositions = self.transpositions()
+        cycles = self.moved / 32 + sum(sweep.cycles for sweep in sweeps) + sum(map(self.cycles_of, transpositions))
+        places = (1 if self.block else t.task_slices) * math.prod(t.windows()) * t.group * (t.kind == Kind.ROUTES)
+        geometry = t.fields() | {
+            "places": self.reserve(places * self.sums.itemsize),
+            "runs": self.reserve((2 * math.prod(t.spans()[:2]) + 2) * RUN_BYTES * fetches),
+            "fetches": fetches,
+            "count_padding": self.desc.count_include_pad,
+            "real_size": self.sums.itemsize,
+            **{name: getattr(self, name) for name in ("slices_per_image", "per_channel", "planes", "block")},
         }
-        geometry["axes"] = [
-            axis._asdict()
-            | {"tile": n, "tiles": ceil_div(axis.outputs, n), "halo": _halo(axis), "windows": w, "span": s}
-            for axis, n, w, s in zip(self.axes, self.tiles, self.windows(), self.spans(), strict=True)
-        ]
-        geometry |= {"count_padding": self.desc.count_include_pad, "per_channel": self.per_channel}
-        geometry |= {"places": self.reserve(places * (Kind.PLACES in self.kinds)), "real_size": self.sums.itemsize}
-        fill = self.sums if self.fills else None
-        return Plan(algorithm, geometry, self.inputs, self.dst, sweeps, fill, self.scratch_bytes, nanoseconds)
+        ending = (self.sums if self.fills else None, self.scratch_bytes, self.machine.nanoseconds(cycles))
+        return Plan(algorithm, geometry, self.inputs, self.dst, sweeps, transpositions, *ending)
+
+
+def best_plan(desc: PoolDesc, machine: Machine) -> Plan:
+    planner = Planner(desc, machine)
+    t, plan = planner.tiling, planner.plan()
+    fits = t.cells * machine.vector_bytes <= machine.l2_bytes // 2 and machine.isa != "portable"
+    if t.pitch == 1 and 2 * t.slices >= t.lanes and fits and not desc.epilogue.slots and plan.algorithm != "planes":
+        other = Planner(desc, machine, transposing=True).plan()
+        plan = min(plan, other, key=lambda each: each.nanoseconds)
+    uncountable = t.kind == Kind.ROUTES and math.prod(t.spans()) > MOST_PLACES
+    if plan.nanoseconds > sliding.nanoseconds(desc) or uncountable:
+        return Planner(desc, machine, finishing=True).plan()._replace(algorithm="sliding")
+    return plan

@@ -1,6 +1,5 @@
 """The kernels' specs, which mirror pool.hpp, and the choice of a kernel's block."""
 
-import math
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
@@ -49,12 +48,10 @@ class PoolSpec(NamedTuple):
     strides: tuple[int, ...]
     place_strides: tuple[int, ...]
     dst_slice_stride: int
-    ahead: int
-    fresh_rows: int
-    height: int
     sum_block: int
     fills: bool
     epilogue: EpilogueSpec
+    pace: int = 0
 
 
 class PoolPlanesSpec(NamedTuple):
@@ -72,18 +69,18 @@ class Block(NamedTuple):
     pixels: int
     vectors: int
 
-    def scatter(self, channels: int, lanes: int, beyond_cache: bool) -> float:
-        """The share by which memory is slower for a block that is long, or that moves short runs."""
-        if self.pixels == 1 or not self.vectors:
-            return 0
-        return 0.2 * beyond_cache if self.vectors * lanes >= channels else 0.3 + 0.6 / self.vectors
+    def in_row(self, results: int, channels: int, lanes: int) -> float:
+        """How many a row takes."""
+        return ceil_div(results, self.pixels) * (ceil_div(channels, self.vectors * lanes) if self.vectors else 1)
 
 
 # Cycles for each chunk at each tap of a line, and for each vector of results at each tap along the row.
-CYCLES = {Kind.MAXIMA: (1, 0.7), Kind.PLACES: (1.6, 2.2), Kind.ROUTES: (1.3, 0.7)}
+CYCLES = {Kind.MAXIMA: (0.8, 0.6), Kind.PLACES: (1.4, 1.6), Kind.ROUTES: (1.2, 1)}
 SUM_CYCLES = (0.7, 0.5)
-TAP_LATENCY = {Kind.MAXIMA: 6, Kind.PLACES: 10}
+TAP_LATENCY = {Kind.MAXIMA: 5, Kind.PLACES: 6}
 BLOCK_CYCLES = 12
+SHORT_RUN_CYCLES = 3.5
+MOST_RESULTS = 26  # vectors in a block
 
 
 def blocks(
@@ -93,12 +90,17 @@ def blocks(
     results, whole = row.end - row.first, ceil_div(channels, lanes)
     window = min(row.window, row.cells)
     row_taps = min(ceil_div(row.window, row.stride), row.windows) if kind.backward else window
+    early = max(row.window, row.stride) if kind.backward else 1 + ceil_div(-min(row.start, 0), row.stride)
     copies = 1 + (kind in (Kind.PLACES, Kind.ROUTES))  # of each chunk: its values and its places
-    room = machine.registers - (2 + copies if machine.has("avx512") else 1 + 2 * copies)
+    room = machine.registers - 1 - 2 * copies
     per_chunk, per_tap = CYCLES.get(kind, SUM_CYCLES)
-    shapes = [(pixels, vectors) for vectors in range(1, min(whole, 16) + 1) for pixels in range(1, 1 + 16 // vectors)]
+    shapes = [
+        (pixels, vectors)
+        for vectors in range(1, min(whole, MOST_RESULTS) + 1)
+        for pixels in range(1, 1 + MOST_RESULTS // vectors)
+    ]
     if packs and channels < 4 * lanes:
-        shapes += [(pixels, 0) for pixels in {n * lanes // 8 // channels for n in (1, 2, 4, *range(8, 104, 8))} | {1}]
+        shapes += [(pixels, 0) for pixels in {n * lanes // 8 // channels for n in (1, 2, 4, *range(8, 136, 8))} | {1}]
     for pixels, vectors in shapes:
         if kind.backward and pixels > row.stride:
             pixels -= pixels % row.stride  # so that blocks are alike
@@ -108,15 +110,28 @@ def blocks(
             span = min((pixels + row.window - 2) // row.stride + 1, row.windows)
         else:
             span = min((pixels - 1) * (min(row.stride, window) if vectors else row.stride) + window, row.cells)
-        chunks, outputs = (n * vectors or ceil_div(n * channels, lanes) for n in (span, pixels))
-        if chunks * copies + outputs > room:
+        chunks, outputs, first, last = (
+            n * vectors or ceil_div(n * channels, lanes) for n in (span, pixels, early, row_taps)
+        )
+        # Results take the registers of idle chunks. None is idle before the first results, and the last never are.
+        first, last = (first, last) if vectors else (first + 1, last + 1 + row.stride * (not kind.backward))
+        if max(chunks * copies + min(first, outputs), min(last, chunks) * copies + outputs) > room:
             continue
         picking = 0.0
         if not vectors:
             sources = 1 if row.stride == 1 else min(chunks, 2 if kind.backward else row.stride + (lanes % channels > 0))
-            picking = (0.5 if machine.has("avx512") and sources <= 2 else sources) * (2 * copies - 1)
-        along_row = outputs * row_taps * (per_tap + picking) * (taps if kind == Kind.ROUTES else 1)
+            picking = (0.4 if machine.has("avx512") and sources <= 2 else sources) * (copies + (kind == Kind.PLACES))
         ragged = bool((channels if vectors else pixels * channels) % lanes) * (pixels if vectors else 1)
         tap = max(chunks * per_chunk + 1, TAP_LATENCY.get(kind, 2))
-        cycles = taps * tap + along_row + outputs + ragged * (1 if machine.has("avx512") else 4) + BLOCK_CYCLES
-        yield Block(cycles * ceil_div(results, pixels) * math.ceil(whole / vectors if vectors else 1), pixels, vectors)
+        cycles = taps * tap + outputs * (row_taps * (per_tap + picking) + 1) + BLOCK_CYCLES
+        cycles += ragged * (1 if machine.has("avx512") else 4)
+        if 0 < vectors < whole:  # short runs defeat the prefetchers, and crowd into few sets of the cache
+            cycles += (
+                (taps * chunks + outputs)
+                * min(whole / 8, 1)
+                * SHORT_RUN_CYCLES
+                / (copies * vectors)
+                * (pixels * taps > 2)
+            )
+        block = Block(cycles, pixels, vectors)
+        yield block._replace(cycles=cycles * block.in_row(results, channels, lanes))

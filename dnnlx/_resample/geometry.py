@@ -15,7 +15,6 @@ LINE = 64  # bytes
 TAP_BYTES = WINDOW_BYTES = 16
 LONGEST_SHORT_AXIS = 4096
 MOST_KEPT_BYTES = 8 << 20  # of one axis's tables
-LAST_CACHE_BYTES = 32 << 20  # at most: a larger one is shared among many cores, and slow
 SHORTEST_UNALIGNED_STREAM = 32 * LINE  # its ends go through the cache, and wait for their lines
 LONGEST_GROUPED_ROW = 2**31 // 6  # bytes: a kernel reaches the rows of a group by 32-bit displacements
 
@@ -44,9 +43,8 @@ class Geometry:
         self.longest_row = max(
             self.nbytes(self.source[W:], problem.src_type), self.nbytes(self.whole[W:], problem.dst_type)
         )
-        cache_bytes = min(machine.l3_bytes, LAST_CACHE_BYTES)
-        self.far = src_bytes + dst_bytes > cache_bytes
-        self.streams = dst_bytes > cache_bytes / 2 and src_bytes + dst_bytes > 1.5 * cache_bytes
+        self.far = machine.prefetches((src_bytes + dst_bytes) // 2)  # fetching results too only pays for twice as much
+        self.streams = machine.streams(src_bytes + dst_bytes) and 3 * dst_bytes > src_bytes
 
     def nbytes(self, extents: Extents, dtype: DType) -> int:
         return math.prod(extents) * self.p.channels * dtype.itemsize

@@ -7,13 +7,14 @@ from libc.string cimport memcpy
 from libcpp.string cimport string
 
 from .._core.arrays cimport as_array, data_of
+from .._core.boxes cimport Run, add_runs, close_runs, open_runs
 from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
 from .._core.keys cimport key_array, key_option
 from .._core.native cimport NativeKernel, Output
 from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
-from .tables cimport Axis, Piece, Range, ResampleArgs, Run, Tap
+from .tables cimport Axis, Piece, ResampleArgs, Tap
 
 from .._core import cpu, kernels
 from .._core.dtypes import S16, S32
@@ -74,22 +75,6 @@ cdef void run_stage(const Stage* stage, const Piece* pieces, const int64_t* exte
             args.src = src + sheet * stage.src_strides[D]
         stage.kernel.call(args)
         args.output.offset += stage.dst_strides[D]
-
-
-cdef Run* list_runs(const char* plane, Range d, Range h, Range w, const int64_t* strides, Run* last) noexcept nogil:
-    """Appends the memory of a block to the list that ends with `last`, and returns the new last."""
-    cdef int64_t sheet, row, length = w.count * strides[W]
-    cdef const char* start
-    if length == strides[H]:
-        h.count, length = 1, h.count * length
-    for sheet in range(d.first, d.first + d.count):
-        for row in range(h.first, h.first + h.count):
-            start = plane + sheet * strides[D] + row * strides[H] + w.first * strides[W]
-            if last.end != start:
-                last += 1
-                last.start, last.next = start - <size_t>start % 64, last + 1
-            last.end = start + length
-    return last
 
 
 cdef void tile_task(void* context, int64_t index, char* scratch) noexcept nogil:
@@ -179,23 +164,21 @@ cdef class Resampler(Primitive):
 
     @cython.final
     cdef Run memory_of(self, const Call* call, int64_t index, Run* runs) noexcept nogil:
-        """Lists what is to be prefetched for a task, between two empty runs, and returns the first."""
+        """Lists what is to be prefetched for a task."""
         cdef Piece p[3]
         cdef int64_t d, h, plane = self.locate(index, p)
         cdef const char* src = call.src + plane * self.src_plane_bytes
         cdef const char* dst = call.binding.dst + plane * self.dst_plane * self.dst_itemsize
-        cdef Run* last = runs
-        runs[0] = Run(<char*>runs, <char*>runs, runs + 1)
+        cdef Run* last = open_runs(runs)
         for d in range(self.depth.clusters(&p[D])):
             for h in range(self.height.clusters(&p[H])):
-                last = list_runs(
-                    src, self.depth.cluster(&p[D], d), self.height.cluster(&p[H], h), p[W].read,
-                    self.stages[0].src_strides, last,
+                last = add_runs(
+                    last, src, self.depth.cluster(&p[D], d), self.height.cluster(&p[H], h), p[W].read,
+                    self.stages[0].src_strides,
                 )
         if self.fetches_dst:
-            last = list_runs(dst, p[D].written, p[H].written, p[W].written, self.dst_byte_strides, last)
-        last[1] = Run(<char*>runs, <char*>runs, last + 1)
-        return runs[0]
+            last = add_runs(last, dst, p[D].written, p[H].written, p[W].written, self.dst_byte_strides)
+        return close_runs(runs, last)
 
     @cython.final
     cdef void run_tile(self, const Call* call, int64_t index, char* scratch) noexcept nogil:

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int16_t, int32_t, int64_t
 from libcpp.vector cimport vector
 
+from .._core.boxes cimport Range, Run
 from .._core.native cimport Output
 
 
@@ -18,11 +19,6 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
     struct Window:
         int64_t offset
         int32_t rounds, last
-
-    struct Run:
-        const char* start
-        const char* end
-        const Run* next
 
     struct ResampleArgs:
         const char* src
@@ -48,10 +44,6 @@ cdef struct Band:  # as in bands.py
 cdef struct Form:  # as in plan.py
     int64_t tile, taps, stride, itemsize, weight_bytes, window, parts, lanes, round_bytes, taps_bytes, windows_bytes
     bint bounded, kept, repeats, even, sparse
-
-
-cdef struct Range:
-    int64_t first, count
 
 
 cdef struct Piece:

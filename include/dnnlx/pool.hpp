@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "lookahead.hpp"
 #include "program.hpp"
 
 namespace dnnlx {
@@ -51,9 +52,7 @@ struct PoolSpec {
     std::vector<int64_t> strides;
     std::vector<int64_t> place_strides;  // the same for the cells' numbers, or backward for the places or the weights
     int64_t dst_slice_stride;
-    int64_t ahead;  // if not 0, reads fetch this many bytes ahead
-    // If not 0, each line reads this many rows that the last did not, adjacent in memory. Its `height` taps fetch them.
-    int64_t fresh_rows, height;
+    int pace;               // bytes of PoolArgs::ahead to prefetch at each tap of a block
     int64_t sum_block;      // if not 0, this many taps are summed apart and then added to the total
     bool fills;             // an average counts padding as fill[channel]
     EpilogueDesc epilogue;  // its `stream` holds only for calls with an aligned `dst`
@@ -86,6 +85,7 @@ struct PoolArgs {
     const PoolLine *lines, *end;
     int64_t slices;
     Output output;
+    Run ahead;
 };
 
 Kernel make_kernel(Isa isa, const PoolSpec& spec);

@@ -1,6 +1,7 @@
 // dst[m][p][n] = epilogue(sum_r sum_t a[m][r] * b[p][t] * src[r][t][n]), for banded matrices a and b held in tables.
 #pragma once
 
+#include "lookahead.hpp"
 #include "program.hpp"
 
 namespace dnnlx {
@@ -27,12 +28,6 @@ struct Window {
     int32_t rounds, last;
 };
 constexpr int PICKED = 128, MOST_LANES = 32;
-
-// A run of memory that is needed soon. The last of a list is its own successor.
-struct Run {
-    const char *start, *end;
-    const Run* next;
-};
 
 struct ResampleSpec {
     Type src_type;

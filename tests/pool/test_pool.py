@@ -1,6 +1,7 @@
 """Pooling against the reference, at every instruction set, in every layout and type."""
 
 import tracemalloc
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -169,6 +170,34 @@ def test_whole_planes(isa, dtype, mode):
             y = dnnlx.pool(x, shape[2:], mode=mode)
             dnnlx.pool(x, shape[2:], mode=mode, post_ops=[post.mul(rng.random(shape[1]))], out=guarded_like(y))
             dnnlx.pool_backward(guarded(channels_last(x)), y, shape[2:], mode=mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [*FLOATS, np.uint8, np.int16])
+def test_small_planes_are_transposed(isa, dtype, mode):
+    rng, impls = np.random.default_rng(4), set()
+    options = {"size": 3, "stride": (1, 2), "padding": 1, "mode": mode}
+    for shape in [(3, 67, 7, 5), (1, 64, 9, 3), (2, 11, 2, 2)]:
+        x = guarded(full_range(rng, shape, dtype) if dtype in INTEGERS else small_integers(rng, shape, dtype))
+        dy = guarded(rng.standard_normal(dnnlx.PoolDesc(x, **options).dst_shape, np.float32))
+        with dnnlx.verify():
+            dnnlx.pool(x, out=guarded_like(dy.astype(dtype)), **options)
+            dnnlx.pool_backward(x, dy, post_ops=[post.relu()], out=guarded_like(x), **options)
+        impls.add(dnnlx.PoolBackward(dnnlx.PoolDesc(x, dy=dy, **options)).impl.split(":")[0])
+    assert "transposed" in impls or isa == "portable"
+
+
+@pytest.mark.parametrize("flush", [False, True])
+@pytest.mark.parametrize("layout", ["chw", "hwc"])
+def test_equal_maxima_tie_whatever_their_bits(isa, layout, flush):
+    nans = np.uint32([0x7FC00001, 0xFFC00000, 0x7F800001, 0x7FC00002]).view(np.float32)
+    windows = [[-0.0, 0, 0, -0.0], [-1, -0.0, 0, 0], [0, -0.0, -1, 0], nans, [np.inf, *nans[1:]], [1e-40, -1, 0, 0]]
+    x = np.float32(windows).reshape(-1, 2, 2)
+    x = x if layout == "chw" else x.transpose(1, 2, 0).copy()
+    with dnnlx.flush_denormals() if flush else nullcontext():
+        dx = dnnlx.pool_backward(x, np.ones_like(dnnlx.pool(x, 2, layout=layout)), 2, layout=layout)
+    dx = dx.reshape(-1, 4) if layout == "chw" else dx.reshape(4, -1).T
+    assert_same(dx, np.eye(4, dtype=np.float32)[[0, 1, 0, 0, 1, 0]])
 
 
 @pytest.mark.parametrize("mode", MODES)

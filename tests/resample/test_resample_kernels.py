@@ -6,6 +6,7 @@ from helpers import assert_same, full_range, guarded, poisoned
 
 import dnnlx
 from dnnlx import post, reference
+from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F32, NATIVE, S16, U8
 from dnnlx._resample import geometry, plan
 
@@ -150,7 +151,7 @@ def test_doubling_and_halving_are_exact_at_ties(any_isa, dtype):
 
 @pytest.mark.parametrize("dtype", [F32, BF16, U8])
 def test_streamed_results_at_any_alignment(isa, monkeypatch, dtype):
-    monkeypatch.setattr(geometry, "LAST_CACHE_BYTES", 0)
+    monkeypatch.setattr(cpu, "LAST_CACHE_BYTES", 0)
     x = data(np.random.default_rng(13), (3, 900), dtype)
     for start, width in ((0, 2112), (1, 2112), (7, 2101)):
         memory = poisoned(start + 8 * width + 64, dtype, "start")

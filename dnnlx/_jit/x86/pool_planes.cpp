@@ -18,6 +18,11 @@ class PoolPlanesGenerator : public Reducer {
     }
 
   private:
+    // Fetches ahead of the vector `offset` bytes further, once for each cache line.
+    void fetch_ahead(int64_t offset) {
+        if (s.ahead && offset % 64 == 0) prefetcht0(ptr[src + offset + s.ahead]);
+    }
+
     void planes(int count) {
         const Scope scope(*this);
         const RegExp reduced = local(vec.lanes * vector_bytes);
@@ -54,7 +59,7 @@ class PoolPlanesGenerator : public Reducer {
         repeat(vectors / s.sum_block, [&] { add_block(total, s.sum_block); });
         if (vectors % s.sum_block) add_block(total, vectors % s.sum_block);
         if (rest) {  // a maximum may see a cell twice
-            fetch_ahead(src, 0, s.ahead);
+            fetch_ahead(0);
             vec.load(x, adds ? src + 0 : src + rest - vec.lanes * size_of(s.type), s.type, integer, adds);
             combine(total, x);
             advance(src, rest);
@@ -69,7 +74,7 @@ class PoolPlanesGenerator : public Reducer {
         const Reg x = reg();
         const auto take_in = [&](int count, bool first) {
             for (int v = 0; v < count; ++v) {
-                fetch_ahead(src, v * vec.lanes * size_of(s.type), s.ahead);
+                fetch_ahead(v * vec.lanes * size_of(s.type));
                 vec.load(first ? partial[v] : x, src + v * vec.lanes * size_of(s.type), s.type, integer);
                 if (!first) combine(partial[v], x);
             }

@@ -2,6 +2,7 @@
 
 #include "epilogue.hpp"
 #include "fixed_vec.hpp"
+#include "lookahead.hpp"
 #include "windows.hpp"
 
 namespace dnnlx {
@@ -73,26 +74,7 @@ class ResampleGenerator : public Generator {
         L(done);
     }
 
-    // Prefetches a little at every step, so that memory is busy during all the passes and not just the outer ones.
-    void look_ahead() {
-        if (!s.pace) return;
-        const Scope scope(*this);
-        const size_t ahead = offsetof(ResampleArgs, ahead);
-        const Gpr at = fetch(arg(ahead + offsetof(Run, start)));
-        for (int byte = 0; byte < s.pace; byte += 64) prefetcht0(ptr[at + byte]);
-        add(at, s.pace);
-        Label within;
-        cmp(at, arg(ahead + offsetof(Run, end)));
-        jb(within);
-        mov(spare, arg(ahead + offsetof(Run, next)));
-        for (const size_t field : {offsetof(Run, next), offsetof(Run, end)}) {
-            mov(at, ptr[spare + field]);
-            mov(arg(ahead + field), at);
-        }
-        mov(at, ptr[spare + offsetof(Run, start)]);
-        L(within);
-        mov(arg(ahead + offsetof(Run, start)), at);
-    }
+    void look_ahead() { dnnlx::look_ahead(*this, offsetof(ResampleArgs, ahead), s.pace); }
 
     void blend_rows(int rows) {
         const Gpr pixels = fetch(arg(offsetof(ResampleArgs, pixels)));

@@ -202,18 +202,6 @@ void Vec::add_where_less(const Reg& acc, const Source& x, const Reg& a, const Re
     add(acc, acc, term);
 }
 
-void Vec::max_keeping_nan(const Reg& acc, const Reg& x) {
-    if (evex) {
-        wide ? g.vcmpordpd(g.k2, acc, acc) : g.vcmpordps(g.k2, acc, acc);
-        return max(acc | g.k2, acc, x);
-    }
-    const Generator::Scope scope(g);
-    const Reg nan = g.reg();  // all ones, which is a NaN
-    wide ? g.vcmpunordpd(nan, acc, acc) : g.vcmpunordps(nan, acc, acc);
-    max(acc, acc, x);
-    g.vorps(acc, acc, nan);
-}
-
 void Vec::max_packed(const Reg& acc, const Reg& x, Type type) {
     if (size_of(type) == 1) return type == U8 ? g.vpmaxub(acc, acc, x) : g.vpmaxsb(acc, acc, x);
     type == U16 ? g.vpmaxuw(acc, acc, x) : g.vpmaxsw(acc, acc, x);

@@ -80,8 +80,6 @@ class Vec {
 
     // acc += x where a < b.
     void add_where_less(const Reg& acc, const Source& x, const Reg& a, const Reg& b);
-    // acc = max(acc, x), which is NaN if either is.
-    void max_keeping_nan(const Reg& acc, const Reg& x);
     // acc = max(acc, x) on whole registers of 8-bit or 16-bit integers.
     void max_packed(const Reg& acc, const Reg& x, Type type);
 
