@@ -1,102 +1,25 @@
-"""Arranges the window sums of a normalization as passes over rows that stay in the cache.
-
-A tensor is seen as (outer, rows, width). Windows are separable, so each of their axes is one pass; the last pass also
-runs a formula. Forward is one such stage. Backward is two, and the second follows the first through a ring of rows.
-A pass down the rows takes a stack of them at once, and if it is the only pass, it runs both stages.
-"""
+"""Cuts the passes of a normalization into tasks, and lays out their scratch memory and prefetching."""
 
 import math
-from contextlib import suppress
-from enum import IntEnum
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
-from .._core.dtypes import DType, readable
 from .._core.kernels import ReorderSpec, plain_store
 from .._core.panels import ceil_div, round_up
-from .._core.program import Program, lower, read
-from . import formulas, programs, sliding
+from . import sliding
 from .descriptor import LrnDesc
-from .programs import Formula
+from .passes import NARROWEST_ROW, LrnSpec, Pass, Passes, Taps
 
-LONGEST_MASKED = 4096  # elements in a period; it bounds the table of positions
-NARROWEST_ROW = 128  # elements that repay a call of their own
 ROWS_PER_HALO = 8  # a task repeats no more than this share of its neighbour's work
 MOST_STEPS = 32  # in a task
 LEAD_BYTES = 4096  # how far ahead memory must be asked for, to arrive in time
 RAGGED_STREAM_BYTES = 4096  # a row that repays streaming although its ends are not aligned
-STREAMED_CACHES = 1.25  # a problem only a little larger than the last-level cache still finds most of its lines there
 TASKS = 32  # enough to share out evenly
-WIDEST_STACKED = 100  # taps, which are unrolled
-STACKS = ((4, True), (4, False), (3, False), (2, False))  # rows, and whether x stays in registers; best first
-
-
-class Taps(IntEnum):
-    GIVEN = 0
-    MASKED = 1
-    SHIFTED = 2
-    BLOCKED = 3
-    STACKED = 4
-
-
-class LrnSpec(NamedTuple):
-    real: DType
-    src_type: DType
-    squares: bool
-    taps: Taps
-    length: int
-    inner: int
-    before: int
-    after: int
-    cycle: int
-    arrays: tuple[DType, ...]
-    inputs: int
-    program: Program
-    vectors: int
-    interleaved: Program
-    beta: float
-    stream: bool = False
-    ahead: tuple[int, ...] = ()
-    row_bytes: tuple[int, ...] = ()
-
-
-class Axis(NamedTuple):
-    """`length` cells of `inner` elements; a window runs from `before` cells earlier to `after` cells later."""
-
-    length: int
-    inner: int
-    before: int = 0
-    after: int = 0
-
-    @property
-    def period(self) -> int:
-        return self.length * self.inner
-
-    @property
-    def halo(self) -> int:
-        return self.before + self.after
-
-    @property
-    def reach(self) -> int:
-        """In elements."""
-        return max(self.before, self.after) * self.inner
-
-    def mirrored(self) -> "Axis":
-        return self._replace(before=self.after, after=self.before)
-
-
-class Pass(NamedTuple):
-    axis: Axis
-    spec: LrnSpec
-    positions: NDArray[Any] | None
 
 
 class Geometry(NamedTuple):
-    """Mirrors the struct in drivers.pyx. A task is `band` rows by `width` columns, done `step` rows at a time."""
+    """Mirrors the struct in rows.pxd. A task is `band` rows by `width` columns, done `step` rows at a time."""
 
     outer: int
     rows: dict[str, int]
@@ -137,137 +60,10 @@ def _operations(each: Pass) -> int:
     return len(spec.program.code) + 2 * (spec.before + spec.after)
 
 
-class Planner:
+class Planner(Passes):
     def __init__(self, desc: LrnDesc, machine: Machine, backward: bool) -> None:
-        self.desc, self.machine, self.backward = desc, machine, backward
-        self.real = desc.epilogue.sums
-        self.lanes = machine.lanes(self.real)
-        self.x = desc.layout.served(desc.x, readable(desc.x.dtype, self.real))
-        self.dy = desc.dy.stored_as(readable(desc.dy.dtype, self.real), self.x.order)
-        self.dst = desc.epilogue.dst.stored_as(order=self.x.order)
-        self.moved = self.x.nbytes + self.dy.nbytes * backward + self.dst.nbytes
-        self.image = desc.layout.image(self.x)
-        self.block = 0 if desc.within_channel else desc.layout.block
-        self.scratch_bytes, self.stack, self.keeps = 0, 0, False
-        axes, size = self.window_axes(), max(self.x.size, 1)
-        self.across_blocks: Axis | None = None
-        if self.block and axes and axes[0].reach < min(self.lanes, self.block):
-            if self.block < self.lanes:  # the generator then takes narrower vectors
-                self.machine, self.lanes = machine._replace(isa="avx2"), self.block
-            self.across_blocks = window = axes.pop()._replace(length=self.block)
-            blocks, self.block = self.image.channels // self.block, 0
-            self.rows = Axis(blocks, size // self.image.n // blocks, min(window.before, 1), min(window.after, 1))
-        elif self.block:
-            self.rows = Axis(max(math.prod(self.image.size), 1), max(self.image.channels, 1))
-        elif axes and axes[0].period > LONGEST_MASKED:
-            self.rows = axes.pop(0)
-        else:
-            period = axes[0].period if axes else 1
-            self.rows = Axis(size // period, period)
-        self.others, self.outer = axes[::-1], size // self.rows.period
-
-    def window_axes(self) -> list[Axis]:
-        """Outermost first, without those along which a window holds one cell."""
-        image, size = self.image, self.desc.size
-        found = zip(image.size, image.strides, strict=True) if self.desc.within_channel else None
-        axes = (
-            Axis(length, inner, min((size - 1) // 2, length - 1), min(size // 2, length - 1))
-            for length, inner in found or [(image.channels, image.c_stride)]
-        )
-        return [axis for axis in axes if axis.halo and self.x.size]
-
-    def taps_for(self, axis: Axis) -> Taps:
-        if axis.period > LONGEST_MASKED:
-            return Taps.GIVEN
-        return Taps.SHIFTED if axis.reach < self.lanes else Taps.MASKED
-
-    def vector_counts(self, axis: Axis, taps: Taps) -> list[int]:
-        """For a block, best first. Shifted taps need no masks if blocks keep step with the period."""
-        period, ragged = divmod(axis.period, self.lanes)
-        in_step = [n for n in (4, 3, 5, 6, 7, 2) if not ragged and (period % n == 0 or n % period == 0)]
-        return [*(in_step if taps == Taps.SHIFTED else []), 4, 2, 1]
-
-    def fits(self, program: Program, result: DType, held: int = 0) -> bool:
-        temporaries = max(4 * programs.uses_tables(program), 2 if result == self.real else 4)
-        return program.slots + temporaries + held <= self.machine.registers
-
-    def one_pass(
-        self, axis: Axis, taps: Taps, source: DType, squares: bool, formula: Formula, arrays: tuple[DType, ...]
-    ) -> Pass:
-        for vectors in self.vector_counts(axis, taps):
-            summing = {Taps.MASKED: 2 * vectors + 2, Taps.SHIFTED: 3 * vectors + 5}.get(taps, vectors + 3)
-            with suppress(ValueError):  # more slots than any back end has
-                program = programs.along_row(formula, vectors)
-                if summing <= self.machine.registers and self.fits(program, arrays[-1], 2 * (taps == Taps.SHIFTED)):
-                    break
-        cycle, positions = 0, None
-        if taps in (Taps.MASKED, Taps.SHIFTED):
-            cycle = round_up(vectors * self.lanes, axis.period)
-            positions = TensorDesc((cycle + vectors * self.lanes,), self.real).empty()
-            positions[:] = np.arange(positions.size) // axis.inner % axis.length
-        window = (axis.length, axis.inner, axis.before, axis.after, cycle)
-        ending = (len(arrays) - len(formula), programs.along_row(formula, 1), vectors, program, self.desc.beta)
-        return Pass(axis, LrnSpec(self.real, source, squares, taps, *window, arrays, *ending), positions)
-
-    def stacked_pass(self, axis: Axis, program: Program, inputs: list[DType], outputs: list[DType]) -> Pass:
-        if not self.fits(program, outputs[-1]):
-            raise ValueError("too few registers")
-        ending = ((*inputs, *outputs), len(inputs), program, self.stack, lower([]), self.desc.beta)
-        return Pass(axis, LrnSpec(self.real, self.real, False, Taps.STACKED, 0, 0, 0, 0, 0, *ending), None)
-
-    def stage(self, source: DType, formula: Formula, arrays: tuple[DType, ...], mirrored: bool = False) -> list[Pass]:
-        """The first pass reads the rows. Only shifted taps stay within them, so others need a pass before."""
-        axes = [(axis, self.taps_for(axis)) for axis in self.others]
-        if self.across_blocks:
-            axes = [(self.across_blocks, Taps.BLOCKED)]
-        elif self.rows.halo or not axes or axes[0][1] != Taps.SHIFTED:
-            axes.insert(0, (self.rows, Taps.STACKED if self.stack else Taps.GIVEN))
-        passes = []
-        for number, (axis, taps) in enumerate(axes):
-            reading = (self.real, False) if number else (source, not mirrored)
-            ending, types = (formula, arrays) if number == len(axes) - 1 else ([read(0)], (self.real,))
-            axis = axis.mirrored() if mirrored else axis
-            if taps != Taps.STACKED:
-                passes.append(self.one_pass(axis, taps, *reading, ending, types))
-                continue
-            rows = [source] * (self.stack + axis.halo) + [dtype for dtype in types for _ in range(self.stack)]
-            program, outputs = (
-                programs.stacked(ending, not mirrored, self.stack, axis.before, axis.after, self.keeps),
-                len(ending) * self.stack,
-            )
-            passes.append(self.stacked_pass(axis, program, rows[:-outputs], rows[-outputs:]))
-        if self.across_blocks:  # the driver's taps are whole blocks
-            passes[0] = passes[0]._replace(axis=self.rows.mirrored() if mirrored else self.rows)
-        return passes
-
-    def stages(self) -> list[list[Pass]]:
-        desc, real = self.desc, self.real
-        x, dy, dst = (real if self.block else tensor.dtype for tensor in (self.x, self.dy, self.dst))
-        if not self.backward:
-            return [self.stage(x, formulas.normalized(desc, self.machine), (x, dst))]
-        first, second = formulas.gradient_terms(desc, self.machine), formulas.gradient()
-        if not self.stack or self.others or not formulas.vanishes_on_zeros(desc):
-            return [self.stage(x, first, (x, dy, real, real)), self.stage(real, second, (x, real, dst), mirrored=True)]
-        # One pass does it all, where zeros in the rows beyond the tensor give a t of zero.
-        rows, n = self.rows, self.stack
-        inputs = [x] * (2 * n + rows.halo) + [dy] * n + [real] * (rows.halo + rows.before)
-        outputs = [real] * (min(rows.halo, n) + min(rows.before, n)) + [dst] * n
-        return [
-            [
-                self.stacked_pass(
-                    rows, programs.both_stages(first, second, n, rows.before, rows.after, self.keeps), inputs, outputs
-                )
-            ]
-        ]
-
-    def stacked_stages(self) -> list[list[Pass]]:
-        """With as many rows in a stack as the registers allow."""
-        stacks = 0 < self.rows.halo < WIDEST_STACKED and self.rows.inner >= NARROWEST_ROW and not self.across_blocks
-        for self.stack, self.keeps in STACKS * stacks:
-            with suppress(ValueError):
-                return self.stages()
-        self.stack = 0
-        return self.stages()
+        super().__init__(desc, machine, backward)
+        self.moved, self.scratch_bytes = self.x.nbytes + self.dy.nbytes * backward + self.dst.nbytes, 0
 
     def cut(self, passes: list[Pass]) -> tuple[int, int, int, int]:
         """The band, step, width and ring of a task."""
@@ -276,7 +72,7 @@ class Planner:
         if not rows.halo:
             block = math.lcm(*(each.spec.vectors for each in passes)) * self.lanes
             whole_blocks = block // math.gcd(rows.inner, block)
-            step = max(elements // 8 // rows.inner, 1)
+            step = max(elements // (8 if len(passes) > 1 or self.block else 1) // rows.inner, 1)  # buffers stay in L1
             step = min(step // whole_blocks * whole_blocks or step, rows.length)
             steps = 1 if self.block else min(rows.length // step // TASKS, MOST_STEPS)
             return step * max(steps, 1), step, rows.inner, step
@@ -311,12 +107,7 @@ class Planner:
         """Whether the result, stored in runs of so many elements, should bypass the cache."""
         splits = elements * self.real.itemsize >= RAGGED_STREAM_BYTES and (self.others or not self.stack)
         aligned = self.rows.inner * self.real.itemsize % 64 == 0 or bool(splits)
-        return (
-            self.moved > STREAMED_CACHES * self.machine.l3_bytes
-            and aligned
-            and not self.block
-            and self.dst.dtype == self.real
-        )
+        return self.machine.streams(self.moved) and aligned and not self.block and self.dst.dtype == self.real
 
     def nanoseconds(self, passes: list[Pass]) -> float:
         """Where rows are narrow, those whose windows are clipped fill only part of a vector."""
@@ -334,9 +125,10 @@ class Planner:
     def plan(self) -> Plan:
         real, tensors = self.real, (self.x, self.dy, self.dst)
         stages = self.stacked_stages()
-        band, step, width, ring = self.cut([each for passes in stages for each in passes])
+        passes = [each for stage in stages for each in stage]
+        band, step, width, ring = self.cut(passes)
         streaming = None
-        if self.moved > self.machine.l3_bytes // 2 and not self.block:
+        if self.machine.prefetches(self.moved) and not self.block:
             stages = self.fetching_ahead(stages, False)
         if self.streams(step * width):  # the plain kernel serves where the result is not aligned
             plain, stages = stages[-1][-1], self.fetching_ahead(stages, True)
@@ -352,12 +144,14 @@ class Planner:
             copies = [ReorderSpec(given.dtype, self.block, 1, plain_store(real, real, width)) for given in tensors[:2]]
             copies.append(ReorderSpec(real, width, 1, plain_store(real, self.dst.dtype, self.block)))
         sizes = [tensor.dtype.itemsize for tensor in tensors]
-        lead = LEAD_BYTES // (width * real.itemsize) if step == 1 else 0
+        lead = LEAD_BYTES // (width * real.itemsize)
+        if step > 1:  # a step ahead is far enough, and for the long steps of a lone pass it is too far
+            lead = 2 * lead + 1 - step if len(passes) == 1 and not self.rows.halo else 0
         rows, places = self.rows._asdict(), (partial, g, t, gathered, zeros, discarded)
         geometry = Geometry(
             self.outer, rows, band, step, width, ring, pitch, lead, self.block, real.itemsize, sizes, *places
         )
-        nanoseconds = self.nanoseconds([each for passes in stages for each in passes])
+        nanoseconds = self.nanoseconds(passes)
         slides = nanoseconds > sliding.nanoseconds(self.desc, self.backward)
         return Plan(
             "sliding" if slides else "+".join(p.spec.taps.name.lower() for p in stages[0]),

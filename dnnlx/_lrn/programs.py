@@ -6,7 +6,7 @@ from functools import cache
 from .._core.program import OPS, Program, Value, lower, read, schedule
 from .formulas import TABLE_POWER
 
-SKEW = 2  # steps of a program by which each vector follows the last
+SKEW = 1  # steps of a program by which each vector follows the last
 
 Reader = Callable[[int], Value]  # of a row
 Formula = list[Value]  # its outputs; input 0 is the sum
@@ -24,7 +24,7 @@ def _staggered(formula: Formula, vectors: int, given: Callable[[int, int], Value
     ]
     for _, v, number in sorted((number + SKEW * v, v, number) for v in range(vectors) for number in range(len(steps))):
         step = steps[number]
-        copies[v][step] = Value(step.op, tuple(copies[v][arg] for arg in step.args), step.value)
+        copies[v][step] = Value(step.op, tuple(copies[v][arg] for arg in step.args), step.value, step.integer)
     return [copy[output] for output in formula for copy in copies]
 
 

@@ -1,5 +1,6 @@
 #include "dnnlx/lrn.hpp"
 
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -27,9 +28,10 @@ class LrnGenerator : public Generator {
         }
         if (s.taps == BLOCKED_TAPS) find_rows();
         const int64_t period = s.length * s.inner / vec.lanes;  // in vectors
-        if ((s.taps == SHIFTED_TAPS || s.taps == BLOCKED_TAPS) && period * vec.lanes == s.length * s.inner &&
+        if ((s.taps == SHIFTED_TAPS || s.taps == BLOCKED_TAPS) && period && period * vec.lanes == s.length * s.inner &&
             (period % s.vectors == 0 || s.vectors % period == 0))
             whole_period = period;
+        if (several_pixels) whole_period = 1;
         const int64_t blocks = std::max<int64_t>(whole_period / s.vectors, 1);
         const int64_t width = (stacked ? 1 : blocks * s.vectors) * vec.lanes;
         const Gpr enough = gpr();
@@ -39,15 +41,18 @@ class LrnGenerator : public Generator {
             cmp(arg(offsetof(LrnArgs, slack)), vec.lanes);
             cmovl(enough, spare);
         }
+        waiting = vec.take(s.vectors * !stacked);
         while_left(enough, [&] {
             whole_block(0);
             repeat(blocks - 2, [&] { whole_block(s.vectors); });
             if (blocks > 1) whole_block((blocks - 1) * s.vectors);
         });
+        if (!stacked) finish_waiting();
+        for (const Reg& r : waiting) release(r);
         mov(enough, 1);
         while_left(enough, [&] {
-            if (s.taps != BLOCKED_TAPS) return block(s.program, 1, true, ANYWHERE);
-            for (int64_t place = 0; place < whole_period; ++place) block(s.program, 1, false, place);
+            if (s.taps != BLOCKED_TAPS) return single_vector(true, ANYWHERE);
+            for (int64_t place = 0; place < whole_period; ++place) single_vector(several_pixels, place);
         });
         jmp(done);
         L(empty);
@@ -77,9 +82,33 @@ class LrnGenerator : public Generator {
         if (s.squares) vec.mul(to, to, to);
     }
 
+    // Its program runs after the next block's sums, so that fewer instructions wait for their operands at once.
     void whole_block(int64_t place) {
-        stacked ? block(s.program, 1, false, ANYWHERE)
-                : block(s.interleaved, s.vectors, false, whole_period ? place : ANYWHERE);
+        if (stacked) return single_vector(false, ANYWHERE);
+        const Scope scope(*this);
+        const auto sums = sum_windows(s.vectors, false, whole_period ? place : ANYWHERE);
+        finish_waiting();
+        for (int v = 0; v < s.vectors; ++v) vec.move(waiting[v], sums[v]);
+        move_on(s.vectors);
+    }
+
+    void finish_waiting() {
+        Label none;
+        test(column, column);
+        jz(none);
+        run_program(s.interleaved, waiting, false, -s.vectors);
+        L(none);
+    }
+
+    void single_vector(bool tail, int64_t place) {
+        const Scope scope(*this);
+        run_program(s.program, sum_windows(1, tail, place), tail, 0);
+        move_on(1);
+    }
+
+    void move_on(int vectors) {
+        add(column, vectors * vec.lanes);
+        sub(left, vectors * vec.lanes);
     }
 
     void fetch_ahead(int vectors) {
@@ -98,32 +127,32 @@ class LrnGenerator : public Generator {
         }
     }
 
-    void block(const Program& program, int vectors, bool tail, int64_t place) {
-        const Scope scope(*this);
+    std::vector<Reg> sum_windows(int vectors, bool tail, int64_t place) {
         fetch_ahead(vectors);
-        std::vector<Reg> slots = vec.take(vectors);
+        const auto sums = vec.take(vectors);
         if (tail && s.taps != SHIFTED_TAPS) vec.set_tail(left);
         switch (s.taps) {
-            case GIVEN_TAPS: sum_given(slots, tail); break;
+            case GIVEN_TAPS: sum_given(sums, tail); break;
             case STACKED_TAPS: break;
-            case MASKED_TAPS: sum_masked(slots); break;
-            case SHIFTED_TAPS: sum_shifted(slots, tail, place); break;
+            case MASKED_TAPS: sum_masked(sums); break;
+            case SHIFTED_TAPS: sum_shifted(sums, tail, place); break;
             case BLOCKED_TAPS:
-                for (int v = 0; v < vectors; ++v) sum_blocked(slots[v], v, place + v);
+                for (int v = 0; v < vectors; ++v) sum_blocked(sums[v], v, tail, place + v);
                 break;
         }
         if (tail && s.taps == SHIFTED_TAPS) vec.set_tail(left);
-        for (const Reg& r : vec.take(program.slots - vectors)) slots.push_back(r);
-        run_program(program, slots, vectors, tail);
-        add(column, vectors * vec.lanes);
-        sub(left, vectors * vec.lanes);
+        return sums;
     }
 
-    void run_program(const Program& program, const std::vector<Reg>& slots, int vectors, bool tail) {
+    // `slots` holds the sums of the vectors from `first` on.
+    void run_program(const Program& program, std::vector<Reg> slots, bool tail, int first) {
+        const Scope scope(*this);
+        const int vectors = static_cast<int>(slots.size());
+        for (const Reg& r : vec.take(program.slots - vectors)) slots.push_back(r);
         const auto type = [&](int number) { return s.arrays[number / vectors - 1]; };
         const auto at = [&](int number) {
             if (stacked) mov(row, ptr[src + 8 * (number - 1)]);
-            return element(stacked ? row : arrays[number / vectors - 1], type(number), number % vectors);
+            return element(stacked ? row : arrays[number / vectors - 1], type(number), first + number % vectors);
         };
         Reg base;
         const auto input = [&](int number, const Reg& to, bool) {
@@ -256,19 +285,37 @@ class LrnGenerator : public Generator {
             terms.push_back(reg());
             load_term(terms.back(), element(src, s.src_type, v), tail);
         }
-        for (int v = 0; v < vectors; ++v) vec.move(sums[v], terms[v + 1]);
         place == ANYWHERE ? add_masked_shifts(sums, terms) : add_shifts(sums, terms, place);
         for (const int i : {0, 1}) vec.move(carried[i], terms[vectors + i]);
     }
 
-    void shift_to_tap(const Reg& to, const Reg& own, const Reg& neighbour, int64_t tap) {
+    Reg shift_to_tap(const Reg& to, const Reg& own, const Reg& neighbour, int64_t tap) {
         const int distance = static_cast<int>(tap * s.inner);
+        if (several_pixels) {
+            std::vector<uint32_t> order;
+            for (int i = 0; i < 16; ++i)
+                order.push_back((i & 8) + ((i + distance) & 7) + 16 * bool((i % 8 + distance) & 8));
+            vec.move(to, constant(order));
+            vpermi2ps(to, own, neighbour);
+            return to;
+        }
         tap > 0 ? vec.shift(to, own, neighbour, distance) : vec.shift(to, neighbour, own, vec.lanes + distance);
+        return to;
+    }
+
+    // sum = start + the taps low, low + step, ... up to high but for 0, of the middle one of three adjacent vectors.
+    Reg add_taps(const Reg& sum, Reg start, const std::array<Reg, 3>& row, int64_t low, int64_t high, int step = 1) {
+        const Scope scope(*this);
+        const Reg term = reg();
+        for (int64_t tap = low; tap <= high; tap += step)
+            if (tap) vec.add(sum, std::exchange(start, sum), shift_to_tap(term, row[1], row[tap > 0 ? 2 : 0], tap));
+        return start;
     }
 
     void add_masked_shifts(const std::vector<Reg>& sums, const std::vector<Reg>& terms) {
         const auto positions = load_positions(static_cast<int>(sums.size()));
         const Reg limit = reg(), term = reg();
+        for (size_t v = 0; v < sums.size(); ++v) vec.move(sums[v], terms[v + 1]);
         for (int64_t tap = -s.before; tap <= s.after; ++tap) {
             if (!tap) continue;
             vec.set(limit, static_cast<double>(limit_of(tap)));
@@ -279,16 +326,36 @@ class LrnGenerator : public Generator {
         }
     }
 
-    // Periods of whole vectors need no masks: zeros stand in for the neighbours beyond their ends.
+    // Periods of whole vectors need no masks: zeros stand in for the neighbours beyond their ends. Windows share the
+    // sums of short runs of taps.
     void add_shifts(const std::vector<Reg>& sums, const std::vector<Reg>& terms, int64_t place) {
-        const Reg zeros = reg(), term = reg();
+        const int vectors = static_cast<int>(sums.size()), size = static_cast<int>(s.before + 1 + s.after);
+        const int run = static_cast<int>(std::sqrt(size));
+        const int64_t low = -(s.before % run), first = -s.before - low, last = first + (size / run - 1) * run;
+        const Reg zeros = reg();
+        const auto room = vec.take(3);
+        std::array<Reg, 3> runs;
         vec.zero(zeros);
-        for (int64_t tap = -s.before; tap <= s.after; ++tap) {
-            for (size_t v = 0; tap && v < sums.size(); ++v) {
-                const bool at_end = (place + v + (tap > 0)) % whole_period == 0;
-                shift_to_tap(term, terms[v + 1], at_end ? zeros : terms[tap > 0 ? v + 2 : v], tap);
-                vec.add(sums[v], sums[v], term);
+        for (int v = 0; v < vectors; ++v) {
+            const auto around = [&](int middle) {
+                std::array<Reg, 3> row;
+                for (int i = middle - 1; i <= middle + 1; ++i) {
+                    const int64_t within = (place + v) % whole_period + i - v;
+                    const bool present =
+                        within >= 0 && within < whole_period && std::abs(i - v) <= 1 + (i >= -1 && i <= vectors);
+                    row[i - middle + 1] = present ? terms[i + 1] : zeros;
+                }
+                return row;
+            };
+            const bool fresh = v == 0 || (place + v) % whole_period == 0;
+            for (int i = 0; i < 3; ++i) {
+                const auto row = around(v + i - 1);
+                if (i == 2 && !last) continue;  // then no window reads ahead
+                const bool known = !fresh && (i == 0 || (i == 1 && last));
+                runs[i] = known ? runs[i + 1] : add_taps(room[(v + i) % 3], row[1], row, low, low + run - 1);
             }
+            vec.move(sums[v], add_taps(sums[v], add_taps(sums[v], runs[1], around(v), last + low + run, s.after), runs,
+                                       first, last, run));
         }
     }
 
@@ -315,39 +382,37 @@ class LrnGenerator : public Generator {
         mov(src, phase);
     }
 
-    void sum_blocked(const Reg& sum, int v, int64_t place) {
+    void sum_blocked(const Reg& sum, int v, bool tail, int64_t place) {
         const Scope scope(*this);
-        const Reg own = reg(), other = reg(), term = reg();
-        load_term(own, element(src, s.src_type, v), false);
+        const Reg own = reg(), other = reg();
+        load_term(own, element(src, s.src_type, v), tail);
         vec.move(sum, own);
         for (const int side : {-1, 1}) {
-            const int64_t reach = side < 0 ? s.before : s.after;
-            if (!reach) continue;
+            if (!(side < 0 ? s.before : s.after)) continue;
             Label absent;
             if ((place + (side > 0)) % whole_period) {
-                load_term(other, element(src, s.src_type, v + side), false);
+                load_term(other, element(src, s.src_type, v + side), tail);
             } else {
                 const Gpr& row = neighbours[side > 0];
                 vec.zero(other);
                 test(row, row);
                 jz(absent);
-                load_term(other, element(row, s.src_type, v - side * static_cast<int>(whole_period - 1)), false);
+                load_term(other, element(row, s.src_type, v - side * static_cast<int>(whole_period - 1)), tail);
             }
             L(absent);
-            for (int64_t tap = 1; tap <= reach; ++tap) {
-                shift_to_tap(term, own, other, side * tap);
-                vec.add(sum, sum, term);
-            }
+            add_taps(sum, sum, {other, own, other}, side < 0 ? -s.before : 1, side < 0 ? -1 : s.after);
         }
     }
 
     const LrnSpec& s;
     const bool stacked = s.taps == STACKED_TAPS;
     Vec vec;
+    const bool several_pixels = s.taps == BLOCKED_TAPS && s.length < vec.lanes;  // two blocks of 8 in a vector
     const Gpr src = fetch(arg(offsetof(LrnArgs, src))), left = fetch(arg(offsetof(LrnArgs, n)));
     const Gpr column = gpr(), phase = gpr(), row = stacked ? gpr() : Gpr();
     int64_t whole_period = 0;  // its vectors, if blocks keep step with it
     std::vector<Gpr> arrays, neighbours;
+    std::vector<Reg> waiting;  // the sums of the block before `column`
     std::vector<Reg> carried;  // the terms of the vector before `column`, and of the one at it
 };
 
@@ -355,7 +420,6 @@ class LrnGenerator : public Generator {
 
 template <>
 Kernel generate(Isa isa, const LrnSpec& spec) {
-    if (spec.taps == BLOCKED_TAPS && spec.length * size_of(spec.real) < 64) isa = AVX2;  // a vector is within a block
     return run_generator<LrnGenerator>(isa, spec);
 }
 
