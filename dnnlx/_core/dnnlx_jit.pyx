@@ -58,7 +58,7 @@ ctypedef void (*Function)(const void*, const void*) noexcept nogil
 
 cdef size_t LARGEST_SPARE = 64 << 20
 cdef double LONG_JOB = 5e6  # nanoseconds
-cdef double BRIEF = 2000  # nanoseconds: less than handing the GIL to another thread takes
+cdef double BRIEF = 8000  # nanoseconds: less than handing the GIL to another thread takes
 cdef uintptr_t runner = 0
 
 

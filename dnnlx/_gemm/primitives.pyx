@@ -110,9 +110,9 @@ cdef object keyed(string& key, value, str name):
     return value
 
 
-cdef object keyed_batch(string& key, value, str name):
-    """An array or `Weights`, or a sequence, which is known by its length and its first term."""
-    if not isinstance(value, (list, tuple)):
+cdef object keyed_operand(string& key, value, str name, bint batched):
+    """An array or `Weights`, or a sequence of terms, which is known by its length and its first."""
+    if not (batched and isinstance(value, (list, tuple))):
         value = as_operand(value, name)
         key_array(key, value)
         return value
@@ -122,64 +122,39 @@ cdef object keyed_batch(string& key, value, str name):
     return value
 
 
-cdef int key_options(string& key, tuple post_ops, quant, dtype, fpmath) except -1:
-    key_option(key, dtype)
-    key_option(key, fpmath)
-    return key_values(key, post_ops, quant)
+cdef object multiply(function, a, b, bias, c, alpha, beta, skip_rows, row_mask, fpmath, post_ops, quant, dtype, out):
+    """The first five options enter the key as they are."""
+    cdef Ref[9] options = [
+        <Ref>function, <Ref>alpha, <Ref>beta, <Ref>fpmath, <Ref>dtype, <Ref>c, <Ref>skip_rows, <Ref>row_mask, <Ref>quant
+    ]
+    if (result := repeat_recent(options, 9, a, b, bias, post_ops, out)) is not None:
+        return result
+    cdef string key
+    cdef tuple ops = as_post_ops(post_ops)
+    cdef bint batched = <str>function != "matmul"
+    cdef int i
+    for i in range(5):
+        key_option(key, <object>options[i])
+    key.push_back((skip_rows is None) + 2 * (row_mask is None))
+    a, b = keyed_operand(key, a, "a", batched), keyed_operand(key, b, "b", batched)
+    bias, c, target = keyed(key, bias, "bias"), keyed(key, c, "c"), keyed(key, out, "out")
+    key_values(key, ops, quant)
+    cdef Primitive primitive = cached(key)
+    if primitive is None:
+        cls, more = (Brdgmm, {"c": c, "skip_rows": skip_rows}) if batched else (Matmul, {})
+        if function == "brgemm":
+            cls, more = Brgemm, more | {"alpha": alpha, "beta": beta, "row_mask": row_mask}
+        desc = cls.descriptor(a, b, bias, fpmath=fpmath, post_ops=ops, quant=quant, dtype=dtype, out=target, **more)
+        primitive = remember(key, built(cls, desc, type(b) is Weights))
+    result = primitive.run((a, b, c, skip_rows, row_mask, None) if batched else (a, b), bias, ops, quant, out)
+    note_recent(options, 9, a, b, primitive)
+    return result
 
 
 def matmul(a, b, bias=None, *, fpmath="strict", post_ops=(), quant=None, dtype=None, out=None):
     """`epilogue(a @ b)`, with the shapes and broadcasting of `np.matmul`. `bias` has one value for each column."""
-    cdef str function = "matmul"
-    cdef Ref[4] options = [<Ref>function, <Ref>fpmath, <Ref>quant, <Ref>dtype]
-    if (result := repeat_recent(options, 4, a, b, bias, post_ops, out)) is not None:
-        return unwrapped(result, out)
-    cdef string key = string(<char*>"matmul")
-    cdef tuple ops = as_post_ops(post_ops)
-    a, b = as_array(a, "a"), as_operand(b, "b")
-    key_array(key, a)
-    key_array(key, b)
-    bias, target = keyed(key, bias, "bias"), keyed(key, out, "out")
-    key_options(key, ops, quant, dtype, fpmath)
-    cdef Primitive primitive = cached(key)
-    if primitive is None:
-        desc = MatmulDesc(a, b, bias, fpmath=fpmath, post_ops=ops, quant=quant, dtype=dtype, out=target)
-        primitive = remember(key, built(Matmul, desc, type(b) is Weights))
-    result = primitive.run((a, b), bias, ops, quant, out)
-    note_recent(options, 4, a, b, primitive)
+    result = multiply("matmul", a, b, bias, None, None, None, None, None, fpmath, post_ops, quant, dtype, out)
     return unwrapped(result, out)
-
-
-cdef object sum_batch(
-    str function, a, b, bias, c, alpha, beta, skip_rows, row_mask, fpmath, post_ops, quant, dtype, out
-):
-    cdef Ref[9] options = [
-        <Ref>function, <Ref>c, <Ref>alpha, <Ref>beta, <Ref>skip_rows, <Ref>row_mask, <Ref>fpmath, <Ref>quant, <Ref>dtype
-    ]
-    if (result := repeat_recent(options, 9, a, b, bias, post_ops, out)) is not None:
-        return result
-    cdef bint diagonal = function == "brdgmm"
-    cdef string key = string(<char*>"brgemm")
-    cdef tuple ops = as_post_ops(post_ops)
-    cdef bint scales = not (type(alpha) is type(beta) is float and <double>alpha == <double>beta == 1)
-    key.push_back(diagonal + 2 * scales + 4 * (skip_rows is None) + 8 * (row_mask is None))
-    a, b = keyed_batch(key, a, "a"), keyed_batch(key, b, "b")
-    bias, c, target = keyed(key, bias, "bias"), keyed(key, c, "c"), keyed(key, out, "out")
-    if scales:
-        key_option(key, alpha)
-        key_option(key, beta)
-    key_options(key, ops, quant, dtype, fpmath)
-    cdef Primitive primitive = cached(key)
-    if primitive is None:
-        cls, more = (Brdgmm, {}) if diagonal else (Brgemm, {"alpha": alpha, "beta": beta, "row_mask": row_mask})
-        desc = cls.descriptor(
-            a, b, bias, c=c, skip_rows=skip_rows, fpmath=fpmath, post_ops=ops, quant=quant, dtype=dtype, out=target,
-            **more,
-        )
-        primitive = remember(key, built(cls, desc, type(b) is Weights))
-    result = primitive.run((a, b, c, skip_rows, row_mask, None), bias, ops, quant, out)
-    note_recent(options, 9, a, b, primitive)
-    return result
 
 
 def brgemm(
@@ -191,7 +166,7 @@ def brgemm(
     `a` and `b` are 3-D arrays or sequences of 2-D arrays. `skip_rows[i] = (top, bottom)` treats that many rows of
     `a[i]` as absent. Where `row_mask` is false, `out` keeps its rows.
     """
-    return sum_batch("brgemm", a, b, bias, c, alpha, beta, skip_rows, row_mask, fpmath, post_ops, quant, dtype, out)
+    return multiply("brgemm", a, b, bias, c, alpha, beta, skip_rows, row_mask, fpmath, post_ops, quant, dtype, out)
 
 
 def brdgmm(a, b, bias=None, *, c=None, skip_rows=None, fpmath="strict", post_ops=(), quant=None, dtype=None, out=None):
@@ -199,4 +174,4 @@ def brdgmm(a, b, bias=None, *, c=None, skip_rows=None, fpmath="strict", post_ops
 
     `a` is (batch, M, N) and `b` is (batch, N); either may be a sequence of its terms.
     """
-    return sum_batch("brdgmm", a, b, bias, c, 1.0, 1.0, skip_rows, None, fpmath, post_ops, quant, dtype, out)
+    return multiply("brdgmm", a, b, bias, c, 1.0, 1.0, skip_rows, None, fpmath, post_ops, quant, dtype, out)

@@ -73,6 +73,12 @@ void forget(const Buffer& scratch) {
     if (scratch.size()) std::fill_n(scratch.data(), 8, 0);
 }
 
+// One thread's time in a job.
+struct Shift : FloatMode {
+    Shift(const Buffer& scratch, bool flush) : FloatMode(flush) { forget(scratch); }
+    ~Shift() { release_tiles(); }
+};
+
 // What a thread changes during a job. Nothing here is reset between jobs, so that starting one takes no cache line
 // from a worker: tasks are numbered on from job to job, and what an earlier job left lies below the present one's.
 struct alignas(128) Progress {
@@ -90,14 +96,7 @@ struct Work {
 
     // Thread 0 is the caller.
     Outcome take_part(int thread, Progress* const* shares, const Buffer& scratch, int (*interrupted)()) const {
-        const FloatMode mode(flush);
-        const Outcome outcome = run_tasks(thread, shares, scratch, interrupted);
-        release_tiles();
-        return outcome;
-    }
-
-    Outcome run_tasks(int thread, Progress* const* shares, const Buffer& scratch, int (*interrupted)()) const {
-        forget(scratch);
+        const Shift shift(scratch, flush);
         auto next_poll = interrupted ? Clock::now() + POLL_PERIOD : Clock::time_point();
         for (int turn = 0, owner = thread; turn < threads; ++turn) {
             const int64_t begin = first_of(owner), end = first_of(owner + 1);
@@ -125,8 +124,7 @@ struct Work {
     int64_t claim(Progress& share, int64_t begin, int64_t end) const {
         for (int64_t seen = share.next.load(std::memory_order_relaxed);;) {
             const int64_t first = std::max(seen - origin, begin), next = origin + std::min(first + chunk, end);
-            if (threads == 1) share.next.store(next, std::memory_order_relaxed);
-            if (threads == 1 || first >= end || share.next.compare_exchange_weak(seen, next)) return first;
+            if (first >= end || share.next.compare_exchange_weak(seen, next)) return first;
         }
     }
 
@@ -337,10 +335,8 @@ Outcome run_job(const Job& job) {
     auto& [scratch, spare, flush] = own;
     if (!scratch.reserve(job.scratch_bytes)) return OUT_OF_MEMORY;
     if (!job.interrupted && (job.nanoseconds < 2 * THREAD_SHARE || job.count == 1 || wanted_threads == 1)) {
-        const FloatMode mode(flush);
-        forget(scratch);
+        const Shift shift(scratch, flush);
         for (int64_t i = 0; i < job.count; ++i) job.task(job.context, i, scratch.data());
-        release_tiles();
         return FINISHED;
     }
     const double count = static_cast<double>(job.count);
