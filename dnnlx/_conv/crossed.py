@@ -39,7 +39,7 @@ def _row_bytes(steps: int) -> int:
     return 64 * (ceil_div(steps, CROSS_SPAN) + 1 | 1)
 
 
-def _product_cycles(r: Request, rows: int, vectors: int, k: float) -> float:
+def product_cycles(r: Request, rows: int, vectors: int, k: float) -> float:
     """For one slice of one panel."""
     tiles = ceil_div(rows, tile_rows(r.machine, Dot.F32, vectors, True))
     sums, loads, plain = rows / tiles * vectors, rows / tiles + vectors, k % CROSS_SPAN
@@ -59,7 +59,7 @@ def _phase_cycles(r: Request, window: Window, phase: Phase, box: Box, rows: int,
     whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
     slices = ((depth // steps, steps), (depth % steps > 0, depth % steps))
     products = sum(
-        n * m * _product_cycles(r, rows, v, k) for n, v in ((whole, vectors), (1, rest)) if v for m, k in slices
+        n * m * product_cycles(r, rows, v, k) for n, v in ((whole, vectors), (1, rest)) if v for m, k in slices
     )
     balancing = 3 * depth / r.lanes + 3 * depth / run * bool(run % r.lanes) + 12 * ceil_div(depth, steps)
     return pixels * (products / rows + readers * (balancing + CALL / box[3]) + ceil_div(p.oc, r.lanes))

@@ -109,7 +109,7 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
 
 
 def _reads_rows(r: Request, flat: bool) -> bool:
-    """Whether the kernel gains from reading the source's rows as they lie; most narrow types are better widened once."""
+    """Whether the kernel gains from reading the source's rows as they lie; most narrow types are best widened once."""
     src = r.problem.src
     widens = src.dtype == BF16 and r.sums == F32 and r.machine.has("avx512") and not flat
     dense = src.channels_last and src.strides[2] == src.channels if flat else src.planar and not src.blocked

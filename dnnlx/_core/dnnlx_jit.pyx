@@ -40,6 +40,7 @@ cdef extern from * namespace "dnnlx":
     int64_t cache_bytes(int level)
     NativeKernel make_kernel(Isa, native.BrgemmSpec) except +
     NativeKernel make_kernel(Isa, native.BalanceSpec) except +
+    NativeKernel make_kernel(Isa, native.BalanceColumnsSpec) except +
     NativeKernel make_kernel(Isa, native.BrdgmmSpec) except +
     NativeKernel make_kernel(Isa, native.CorrelateSpec) except +
     NativeKernel make_kernel(Isa, native.PairSpec) except +
@@ -71,6 +72,8 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.BrgemmSpec>fields)
         elif family == "BalanceSpec":
             self.native = make_kernel(<Isa>isa, <native.BalanceSpec>fields)
+        elif family == "BalanceColumnsSpec":
+            self.native = make_kernel(<Isa>isa, <native.BalanceColumnsSpec>fields)
         elif family == "BrdgmmSpec":
             self.native = make_kernel(<Isa>isa, <native.BrdgmmSpec>fields)
         elif family == "CorrelateSpec":

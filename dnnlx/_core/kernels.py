@@ -89,6 +89,8 @@ class BrgemmSpec(NamedTuple):
     partial_stride: int = 0
     prefetch_lines: int = 0
     run_lines: int = 0
+    a_band: int = 0
+    a_band_stride: int = 0
     prefetch_dst: bool = False
     batch_unroll: int = 1
     fold: int = 1
@@ -112,6 +114,13 @@ class BalanceSpec(NamedTuple):
     src_stride: int
     dst_stride: int
     dst_slice_stride: int
+
+
+class BalanceColumnsSpec(NamedTuple):
+    src_type: DType
+    n: int
+    width: int
+    block_stride: int
 
 
 class BrdgmmSpec(NamedTuple):

@@ -69,7 +69,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         Dot dot
         int64_t m, n, k
         int tile_rows, tile_columns
-        int64_t a_row_stride, a_k_stride, b_k_stride, b_tile_stride
+        int64_t a_row_stride, a_band, a_band_stride, a_k_stride, b_k_stride, b_tile_stride
         flag b_padded, offsets
         int64_t a_batch_stride, b_batch_stride, partial_stride
         int prefetch_lines, run_lines
@@ -109,6 +109,24 @@ cdef extern from "dnnlx/balance.hpp" namespace "dnnlx" nogil:
         int64_t m
         const float* gains
         int32_t* refused
+
+
+cdef extern from "dnnlx/balance_columns.hpp" namespace "dnnlx" nogil:
+    struct BalanceColumnsSpec:
+        Type src_type
+        int n, width
+        int64_t block_stride
+
+    struct Magnitudes:
+        uint32_t largest, least_row, least_column
+
+    struct BalanceColumnsArgs:
+        const char* src
+        const int64_t* offsets
+        int64_t k
+        char* dst
+        float* totals
+        Magnitudes* magnitudes
 
 
 cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:

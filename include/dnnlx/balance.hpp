@@ -10,7 +10,7 @@
 
 #include <vector>
 
-#include "kernel.hpp"
+#include "brgemm.hpp"
 
 namespace dnnlx {
 
@@ -23,6 +23,12 @@ struct alignas(64) RowTerms {
     float correction;  // -sum(a0 * a1)
     float scale;       // twice what the slice was divided by; 0 if it is all zeros
 };
+
+// Bytes from A to a row's correction or scale. If its rows are adjacent instead of its k, they are two steps before it.
+inline int64_t row_term(const BrgemmSpec& s, int64_t m, bool scale) {
+    if (s.a_k_stride > s.a_row_stride) return m * s.a_row_stride + (scale - 2) * s.a_k_stride;
+    return (m + 1) * s.a_row_stride - sizeof(RowTerms) + scale * offsetof(RowTerms, scale);
+}
 
 // The bits of the least and greatest float32 scale that keep every sum within range.
 constexpr uint32_t LEAST_SCALE = (127 - 100) << 23, GREATEST_SCALE = (127 + 100) << 23;

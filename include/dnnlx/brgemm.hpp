@@ -25,6 +25,7 @@ struct BrgemmSpec {
     int64_t m, n, k;  // m or k may be 0: each call then tells
     int tile_rows, tile_columns;
     int64_t a_row_stride, a_k_stride;
+    int64_t a_band, a_band_stride;      // if not 0, A's rows come in bands of so many; one plain tile must hold all m
     int64_t b_k_stride, b_tile_stride;  // within a tile, B's columns are adjacent
     bool b_padded;                      // whole vectors of B may be read beyond column n
     bool offsets;                       // the batch is a table, not strided
@@ -43,6 +44,10 @@ struct BrgemmSpec {
     int last_bytes;  // if not 0, A has only so many bytes in its last group of k, which must be fixed
     bool crossed;    // see balance.hpp; for one term of F32 and one padded tile of columns
     EpilogueDesc epilogue;
+
+    int64_t a_row(int64_t i) const {
+        return a_band ? i / a_band * a_band_stride + i % a_band * a_row_stride : i * a_row_stride;
+    }
 };
 
 struct BrgemmArgs {

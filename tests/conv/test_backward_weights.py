@@ -172,6 +172,18 @@ def test_x_and_dy_may_change_places(isa, rng, seed, monkeypatch):
     assert chosen
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_taps_in_bands_spread_no_infinity(isa, rng, seed, monkeypatch):
+    chosen = force(monkeypatch, lambda candidate: candidate.name == "direct" and candidate.core.__self__.bands > 1)
+    kernel = [2, pick(rng, [2, 3])][:: pick(rng, [1, -1])]
+    options = {"padding": random_padding(rng, kernel), "stride": pick(rng, [1, 2]), "dilation": pick(rng, [1, (5, 1)])}
+    x = small_integers(rng, (2, 1, 14, 19), pick(rng, ["f4", BF16]))
+    dy = gradient_for(rng, x, w_shape := (pick(rng, [3, 40]), 1, *kernel), small_integers, **options)
+    dy[1, 0, 0, 5] = pick(rng, [1, np.inf])
+    assert_as_reference(guarded(x), guarded(dy), w_shape, **options)
+    assert chosen
+
+
 @pytest.mark.parametrize("ic", [20, 37, 600])
 def test_parts_hold_whole_merged_groups(isa, rng, ic, monkeypatch):
     chosen = force(monkeypatch, lambda candidate: candidate.sums.merge > 1 and candidate.part.ic < candidate.sums.ic)
@@ -270,6 +282,7 @@ LAYERS = {
     "pointwise": ((3, 48, 7, 9), (32, 48, 1, 1), {}),
     "first layer": ((2, 3, 13, 12), (20, 3, 5, 5), {"padding": 2, "stride": 2}),
     "phases": ((2, 3, 21, 30), (20, 3, 7, 5), {"padding": 3, "stride": 2, "algorithm": "winograd"}),
+    "one channel": ((2, 1, 5, 9, 10), (20, 1, 2, 2, 3), {"padding": 1}),
     "few pixels": ((2, 170, 1, 2), (150, 170, 1, 1), {}),
     "patches": ((1, 3, 16, 32), (70, 3, 8, 8), {"stride": 8}),
     "swapped": ((2, 35, 9, 12), (3, 35, 2, 3), {"padding": ((1, 0), (0, 2))}),

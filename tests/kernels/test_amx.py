@@ -133,6 +133,9 @@ def test_the_generator_knows_every_field_of_the_spec():
         "fold",
         "present",
         "last_bytes",
+        "a_band",
+        "a_band_stride",
+        "crossed",
     }
 
 

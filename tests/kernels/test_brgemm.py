@@ -138,6 +138,15 @@ def test_an_unrolled_batch(batch):
     assert_same(product.run({"batch_unroll": 3}, batch=batch), product.terms[:batch].sum(0).astype(F32))
 
 
+@every_dot
+@pytest.mark.parametrize("n", [1, 20, 32])
+def test_rows_in_bands(dot, n):
+    product = Product(dot, 5, n, 6)
+    rows = min(product.spec.tile_rows, 4)
+    bands = {"m": rows, "a_band": 2, "a_band_stride": 3 * product.spec.a_row_stride}
+    assert_same(product.run(bands, poisoned((rows, n), dot.sum_dtype)), product.sums[[0, 1, 3, 4][:rows]])
+
+
 def test_prefetching_uses_up_its_runs_and_stops():
     product, runs = Product(Dot.F32, 9, 20, 64), prefetch_runs(np.zeros((3, 100), F32))
     assert_same(product.run({"run_lines": 3}, prefetch=runs), product.sums)

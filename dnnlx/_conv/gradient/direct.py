@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..._core.dtypes import BF16, F64, S32
-from ..._core.kernels import BrgemmSpec, Dot, choose_dot, plain_store, tile_rows, uses_amx
+from ..._core.kernels import BrgemmSpec, CorrelateTap, Dot, choose_dot, plain_store, tile_rows, uses_amx
 from ..._core.panels import ceil_div, round_up
 from .. import staging
 from ..problem import Box, Problem
@@ -36,18 +36,20 @@ class Calls(NamedTuple):
 class Method:
     """If it `folds`, the taps along x lie in one run with the channels, and so are more rows.
 
-    If it `pads`, x is staged with its padding even where it could be read in place.
+    If it also `pads`, x is staged with its padding, and a tile that has room takes the taps along y too, as bands.
     """
 
     def __init__(self, r: Request, dot: Dot, folds: bool, pads: bool = False) -> None:
         self.r, self.dot, self.folds, self.pads = r, dot, folds, pads
-        self.run_length = r.problem.phases[0].kernel[2] if folds else 1
-        self.readers = self._reader(r.problem, True), self._reader(dy_problem(r.problem), False)
+        p, (_, height, width) = r.problem, r.problem.phases[0].kernel
+        self.bands = height if pads and _has_room_for_bands(r, dot) else 1
+        self.run_length = self.bands * width if folds else 1
+        self.readers = self._reader(p, True), self._reader(dy_problem(p), False)
         self.windows = partial(reading.windows, self.readers)
         # What brgemm reads where it lies, and the pixels of padding that it must either skip or multiply.
         self.in_place = [side for side in self.readers if side.dtype is None and side.p.src.dtype == dot.sum_dtype]
-        self.edges = folds * sum(r.problem.overhang(r.problem.phases[0], 2))
-        self.multiplies_padding = self.edges > 0 and self.readers[0] not in self.in_place
+        self.edges = folds * sum(p.overhang(p.phases[0], 2))
+        self.multiplies_padding = (self.edges > 0 or self.bands > 1) and self.readers[0] not in self.in_place
 
     def _reader(self, p: Problem, is_x: bool) -> Reader:
         src, folds = p.src, is_x and self.folds
@@ -65,6 +67,7 @@ class Method:
         ic, oc = merge * p.ic, merge * p.oc
         b_load = STRIDED_LINE * r.machine.vector_bytes / 64 if oc > 64 else 0.5
         panel = r.lanes * split.panel_vectors(r, min(ic * self.run_length, 128), oc, b_load)
+        panel = min(panel, 2 * r.lanes) if self.bands > 1 else panel
         sums = Sums(r.sums, p.groups // merge, ic, oc, p.taps, panel, merge)
         # Pixels that lie a large power of two apart share few sets of the cache.
         apart = (math.gcd(side.base.steps[3] * r.sums.itemsize or 1, 1 << 16) for side in self.in_place)
@@ -82,7 +85,7 @@ class Method:
     def _skips(self, box: Box) -> list[bool]:
         """The axes on which taps leave out the padding."""
         p = self.r.problem
-        return [p.pads(0), p.pads(1), p.pads(2) and not self.multiplies_padding]
+        return [p.pads(0), p.pads(1) and self.bands == 1, p.pads(2) and not self.multiplies_padding]
 
     def _box_cycles(self, sums: Sums, part: Part, box: Box) -> float:
         (x, dy), (ic, oc) = self.readers, part.channels(sums)
@@ -103,9 +106,14 @@ class Method:
         return sums.taps / self.run_length * (call * part.oc(sums) / sums.widths[0] + 3 * rows + CALL) * part.groups
 
     def core(self, plan: Plan) -> DirectCore:
-        p, skips = self.r.problem, self._skips(plan.box)
+        skips = self._skips(plan.box)
         calls = self._calls(plan, plan.x, plan.dy, plan.box, skips[2])
-        return DirectCore(plan, plan.x, plan.dy, reading.taps(p, plan.x, skips), calls)
+        return DirectCore(plan, plan.x, plan.dy, self._taps(plan.x, skips), calls)
+
+    def _taps(self, window: Window, skips: list[bool]) -> list[list[CorrelateTap]]:
+        """Those of all bands count as taps along x."""
+        z, y, x = reading.taps(self.r.problem, window, skips)
+        return [z, y[:1], x * self.bands] if self.bands > 1 else [z, y, x]
 
     def _calls(self, plan: Plan, x: Window, dy: Window, box: Box, skips: bool) -> Calls:
         """`box` counts steps of k, which may be pairs. If taps along x skip the padding, their k varies."""
@@ -120,6 +128,9 @@ class Method:
         multiply = BrgemmSpec(
             self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, store, dy.staged, offsets=True
         )._replace(run_lines=lines)
+        if self.bands > 1:
+            band_stride = x.tap_offsets(r.problem.phases[0], 1)[1] * size
+            multiply = multiply._replace(m=m, a_band=m // self.bands, a_band_stride=band_stride)
         oc, wide = part.oc(sums), r.lanes * (r.machine.registers // 4)
         abreast = math.gcd(box[3], 4) if regular and dy.steps[3] == oc == sums.oc < 4 * r.lanes else 1
         store = plain_store(sums.dtype, sums.dtype, 0)
@@ -147,8 +158,8 @@ class PairedMethod(Method):
     def _skips(self, box: Box) -> list[bool]:
         """Where both halves have the same padding. Along x, only if it pays for a k that varies."""
         p, cut = self.r.problem, _halves(box)[0] - 1
-        along_x = not self.folds and reading.present_share(p, 2) < 0.9
-        return [p.pads(axis) and axis != cut and (axis < 2 or along_x) for axis in range(3)]
+        wanted = (True, self.bands == 1, not self.folds and reading.present_share(p, 2) < 0.9)
+        return [p.pads(axis) and axis != cut and wanted[axis] for axis in range(3)]
 
     def _product_cycles(self, sums: Sums, part: Part, box: Box, share: float) -> float:
         """The pairs hold all padding, and all that lies between dilated taps, which may be too much."""
@@ -180,7 +191,13 @@ class PairedMethod(Method):
         x, dy = map(self._pairs, self.readers, (half, half), (plan.part.ic, plan.part.oc(plan.sums)))
         pairers = Pairer(self.readers[0].p, plan.x, *x), Pairer(self.readers[1].p, plan.dy, *dy)
         calls = self._calls(plan, x[1], dy[1], half, skips[2])._replace(multiplies_padding=False)  # pairing checks
-        return PairedCore(plan, x[1], dy[1], reading.taps(self.r.problem, x[1], skips), calls, axis, *pairers)
+        return PairedCore(plan, x[1], dy[1], self._taps(x[1], skips), calls, axis, *pairers)
+
+
+def _has_room_for_bands(r: Request, dot: Dot) -> bool:
+    p, (_, height, width) = r.problem, r.problem.phases[0].kernel
+    rows, most = p.ic * height * width, tile_rows(r.machine, dot, min(ceil_div(p.oc, r.lanes), 2))
+    return height > 1 and rows <= most and p.groups == 1 and not uses_amx(r.machine, dot, rows)
 
 
 def _halves(box: Box) -> tuple[int, Box]:
@@ -209,7 +226,8 @@ def candidates(r: Request, rivals: list[Plan]) -> list[Plan]:
     plans: list[Plan] = []
     for dot in dict.fromkeys((choose_dot(r.machine, p.src.dtype, p.dst.dtype, r.sums, 2, "strict"), _exact_dot(r))):
         if 0.8 * _least_cycles(r, dot) < min((plan.cycles for plan in rivals + plans), default=math.inf):
-            ways = [(False, False), (True, False), (True, True)][: 1 + can_fold * (1 + (p.pads(2) and dot != Dot.BF16))]
+            can_pad = _has_room_for_bands(r, dot) or (p.pads(2) and dot != Dot.BF16)
+            ways = [(False, False), (True, False), (True, True)][: 1 + can_fold * (1 + can_pad)]
             methods = ((PairedMethod if dot == Dot.BF16 else Method)(r, dot, *way) for way in ways)
             checkable = (method for method in methods if dot != Dot.F64 or not method.multiplies_padding)
             plans += [plan for method in checkable for merge in merges for plan in method.plans(merge)]

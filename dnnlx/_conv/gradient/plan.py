@@ -7,13 +7,17 @@ from ..._core.panels import round_up
 from .. import staging
 from ..problem import Phase
 from ..request import Request
-from . import depthwise, direct, split, winograd
+from . import crossed, depthwise, direct, split, winograd
 from .split import Plan
 
 SECOND_PASS = 8000  # cycles to begin the pass for the bias
 
 
-def _swapped(r: Request, rivals: list[Plan]) -> list[Plan]:
+def _products(r: Request, algorithm: str, rivals: list[Plan]) -> list[Plan]:
+    return [*direct.candidates(r, rivals), *(crossed.candidates(r) if algorithm == "auto" else ())]
+
+
+def _swapped(r: Request, algorithm: str, rivals: list[Plan]) -> list[Plan]:
     """At stride 1, x and dy can change places if the taps are reversed.
 
     Then the input channels fill the lanes, and 1x1 sums lie as dw does. dbias needs a pass of its own.
@@ -27,7 +31,7 @@ def _swapped(r: Request, rivals: list[Plan]) -> list[Plan]:
         return []
     q = p._replace(src=p.dst, dst=p.src, phases=(Phase((0, 0, 0), p.src.size, phase.kernel, (z, y, x), phase.taps),))
     bias = SECOND_PASS + 3 * p.pixels * round_up(p.oc, r.lanes) / r.lanes
-    plans = direct.candidates(r._replace(problem=q), rivals)
+    plans = _products(r._replace(problem=q), algorithm, rivals)
     return [replace(plan, swapped=True, cycles=plan.cycles + bias) for plan in plans]
 
 
@@ -36,8 +40,8 @@ def choose(r: Request, algorithm: str) -> Plan:
     plans = [] if algorithm == "direct" else list(winograd.candidates(r, algorithm == "winograd"))
     if algorithm != "winograd":
         plans += depthwise.candidates(r)
-        plans += direct.candidates(r, plans)
-        plans += _swapped(r, plans)
+        plans += _products(r, algorithm, plans)
+        plans += _swapped(r, algorithm, plans)
     if not plans:
         raise ValueError(
             "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "

@@ -36,7 +36,7 @@ void multiply(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, const ch
     for (int64_t i = 0; i < args.batch; ++i) {
         const RowRange* present = s.present.empty() ? nullptr : &s.present[i % s.present.size()];
         if (present && (row < present->first || row >= present->end)) continue;
-        const char* a = args.a + row * s.a_row_stride + (s.offsets ? args.offsets[2 * i] : i * s.a_batch_stride);
+        const char* a = args.a + s.a_row(row) + (s.offsets ? args.offsets[2 * i] : i * s.a_batch_stride);
         const char* b = b_columns + (s.offsets ? args.offsets[2 * i + 1] : i * s.b_batch_stride);
         for (int64_t k = 0; k < depth; ++k, a += s.a_k_stride, b += s.b_k_stride) {
 #pragma GCC unroll 4
@@ -67,9 +67,9 @@ void multiply_run(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, cons
 
 // Plain products need none of the corrections, only the scales.
 void unscale(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, int64_t column, Lanes& sums, int n) {
-    const auto terms = reinterpret_cast<const RowTerms*>(args.a + (row + 1) * s.a_row_stride) - 1;
+    const auto scale = reinterpret_cast<const float*>(args.a + row_term(s, row, true));
     const auto scales = reinterpret_cast<const float*>(args.column_terms + s.b_k_stride);
-    for (int i = 0; i < n; ++i) sums.f32[i] = sums.f32[i] * terms->scale * scales[column + i];
+    for (int i = 0; i < n; ++i) sums.f32[i] = sums.f32[i] * *scale * scales[column + i];
 }
 
 template <class A, class B, class Sum, int ROWS>
@@ -91,7 +91,7 @@ void multiply_matrix(const BrgemmSpec& s, const BrgemmArgs& args) {
     constexpr int TALL = 4;
     const int64_t rows = s.m ? s.m : args.m;
     int64_t row = 0;
-    const bool rows_alike = s.present.empty() && !s.last_bytes;
+    const bool rows_alike = s.present.empty() && !s.last_bytes && !s.a_band;
     for (; rows_alike && row + TALL <= rows; row += TALL) multiply_rows<A, B, Sum, TALL>(s, args, row);
     for (; row < rows; ++row) multiply_rows<A, B, Sum, 1>(s, args, row);
 }

@@ -184,15 +184,15 @@ class BrgemmGenerator : public Generator {
         for (int v = 0; v < acc.vectors; ++v)
             vec.load_bits(b[v], b_k + v * vector_bytes, acc.is_tail(v) && !s.b_padded);
         if (acc.vectors == 1 && isa >= AVX512 && (s.dot == DOT_F32 || s.dot == DOT_F64)) {
-            for (int m = 0; m < acc.rows; ++m) vec.dot(s.dot, acc(m, 0), b[0], ptr_b[a_k + m * s.a_row_stride]);
+            for (int m = 0; m < acc.rows; ++m) vec.dot(s.dot, acc(m, 0), b[0], ptr_b[a_k + s.a_row(m)]);
             return;
         }
         const Reg a = reg();
         const int paired = pairs_rows ? acc.rows / 2 * 2 : 0;
         if (paired) vec.repeat_half(b.back(), b.back(), false);
-        for (int m = 0; m < paired; m += 2) multiply_pair(acc, m, a, a_k + m * s.a_row_stride, b, partial);
+        for (int m = 0; m < paired; m += 2) multiply_pair(acc, m, a, a_k, b, partial);
         for (int m = paired; m < acc.rows; ++m) {
-            broadcast_a(a, a_k + m * s.a_row_stride, partial);
+            broadcast_a(a, a_k + s.a_row(m), partial);
             for (int v = 0; v < acc.vectors; ++v) vec.dot(s.dot, acc(m, v), a, b[v]);
         }
     }
@@ -207,12 +207,12 @@ class BrgemmGenerator : public Generator {
     }
 
     // Rows m and m + 1 share their last vector, half each; the register that this frees holds the second row's A.
-    void multiply_pair(const Tile& acc, int m, const Reg& a, const RegExp& a_m, const std::vector<Reg>& b,
+    void multiply_pair(const Tile& acc, int m, const Reg& a, const RegExp& a_k, const std::vector<Reg>& b,
                        bool partial) {
         const int last = acc.vectors - 1;
         const Reg factors[] = {a, acc(m + 1, last)};
         for (int i = 0; i < 2; ++i) {
-            broadcast_a(factors[i], a_m + i * s.a_row_stride, partial);
+            broadcast_a(factors[i], a_k + s.a_row(m + i), partial);
             for (int v = 0; v < last; ++v) vec.dot(s.dot, acc(m + i, v), factors[i], b[v]);
         }
         vec.take_high_half(a, factors[1]);
@@ -232,9 +232,8 @@ class BrgemmGenerator : public Generator {
 
 template <>
 Kernel generate(Isa isa, const BrgemmSpec& spec) {
-    if (Kernel kernel = isa == AMX && spec.present.empty() && !spec.last_bytes ? generate_on_tiles(spec) : Kernel();
-        kernel.function)
-        return kernel;
+    const bool suits_tiles = isa == AMX && spec.present.empty() && !spec.last_bytes && !spec.a_band;
+    if (Kernel kernel = suits_tiles ? generate_on_tiles(spec) : Kernel(); kernel.function) return kernel;
     return run_generator<BrgemmGenerator>(isa, spec);
 }
 

@@ -12,7 +12,7 @@ class Crossing {
 
     // acc[m][v] = the corrections of its row and its column.
     void correct(const Tile& acc, const Gpr& a_rows) {
-        for_terms(acc, a_rows, offsetof(RowTerms, correction), 0,
+        for_terms(acc, a_rows, false,
                   [&](const Reg& sum, const Reg& row, const Reg& across) { vec.add(sum, row, across); });
     }
 
@@ -33,23 +33,23 @@ class Crossing {
 
     // Undoes the scales: the row's first, so that only the last product can leave the range.
     void unscale(const Tile& acc, const Gpr& a_rows) {
-        for_terms(acc, a_rows, offsetof(RowTerms, scale), s.b_k_stride,
-                  [&](const Reg& sum, const Reg& row, const Reg& across) {
-                      vec.mul(sum, sum, row);
-                      vec.mul(sum, sum, across);
-                  });
+        for_terms(acc, a_rows, true, [&](const Reg& sum, const Reg& row, const Reg& across) {
+            vec.mul(sum, sum, row);
+            vec.mul(sum, sum, across);
+        });
     }
 
   private:
     template <class Body>
-    void for_terms(const Tile& acc, const Gpr& a_rows, size_t of_row, int64_t of_column, Body body) {
+    void for_terms(const Tile& acc, const Gpr& a_rows, bool scales, Body body) {
         const Generator::Scope scope(g);
         const Gpr columns = g.fetch(g.arg(offsetof(BrgemmArgs, column_terms)));
         const auto across = vec.take(acc.vectors);
         const Reg row = g.reg();
-        for (int v = 0; v < acc.vectors; ++v) vec.load_bits(across[v], columns + (of_column + v * g.vector_bytes));
+        for (int v = 0; v < acc.vectors; ++v)
+            vec.load_bits(across[v], columns + (scales * s.b_k_stride + v * g.vector_bytes));
         for (int m = 0; m < acc.rows; ++m) {
-            vec.broadcast_bits(row, a_rows + ((m + 1) * s.a_row_stride - sizeof(RowTerms) + of_row));
+            vec.broadcast_bits(row, a_rows + row_term(s, m, scales));
             for (int v = 0; v < acc.vectors; ++v) body(acc(m, v), row, across[v]);
         }
     }

@@ -1,0 +1,64 @@
+"""Unpadded layers of many channels and few taps on crossed products (balance.hpp). Each box balances x and dy."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from ..._core import kernels
+from ..._core.dtypes import F32
+from ..._core.kernels import CROSS_SPAN, BalanceColumnsSpec, BrgemmSpec, Dot, plain_store
+from ..._core.panels import ceil_div
+from .. import staging
+from ..crossed import product_cycles
+from ..request import Request
+from ..staging import Window
+from . import reading, split
+from .crossed_core import CrossedCore
+from .reading import Reader, dy_problem
+from .split import Plan, Sums
+
+TALL, BLOCK, PANEL = 8, 16, 32  # the rows of a tile and of a call, and their columns
+FEWEST_CHANNELS, MOST_CHANNELS = 64, 256  # in a part
+MOST_ROWS = 512  # a part's channels of x, over all taps
+BALANCING = 4.5  # cycles for a vector
+
+
+def candidates(r: Request) -> Iterator[Plan]:
+    p = r.problem
+    if not (r.machine.crosses and r.sums == F32 and min(p.ic, p.oc) >= FEWEST_CHANNELS) or p.pads():
+        return
+    readers = [reading.channels_last(r, q, F32) for q in (p, dy_problem(p))]
+    sums, windows = Sums(F32, p.groups, p.ic, p.oc, p.taps, PANEL), partial(reading.windows, readers)
+    most = r.machine.l1_bytes * 7 // 8 // (4 * (PANEL + BLOCK))  # a panel of dy must stay in L1
+    box = r.fit(most) if p.extent[3] <= most else r.fit(most * 2 // 3, (1, 1, 1, CROSS_SPAN))
+    pixels = math.prod(box)
+    for part in split.parts(sums, r.lanes, FEWEST_CHANNELS, MOST_CHANNELS):
+        ic, oc = part.channels(sums)
+        if p.taps * ic > MOST_ROWS or readers[0].buffer_bytes(box, ic) > reading.LARGEST_WINDOW:
+            continue
+        cycles = p.taps * ceil_div(ic, BLOCK) * part.panels * product_cycles(r, BLOCK, PANEL // r.lanes, pixels)
+        cycles += pixels * BALANCING * ((p.taps * ic + oc) / r.lanes + p.taps + 1)
+        cycles += readers[0].cycles(box, ic, True) + readers[1].cycles(box, oc, True)
+        cycles *= p.pixels / pixels * part.count(sums)
+        yield Plan("crossed", r, sums, part, box, cycles, windows, partial(_core, readers))
+
+
+def _balancing(window: Window, channels: int, total: int, width: int, pixels: int) -> list[BalanceColumnsSpec]:
+    """For a whole part and for the last. An odd number of cache lines between blocks spreads a pixel over L1."""
+    stride = 64 * ((pixels + 2) * width // 16 | 1)
+    return [BalanceColumnsSpec(window.image.dtype, n, width, stride) for n in (channels, total % channels or channels)]
+
+
+def _core(readers: list[Reader], plan: Plan) -> CrossedCore:
+    sums, (ic, oc), pixels = plan.sums, plan.part.channels(plan.sums), math.prod(plan.box)
+    ahead = readers[0].ahead(plan.box, ic) + readers[1].ahead(plan.box, oc)
+    lines = reading.prefetch_lines(ahead, sums.taps * ceil_div(ic, TALL) * plan.part.panels * pixels)
+    store = plain_store(F32, F32, sums.oc) if plan.stores else sums.adding(PANEL)
+    multiply = BrgemmSpec(Dot.F32, 0, 0, 0, TALL, PANEL, 4, 4 * BLOCK, 4 * PANEL, 0, store, True, crossed=True)
+    specs = [
+        *_balancing(plan.x, ic, sums.ic, BLOCK, pixels),
+        *_balancing(plan.dy, oc, sums.oc, PANEL, pixels),
+        *(multiply._replace(n=n, run_lines=lines) for n in sums.widths),
+    ]
+    _, offsets = staging.batch(plan.x, plan.request.problem.phases[0], (1, 1, 1))
+    return CrossedCore(plan, offsets, specs, list(map(kernels.make, specs)))
