@@ -72,26 +72,8 @@ def result_limit(sizes: Sequence[int]) -> int:
     return 2 ** (31 - _factors(sizes)[1])
 
 
-# A lane holds two channels as low + 65536 * high, with low signed: linear maps then act on both at once.
-
-
-def from_bytes(pair: Value) -> Value:
-    return pair + (pair >> 8) * 0xFF00
-
-
-def _borrow(pair: Value) -> Value:
-    return ((pair << 16) >> 31) << 16
-
-
-def from_words(pair: Value) -> Value:
-    return pair + _borrow(pair)
-
-
-def to_words(pair: Value) -> Value:
-    return pair - _borrow(pair)
-
-
 @cache
 def pairing_axis() -> TransformAxis:
     """Joins the weights of two channels into one lane of int16."""
-    return TransformAxis(2, 1, lower([to_words(read(0, True) + (read(1, True) << 16))]))
+    low, high = read(0, True), read(1, True)
+    return TransformAxis(2, 1, lower([low + ((high - (low >> 31)) << 16)]))  # a negative low borrows one from high

@@ -42,10 +42,10 @@ cdef object combine(row, list values, bint integer):
 
 
 @cache
-def transform_axis(matrix, bint integer=False, before=None, after=None):
-    """The program for `after(matrix @ before(x))`."""
+def transform_axis(matrix, bint integer=False, after=None):
+    """The program for `after(matrix @ x)`."""
     cdef Py_ssize_t i
-    cdef list values = [before(read(i, integer)) if before else read(i, integer) for i in range(len(matrix[0]))]
+    cdef list values = [read(i, integer) for i in range(len(matrix[0]))]
     cdef list columns = list(zip(*matrix)), results = []
     for i in range(len(values) - 1 if len(matrix) < len(values) else 0):
         if mirrored(a := columns[i], b := columns[i + 1]):

@@ -4,7 +4,7 @@ from itertools import product
 from typing import NamedTuple
 
 from .._core import kernels
-from .._core.dtypes import F32, S32, U16
+from .._core.dtypes import S32, U16
 from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, plain_store, tile_rows
 from .._core.packing import Packer
 from .._core.panels import ceil_div, round_up
@@ -33,26 +33,19 @@ class Detail(NamedTuple):
     vectors: int
 
 
-def transform_axes(
-    r: Request, matrices: list[Matrix], before: exact.Step | None = None, after: exact.Step | None = None
-) -> tuple[TransformAxis, ...]:
-    """The kernel takes the last axis first."""
+def transform_axes(r: Request, matrices: list[Matrix], after: exact.Step | None = None) -> tuple[TransformAxis, ...]:
+    """The kernel takes the first axis last."""
     used = [matrix for matrix in matrices if len(matrix) * len(matrix[0]) > 1] or matrices[:1]
-    return tuple(
-        transform_axis(matrix, r.sums == S32, before if i == len(used) - 1 else None, None if i else after)
-        for i, matrix in enumerate(used)
-    )
+    return tuple(transform_axis(matrix, r.sums == S32, None if i else after) for i, matrix in enumerate(used))
 
 
 def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
-    p, window, matrices = r.problem, plan.window, [f.inputs for f in filters]
-    src_type = window.image.dtype
-    if r.sums == S32:
-        src_type, unpack = (S32, exact.from_words) if window.staged else (U16, exact.from_bytes)
-    axes = transform_axes(r, matrices, unpack, exact.to_words) if r.sums == S32 else transform_axes(r, matrices)
+    p, window, integer = r.problem, plan.window, r.sums == S32
+    src_type = window.image.dtype if not integer else S32 if window.staged else U16
+    axes = transform_axes(r, [f.inputs for f in filters])
     ahead = 0 if window.staged else _next_tile(r, filters) * window.steps[3] * window.image.dtype.itemsize
     ragged, store = p.ic // product_dot(r).group % r.lanes != 0, plain_store(r.sums, r.sums, 0)
-    return TransformSpec(src_type, axes, 0, point_stride, store, ragged, r.sums == F32, src_ahead=ahead)
+    return TransformSpec(src_type, axes, 0, point_stride, store, ragged, not integer, src_ahead=ahead, halves=integer)
 
 
 def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:

@@ -249,6 +249,7 @@ class TransformSpec(NamedTuple):
     measure: bool = False
     src_ahead: int = 0
     dst_ahead: int = 0
+    halves: bool = False
 
 
 def choose_dot(machine: cpu.Machine, a: DType, b: DType, sums: DType, k: int, fpmath: str, wide: bool = False) -> Dot:

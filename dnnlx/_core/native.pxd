@@ -261,7 +261,7 @@ cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
         Type src_type
         vector[TransformAxis] axes
         int64_t src_point_stride, dst_point_stride, src_ahead, dst_ahead
-        flag ragged, measure
+        flag ragged, measure, halves
         EpilogueDesc epilogue
 
     struct TransformArgs:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, guarded, poisoned, small_integers, stored
 
-from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8
+from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8, U16
 from dnnlx._core.kernels import TransformAxis, TransformSpec, plain_store
 from dnnlx._core.program import lower, read
 
@@ -60,6 +60,17 @@ def test_tables_of_points(types):
     tables = {"src_offsets": src_offsets, "dst_offsets": guarded(np.array([3 * 19, -1, 0, 19]))}
     call(spec._replace(src_point_stride=0, dst_point_stride=0), dst, offset=19, src=reversed_src, n=19, **tables)
     assert_same(dst, wanted)
+
+
+@pytest.mark.parametrize(("element", "pair"), [(U8, U16), (S16, S32)], ids=str)
+@pytest.mark.parametrize("n", [3, 16, 21])
+def test_halves_of_a_lane_are_mapped_apart(element, pair, n):
+    rng = np.random.default_rng(n)
+    matrices = rng.integers(-3, 4, (2, 4, 3))
+    src = guarded(rng.integers(-255 * (element == S16), 256, (9, 2 * n)).astype(element))
+    axes = tuple(linear_axis(matrix, True) for matrix in matrices)
+    spec = TransformSpec(pair, axes, src.strides[0], n, plain_store(S32, S32, 0), n % lanes(S32) != 0, halves=True)
+    assert_same(call(spec, poisoned((16, 2 * n), S16), src=src, n=n), (np.kron(*matrices) @ src).astype(S16))
 
 
 @pytest.mark.parametrize("largest", [-1e8, np.inf, np.nan])

@@ -21,6 +21,10 @@ void apply(const TransformAxis& axis, Type real, int before, int after, int n, c
     }
 }
 
+// Two values as low + 65536 * high, with low signed: a linear map then acts on both at once.
+uint32_t borrow(uint32_t pair) { return (pair & 0x8000) << 1; }
+uint32_t joined(uint32_t pair, Type type) { return type == U16 ? pair + (pair >> 8) * 0xff00 : pair - borrow(pair); }
+
 void transform(const TransformArgs& args, const TransformSpec& s) {
     const Type lane_type = s.epilogue.sum_type;
     int points = 1, most = 1;
@@ -34,6 +38,7 @@ void transform(const TransformArgs& args, const TransformSpec& s) {
         for (int p = 0; p < points; ++p) {
             const char* from = args.src + (s.src_point_stride ? p * s.src_point_stride : args.src_offsets[p]);
             load(tile[p], lane_type, from + column * size_of(s.src_type), s.src_type, n);
+            for (int j = 0; s.halves && j < n; ++j) tile[p].s32[j] = joined(tile[p].s32[j], s.src_type);
             for (int j = 0; s.measure && j < n; ++j)
                 magnitude = std::max(magnitude, tile[p].as<uint32_t>()[j] & ~0u >> 1);
         }
@@ -46,6 +51,7 @@ void transform(const TransformArgs& args, const TransformSpec& s) {
         }
         for (int p = 0; p < after; ++p) {
             const int64_t place = s.dst_point_stride ? p * s.dst_point_stride : args.dst_offsets[p];
+            for (int j = 0; s.halves && j < n; ++j) tile[p].as<uint32_t>()[j] += borrow(tile[p].s32[j]);
             Output output = args.output;
             output.offset += place;
             if (place >= 0) finish(s.epilogue, output, 0, column, tile[p], n);

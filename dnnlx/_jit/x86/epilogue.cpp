@@ -36,7 +36,7 @@ void emit_arithmetic(Generator& g, Vec& vec, const Instruction& i, const Reg& to
         case OP_IF_LESS: vec.select(to, a, Vec::LESS, b, c, d); break;
         case OP_IF_EQUAL: vec.select(to, a, Vec::EQUAL, b, c, d); break;
         case OP_TO_FLOAT: g.vcvtdq2ps(to, a); break;
-        case OP_SHIFT_LEFT: g.vpslld(to, a, static_cast<uint8_t>(i.value)); break;
+        case OP_SHIFT_LEFT: vec.shift_left(to, a, static_cast<uint8_t>(i.value)); break;
         case OP_SHIFT_RIGHT: g.vpsrad(to, a, static_cast<uint8_t>(i.value)); break;
     }
 }

@@ -13,6 +13,7 @@ class TransformGenerator : public Generator {
   public:
     TransformGenerator(Isa isa, const TransformSpec& spec)
         : Generator(isa), s(spec), vec(*this, s.epilogue.sum_type == F64) {
+        vec.halves = s.halves;
         if (s.measure) vec.zero(magnitude = reg());
         if (s.measure && isa >= AVX512) vec.move(*(no_sign = reg()), vec.int32(0x7fffffff));
         mov(row, 0);
@@ -73,6 +74,7 @@ class TransformGenerator : public Generator {
         const RegExp at = s.src_point_stride ? src + point * s.src_point_stride : src + spare;
         if (s.src_ahead) prefetcht1(ptr[at + s.src_ahead]);
         vec.load(to, at, s.src_type, integer, tail);
+        if (s.halves && s.src_type == U16) vpshufb(to, to, constant({0x80018000, 0x80058004, 0x80098008, 0x800d800c}));
         if (!s.measure) return;
         const Reg size = reg();
         no_sign ? vandps(size, to, *no_sign) : vec.abs(size, to);

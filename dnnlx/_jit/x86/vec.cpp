@@ -114,7 +114,9 @@ Address Vec::real(double value) {
 
 void Vec::set(const Reg& to, double value, bool integer) {
     if (value == 0 && !std::signbit(value)) return zero(to);
-    move(to, integer ? int32(static_cast<int64_t>(value)) : real(value));
+    if (!integer) return move(to, real(value));
+    const auto whole = static_cast<int64_t>(value);
+    move(to, int32(halves ? (whole & 0xffff) * 0x10001 : whole));
 }
 
 void Vec::move(const Reg& to, const Source& from) {
@@ -122,14 +124,17 @@ void Vec::move(const Reg& to, const Source& from) {
 }
 
 void Vec::add(const Reg& to, const Reg& a, const Source& b, bool integer) {
+    if (integer && halves) return g.vpaddw(to, a, b);
     integer ? g.vpaddd(to, a, b) : wide ? g.vaddpd(to, a, b) : g.vaddps(to, a, b);
 }
 
 void Vec::sub(const Reg& to, const Reg& a, const Source& b, bool integer) {
+    if (integer && halves) return g.vpsubw(to, a, b);
     integer ? g.vpsubd(to, a, b) : wide ? g.vsubpd(to, a, b) : g.vsubps(to, a, b);
 }
 
 void Vec::mul(const Reg& to, const Reg& a, const Source& b, bool integer) {
+    if (integer && halves) return g.vpmullw(to, a, b);
     integer ? g.vpmulld(to, a, b) : wide ? g.vmulpd(to, a, b) : g.vmulps(to, a, b);
 }
 

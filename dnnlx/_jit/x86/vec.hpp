@@ -24,6 +24,7 @@ class Vec {
 
     const bool wide;
     const int lanes;
+    bool halves = false;  // integer constants, sums, products and left shifts act on the two int16 of each lane
 
     Vec(Generator& g, bool wide);
 
@@ -64,6 +65,9 @@ class Vec {
     void add(const Reg& to, const Reg& a, const Source& b, bool integer = false);
     void sub(const Reg& to, const Reg& a, const Source& b, bool integer = false);
     void mul(const Reg& to, const Reg& a, const Source& b, bool integer = false);
+    void shift_left(const Reg& to, const Reg& a, uint8_t bits) {
+        halves ? g.vpsllw(to, a, bits) : g.vpslld(to, a, bits);
+    }
     void div(const Reg& to, const Reg& a, const Source& b);
     void min(const Reg& to, const Reg& a, const Source& b, bool integer = false);  // b if either is NaN
     void max(const Reg& to, const Reg& a, const Source& b, bool integer = false);  // b if either is NaN

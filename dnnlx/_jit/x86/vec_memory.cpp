@@ -195,6 +195,11 @@ void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool
         return store_part(to, from, 4, tail);
     }
     if (wide != (type == F64)) throw Unsupported();
+    if (evex && type == U8 && !integer) {  // both conversions saturate at the top
+        max(from, from, real(0));
+        g.vcvtps2udq(from, from);
+        return g.vpmovusdb(tail ? g.ptr[to] | g.k1 : g.ptr[to], from);
+    }
     if (is_integer(type)) to_int32(from, type, integer);
     if (!is_integer(type) && integer) g.vcvtdq2ps(from, from);
     if (type == BF16) return store_bfloat16(to, from, tail);
