@@ -29,7 +29,7 @@ from .tiling import Tiling
 LONGEST_PLAIN_SUM = 512
 PLANES_AHEAD = 12288  # bytes by which whole planes are fetched early
 LONGEST_BURST = 4096  # bytes that are prefetched at once
-LINE_CYCLES = 30  # to list one
+LINE_CYCLES = 100  # to list one, and to start on it
 LINE_BYTES, RUN_BYTES = 80, 24  # of a PoolLine and a Run
 MOST_PLACES = 2**31 - 2
 

@@ -75,11 +75,11 @@ class Block(NamedTuple):
 
 
 # Cycles for each chunk at each tap of a line, and for each vector of results at each tap along the row.
-CYCLES = {Kind.MAXIMA: (0.8, 0.6), Kind.PLACES: (1.4, 1.6), Kind.ROUTES: (1.2, 1)}
-SUM_CYCLES = (0.7, 0.5)
+CYCLES = {Kind.MAXIMA: (1, 0.6), Kind.PLACES: (1.4, 1.6), Kind.ROUTES: (1.2, 1)}
+SUM_CYCLES = (0.9, 0.5)
 TAP_LATENCY = {Kind.MAXIMA: 5, Kind.PLACES: 6}
 BLOCK_CYCLES = 12
-SHORT_RUN_CYCLES = 3.5
+SHORT_RUN_CYCLES = 2.7
 MOST_RESULTS = 26  # vectors in a block
 
 
@@ -127,7 +127,7 @@ def blocks(
         cycles += ragged * (1 if machine.has("avx512") else 4)
         if 0 < vectors < whole:  # short runs defeat the prefetchers, and crowd into few sets of the cache
             cycles += (
-                (taps * chunks + outputs)
+                (min(taps, 3) * chunks + outputs)
                 * min(whole / 8, 1)
                 * SHORT_RUN_CYCLES
                 / (copies * vectors)

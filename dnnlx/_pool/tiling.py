@@ -15,7 +15,7 @@ from .specs import Kind, Row
 
 TASKS_PER_CORE = 4  # enough to share out evenly
 SMALLEST_TASK = 48 << 10  # bytes
-SHORTEST_ROW, FEWEST_WINDOWS = 1024, 4  # of a row that is cut; the first in elements
+SHORTEST_ROW, FEWEST_WINDOWS = 1024, 6  # of a row that is cut; the first in elements
 
 
 def _is_whole(axis: Axis) -> bool:
