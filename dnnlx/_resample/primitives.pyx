@@ -14,7 +14,9 @@ from .._core.keys cimport key_array, key_option
 from .._core.native cimport NativeKernel, Output
 from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
-from .tables cimport Axis, Piece, ResampleArgs, Tap
+from .tables cimport Axis, Piece, ResampleArgs, Tap, resize_in_chunks
+
+import numpy as np
 
 from .._core import cpu, kernels
 from .._core.dtypes import S16, S32
@@ -22,7 +24,7 @@ from .._core.epilogue import DRIVER_OPERANDS, Reach
 from .._core.kernels import ResampleSpec, Spread
 from .desc import GradientDesc, ResampleDesc
 from .plan import Planner
-from .problem import reduce
+from .problem import long_axes, reduce
 
 cnp.import_array()
 
@@ -94,13 +96,16 @@ cdef class Resampler(Primitive):
     cdef bint fetches_src, fetches_dst
     cdef double nanoseconds
     cdef tuple repeated
+    cdef dict long_axes
+    cdef object src
 
     descriptor = ResampleDesc
 
     def _prepare(self, desc):
         cdef Axis cut
         src, dst, problem = reduce(desc)
-        self._expect({"dy" if desc.adjoint else "x": src}, desc.epilogue, dst)
+        self.src, self.long_axes = src, long_axes(desc)
+        self._expect({"dy" if desc.adjoint else "x": desc.src if self.long_axes else src}, desc.epilogue, dst)
         self.algorithm = "empty"
         if not dst.size:
             return
@@ -220,6 +225,11 @@ cdef class Resampler(Primitive):
         return memory
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
+        for axis, band in self.long_axes.items():
+            with np.errstate(all="ignore"):
+                arrays[0] = resize_in_chunks(arrays[0], axis, band._asdict())
+        if self.long_axes:
+            arrays[0] = self.src.conform(arrays[0], "x")
         cdef Call call = Call(<void*>self, data_of(arrays[0]), binding)
         cdef Memory memory
         cdef int number

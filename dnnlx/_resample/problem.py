@@ -4,12 +4,13 @@ import math
 from typing import NamedTuple
 
 from .._core.arrays import TensorDesc
-from .._core.dtypes import BYTES, NATIVE, S16, S32, U8, U16, DType
+from .._core.dtypes import BYTES, F64, NATIVE, S16, S32, U8, U16, DType
 from .._core.epilogue import Reach
 from .bands import Band, Curve
 from .desc import ResampleDesc
 
 WIDEST_FOLDED_PIXEL = 1024  # elements
+MOST_TAPS = 1 << 21  # of a result in a task, which needs a table of them and cannot be interrupted
 FIXED_POINT_ERROR = 0.1  # the most that fixed point may add to the error of rounding
 
 
@@ -27,8 +28,8 @@ class Problem(NamedTuple):
 
 
 def _same_memory(tensor: TensorDesc, order: tuple[int, ...]) -> bool:
-    long_axes = [[axis for axis in axes if tensor.shape[axis] > 1] for axes in (tensor.order, order)]
-    return long_axes[0] == long_axes[1]
+    kept = [[axis for axis in axes if tensor.shape[axis] > 1] for axes in (tensor.order, order)]
+    return kept[0] == kept[1]
 
 
 def memory_order(desc: ResampleDesc) -> tuple[int, ...]:
@@ -58,10 +59,23 @@ def fits_fixed_point(desc: ResampleDesc) -> bool:
     return error < FIXED_POINT_ERROR
 
 
+def long_axes(desc: ResampleDesc) -> dict[int, Band]:
+    return {
+        axis: band for axis, band in zip(desc.axes.spatial_axes, desc.bands, strict=True) if band.most_taps > MOST_TAPS
+    }
+
+
 def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
-    """The forms in which the driver reads the source and writes the result, and the problem between them."""
+    """The forms in which the driver reads the source and writes the result, and the problem between them.
+
+    The source's `long_axes` have been resized beforehand.
+    """
     axes, epilogue, order = desc.axes, desc.epilogue, memory_order(desc)
-    bands = [desc.bands[axes.spatial_axes.index(axis)] for axis in order if axis in axes.spatial_axes]
+    by_axis, src = dict(zip(axes.spatial_axes, desc.bands, strict=True)), desc.src
+    for axis, band in long_axes(desc).items():
+        by_axis[axis] = Band(band.writes, band.writes)
+        src = TensorDesc((*src.shape[:axis], band.writes, *src.shape[axis + 1 :]), F64, order)
+    bands = [by_axis[axis] for axis in order if axis in by_axis]
     n, all_channels, _ = axes.split(desc.src.shape)
     channels = axes.block or (max(all_channels, 1) if order[-1] == axes.channel_axis else 1)
     planes = n * all_channels // channels
@@ -78,7 +92,7 @@ def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
     bands = [Band(1, 1), Band(1, 1), Band(rows, rows), *bands[kept:]][-3:]
 
     weighted = any(band.changes and (band.adjoint or band.curve != Curve.NEAREST) for band in bands)
-    src = stored(desc.src, desc.src.dtype, order)
+    src = stored(src, src.dtype, order)
     dst = stored(epilogue.dst, epilogue.dst.dtype, order)
     plain = src.dtype == dst.dtype and not epilogue.slots and not epilogue.steps
     if plain and not weighted:

@@ -53,6 +53,9 @@ cdef struct Piece:
     const char* table
 
 
+cdef object resize_in_chunks(x, int axis, Band b)
+
+
 @cython.final
 cdef class Axis:
     cdef Band band

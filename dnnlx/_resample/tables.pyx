@@ -1,12 +1,18 @@
 """Writes the part of an axis's matrix that one tile needs, with offsets from the first cell that the tile reads."""
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport fabs, rint, sqrt
 from libc.stdint cimport INT64_MAX, int16_t, int64_t, uint8_t
 from libc.string cimport memmove, memset
 
+from .._core.arrays cimport data_of
+
+import numpy as np
+
 cdef enum:
     ONE = 1 << 15  # as a weight in fixed point
+    CHUNK = 1 << 16  # taps of a long axis that are taken at once
 
 
 cdef inline int64_t floor_divide(int64_t a, int64_t b) noexcept nogil:
@@ -98,21 +104,38 @@ cdef void to_fixed_point(Tap* entry) noexcept nogil:
         entry[t].fixed[0] = entry[t].fixed[1] = min(weight, ONE - 1)  # no product can tell that from ONE
 
 
+cdef int64_t list_taps(const Band* b, int64_t result, Range cells, int64_t origin, int64_t stride, Tap* taps) noexcept nogil:
+    """Those among `cells` whose weight is not zero. Returns their count."""
+    cdef double value, total = total_weight(b, result) if b.antialias and not b.adjoint else 1
+    cdef int64_t cell, count = 0
+    for cell in range(cells.first, cells.first + cells.count):
+        value = weight(b, cell, result) if b.adjoint else weight(b, result, cell) / total
+        if value:
+            taps[count].offset, taps[count].f64 = (cell - origin) * stride, value
+            count += 1
+    return count
+
+
+cdef object resize_in_chunks(x, int axis, Band b):
+    """In float64, for results with so many taps that a table of them would be huge."""
+    cdef int64_t result, first, count
+    cdef Range cells
+    x, taps = np.moveaxis(x, axis, -1), np.empty(CHUNK, [("cell", np.int64), ("weight", float)])
+    resized, step = np.zeros((*x.shape[:-1], b.writes)), max(min(CHUNK, 16 * CHUNK * b.reads // x.size), 1)
+    for result in range(b.writes):
+        cells = reach(&b, result, result)
+        for first in range(cells.first, cells.first + cells.count, step):
+            count = min(step, cells.first + cells.count - first)
+            count = list_taps(&b, result, Range(first, count), 0, 1, <Tap*>data_of(taps))
+            resized[..., result] += np.einsum("...t,t", x[..., taps["cell"][:count]].astype(float), taps["weight"][:count])
+            PyErr_CheckSignals()
+    return np.moveaxis(resized, -1, axis)
+
+
 cdef void write_taps(const Band* b, const Form* form, const Piece* piece, Tap* entry) noexcept nogil:
     cdef int64_t result, cell
-    cdef Range cells
-    cdef Tap* tap
-    cdef double value, total
     for result in range(piece.written.first, piece.written.first + piece.written.count):
-        cells, tap = reach(b, result, result), entry
-        total = total_weight(b, result) if b.antialias and not b.adjoint else 1
-        for cell in range(cells.first, cells.first + cells.count):
-            value = weight(b, cell, result) if b.adjoint else weight(b, result, cell) / total
-            if value:
-                tap += 1
-                tap.offset = (cell - piece.read.first) * form.stride
-                tap.f64 = value
-        entry.offset = tap - entry
+        entry.offset = list_taps(b, result, reach(b, result, result), piece.read.first, form.stride, entry + 1)
         if form.weight_bytes == 4:
             for cell in range(1, 1 + entry.offset):
                 entry[cell].f32 = <float>entry[cell].f64

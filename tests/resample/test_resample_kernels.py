@@ -8,7 +8,7 @@ import dnnlx
 from dnnlx import post, reference
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F32, NATIVE, S16, U8
-from dnnlx._resample import geometry, plan
+from dnnlx._resample import geometry, plan, problem
 
 OPTIONS = [{"mode": "nearest"}] + [
     {"mode": mode, "align_corners": align, "antialias": antialias}
@@ -213,3 +213,18 @@ def test_any_thread_count_gives_the_same_bits(isa):
 def test_huge_rows_get_generated_code(isa, direction):
     primitive = direction(dnnlx.ResampleDesc(dnnlx.TensorDesc((1, 8, 300_000_000), np.float32), (100_000_000,)))
     assert all(kernel.code_bytes or isa == "portable" for kernel in primitive.kernels)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, BF16, np.int64])
+@pytest.mark.parametrize("layout", ["chw", "hwc"])
+def test_axes_of_very_many_taps_go_in_chunks(monkeypatch, layout, dtype):
+    monkeypatch.setattr(problem, "MOST_TAPS", 1024)
+    dnnlx.cache_clear()
+    x = np.random.default_rng(0).integers(0, 200, (2, 3, 150_001)).astype(dtype)
+    x = x if layout == "chw" else np.moveaxis(x, 0, -1).copy()
+    assert dnnlx.Resample(dnnlx.ResampleDesc(x, (5, 2), antialias=True, layout=layout)).scratch_bytes < 1 << 16
+    with dnnlx.verify():
+        dnnlx.resample(x, (5, 2), mode="cubic", antialias=True, layout=layout)
+        dnnlx.resample(x, (3, 2), antialias=True, layout=layout, post_ops=[post.mul([1, 0.5])])
+        dnnlx.resample_backward(x, (2, 3), layout=layout, dtype=np.float32)
+    dnnlx.cache_clear()
