@@ -61,6 +61,27 @@ class Band(NamedTuple):
         return read // math.gcd(read, written) if read and written else self.writes
 
 
+class Joint(NamedTuple):
+    """The height and width of a small plane as one axis, whose matrix is their Kronecker product. It is never cut."""
+
+    height: Band
+    width: Band
+    reads: int
+    writes: int
+    most_taps: int
+    mean_taps: float
+    period: int
+    changes: bool = True
+
+    @classmethod
+    def of(cls, h: Band, w: Band) -> "Joint":
+        writes = h.writes * w.writes
+        return cls(h, w, h.reads * w.reads, writes, h.most_taps * w.most_taps, h.mean_taps * w.mean_taps, writes)
+
+    def span(self, count: int) -> int:
+        return self.height.span(1 + math.ceil((count - 1) / self.width.writes)) * self.width.reads
+
+
 def band(reads: int, writes: int, mode: str, align_corners: bool, antialias: bool, adjoint: bool) -> Band:
     if reads == writes:
         return Band(reads, writes)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._core.dtypes import S16, DType
 from .._core.panels import ceil_div
+from .bands import Joint
 from .geometry import LINE, D, Extents, Geometry, H, Pass, Route, W
 
 CALL_CYCLES = 25
@@ -42,8 +43,10 @@ class Costs(Geometry):
         pieces = 8 * bool(n % self.lanes) if self.p.sum_type == S16 else n % self.lanes  # or as slow as that many
         tails = runs * pieces * (1 if step.window else 3) * unmasked
         if step.window:
-            windows, rounds = self.windows(step)
+            windows, rounds = map(float, self.windows(step))
             rounds = min(windows * rounds, round(self.lanes * self.taps[W]) + step.parts)
+            if isinstance(self.p.bands[W], Joint):  # its bounds are loose, since they count whole rows
+                windows, rounds = max(0.6 * windows, 1), min(rounds, max(self.taps[W], 0.6 * windows))
             picks = (windows + 0.4 * rounds) * (1.6 if step.window > self.lanes else 1) + step.parts - 1
             return vectors * (picks + store) + steps * (1 + 1.4 * rounds / windows) + tails
         load += 0.6 if n % self.lanes and W in step.axes else 0  # vectors straddle lines

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .._core.cpu import Machine
 from .._core.dtypes import S16, DType
 from .._core.panels import ceil_div, round_up
+from .bands import Joint
 from .costs import L2, Costs
 from .geometry import LINE, SHORTEST_UNALIGNED_STREAM, D, Extents, H, Pass, Route, W
 from .problem import Problem
@@ -125,9 +126,9 @@ class Planner:
 
     def best_tile(self, route: Route) -> tuple[float, Extents]:
         """Halves the axis that costs least, for as long as that may pay, and takes the best on the way."""
-        tile = self.whole
+        tile, axes = self.whole, (D, H) if isinstance(self.p.bands[W], Joint) else (D, H, W)
         seen = [(self.costs.job(route, tile), tile)]
-        while smaller := [self.halved(tile, axis) for axis in (D, H, W) if tile[axis] > 1]:
+        while smaller := [self.halved(tile, axis) for axis in axes if tile[axis] > 1]:
             seen.append(min((self.costs.job(route, candidate), candidate) for candidate in smaller))
             cycles, tile = seen[-1]
             if cycles > 1.3 * min(seen)[0]:

@@ -84,6 +84,10 @@ cdef void tile_task(void* context, int64_t index, char* scratch) noexcept nogil:
     (<Resampler>call.primitive).run_tile(call, index, scratch)
 
 
+def cycles_of(variant):
+    return variant[1].cycles
+
+
 cdef class Resampler(Primitive):
     """Both directions: they differ only in their tables."""
 
@@ -109,7 +113,8 @@ cdef class Resampler(Primitive):
         self.algorithm = "empty"
         if not dst.size:
             return
-        plan = Planner(problem, cpu.machine()).plan()
+        plans = [(each, Planner(each, cpu.machine()).plan()) for each in problem.variants()]
+        problem, plan = min(plans, key=cycles_of)
         self.algorithm = "_".join([
             "".join(["dhw"[axis] for axis in stage.axes]) or "copy" for stage in plan.stages
         ])

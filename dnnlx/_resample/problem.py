@@ -1,22 +1,23 @@
 """Reduces every layout and type to one form: planes of (depth, height, width) pixels of adjacent channels."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.arrays import TensorDesc
 from .._core.dtypes import BYTES, F64, NATIVE, S16, S32, U8, U16, DType
 from .._core.epilogue import Reach
-from .bands import Band, Curve
+from .bands import Band, Curve, Joint
 from .desc import ResampleDesc
 
-WIDEST_FOLDED_PIXEL = 1024  # elements
+WIDEST_FOLDED_PIXEL = LARGEST_JOINT = 1024  # elements
 MOST_TAPS = 1 << 21  # of a result in a task, which needs a table of them and cannot be interrupted
 FIXED_POINT_ERROR = 0.1  # the most that fixed point may add to the error of rounding
 
 
 class Problem(NamedTuple):
     planes: int
-    bands: tuple[Band, ...]  # three
+    bands: tuple[Band | Joint, ...]  # three
     channels: int
     src_type: DType
     sum_type: DType  # int32 if bits are only moved, int16 for fixed point
@@ -25,6 +26,16 @@ class Problem(NamedTuple):
     # The planes take turns among `groups` groups, each with `period` values of a per-channel operand.
     groups: int
     period: int
+
+    def variants(self) -> Iterator["Problem"]:
+        """Short rows fill few lanes, so a small plane may be better off as one row."""
+        yield self
+        d, h, w = self.bands
+        if isinstance(h, Band) and isinstance(w, Band) and h.changes and w.changes and not d.changes:
+            joint = Joint.of(h, w)
+            small = max(joint.reads, joint.writes) * self.channels <= LARGEST_JOINT
+            if small and self.sum_type != S16:  # a product of two weights would lose bits
+                yield self._replace(bands=(Band(1, 1), d, joint))
 
 
 def _same_memory(tensor: TensorDesc, order: tuple[int, ...]) -> bool:

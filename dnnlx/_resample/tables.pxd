@@ -59,11 +59,13 @@ cdef object resize_in_chunks(x, int axis, Band b)
 @cython.final
 cdef class Axis:
     cdef Band band
+    cdef Band factors[2]  # of a Joint, whose `band` only has its sizes
     cdef Form form
     cdef int64_t tiles, scratch_bytes
     cdef vector[char] tables
     cdef vector[int64_t] starts
 
+    cdef int64_t write_table(self, Piece* piece, char* memory) noexcept nogil
     cdef Piece piece(self, int64_t tile) noexcept nogil
     cdef int64_t clusters(self, const Piece* piece) noexcept nogil
     cdef Range cluster(self, const Piece* piece, int64_t number) noexcept nogil

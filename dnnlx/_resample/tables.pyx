@@ -10,6 +10,8 @@ from .._core.arrays cimport data_of
 
 import numpy as np
 
+from . import bands
+
 cdef enum:
     ONE = 1 << 15  # as a weight in fixed point
     CHUNK = 1 << 16  # taps of a long axis that are taken at once
@@ -104,14 +106,16 @@ cdef void to_fixed_point(Tap* entry) noexcept nogil:
         entry[t].fixed[0] = entry[t].fixed[1] = min(weight, ONE - 1)  # no product can tell that from ONE
 
 
-cdef int64_t list_taps(const Band* b, int64_t result, Range cells, int64_t origin, int64_t stride, Tap* taps) noexcept nogil:
+cdef int64_t list_taps(
+    const Band* b, int64_t result, Range cells, int64_t origin, int64_t stride, Tap* taps, double scale=1
+) noexcept nogil:
     """Those among `cells` whose weight is not zero. Returns their count."""
     cdef double value, total = total_weight(b, result) if b.antialias and not b.adjoint else 1
     cdef int64_t cell, count = 0
     for cell in range(cells.first, cells.first + cells.count):
         value = weight(b, cell, result) if b.adjoint else weight(b, result, cell) / total
         if value:
-            taps[count].offset, taps[count].f64 = (cell - origin) * stride, value
+            taps[count].offset, taps[count].f64 = (cell - origin) * stride, value * scale
             count += 1
     return count
 
@@ -127,15 +131,31 @@ cdef object resize_in_chunks(x, int axis, Band b):
         for first in range(cells.first, cells.first + cells.count, step):
             count = min(step, cells.first + cells.count - first)
             count = list_taps(&b, result, Range(first, count), 0, 1, <Tap*>data_of(taps))
-            resized[..., result] += np.einsum("...t,t", x[..., taps["cell"][:count]].astype(float), taps["weight"][:count])
+            chunk = taps[:count]
+            resized[..., result] += np.einsum("...t,t", x[..., chunk["cell"]].astype(float), chunk["weight"])
             PyErr_CheckSignals()
     return np.moveaxis(resized, -1, axis)
 
 
-cdef void write_taps(const Band* b, const Form* form, const Piece* piece, Tap* entry) noexcept nogil:
+cdef int64_t list_joint_taps(const Band* h, const Band* w, int64_t result, int64_t stride, Tap* taps) noexcept nogil:
+    cdef int64_t row = result // w.writes, column = result % w.writes, cell, count = 0
+    cdef Range rows = reach(h, row, row)
+    cdef Tap outer
+    for cell in range(rows.first, rows.first + rows.count):
+        if list_taps(h, row, Range(cell, 1), 0, 1, &outer):
+            count += list_taps(w, column, reach(w, column, column), -cell * w.reads, stride, taps + count, outer.f64)
+    return count
+
+
+cdef void write_taps(
+    const Band* b, const Band* factors, const Form* form, const Piece* piece, Tap* entry
+) noexcept nogil:
     cdef int64_t result, cell
     for result in range(piece.written.first, piece.written.first + piece.written.count):
-        entry.offset = list_taps(b, result, reach(b, result, result), piece.read.first, form.stride, entry + 1)
+        if factors.reads:
+            entry.offset = list_joint_taps(factors, factors + 1, result, form.stride, entry + 1)
+        else:
+            entry.offset = list_taps(b, result, reach(b, result, result), piece.read.first, form.stride, entry + 1)
         if form.weight_bytes == 4:
             for cell in range(1, 1 + entry.offset):
                 entry[cell].f32 = <float>entry[cell].f64
@@ -212,16 +232,6 @@ cdef char* write_windows(const Band* b, const Form* form, const Piece* piece, Ta
     return table
 
 
-cdef int64_t write_table(const Band* b, const Form* form, Piece* piece, char* memory) noexcept nogil:
-    """Points the piece to its table, within `memory`, and returns the table's size."""
-    write_taps(b, form, piece, <Tap*>memory)
-    if not form.window:
-        piece.table = memory
-        return form.taps_bytes
-    piece.table = memory + form.taps_bytes
-    return write_windows(b, form, piece, <Tap*>memory, memory + form.taps_bytes) - piece.table
-
-
 cdef bint is_inside(const Band* b, const Form* form, const Piece* piece) noexcept nogil:
     """Whether no edge of the axis bears on the piece's table."""
     cdef int64_t margin = (b.high - b.low) // b.spacing + 2 if b.adjoint else 0
@@ -239,6 +249,9 @@ cdef class Axis:
         cdef vector[char] memory
         cdef Piece piece
         cdef int64_t tile, size, shared = -1
+        if isinstance(band, bands.Joint):
+            self.factors[0], self.factors[1] = band.height._asdict(), band.width._asdict()
+            band = bands.Band(band.reads, band.writes)
         self.band, self.form = band._asdict(), form._asdict()
         self.tiles = (self.band.writes + self.form.tile - 1) // self.form.tile
         if not self.form.kept:
@@ -253,9 +266,18 @@ cdef class Axis:
                 continue
             self.starts.push_back(self.tables.size())
             shared = self.starts.back() if repeats else shared
-            size = write_table(&self.band, &self.form, &piece, memory.data())
+            size = self.write_table(&piece, memory.data())
             self.tables.insert(self.tables.end(), <char*>piece.table, <char*>piece.table + size)
         self.tables.shrink_to_fit()
+
+    cdef int64_t write_table(self, Piece* piece, char* memory) noexcept nogil:
+        """Points the piece to its table, within `memory`, and returns the table's size."""
+        write_taps(&self.band, self.factors, &self.form, piece, <Tap*>memory)
+        if not self.form.window:
+            piece.table = memory
+            return self.form.taps_bytes
+        piece.table = memory + self.form.taps_bytes
+        return write_windows(&self.band, &self.form, piece, <Tap*>memory, <char*>piece.table) - piece.table
 
     cdef Piece piece(self, int64_t tile) noexcept nogil:
         cdef Piece piece
@@ -285,5 +307,5 @@ cdef class Axis:
         if self.form.kept:
             piece.table = self.tables.data() + self.starts[piece.tile]
         elif self.form.taps:
-            write_table(&self.band, &self.form, piece, scratch)
+            self.write_table(piece, scratch)
         return scratch + self.scratch_bytes

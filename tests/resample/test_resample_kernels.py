@@ -8,7 +8,7 @@ import dnnlx
 from dnnlx import post, reference
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F32, NATIVE, S16, U8
-from dnnlx._resample import geometry, plan, problem
+from dnnlx._resample import bands, geometry, plan, problem
 
 OPTIONS = [{"mode": "nearest"}] + [
     {"mode": mode, "align_corners": align, "antialias": antialias}
@@ -51,7 +51,9 @@ def any_plan(monkeypatch):
         tile = tuple(int(rng.integers(1, whole + 1)) if rng.random() < 0.5 else whole for whole in planner.whole)
         monkeypatch.setattr(geometry, "MOST_KEPT_BYTES", pick(rng, (0, 1 << 20, 1 << 20)))
         planner.costs.far = planner.costs.streams = rng.random() < 0.4
-        return 1e5, tile, pick(rng, list(planner.routes()))
+        if isinstance(planner.p.bands[geometry.W], bands.Joint):
+            tile = (*tile[:2], planner.whole[2])
+        return 1e5 + rng.random(), tile, pick(rng, list(planner.routes()))
 
     def best_parts(planner, window):
         most = 1 if planner.p.sum_type == S16 or not planner.p.weighted else planner.costs.lanes
