@@ -20,6 +20,7 @@ MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
 LARGER_THAN_CACHE = 20 << 20  # bytes read and written
+MANY_PHASES = 16  # beyond which each picks its taps out before packing, which would read them all
 CALL = 40  # cycles from a core's loop into a kernel and back
 
 
@@ -52,7 +53,8 @@ class Request(NamedTuple):
 
     def panels(self, phase: Phase, dtype: DType, group: int, width: int, **more: Any) -> Panels:
         p, taps, arrange = self.problem, phase.taps, None
-        if p.joined > 1 and taps:  # each of the many phases then reads only its own weights
+        many_phases = len(p.phases) > MANY_PHASES and p.groups == 1 < p.ic * p.oc
+        if taps and (p.joined > 1 or many_phases):
             arrange = JoinPhases(taps, p.joined, p.dst.blocked)
             p, taps = p._replace(stored_taps=len(taps)), tuple(range(len(taps)))
         form: dict[str, Any] = {"columns": p.oc, "depth": p.ic, "matrices": p.groups, **p.weight_strides()}
