@@ -50,7 +50,7 @@ def _prefetched_lines(r: Request, plan: Plan, panels: Panels, tiles: int) -> int
         return min(ceil_div(4 * panels.step_bytes // 64, tiles * math.prod(plan.box[:3])), 8) * (
             panels.nbytes > l2 // 8
         )
-    scattered = not plan.window.staged and min(p.ic, p.oc) > 16 and r.is_large
+    scattered = not plan.window.staged and p.ic > 16 and p.oc >= 16 and r.is_large
     return 4 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
 
 

@@ -21,6 +21,7 @@ WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
 LARGER_THAN_CACHE = 20 << 20  # bytes read and written
 MANY_PHASES = 16  # beyond which each picks its taps out before packing, which would read them all
+FAR_PLANE = 25  # cycles to start on a run from memory
 CALL = 40  # cycles from a core's loop into a kernel and back
 
 
@@ -153,7 +154,8 @@ class Request(NamedTuple):
             image, phases = window.image, window.x_phases
             row = staging.source_move(p.src, window).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
             row += image.channels * image.size[2] * p.src.dtype.itemsize / self._bytes_per_cycle / phases
-            cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL)
+            planes = FAR_PLANE * image.channels * (p.src.c_stride > 1 and self.is_large)
+            cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL + planes)
         if tile.staged:
             image, phases = tile.image, tile.x_phases
             row = staging.sink_move(tile, p.dst).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
