@@ -43,16 +43,12 @@ def _fitted(function: Callable[[float], float], middle: float, radius: float, de
     return list(np.linalg.solve(np.vander(nodes, increasing=True), [function(middle + node) for node in nodes]))
 
 
-def _by_estimates(u: Value, beta: float, x: Value) -> Value:
-    """x * u ** -beta / (3 if beta is 3/4), for beta 1/4, 1/2 or 3/4: a rough root w and one step of Newton's method."""
-    base = u if beta == 0.5 else sqrt(u)
-    w = rough_rsqrt(base)
-    # Adding to the bits gives -base / 2 in one step, and leaves it finite where u is Inf and w is 0.
-    half = Value("add", (base, Value("constant", (), 0x7F800000, True)), 0, True)
-    if beta != 0.75:
-        return w * x * fma(Value("mul", (half, w)), w, 1.5)
-    square = w * w
-    return w * x * square * Value("fma", (half, square, to_float(5 / 6)))
+def _reciprocal_root(u: Value) -> Value:
+    """A rough one, refined by a step of Newton's method."""
+    rough = rough_rsqrt(u)
+    # Adding to the bits gives -u / 2 in one step, and leaves it finite where u is Inf and the root 0.
+    half = Value("add", (u, Value("constant", (), 0x7F800000, True)), 0, True)
+    return rough * fma(Value("mul", (half, rough)), rough, 1.5)
 
 
 def _by_two_estimates(u: Value) -> Value:
@@ -80,46 +76,41 @@ def _by_roots(u: Value, beta: float) -> Value:
     return 1 / reduce(mul, [u] * whole + [root] * (quarters >> 1) + [sqrt(root)] * (quarters & 1))
 
 
-def _power(u: Value, desc: LrnDesc, machine: Machine) -> Value:
+def _power(u: Value, desc: LrnDesc, machine: Machine, single_and_normal: bool) -> Value:
     """u ** -beta, by the cheapest way that is right for every u that can occur."""
     beta, real = desc.beta, desc.epilogue.sums
     if beta == 0:
         return to_float(1)
-    if _single_and_normal(desc):
-        if beta == 0.75:
-            return _by_two_estimates(u)
-        if machine.has("avx512") and abs(beta) <= LARGEST_TABLED_BETA:
-            return Value("input", (u,), TABLE_POWER)
-        if abs(beta) <= LARGEST_FITTED_BETA and beta not in (1, 1.5, 2):
-            return _by_polynomials(u, beta)
+    if single_and_normal and beta == 0.75:
+        return _by_two_estimates(u)
+    if single_and_normal and machine.has("avx512") and abs(beta) <= LARGEST_TABLED_BETA:
+        return Value("input", (u,), TABLE_POWER)
+    if single_and_normal and abs(beta) <= LARGEST_FITTED_BETA and beta not in (1, 2):
+        return _by_polynomials(u, beta)
     if min(desc.scale, desc.k) < 0:
         return power(u, to_float(-beta), real)
     return _by_roots(u, beta) if 0 < beta <= 2 and 4 * beta % 1 == 0 else exp(log(u, real) * -beta, real)
 
 
-def _single_and_normal(desc: LrnDesc) -> bool:
-    return desc.epilogue.sums == F32 and desc.scale >= 0 and desc.k >= 8 * float(np.finfo(F32).smallest_normal)
-
-
-def _normalized(x: int, desc: LrnDesc, machine: Machine) -> tuple[Value, float, Value]:
-    """A multiple of u, its factor, and input x times u ** -beta."""
-    estimated = (0.5,) if machine.isa in SLOW_ROOTS else (0.25, 0.5, 0.75)
-    estimates = _single_and_normal(desc) and desc.beta in estimated
-    factor = 3 ** (-4 / 3) if estimates and desc.beta == 0.75 else 1
-    u = fma(read(0), factor * desc.scale, factor * desc.k)
-    return u, factor, _by_estimates(u, desc.beta, read(x)) if estimates else _power(u, desc, machine) * read(x)
+def _scaled(x: Value, desc: LrnDesc, machine: Machine) -> tuple[Value, Value, Value | None]:
+    """x * u ** -beta, u, and u ** -0.5 if that came on the way."""
+    u, halves = fma(read(0), desc.scale, desc.k), 2 * desc.beta
+    single_and_normal = desc.epilogue.sums == F32 and desc.scale >= 0 and desc.k >= 2 * float(np.finfo(F32).tiny)
+    if not single_and_normal or halves not in ((1, 3) if machine.isa in SLOW_ROOTS else (0.5, 1, 1.5, 2.5, 3, 3.5)):
+        return _power(u, desc, machine, single_and_normal) * x, u, None
+    root = _reciprocal_root(u)
+    return reduce(mul, [root] * int(halves) + [sqrt(root)] * (halves % 1 > 0), x), u, root
 
 
 def normalized(desc: LrnDesc, machine: Machine) -> list[Value]:
     """y, from the sum and x."""
-    return [_normalized(1, desc, machine)[2]]
+    return [_scaled(read(1), desc, machine)[0]]
 
 
 def gradient_terms(desc: LrnDesc, machine: Machine) -> list[Value]:
-    """g and t, from the sum, x and dy."""
-    u, factor, g = _normalized(2, desc, machine)
-    ratio = read(1) / u * (-2 * factor * desc.scale * desc.beta)  # scaled here, t is about g / x whatever alpha and k
-    return [g, ratio * g]
+    """g and t, from the sum, x and dy. Scaled here, t is about g / x whatever alpha and k are."""
+    (g, u, root), factor = _scaled(read(2), desc, machine), -2 * desc.scale * desc.beta
+    return [g, (read(1) * root * (root * factor) if root else read(1) / u * factor) * g]
 
 
 def vanishes_on_zeros(desc: LrnDesc) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 from .._core.program import OPS, Program, Value, lower, read, schedule
 from .formulas import TABLE_POWER
 
-SKEW = 1  # steps of a program by which each vector follows the last
+SKEW = 2  # steps of a program by which each vector follows the last
 
 Reader = Callable[[int], Value]  # of a row
 Formula = list[Value]  # its outputs; input 0 is the sum

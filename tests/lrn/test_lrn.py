@@ -9,7 +9,7 @@ import dnnlx
 from dnnlx._core import cpu, sliding
 
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
-BETAS = [0.75, 0.5, 0.25, 0.6, 1, 1.25, 1.5, 2, 0, -0.4, 3.3, 11, 0.999, -0.999]
+BETAS = [0.75, 0.5, 0.25, 0.6, 1, 1.25, 1.5, 2, 0, -0.4, 3.3, 11, 0.999, -0.999, 1.75]
 
 
 def check_both_directions(rng, x, **options):
