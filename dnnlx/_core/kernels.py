@@ -169,6 +169,7 @@ class CorrelateSpec(NamedTuple):
     ragged: bool
     a_prefetch: int
     b_prefetch: int
+    group: int
 
 
 class PairSpec(NamedTuple):

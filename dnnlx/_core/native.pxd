@@ -165,12 +165,12 @@ cdef extern from "dnnlx/correlate.hpp" namespace "dnnlx" nogil:
         int64_t a_row_stride, a_band_stride, a_pixel_stride, b_row_stride, b_pixel_stride
         int64_t sum_band_stride, sum_tap_stride
         flag ragged
-        int a_prefetch, b_prefetch
+        int group, a_prefetch, b_prefetch
 
     struct CorrelateArgs:
         const char* a
         const char* b
-        int64_t rows, n
+        int64_t rows, n, member
         char* sums
         char* totals
         const char* a_ahead

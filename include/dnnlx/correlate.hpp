@@ -21,12 +21,13 @@ struct CorrelateSpec {
     int64_t a_row_stride, a_band_stride, a_pixel_stride, b_row_stride, b_pixel_stride;
     int64_t sum_band_stride, sum_tap_stride;  // there is room for whole vectors
     bool ragged;                              // the columns may end within a vector
+    int group;                                // a power of two; column n reads A's column n / group * group + member
     int a_prefetch, b_prefetch;               // vectors' worth fetched ahead, in one run, for each vector of B
 };
 
 struct CorrelateArgs {
     const char *a, *b;
-    int64_t rows, n;
+    int64_t rows, n, member;
     char* sums;
     char* totals;  // if not null, totals[n] += the sum of B
     const char *a_ahead, *b_ahead;

@@ -184,6 +184,19 @@ def test_taps_in_bands_spread_no_infinity(isa, rng, seed, monkeypatch):
     assert chosen
 
 
+@pytest.mark.parametrize("seed", range(9))
+def test_small_groups_keep_to_themselves(isa, rng, seed, monkeypatch):
+    chosen = force(monkeypatch, lambda candidate: candidate.name == "depthwise")
+    size, groups, kernel = 2 << seed % 3, pick(rng, [2, 5, 19]), rng.integers(1, 6, rng.integers(1, 4)).tolist()
+    options = {"padding": random_padding(rng, kernel), "stride": pick(rng, [1, 2]), "groups": groups}
+    x = small_integers(rng, (2, size * groups, *rng.integers(5, 12, len(kernel))), pick(rng, ["f4", "f2", BF16]))
+    dy = gradient_for(rng, x, w_shape := (size * groups, size, *kernel), small_integers, **options)
+    x[1, size + 1].flat[0] = np.inf
+    x, dy = map(guarded, map(pick(rng, [channels_last, np.asarray]), (x, dy)))
+    assert_as_reference(x, dy, w_shape, **options)
+    assert chosen
+
+
 @pytest.mark.parametrize("ic", [20, 37, 600])
 def test_parts_hold_whole_merged_groups(isa, rng, ic, monkeypatch):
     chosen = force(monkeypatch, lambda candidate: candidate.sums.merge > 1 and candidate.part.ic < candidate.sums.ic)
@@ -287,6 +300,7 @@ LAYERS = {
     "patches": ((1, 3, 16, 32), (70, 3, 8, 8), {"stride": 8}),
     "swapped": ((2, 35, 9, 12), (3, 35, 2, 3), {"padding": ((1, 0), (0, 2))}),
     "depthwise": ((2, 19, 9, 21), (19, 1, 3, 3), {"padding": 1, "groups": 19}),
+    "merged groups": ((2, 24, 6, 6), (32, 3, 3, 3), {"padding": 1, "groups": 8}),
     "grouped": ((2, 32, 6, 6), (32, 4, 3, 3), {"padding": 1, "groups": 8}),
 }
 

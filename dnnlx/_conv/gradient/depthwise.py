@@ -1,4 +1,4 @@
-"""Layers with one channel in each group, for which a few rows of taps stay in registers.
+"""Layers with one channel in each group, or a few, for which a few rows of taps stay in registers.
 
 Vectors run across the groups or, if the channels come first, along the rows.
 """
@@ -28,6 +28,7 @@ MOST_TAP_RANGES = 4096  # over all kernels, which bounds their code
 def _tap_block(r: Request, walk: int) -> tuple[int, int]:
     """How many taps one kernel sums: across the axis of its `walk`, and along it. The other registers hold dy."""
     kernel, room = r.problem.phases[0].kernel, r.machine.registers - (6 if r.machine.registers > 16 else 4)
+    room -= r.problem.ic > 1
     taps = even_part(kernel[walk], room)
     return even_part(kernel[3 - walk], room // taps), taps
 
@@ -47,21 +48,20 @@ def _has_few_kernels(p: Problem, walk: int, length: int) -> bool:
 def _call_rows(r: Request, plan: Plan) -> int:
     """Enough to pay for adding a call's sums to memory, and few enough for the next call's input to wait in L2."""
     pixel_bytes = plan.sums.panel * r.sums.itemsize * (1 + math.prod(r.problem.stride))
-    pixels = min(max(r.machine.l2_bytes // 4 // pixel_bytes, 48), 2 * LONGEST_WALK)
+    room = r.machine.l2_bytes // 4 if r.problem.ic == 1 else r.machine.l1_bytes * 2 // 3  # members share their input
+    pixels = min(max(room // pixel_bytes, 48), 2 * LONGEST_WALK)
     return min(max(pixels // plan.box[3], 1), plan.box[2])
 
 
 def _across_groups(r: Request) -> Iterator[Plan]:
     p, block = r.problem, math.prod(_tap_block(r, 2))
-    readers = [reading.channels_last(r, q, r.sums) for q in (p, dy_problem(p))]
-    in_place = p.src.channels_last and p.dst.channels_last
-    for most in (
-        (WIDEST_PANEL, min(max(p.groups // 2 + r.lanes, STAGED_PANEL), WIDEST_PANEL))
-        if in_place
-        else (STAGED_PANEL, r.lanes)
-    ):
-        panel = even_part(p.groups, most, r.lanes)
-        sums, channels = Sums(r.sums, 1, 1, p.groups, p.taps, panel, depthwise=True), min(panel, p.groups)
+    copies, total = p.ic > 2, p.dst.channels  # a group's members each read the input, which only a copy keeps in L1
+    readers = [Reader(r, q, r.sums) if copies else reading.channels_last(r, q, r.sums) for q in (p, dy_problem(p))]
+    in_place = p.src.channels_last and p.dst.channels_last and not copies
+    half = min(max(total // 2 + r.lanes, STAGED_PANEL), WIDEST_PANEL)
+    for most in (WIDEST_PANEL, half) if in_place else (STAGED_PANEL, r.lanes * (1 + copies)):
+        panel = even_part(total, most, r.lanes)
+        sums, channels = Sums(r.sums, 1, p.ic, total, p.taps, panel, depthwise=True), min(panel, total)
         staged_pixels = r.machine.l2_bytes // 4 // (channels * (1 + math.prod(p.stride)) * r.sums.itemsize)
         pixels = min(4096 if in_place else staged_pixels, ceil_div(p.pixels * sums.whole.panels, 16) + 128)
         box = r.fit(max(min(pixels, LONGEST_WALK) if p.extent[3] > LONGEST_WALK else pixels, 1))
@@ -69,10 +69,12 @@ def _across_groups(r: Request) -> Iterator[Plan]:
             continue
         if readers[0].buffer_bytes(box, channels) > reading.LARGEST_WINDOW:  # a very wide dilation
             readers[0] = Reader(r, p, r.sums, padded=True)
-        plan = Plan("depthwise", r, sums, Part(1, 1, 1), box, 0, partial(reading.windows, tuple(readers)), _core)
+        plan = Plan("depthwise", r, sums, Part(1, p.ic, 1), box, 0, partial(reading.windows, tuple(readers)), _core)
         call = _call_rows(r, plan) * box[3]
         per_pixel = ceil_div(channels, r.lanes) * (max(0.6 * block, 4) + 2 * block / call) + CALL / call
-        cycles = math.prod(box) * p.taps / block * per_pixel + sum(side.cycles(box, channels) for side in readers)
+        cycles = math.prod(box) * p.ic * p.taps / block * per_pixel + sum(
+            side.cycles(box, channels) for side in readers
+        )
         plan.cycles = cycles * p.pixels / math.prod(box) * sums.whole.panels
         yield plan
 
@@ -96,8 +98,11 @@ def _along_rows(r: Request) -> Iterator[Plan]:
 
 
 def candidates(r: Request) -> Iterator[Plan]:
-    if r.problem.ic == r.problem.oc == 1:
+    p = r.problem
+    if p.ic == p.oc == 1:
         yield from (*_across_groups(r), *_along_rows(r))
+    elif p.ic == p.oc in (2, 4, 8) and p.groups > 1 and r.sums != F64:
+        yield from _across_groups(r)
 
 
 def _tables(
@@ -110,7 +115,7 @@ def _tables(
     band = taps[3 - walk][1].offset - taps[3 - walk][0].offset if len(taps[3 - walk]) > 1 else 0
     types = plan.x.image.dtype, plan.dy.image.dtype, plan.sums.dtype
     spec = CorrelateSpec(
-        *types, 0, 0, (), x[2], band, x[1 + walk], dy[2], dy[1 + walk], *sum_strides, ragged, *prefetch
+        *types, 0, 0, (), x[2], band, x[1 + walk], dy[2], dy[1 + walk], *sum_strides, ragged, *prefetch, p.ic
     )
     stretches, table = _stretches(p, walk, length), []
     for first in stretches:
@@ -123,10 +128,10 @@ def _tables(
 
 
 def _core(plan: Plan) -> DepthwiseCore:
-    r, p, row = plan.request, plan.request.problem, plan.sums.panel * plan.sums.dtype.itemsize
-    streams = not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == 1
+    r, p, row = plan.request, plan.request.problem, plan.sums.ic * plan.sums.panel * plan.sums.dtype.itemsize
+    streams = not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == p.ic == 1
     prefetch = min(p.stride[1] * p.stride[2], 4) * streams, streams
-    tables = _tables(plan, 2, (p.phases[0].kernel[2] * row, row), p.groups % r.lanes != 0, prefetch)
+    tables = _tables(plan, 2, (p.phases[0].kernel[2] * row, row), plan.sums.oc % r.lanes != 0, prefetch)
     return DepthwiseCore(plan, *tables, _call_rows(r, plan))
 
 

@@ -51,12 +51,12 @@ cdef class CorrelatingCore(TapCore):
 cdef class DepthwiseCore(CorrelatingCore):
     """Lanes are channels. A call takes a few rows of dy that meet x at the same taps."""
 
-    cdef int64_t most_rows
+    cdef int64_t most_rows, group
     cdef int64_t first_new  # the offset of the first row of x that a row of dy does not share with the one before
 
     def __init__(self, plan, taps, block, stretches, kernels, most_rows):
         CorrelatingCore.__init__(self, plan, taps, block, stretches, kernels)
-        self.most_rows = most_rows
+        self.most_rows, self.group = most_rows, plan.sums.ic
         self.first_new = max(taps[1][-1].offset - self.x_steps[2] + self.x_steps[2] // plan.x.stride[1], 0)
 
     cdef bint run(self, const Work* work) noexcept nogil:
@@ -74,11 +74,11 @@ cdef class DepthwiseCore(CorrelatingCore):
     ) noexcept nogil:
         """Returns how many rows it took."""
         cdef int64_t height = self.taps[1].size(), low = height, high = 0, row = work.box.first[2] + y
-        cdef int64_t k, band, bands, tap_bytes = self.panel * self.size
+        cdef int64_t k, band, bands, tap_bytes = self.tap_size * self.size, member
         cdef const char* x = work.x + dot(self.x_steps, n, z, y)
         cdef const Tap* tap
         cdef CorrelateArgs args
-        args.rows, args.n = min(self.most_rows, work.box.count[2] - y), work.oc
+        args.rows, args.n, args.member = min(self.most_rows, work.box.count[2] - y), work.oc, 0
         args.b, args.totals = work.dy + dot(self.dy_steps, n, z, y), work.totals
         for k in range(height):
             tap = &self.taps[1][k]
@@ -92,8 +92,10 @@ cdef class DepthwiseCore(CorrelatingCore):
             while band < high and tap.low <= work.box.first[1] + z < tap.high:
                 bands, args.a = min(self.bands, high - band), x + tap.offset + self.taps[1][band].offset
                 args.a_ahead = x + tap.offset + self.first_new + args.rows * self.x_steps[2]
-                args.sums = work.sums + (k * height + band) * self.taps[2].size() * tap_bytes
-                self.correlate(kernels, bands, &args, tap_bytes)
+                for member in range(self.group):
+                    args.sums = work.sums + (k * height + band) * self.taps[2].size() * tap_bytes
+                    args.sums, args.member = args.sums + member * self.panel * self.size, member
+                    self.correlate(kernels, bands, &args, tap_bytes)
                 band += bands
         if args.totals:
             kernels[0].call(&args)

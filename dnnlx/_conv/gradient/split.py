@@ -40,7 +40,7 @@ class Sums(NamedTuple):
     taps: int
     panel: int  # output channels, in whole vectors
     merge: int = 1
-    depthwise: bool = False  # one group of one input channel, which for each column is that column's own
+    depthwise: bool = False  # all groups count as one, and each column has its own group's input channels
 
     @property
     def whole(self) -> "Part":

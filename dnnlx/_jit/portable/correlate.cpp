@@ -8,14 +8,16 @@ namespace {
 
 // sums += A * B over the pixels of one tap, for n columns. Without `a`, sums += B.
 template <class Sum>
-void add_products(const CorrelateSpec& s, int64_t rows, const CorrelateTap& tap, const char* a, const char* b, int n,
-                  Sum* sums) {
+void add_products(const CorrelateSpec& s, const CorrelateArgs& args, const CorrelateTap& tap, const char* a,
+                  const char* b, int n, Sum* sums) {
     Lanes total, a_lanes, b_lanes;
     std::fill_n(total.as<Sum>(), n, 0);
     std::fill_n(a_lanes.as<Sum>(), n, 1);
-    for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t r = 0; r < args.rows; ++r) {
         for (int64_t p = tap.low; p < tap.high; ++p) {
             if (a) load(a_lanes, s.sum_type, a + r * s.a_row_stride + p * s.a_pixel_stride + tap.offset, s.a_type, n);
+            for (int j = 0; s.group > 1 && j < n; ++j)
+                a_lanes.as<Sum>()[j] = a_lanes.as<Sum>()[(j & -s.group) + args.member];
             load(b_lanes, s.sum_type, b + r * s.b_row_stride + p * s.b_pixel_stride, s.b_type, n);
             for (int j = 0; j < n; ++j) total.as<Sum>()[j] += a_lanes.as<Sum>()[j] * b_lanes.as<Sum>()[j];
         }
@@ -27,7 +29,7 @@ template <class Sum>
 void correlate(const CorrelateArgs& args, const CorrelateSpec& s) {
     for (int64_t column = 0; column < args.n; column += RUN) {
         const auto add = [&](const CorrelateTap& tap, const char* a, char* sums) {
-            add_products(s, args.rows, tap, a, args.b + column * size_of(s.b_type), run_length(column, args.n),
+            add_products(s, args, tap, a, args.b + column * size_of(s.b_type), run_length(column, args.n),
                          reinterpret_cast<Sum*>(sums) + column);
         };
         for (int band = 0; band < s.bands; ++band)

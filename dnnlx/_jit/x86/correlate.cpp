@@ -15,6 +15,7 @@ constexpr int LONGEST_RUN = 8, LINE = 64;
 class CorrelateGenerator : public Generator {
   public:
     CorrelateGenerator(Isa isa, const CorrelateSpec& spec) : Generator(isa), s(spec), vec(*this, s.sum_type == F64) {
+        if (s.group > 1) prepare_members();
         const int spare_regs = free_regs() - s.bands * static_cast<int>(s.taps.size());
         if (s.a_type == BF16 && isa >= AVX512 && !vec.wide && spare_regs > LONGEST_RUN) prepare_widening();
         vec.for_columns(column, arg(offsetof(CorrelateArgs, n)), s.ragged, [&](bool tail) {
@@ -28,6 +29,14 @@ class CorrelateGenerator : public Generator {
     }
 
   private:
+    void prepare_members() {
+        if (vec.wide || s.group > vec.lanes) throw Unsupported();
+        std::vector<uint32_t> firsts(vec.lanes);
+        for (int i = 0; i < vec.lanes; ++i) firsts[i] = i & -s.group;
+        vec.broadcast_bits(*(members = reg()), args + offsetof(CorrelateArgs, member));
+        vec.add(*members, *members, constant(firsts), true);
+    }
+
     void prepare_widening() {
         std::vector<uint32_t> high_halves(vec.lanes);
         for (int i = 0; i < vec.lanes; ++i) high_halves[i] = i << 16;
@@ -91,6 +100,7 @@ class CorrelateGenerator : public Generator {
         for (const auto& [offset, users] : uses) {
             for (int band = 0; band < s.bands; ++band) {
                 load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, sums.tail);
+                if (members) vpermps(a_lanes, *members, a_lanes);
                 for (const auto& [p, t] : users) vec.fma(sums(band, t), a_lanes, b_lanes[p], sums(band, t));
             }
         }
@@ -125,7 +135,7 @@ class CorrelateGenerator : public Generator {
 
     const CorrelateSpec& s;
     Vec vec;
-    std::optional<Reg> widening;
+    std::optional<Reg> members, widening;
     const Gpr column = gpr();
     const Gpr a_ahead = fetch(arg(offsetof(CorrelateArgs, a_ahead))),
               b_ahead = fetch(arg(offsetof(CorrelateArgs, b_ahead)));
