@@ -193,7 +193,7 @@ cdef class DepthwiseCore(Core):
     def finish(self, kernels, int axis, bint by_plane, int64_t boxes, int64_t channels, shifts, int row_channels):
         cdef Kernel kernel
         self.owned, self.axis, self.by_plane, self.boxes = kernels, axis, by_plane, boxes
-        self.weight_size, self.channels = self.packer.size, channels
+        self.weight_size, self.channels = self.packer.size * self.packer.group, channels
         self.shifts, self.row_channels = shifts, row_channels
         for i, (kernel, skipped) in enumerate(kernels):
             self.kernels[i], self.skipped_bytes[i] = &kernel.native, skipped

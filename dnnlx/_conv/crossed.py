@@ -86,7 +86,7 @@ def _plan(r: Request, vectors: int) -> Plan | None:
     readers = r.readers(box, ceil_div(panels, per_task))
     per_box = sum(_phase_cycles(r, window, phase, box, rows, vectors, readers) for phase in p.phases)
     per_box += readers * pixels * p.ic * p.src.dtype.itemsize / 32 * as_it_lies  # no arithmetic hides these reads
-    per_box += 0.025 * weight_bytes * (weight_bytes > l2 // 2)
+    per_box += 0.045 * weight_bytes * (weight_bytes > l2 // 2)
     cycles = p.groups * r.boxes(box) * per_box + r.packing_cycles(p.groups * weight_bytes, True)
     cycles += r.moving_cycles(box, window, tile, p.groups * readers)
     streams = r.streams(tile) and p.oc % r.lanes == 0

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._core import kernels
-from .._core.dtypes import BF16, F32, F64, S8, S16, S32, DType
+from .._core.dtypes import BF16, F32, F64, S8, S16, S32, U8, DType
 from .._core.kernels import BrdgmmSpec, Dot, Spread
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, round_up
@@ -30,14 +30,22 @@ class Detail(NamedTuple):
     axis: int  # along which the kernel slides: 1 (y) or 2 (x)
     period: int = 0  # of the weights along a vector, as in BrdgmmSpec
     masks: bool = False  # reads rows in place, and zeros beyond their ends
-    in_bytes: bool = False  # sums four taps with one instruction
+    in_bytes: bool = False  # sums four taps, or four members of a group, with one instruction
+
+
+def _has_byte_products(r: Request) -> bool:
+    plain = r.w_dtype == S8 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
+    return r.machine.has("avx512_vnni") and r.sums == S32 and plain
 
 
 def _has_byte_taps(r: Request) -> bool:
     """Whether the kernel can sum four taps with one instruction, given a source of bytes."""
-    plain = r.w_dtype == S8 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
     slides = all(1 < phase.kernel[2] <= MOST_UNROLLED for phase in r.problem.phases if phase.taps)
-    return r.machine.has("avx512_vnni") and r.sums == S32 and r.problem.ic == 1 and plain and slides
+    return _has_byte_products(r) and r.problem.ic == 1 and slides
+
+
+def _has_byte_groups(r: Request) -> bool:
+    return _has_byte_products(r) and r.problem.ic in (4, 8, 16)
 
 
 def _staged_dtype(r: Request) -> DType:
@@ -56,7 +64,8 @@ def _vector_cycles(r: Request, axis: int, rows: int, unaligned: bool, in_bytes: 
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
         loads = min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (2 if unaligned else 1) + taps / rows
         sliding = max(taps, loads, 8 * taps / rows / 2) / 2 + 2 / rows + (0.15 * loads if p.ic > 1 else 0)
-        sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if in_bytes else sliding
+        if in_bytes:
+            sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if p.ic == 1 else sliding / 4
         cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + 1 + 12 / rows
     return cycles
 
@@ -76,14 +85,20 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     wide = (p.src.block if p.src.blocked else total) >= 2 * r.lanes
     in_bytes = _has_byte_taps(r) and wide and (as_it_lies or r.src_zero_point is None)
     staged_dtype, widest = (p.src.dtype, 4 * r.lanes) if in_bytes else (_staged_dtype(r), 2 * r.lanes)
+    compensated = _has_byte_groups(r) and r.offsets_bytes
+    if _has_byte_groups(r):
+        in_bytes, staged_dtype, widest = True, U8, 4 * r.lanes
+        as_it_lies = as_it_lies and p.src.dtype == U8 and (not p.src.blocked or p.src.block % p.ic == 0)
+    if compensated and p.pads() and not padded:
+        return None
     whole_pixels = as_it_lies and p.src.channels_last and p.dst.channels_last
-    channels = total if whole_pixels else p.src.block if p.src.blocked else even_part(total, widest, r.lanes)
+    channels = total if whole_pixels else max(p.src.block, p.ic) if p.src.blocked else even_part(total, widest, r.lanes)
     channels = min(channels, total)
     per_vector, parts = _vector_cycles(r, 2, p.extent[3], False, in_bytes), ceil_div(total, channels)
     pixels = r.task_pixels(ceil_div(total, r.lanes) * per_vector) * (total // channels)
     if not whole_pixels:
         pixels = min(max(pixels, 1024), r.machine.l2_bytes // 32 // (channels * math.prod(p.stride + p.interleave)))
-    elif len(p.phases) > 1 and p.extent[3] * channels >= 128 * r.lanes:  # phases then fill a row while it is in L1
+    elif len(p.phases) > 1 and p.extent[3] * channels >= 128 * r.lanes:  # phases fill a row while it is in L1
         pixels = min(pixels, p.extent[3])
     box = r.fit(max(pixels, min(p.extent[3], 64)))
     if not padded and not _can_skip_padding(r, box, 2):
@@ -104,6 +119,7 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
         per_task,
         _core,
         Detail(2, in_bytes=in_bytes),
+        compensated=compensated,
         streams=r.streams(tile),
     )
 
@@ -143,7 +159,7 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
 
 def candidates(r: Request) -> Iterator[Plan]:
     p = r.problem
-    small_groups = p.ic in (2, 4, 8) and p.groups > 1 and r.sums != F64
+    small_groups = p.groups > 1 and ((p.ic in (2, 4, 8) and r.sums != F64) or _has_byte_groups(r))
     if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding or r.box:
         return
     base = staging.in_place(p)
@@ -164,7 +180,7 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
     p, period = r.problem, plan.detail.period
     columns = period if period > 1 else p.dst.channels
     width = round_up(columns, r.lanes)
-    if plan.detail.in_bytes and phase.taps:
+    if plan.detail.in_bytes and p.ic == 1 and phase.taps:
         words: Any = TapsInWords(phase.taps, phase.kernel[2])
         count = len(phase.taps) // words.width * words.words
         return Panels(S32, S32, 1, columns, 1, count, count, width, 1, 0, count, tuple(range(count)), arrange=words)
@@ -173,6 +189,8 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
         form["arrange"] = RepeatChannels(period // p.dst.channels)
     elif p.transposed and p.ic > 1:
         form["arrange"] = SwapWithinGroups(p.ic)
+    if _has_byte_groups(r):
+        return r.panels(phase, S8, 4, width, columns=columns, survey=Dot.U8S8 if plan.compensated else None, **form)
     if r.multiplies_padding(plan.window) or (plan.detail.masks and p.pads(2)):
         form["survey"] = Dot.F64 if r.sums == F64 else Dot.F32
     narrow = plan.window.image.dtype == r.w_dtype == BF16 and r.machine.has("avx512") and not period
@@ -209,10 +227,10 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
     places, inputs = staging.batch(window, phase, (1, taps, 1) if axis == 1 else (1, 1, taps))
     row = panels.arrange.words if isinstance(panels.arrange, TapsInWords) else width
     weights = [((z * height + y) * row + x) * panels.point_bytes for z, y, x in places]
-    store = r.store(tile, tile.steps[1 + axis], Spread.PER_CALL if period == 1 else Spread.PER_COLUMN)
+    store = r.store(tile, tile.steps[1 + axis], Spread.PER_CALL if period == 1 else Spread.PER_COLUMN, plan.compensated)
     spec = BrdgmmSpec(
         window.image.dtype,
-        panels.dtype,
+        S32 if panels.group > 1 else panels.dtype,
         m=0,
         n=0,
         a_row_stride=window.image.strides[axis] * window.image.dtype.itemsize,
@@ -224,7 +242,8 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         b_period=period,
         group=p.ic,
         byte_taps=isinstance(panels.arrange, TapsInWords),
-        zero_points=r.src_zero_point is not None and not window.staged,
+        byte_groups=panels.group > 1,
+        zero_points=r.src_zero_point is not None and not (window.staged or plan.compensated),
     )
     row_channels, shifts = p.dst.channels if period > 1 else 1, []
     if masks and p.pads(2):
@@ -236,7 +255,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
     part, total = (plan.per_task * p.oc, p.dst.channels) if axis == 2 else (plan.box[3], phase.size[2])
     columns = [n * row_channels for n in (min(part, total), total % part or part)]
     made = [(kernels.make(s._replace(n=n)), s.padding * s.a_row_stride) for s in by_box for n in columns]
-    zeros, pairs = p.padding_mode == "zeros", list(zip(inputs, weights, strict=True))
+    zeros, pairs = p.padding_mode == "zeros" and not plan.compensated, list(zip(inputs, weights, strict=True))
     skips = (zeros and (axis == 2 or masks), zeros and axis == 2, False)
     core = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=0)
     return core.finish(made, axis, period == 1, boxes, plan.per_task * p.oc, shifts, row_channels)

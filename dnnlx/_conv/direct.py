@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._core import kernels
-from .._core.dtypes import S8, S32
+from .._core.dtypes import S32
 from .._core.kernels import Dot, Spread, choose_dot
 from .._core.panels import ceil_div, even_part, round_up
 from . import staging
@@ -70,7 +70,7 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> fl
 
 
 def _compensates(r: Request, dot: Dot) -> bool:
-    return dot == Dot.U8S8 and (r.src_zero_point is not None or r.problem.src.dtype == S8)
+    return dot == Dot.U8S8 and r.offsets_bytes
 
 
 def _on_plain_vectors(r: Request, dot: Dot) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._core import kernels
 from .._core.cpu import Machine
-from .._core.dtypes import F64, S32, DType
+from .._core.dtypes import F64, S8, S32, DType
 from .._core.epilogue import Epilogue, Reach
 from .._core.kernels import Dot, EpilogueSpec, Operand, Spread, tile_rows
 from .._core.panels import Panels, ceil_div, even_part
@@ -47,6 +47,11 @@ class Request(NamedTuple):
     @property
     def lanes(self) -> int:
         return self.machine.lanes(self.sums)
+
+    @property
+    def offsets_bytes(self) -> bool:
+        """Whether products of unsigned bytes need a correction, because some other byte stands for zero."""
+        return self.src_zero_point is not None or self.problem.src.dtype == S8
 
     @property
     def reads_result_sized_operand(self) -> bool:

@@ -73,7 +73,8 @@ cdef class Packer:
         self.bands = (self.panel_count + self.band - 1) // self.band
         # Fetched rows, those of one merged point, and a table of rows.
         rows = self.fetch_depth * (self.stored_taps + self.merge)
-        self.scratch_bytes = 0 if panels.reads_rows else rows * self.width * self.size + 32 * (self.stored_taps + 4)
+        in_place = panels.reads_rows or panels.fetches_to_points
+        self.scratch_bytes = 0 if in_place else rows * self.width * self.size + 32 * (self.stored_taps + 4)
         specs = panels.fetch_spec(), panels.finish_spec(False), panels.finish_spec(True), panels.survey_spec()
         self.fetch, self.finish, self.finish_last, self.survey = [spec and kernels.make(spec) for spec in specs]
 
@@ -217,7 +218,7 @@ cdef void fetch_rows(
     Packer p, const char* src, const int32_t* zero_point, int64_t matrix, int64_t panel, int64_t first, int64_t depth,
     char* to,
 ) noexcept nogil:
-    """to[k][tap][column] = src[column][k][tap] - zero_point"""
+    """to[k][tap][column] = src[column][k][tap] - zero_point; [tap][k] if nothing is left to finish."""
     cdef int64_t column = panel * p.width, _k
     cdef ReorderArgs args
     args.src, args.n = src, min(p.width, p.columns - column)
@@ -228,7 +229,7 @@ cdef void fetch_rows(
     for _k in range(1 if p.rows_of_k else depth):
         p.fetch.native.call(&args)
         args.src += p.k_stride * p.src_size
-        args.output.offset += p.stored_taps * p.width
+        args.output.offset += p.width * (1 if p.finish is None else p.stored_taps)
 
 
 cdef void spread_rows(Packer p, char* rows, int64_t depth, char* to) noexcept nogil:

@@ -129,6 +129,12 @@ class Panels(NamedTuple):
         return self.is_matrix and adjacent and self.zero_point is None and can_pack(self.src_type, self.dtype)
 
     @property
+    def fetches_to_points(self) -> bool:
+        """Whether each k has enough taps to transpose alone, straight to where they belong."""
+        in_order = self.stored_taps >= SQUARE and self.taps == tuple(range(self.stored_taps))
+        return in_order and self.group == 1 and not self.transform
+
+    @property
     def word(self) -> int:
         """The steps of k that are fetched as one: a group, if it lies in w as it will in the panel."""
         whole_groups = self.k_stride == 1 and not (self.depth % self.group or self.column_stride % self.group)
@@ -144,7 +150,7 @@ class Panels(NamedTuple):
 
     @property
     def fetch_depth(self) -> int:
-        if self.merge > 1:
+        if self.merge > 1 or self.fetches_to_points:
             return self.depth
         if self.band > 1 and self.depth * abs(self.k_stride) * self.src_type.itemsize > FETCH_BYTES:
             return STREAMS
@@ -154,7 +160,7 @@ class Panels(NamedTuple):
     @property
     def fetches_rows_of_k(self) -> bool:
         """Whether one call can fetch many k; otherwise it fetches the taps of one."""
-        return self.stored_taps == 1 or self.k_stride == self.stored_taps
+        return self.stored_taps == 1 or (self.k_stride == self.stored_taps and not self.fetches_to_points)
 
     def fetch_spec(self) -> ReorderSpec | None:
         """From w to rows of [k][tap], in the packed type."""
@@ -163,11 +169,12 @@ class Panels(NamedTuple):
         if self.word > 1:
             return ReorderSpec(S32, 1, self.column_stride // self.word, plain_store(S32, S32, self.width))
         lanes = carrier(self.src_type, self.dtype)
-        store = plain_store(lanes, self.dtype, self.width)
+        row_stride = self.width * (self.depth if self.fetches_to_points else 1)
+        store = plain_store(lanes, self.dtype, row_stride)
         if self.zero_point is not None:
             w, zero_point = read(0, lanes == S32), read(1, lanes == S32)
             operands = (Operand(S32, self.zero_point),)
-            store = EpilogueSpec(lower([w - zero_point], w), operands, lanes, self.dtype, self.width)
+            store = EpilogueSpec(lower([w - zero_point], w), operands, lanes, self.dtype, row_stride)
         return ReorderSpec(self.src_type, self.k_stride if self.stored_taps == 1 else 1, self.column_stride, store)
 
     def finish_spec(self, last: bool) -> PackSpec | TransformSpec | None:
@@ -181,7 +188,7 @@ class Panels(NamedTuple):
             n = (self.columns - 1) % self.width + 1 if last or self.panels == 1 else self.width
             stride = self.k_stride * self.src_type.itemsize
             return PackSpec(self.src_type, self.dtype, self.group, n, self.width, stride, self.step_bytes)
-        if self.is_matrix and self.group == self.word:
+        if self.fetches_to_points or (self.is_matrix and self.group == self.word):
             return None
         stride = (self.stored_taps if self.merge == 1 else 1) * self.width * self.dtype.itemsize
         return PackSpec(self.dtype, self.dtype, self.group, self.width, self.width, stride, self.step_bytes)

@@ -28,7 +28,7 @@ def random_channels(rng, most):
     def count(high):
         return int(pick(rng, [rng.integers(1, high + 1), rng.integers(1, high + 1), 2 ** int(math.log2(high))]))
 
-    square = pick(rng, [2, 3, 4, 8])
+    square = pick(rng, [2, 3, 4, 8, 16])
     return pick(
         rng,
         [
@@ -39,7 +39,7 @@ def random_channels(rng, most):
             (1, count(3), count(3)),
             (count(most), 1, 1),
             (count(most // 3), 1, count(4)),
-            (count(most // 4), square, square),
+            (count(most // max(square, 4)), square, square),
             (count(4), count(most // 2), count(most // 2)),
         ],
     )

@@ -70,6 +70,17 @@ def test_deep_byte_layers_are_exact_at_their_extremes(any_plan, rng):
     assert_exact(case, *operands(rng, case, types, pick(rng, [extreme, full_range])), quant=quant, algorithm="auto")
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_small_groups_of_bytes_are_exact(any_plan, rng):
+    types = pick(rng, BYTE_PAIRS[:3])
+    while (case := random_case(rng, channels=80)).w_shape[1] not in (4, 8, 16) or case.src_shape[1] != case.dst_shape[
+        1
+    ]:
+        pass
+    quant = pick(rng, [None, Quant(src_zero_point=full_range(rng, (), types[0]))])
+    assert_exact(case, *operands(rng, case, types, full_range), quant=quant)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_epilogues_are_exact(any_plan, rng):
     case, types = random_case(rng, work=3e5), pick(rng, FLOAT_PAIRS + BYTE_PAIRS)

@@ -32,14 +32,15 @@ def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split
     weights = b.astype(np.int64)[..., np.arange(n) % b.shape[-1]]
     expected = np.einsum("imtjn,itjn->mn", windows[..., members], weights)
 
-    if in_words:
+    if in_words and s.group > 1:
+        quads = np.moveaxis(b.reshape(batch, s.taps, -1, 4, n), 3, -1)
+        s, b = s._replace(b_type=S32, byte_groups=True), guarded(np.ascontiguousarray(quads).view(S32)[..., 0], side)
+    elif in_words:
         words = TapsInWords(tuple(range(batch * s.taps)), s.taps)(b.reshape(-1, n).T).reshape(n, batch, -1, 1)
-        s, b = (
-            s._replace(b_type=S32, byte_taps=True),
-            np.pad(np.moveaxis(words, 0, -1), [(0, 0)] * 3 + [(0, -n % 16)]).copy(),
-        )
+        b = np.pad(np.moveaxis(words, 0, -1), [(0, 0)] * 3 + [(0, -n % 16)]).copy()
+        s = s._replace(b_type=S32, byte_taps=True)
     s = s._replace(
-        m=0 if run_time_m else m, b_tap_stride=b.strides[1] // s.group, partial_stride=split * n * sums.itemsize
+        m=0 if run_time_m else m, b_tap_stride=b.strides[1] // b.shape[2], partial_stride=split * n * sums.itemsize
     )
     offsets = guarded(np.outer(np.arange(batch), [a.strides[0], b.strides[0]]))
     args = {"a": a, "b": b, "offsets": offsets, "batch": batch, "m": m, "zero_points": zero_points}
@@ -127,3 +128,10 @@ def test_partial_sums_prefetches_and_an_empty_batch(types):
 def test_full_tiles_leave_registers_for_any_store(types, dst):
     for m in (11, 12, 16):
         check(types, m, 7, dst=dst, split=True)
+
+
+@pytest.mark.parametrize("group", [4, 8, 16])
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_groups_of_bytes(group, side):
+    for groups in (1, 3, 5):
+        check((U8, S8, S32), 19, group * groups, taps=3, padding=1, a_rows=19, group=group, in_words=True, side=side)

@@ -6,9 +6,9 @@ namespace dnnlx {
 namespace portable {
 namespace {
 
-// One of the four taps in each element of B.
+// One of the four bytes in each element of B.
 template <class Sum>
-const Sum* tap_of_bytes(Lanes& room, const char* b_run, int n) {
+const Sum* byte_of_words(Lanes& room, const char* b_run, int n) {
     for (int j = 0; j < n; ++j) room.as<Sum>()[j] = static_cast<int8_t>(b_run[4 * j]);
     return room.as<Sum>();
 }
@@ -24,11 +24,13 @@ void multiply(const BrdgmmSpec& s, const char* a_run, const char* b_run, const i
         for (int j = 0; j < n; ++j) a_room.as<Sum>()[j] = a[j] - zero_points[j];
         a = a_room.as<Sum>();
     }
-    for (int member = 0; member < s.group; ++member, b_run += s.b_tap_stride) {
+    for (int member = 0; member < s.group; ++member) {
+        const char* row = b_run + (s.byte_groups ? member / 4 * s.b_tap_stride + member % 4 : member * s.b_tap_stride);
         for (int j = 0; s.group > 1 && j < n; ++j) members.as<Sum>()[j] = a[(j & -s.group) + member];
         const Sum* x = s.group > 1 ? members.as<Sum>() : a;
-        const Sum* b = s.byte_taps ? tap_of_bytes<Sum>(b_room, b_run, n)
-                                   : view<Sum>(b_room, lane_type, b_run, s.b_type, s.b_period == 1 ? 1 : n);
+        const Sum* b = s.byte_taps || s.byte_groups
+                           ? byte_of_words<Sum>(b_room, row, n)
+                           : view<Sum>(b_room, lane_type, row, s.b_type, s.b_period == 1 ? 1 : n);
         const auto add = [=](auto weight) {
 #pragma omp simd
             for (int j = 0; j < n; ++j) sums[j] = add_product(sums[j], x[j], weight(j));
@@ -53,8 +55,9 @@ void sum_row(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t row) {
             for (int t = 0; t < s.taps; ++t) {
                 const int64_t r = row * s.stride + t * s.dilation - s.padding;
                 if (low >= high || (s.a_rows && (r < 0 || r >= s.a_rows))) continue;
-                const char* b_run = b + args.offsets[2 * i + 1] +
-                                    (s.byte_taps ? t / 4 * s.b_tap_stride + t % 4 : t * s.group * s.b_tap_stride);
+                const char* b_run =
+                    b + args.offsets[2 * i + 1] +
+                    (s.byte_taps ? t / 4 * s.b_tap_stride + t % 4 : t * rows_per_tap(s) * s.b_tap_stride);
                 multiply(s, a + args.offsets[2 * i] + r * s.a_row_stride + low * size_of(s.a_type),
                          b_run + (s.b_period == 1 ? 0 : low * size_of(s.b_type)), zero_points,
                          static_cast<int>(high - low), sums.as<Sum>() + low);

@@ -27,8 +27,8 @@ class BrdgmmGenerator : public Generator {
           integer(s.epilogue.sum_type == S32),
           taps_at_once(std::min(s.taps, free_regs() / vectors > 16 ? 8 : 4 + (s.taps == 5))) {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
-        if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512) || (s.byte_taps && isa < AVX512_VNNI))
-            throw Unsupported();
+        if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512)) throw Unsupported();
+        if ((s.byte_taps || s.byte_groups) && isa < AVX512_VNNI) throw Unsupported();
         const int others =
             (s.b_period == 1 ? 1 : vectors) * taps_at_once + vectors + integer + s.zero_points + (s.group > 1);
         const int fitting = (free_regs() - std::max(others, 4)) / vectors;
@@ -97,7 +97,7 @@ class BrdgmmGenerator : public Generator {
             add(pair, 16);
             if (s.a_columns) select_columns(shift, acc.vectors);
             if (bytes) return bytes->multiply(a, b, [&](int64_t r) { return is_present(first, r); });
-            for (int member = 0; member < s.group; ++member)
+            for (int member = 0; member < rows_per_tap(s); ++member)
                 for (int tap = 0; tap < s.taps; tap += taps_at_once) multiply(acc, a, b, first, tap, member);
         });
         if (bytes) bytes->compensate();
@@ -131,18 +131,21 @@ class BrdgmmGenerator : public Generator {
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
         for (int t = 0; t < std::min(taps_at_once, s.taps - first_tap); ++t) {
             b.push_back(s.b_period == 1 ? std::vector<Reg>(acc.vectors, reg()) : vec.take(acc.vectors));
-            load_b(b[t], b_i + ((first_tap + t) * s.group + member) * s.b_tap_stride, acc.tail && !s.a_columns);
+            load_b(b[t], b_i + ((first_tap + t) * rows_per_tap(s) + member) * s.b_tap_stride, acc.tail && !s.a_columns);
             for (int m = 0; m < acc.rows; ++m) {
                 const int64_t r = m * s.stride + (first_tap + t) * s.dilation - s.padding;
                 if (is_present(first, r)) uses[r].emplace_back(m, t);
             }
         }
         const auto a = vec.take(acc.vectors);
-        const Dot kind = integer ? DOT_S16 : vec.wide ? DOT_F64 : DOT_F32;
+        const Reg order = s.byte_groups ? member_words(member) : Reg();
+        const Dot kind = s.byte_groups ? DOT_U8S8 : integer ? DOT_S16 : vec.wide ? DOT_F64 : DOT_F32;
         for (const auto& [r, users] : uses) {
-            load(a, a_i + r * s.a_row_stride, s.a_type, acc.tail || s.a_columns);
+            const RegExp a_r = a_i + r * s.a_row_stride;
+            s.byte_groups ? load_words(a[0], a_r, order, member, acc.tail)
+                          : load(a, a_r, s.a_type, acc.tail || s.a_columns);
             if (s.zero_points) vec.sub(a[0], a[0], zero_point, true);
-            if (s.group > 1) spread_member(a[0], member);
+            if (s.group > 1 && !s.byte_groups) spread_member(a[0], member);
             for (const auto& [m, t] : users)
                 for (int v = 0; v < acc.vectors; ++v) vec.dot(kind, acc(m, v), a[v], b[t][v]);
         }
@@ -158,7 +161,7 @@ class BrdgmmGenerator : public Generator {
 
     void load_b(const std::vector<Reg>& b, const RegExp& from, bool tail) {
         s.b_period == 1 ? vec.broadcast(b[0], from, s.b_type, integer) : load(b, from, s.b_type, tail);
-        if (integer)
+        if (integer && !s.byte_groups)
             vandps(b[0], b[0], vec.int32(0xffff));  // a lane is a pair of int16: only the low product may count
     }
 
@@ -175,6 +178,22 @@ class BrdgmmGenerator : public Generator {
         const Reg low = order(0), high = order(vec.lanes / 2);
         vec.move(even, low);
         vec.move(odd, high);
+    }
+
+    // For each column, which word of A holds these four members of its group.
+    Reg member_words(int member) {
+        std::vector<uint32_t> words(vec.lanes);
+        for (int i = 0; i < vec.lanes; ++i) words[i] = i / s.group * s.group / 4 + member;
+        const Reg order = reg();
+        vec.move(order, constant(words));
+        return order;
+    }
+
+    void load_words(const Reg& to, const RegExp& from, const Reg& order, int member, bool tail) {
+        if (s.group == vec.lanes) return vec.broadcast_bits(to, from + 4 * member);
+        const Xbyak::Xmm bytes(to.getIdx());
+        vmovdqu8(tail ? bytes | k1 | T_z : bytes, ptr[from]);
+        vpermd(to, order, to);
     }
 
     void spread_member(const Reg& a, int member) {
