@@ -83,29 +83,28 @@ SHORT_RUN_CYCLES = 2.7
 MOST_RESULTS = 26  # vectors in a block
 
 
+def _shapes(kind: Kind, row: Row, channels: int, packs: bool, lanes: int) -> set[tuple[int, int]]:
+    """The pixels and vectors that a block might have."""
+    widths = range(1, min(ceil_div(channels, lanes), MOST_RESULTS) + 1)
+    shapes = [(pixels, vectors) for vectors in widths for pixels in range(1, 1 + MOST_RESULTS // vectors)]
+    if packs and channels < 4 * lanes:
+        shapes += [(max(n * lanes // 8 // channels, 1), 0) for n in (0, 1, 2, 4, *range(8, 136, 8))]
+    unit = row.stride if kind.backward else 1  # so that blocks are alike
+    return {(min(pixels // unit * unit or pixels, row.end - row.first), vectors) for pixels, vectors in shapes}
+
+
 def blocks(
     kind: Kind, row: Row, channels: int, taps: int, packs: bool, lanes: int, machine: Machine
 ) -> Iterator[Block]:
     """Those that fit the registers, for lines of `taps` taps. Only if `packs` may several pixels share a vector."""
-    results, whole = row.end - row.first, ceil_div(channels, lanes)
-    window = min(row.window, row.cells)
+    whole, window, wide = ceil_div(channels, lanes), min(row.window, row.cells), machine.has("avx512")
     row_taps = min(ceil_div(row.window, row.stride), row.windows) if kind.backward else window
     early = max(row.window, row.stride) if kind.backward else 1 + ceil_div(-min(row.start, 0), row.stride)
     copies = 1 + (kind in (Kind.PLACES, Kind.ROUTES))  # of each chunk: its values and its places
-    room = machine.registers - 1 - 2 * copies
     per_chunk, per_tap = CYCLES.get(kind, SUM_CYCLES)
-    shapes = [
-        (pixels, vectors)
-        for vectors in range(1, min(whole, MOST_RESULTS) + 1)
-        for pixels in range(1, 1 + MOST_RESULTS // vectors)
-    ]
-    if packs and channels < 4 * lanes:
-        shapes += [(pixels, 0) for pixels in {n * lanes // 8 // channels for n in (1, 2, 4, *range(8, 136, 8))} | {1}]
-    for pixels, vectors in shapes:
-        if kind.backward and pixels > row.stride:
-            pixels -= pixels % row.stride  # so that blocks are alike
-        if not (pixels := min(pixels, results)):
-            continue
+    # Short runs defeat the prefetchers, and crowd into few sets of the cache.
+    short_run = SHORT_RUN_CYCLES * min(whole * machine.vector_bytes / 512, 1) * machine.vector_bytes / 64 / copies
+    for pixels, vectors in _shapes(kind, row, channels, packs, lanes) if row.end > row.first else ():
         if kind.backward:
             span = min((pixels + row.window - 2) // row.stride + 1, row.windows)
         else:
@@ -115,23 +114,17 @@ def blocks(
         )
         # Results take the registers of idle chunks. None is idle before the first results, and the last never are.
         first, last = (first, last) if vectors else (first + 1, last + 1 + row.stride * (not kind.backward))
-        if max(chunks * copies + min(first, outputs), min(last, chunks) * copies + outputs) > room:
+        live = max(chunks * copies + min(first, outputs), min(last, chunks) * copies + outputs) - max(vectors - 1, 0)
+        if live > machine.registers - 1 - 2 * copies:
             continue
         picking = 0.0
         if not vectors:
             sources = 1 if row.stride == 1 else min(chunks, 2 if kind.backward else row.stride + (lanes % channels > 0))
-            picking = (0.4 if machine.has("avx512") and sources <= 2 else sources) * (copies + (kind == Kind.PLACES))
+            picking = (0.4 if wide and sources <= 2 else sources) * (copies + (kind == Kind.PLACES))
         ragged = bool((channels if vectors else pixels * channels) % lanes) * (pixels if vectors else 1)
-        tap = max(chunks * per_chunk + 1, TAP_LATENCY.get(kind, 2))
-        cycles = taps * tap + outputs * (row_taps * (per_tap + picking) + 1) + BLOCK_CYCLES
-        cycles += ragged * (1 if machine.has("avx512") else 4)
-        if 0 < vectors < whole:  # short runs defeat the prefetchers, and crowd into few sets of the cache
-            cycles += (
-                (min(taps, 3) * chunks + outputs)
-                * min(whole / 8, 1)
-                * SHORT_RUN_CYCLES
-                / (copies * vectors)
-                * (pixels * taps > 2)
-            )
+        cycles = taps * max(chunks * per_chunk + 1, TAP_LATENCY.get(kind, 2)) + ragged * (1 if wide else 4)
+        cycles += outputs * (row_taps * (per_tap + picking) + 1) + BLOCK_CYCLES
+        if 0 < vectors < whole and pixels * taps > 2:
+            cycles += (min(taps, 3) * chunks + outputs) * short_run / vectors
         block = Block(cycles, pixels, vectors)
-        yield block._replace(cycles=cycles * block.in_row(results, channels, lanes))
+        yield block._replace(cycles=cycles * block.in_row(row.end - row.first, channels, lanes))
