@@ -102,7 +102,6 @@ def blocks(
     early = max(row.window, row.stride) if kind.backward else 1 + ceil_div(-min(row.start, 0), row.stride)
     copies = 1 + (kind in (Kind.PLACES, Kind.ROUTES))  # of each chunk: its values and its places
     per_chunk, per_tap = CYCLES.get(kind, SUM_CYCLES)
-    # Short runs defeat the prefetchers, and crowd into few sets of the cache.
     short_run = SHORT_RUN_CYCLES * min(whole * machine.vector_bytes / 512, 1) * machine.vector_bytes / 64 / copies
     for pixels, vectors in _shapes(kind, row, channels, packs, lanes) if row.end > row.first else ():
         if kind.backward:
@@ -124,7 +123,9 @@ def blocks(
         ragged = bool((channels if vectors else pixels * channels) % lanes) * (pixels if vectors else 1)
         cycles = taps * max(chunks * per_chunk + 1, TAP_LATENCY.get(kind, 2)) + ragged * (1 if wide else 4)
         cycles += outputs * (row_taps * (per_tap + picking) + 1) + BLOCK_CYCLES
-        if 0 < vectors < whole and pixels * taps > 2:
+        if 0 < vectors < whole and pixels * taps > 2:  # short runs defeat the prefetchers
             cycles += (min(taps, 3) * chunks + outputs) * short_run / vectors
+        if vectors and whole % vectors and whole > MOST_RESULTS:  # so do runs of uneven lengths
+            cycles += outputs
         block = Block(cycles, pixels, vectors)
         yield block._replace(cycles=cycles * block.in_row(row.end - row.first, channels, lanes))
