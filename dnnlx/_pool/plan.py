@@ -191,7 +191,8 @@ class Planner:
         if not block.vectors:
             runs = [block.pixels * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
-        return self.machine.streams(self.moved) and aligned and not self.epilogue.needs_out and not self.block
+        far = self.machine.streams(self.moved + self.dst.nbytes)  # its lines would be read before they are written
+        return far and aligned and not self.epilogue.needs_out and not self.block
 
     def paced(self, sweeps: list[Sweep]) -> list[Sweep]:
         """Spreads the prefetching of the next task's sources over the arithmetic of this one."""

@@ -119,7 +119,7 @@ def blocks(
         picking = 0.0
         if not vectors:
             sources = 1 if row.stride == 1 else min(chunks, 2 if kind.backward else row.stride + (lanes % channels > 0))
-            picking = (0.4 if wide and sources <= 2 else sources) * (copies + (kind == Kind.PLACES))
+            picking = (0.4 * max(sources - 1, 1) if wide else sources) * (copies + (kind == Kind.PLACES))
         ragged = bool((channels if vectors else pixels * channels) % lanes) * (pixels if vectors else 1)
         cycles = taps * max(chunks * per_chunk + 1, TAP_LATENCY.get(kind, 2)) + ragged * (1 if wide else 4)
         cycles += outputs * (row_taps * (per_tap + picking) + 1) + BLOCK_CYCLES

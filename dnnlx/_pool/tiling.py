@@ -87,7 +87,7 @@ class Tiling:
         if (column := self.axes[1]).halo and self.axes[0].taps() == 1:  # the rows that lines share should stay in L1
             pixel = (column.window + 1) * self.axes[2].stride * self.group
             self.halve(2, 12 if searches else 2, lambda: self.tiles[2] * pixel > l1 // 2)
-        rooms = ((budget, 12), (min(share, l2), 5), (min(share, 4 * l2), 2), (4 * l2, 1))
+        rooms = ((budget, 12), (min(share, l2 // 3), 5), (min(share, 4 * l2), 2), (4 * l2, 1))
         for room, windows_per_halo in rooms if searches else ((budget, 4), (budget, 0)):
             self.shrink(room, windows_per_halo)
         least = 4 * self.lanes

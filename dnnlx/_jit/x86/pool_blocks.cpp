@@ -210,16 +210,25 @@ Reg PoolBlocks::pick(const Reg& to, const Chunks& chunks, const Lanes& lanes) {
     if (adjacent && !zeros) {
         if (lanes[0] % vec.lanes == 0) return low;
         vec.shift(to, low, high, lanes[0] % vec.lanes);
-    } else if (isa >= AVX512 && used.size() <= 2 && !vec.wide) {
-        std::vector<uint32_t> order;
+    } else if (isa >= AVX512) {  // each permutation keeps the lanes of the chunks before, and so needs no mask
+        const Scope scope(*this);
+        const Reg order = used.size() > 2 ? reg() : to;
+        const int words = 16 / vec.lanes, first = *used.begin();
         uint32_t present = 0;
-        for (const int e : lanes) {
-            present |= (e != ABSENT) << order.size();
-            order.push_back((e & 15) + 16 * (e / 16 == *used.rbegin()));
-        }
+        for (int i = 0; i < 16; ++i) present |= (lanes[i / words] != ABSENT) << i;
         if (zeros) kmovw(k2, constant({present}));
-        vec.move(to, constant(order));
-        vpermi2ps(zeros ? to | k2 | T_z : to, low, high);
+        if (used.size() > 1) used.erase(first);
+        for (const int c : used) {
+            const bool opens = c == *used.begin();
+            std::vector<uint32_t> sources;
+            for (int i = 0; i < 16; ++i) {
+                const int word = lanes[i / words] * words + i % words;
+                sources.push_back(word >= 0 && word / 16 == c ? 16 + word % 16 : opens ? word & 15 : i);
+            }
+            const Reg masked = zeros && c == *used.rbegin() ? to | k2 | T_z : to;
+            vec.move(opens ? to : order, constant(sources));
+            opens ? vpermi2ps(masked, low, chunks.at(c)) : vpermt2ps(masked, order, chunks.at(c));
+        }
     } else {
         if (zeros) vec.zero(to);
         for (const int c : used) {
