@@ -1,12 +1,12 @@
 """Which axis of an array is which, and how a driver sees it."""
 
-import re
 from typing import Any, NamedTuple
 
 from .arrays import TensorDesc
 from .dtypes import DType
 
 Triple = tuple[int, int, int]
+BLOCKED = {f"{axes}{block}c": (axes, block) for axes in ("ncw", "nchw", "ncdhw") for block in (8, 16)}
 
 
 def triple(values: tuple[Any, ...], filler: Any = 1) -> Any:
@@ -117,8 +117,8 @@ def named_layout(layout: Any, argument: str = "layout") -> Layout:
     if not isinstance(layout, str):
         raise TypeError(f"{argument} must be a string such as 'nhwc', got {layout!r}")
     letters, block = layout.lower(), 0
-    if blocked := re.fullmatch(r"(nc(?:dh|h)?w)(8|16)c", letters):
-        letters, block = blocked[1], int(blocked[2])
+    if blocked := BLOCKED.get(letters):
+        letters, block = blocked
     spatial = "".join(letter for letter in "dhw" if letter in letters)
     if set(letters) - set("ncdhw") or len(set(letters)) < len(letters) or spatial not in ("w", "hw", "dhw"):
         raise ValueError(
