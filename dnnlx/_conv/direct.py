@@ -13,7 +13,7 @@ from .._core.dtypes import S32
 from .._core.kernels import Dot, Spread, choose_dot
 from .._core.panels import ceil_div, even_part, round_up
 from . import staging
-from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core
+from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .problem import Box
 from .request import Plan, Request
 from .staging import Window
@@ -63,6 +63,8 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> fl
     b_load = 0.5 if k * vectors * r.machine.vector_bytes < r.machine.l1_bytes * 0.7 else 2
     if (fold := fold_steps(r, r.problem.oc, int(k), 1)) > 1 and r.problem.oc < r.lanes:
         return r.gemm_cycles(dot, rows, 1, k / fold * (1 + 1.5 * fold / min(rows, 12)) + 4 * fold.bit_length(), b_load)
+    if zips_rows(r):
+        return r.gemm_cycles(dot, ceil_div(rows, 2), 1, k, b_load) + rows
     last = r.gemm_cycles(dot, rows, rest, k, b_load) if rest else 0
     packs = 4 // min(r.problem.dst.dtype.itemsize, 4)  # narrow vectors that share a store; the rest cost more
     storing = rows * (whole * (1 + 2 * (vectors % packs)) + bool(rest) + 2 * (rest % packs))

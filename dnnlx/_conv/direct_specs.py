@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._core import kernels
-from .._core.dtypes import S32
+from .._core.dtypes import F32, S32
 from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread, tile_rows
 from .._core.layout import Triple
 from .._core.packing import Packer
@@ -34,9 +34,17 @@ class Chunks(NamedTuple):
     taps: int
 
 
+def zips_rows(r: Request) -> bool:
+    """Whether two pixels share each vector of sums, as the kernel arranges for one input channel and a few outputs."""
+    p = r.problem
+    return r.sums == F32 and p.src.channels == p.stride[2] == 1 and 2 < p.oc <= r.lanes // 2
+
+
 def fold_steps(r: Request, columns: int, steps: int, batch: int) -> int:
     """How many steps of k share the lanes of a last vector that few output channels would leave mostly empty."""
     last = (columns - 1) % r.lanes + 1
+    if zips_rows(r):
+        return 1
     if columns == r.lanes == 16 and steps % 2 == 0 and steps * batch >= 32:
         return 2  # a tile one vector wide waits on its broadcasts, and this halves them
     folds = (fold for fold in (1, 2, 4, 8, 16) if fold == 1 or fold * last <= r.lanes)
@@ -127,10 +135,11 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     may_overread = window.spare_channel or (window.staged and r.sums == S32)
     last_bytes = 0 if may_overread else merge * p.ic % dot.group * dot.a_dtype.itemsize
     chunks = _chunks(r, panels, len(pairs), steps, len(present) or 1, bool(pairs) and not last_bytes)
-    spec = _spec(r, plan, panels, chunks)._replace(
-        m=phase.size[2] * bool(present), present=present, last_bytes=last_bytes
-    )
     skips = (skips_rows, skips_rows, skips_rows and not window.padded and not clips)
+    # A kernel that knows its rows is a fraction of the size, and so takes less time to make.
+    all_rows, rows = (p.oc, plan.panel) if along_rows else (phase.size[2], min(plan.box[3], phase.size[2]))
+    known = all_rows % rows == 0 and not (skips[2] and p.pads(2))
+    spec = _spec(r, plan, panels, chunks)._replace(m=rows * known, present=present, last_bytes=last_bytes)
     if not spec.partial_stride and not any(skips[axis] and p.pads(axis) for axis in (1, 2)) and plan.box[2] > 1:
         step = window.steps[2] * dot.a_dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)

@@ -165,7 +165,8 @@ class Request(NamedTuple):
             image, phases = tile.image, tile.x_phases
             row = staging.sink_move(tile, p.dst).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
             row += image.channels * image.size[2] * p.dst.dtype.itemsize * 2 / self._bytes_per_cycle / phases
-            cycles += p.dst.channels / image.channels * (image.n * image.size[0] * image.size[1] * phases * row + CALL)
+            rows = image.n * image.size[0] * image.size[1] * phases
+            cycles += p.dst.channels / image.channels * (rows * row + 3 * CALL)
         return cycles * self.boxes(box)
 
     def gemm_cycles(self, dot: Dot, rows: int, vectors: int, k: float, b_load: float = 0.5) -> float:

@@ -233,3 +233,12 @@ def test_winograd_takes_any_mix_of_types(isa, rng, src_type, w_type):
         dnnlx.conv_transpose(x, w, **options)
         dw, _ = dnnlx.conv_backward_weights(x, (x[::-1] % 9).astype(w_type), w.shape, **options)
     assert np.isfinite(y).all() and dw.any()
+
+
+@pytest.mark.parametrize("channels", [3, 4, 6, 8])
+def test_pixels_that_share_a_vector_keep_a_nan_to_themselves(isa, rng, channels):
+    for width, taps in [(28, 3), (31, 5), (61, 2)]:
+        x, w = small_integers(rng, (2, 9, width, 1), "f4"), small_integers(rng, (channels, 1, taps, taps), "f4")
+        x[0, 4, 7], x[1, 0, -1] = np.nan, np.inf
+        options = {"padding": "same", "layout": "nhwc", "post_ops": [post.add(np.arange(channels))]}
+        assert_same(dnnlx.conv(x, w, **options), reference.conv(x, w, **options))

@@ -125,6 +125,14 @@ def test_folded_columns(dot):
             assert_same(product.run({"fold": fold, "k": 0}, k=k), product.sums)
 
 
+@every_dot
+def test_adjacent_rows_share_a_half_empty_vector(dot):
+    for m, n in [(1, 3), (2, 1), (13, lanes(dot.sum_dtype) // 2), (57, 3), (6, lanes(dot.sum_dtype) + 1)]:
+        product = Product(dot, m, n, 9, batch=3, column_major=True)
+        assert_same(product.run(), product.sums)
+        assert_same(product.run({"m": 0}, m=m), product.sums)
+
+
 @pytest.mark.parametrize(("n", "fold"), [(1, 4), (2, 2), (4, 2)])
 def test_a_folded_infinity_stays_infinite(n, fold):
     product = Product(Dot.F32, 1, n, 5)

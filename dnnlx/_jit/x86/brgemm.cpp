@@ -39,15 +39,16 @@ class BrgemmGenerator : public Generator {
 
     // All rows of one tile's width of columns.
     void panel(int columns) {
-        pairs_rows =
-            columns > vec.lanes && (columns - 1) % vec.lanes < vec.lanes / 2 && s.present.empty() && !s.crossed;
+        const bool half_empty = (columns - 1) % vec.lanes < vec.lanes / 2 && s.present.empty() && !s.crossed;
+        pairs_rows = half_empty && columns > vec.lanes;
+        zips_rows = half_empty && !pairs_rows && !fold && s.a_row_stride == 4 && !vec.wide && !s.last_bytes;
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
         if (s.prefetch_b) mov(ahead, s.b_tile_stride);
         RowRange in_every_term{0, s.m};
         for (const auto [first, end] : s.present)
             in_every_term = {std::max(in_every_term.first, first), std::min(in_every_term.end, end)};
-        const int most = fold ? fold->most_rows() : s.tile_rows;
+        const int most = fold ? fold->most_rows() : zips_rows && s.m ? free_regs() - 4 : s.tile_rows;
         if (s.m) for_row_tiles(s.m, most, in_every_term, [&](int rows, int64_t first) { tile(rows, columns, first); });
         if (!s.m) for_row_tiles(0, arg(offsetof(BrgemmArgs, m)), most, [&](int rows) { tile(rows, columns, INNER); });
         advance(b_panel, s.b_tile_stride);
@@ -64,7 +65,9 @@ class BrgemmGenerator : public Generator {
         if (s.crossed) crossing.correct(acc, a_rows);
         first == INNER ? reduce_batch(acc) : reduce_present(acc, first);
         if (s.crossed) crossing.unscale(acc, a_rows);
-        for (int m = 1; pairs_rows && m < rows; m += 2)
+        for (int m = 0; zips_rows && m < rows; m += 2)
+            vec.shuffle(acc(m, 0), acc(m, 0), [&](int i) { return 2 * i % vec.lanes + 2 * i / vec.lanes; });
+        for (int m = 1; (pairs_rows || zips_rows) && m < rows; m += 2)
             vec.repeat_half(acc(m, acc.vectors - 1), acc(m - 1, acc.vectors - 1), true);
         const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
                             offsetof(BrgemmArgs, output)};
@@ -183,6 +186,7 @@ class BrgemmGenerator : public Generator {
         const auto b = vec.take(acc.vectors);
         for (int v = 0; v < acc.vectors; ++v)
             vec.load_bits(b[v], b_k + v * vector_bytes, acc.is_tail(v) && !s.b_padded);
+        if (zips_rows) return multiply_zipped(acc, a_k, b[0]);
         if (acc.vectors == 1 && isa >= AVX512 && (s.dot == DOT_F32 || s.dot == DOT_F64)) {
             for (int m = 0; m < acc.rows; ++m) vec.dot(s.dot, acc(m, 0), b[0], ptr_b[a_k + s.a_row(m)]);
             return;
@@ -219,10 +223,21 @@ class BrgemmGenerator : public Generator {
         vec.dot(s.dot, acc(m, last), a, b[last]);
     }
 
+    // Rows m and m + 1 take turns in the lanes of one vector, so one load brings both their elements of A.
+    void multiply_zipped(const Tile& acc, const RegExp& a_k, const Reg& b) {
+        vec.shuffle(b, b, [](int i) { return i / 2; });
+        const Reg a = reg();
+        for (int m = 0; m < acc.rows; m += 2) {
+            m + 1 < acc.rows ? vbroadcastsd(a, ptr[a_k + 4 * m]) : vec.broadcast_bits(a, a_k + 4 * m);
+            vec.dot(s.dot, acc(m, 0), a, b);
+        }
+    }
+
     const BrgemmSpec& s;
     Vec vec;
     Crossing crossing{*this, vec, s};
     bool pairs_rows = false;   // the panel's last vector is at most half full
+    bool zips_rows = false;    // its only vector is, and A's rows are adjacent
     std::optional<Fold> fold;  // while the last columns are emitted
     const Gpr a_rows = gpr(), b_panel = gpr(), ahead = gpr();
     const Address row = variable(), column = variable();
