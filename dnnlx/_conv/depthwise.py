@@ -23,6 +23,7 @@ from .staging import Window
 NO_ROWS = -1  # as BrdgmmSpec.a_rows, where 0 means all
 MOST_TAPS = 4096  # in one accumulator
 LEAST_AHEAD = 8192  # bytes from a load to its prefetch
+GATHERED_ROW = 12  # cycles for the masks at its end
 MOST_UNROLLED = 32  # taps along the sliding axis
 
 
@@ -153,6 +154,8 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     calls = p.dst.channels // row_channels * r.boxes(box) * box[0] * box[1]
     cycles = calls * (box[2] * vectors * _vector_cycles(r, 1, box[2], True) + CALL * len(p.phases))
     cycles += r.moving_cycles(box, window, tile, p.dst.channels / channels)
+    if window.x_phases > 1:
+        cycles += calls * window.image.size[1] * window.x_phases * GATHERED_ROW
     detail = Detail(1, math.lcm(channels, r.lanes) if flat else 1, masks)
     return Plan("depthwise_rows", cycles, box, window, tile, 1, channels, _core, detail, repeats_channels=box[3] * flat)
 

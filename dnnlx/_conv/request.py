@@ -144,7 +144,8 @@ class Request(NamedTuple):
         """Whether to store past the caches: for light sums over tensors that no cache would hold."""
         p = self.problem
         whole_lines = p.dst.dtype == self.sums and p.dst.block * self.sums.itemsize % 64 == 0 and self.aligned
-        light = p.taps * p.ic <= 64 and len(p.phases) == 1
+        beyond_l3 = p.dst.n * p.dst.n_stride * p.dst.dtype.itemsize > self.machine.l3_bytes
+        light = p.taps * p.ic <= 64 and (len(p.phases) == 1 or beyond_l3)  # phases stream more slowly
         return self.is_large and whole_lines and light and not tile.staged and not self.epilogue.needs_out
 
     @property
