@@ -6,7 +6,7 @@ from functools import partial
 
 from ..._core import kernels
 from ..._core.dtypes import F32
-from ..._core.kernels import CROSS_SPAN, BalanceColumnsSpec, BrgemmSpec, Dot, plain_store
+from ..._core.kernels import CROSS_SPAN, BalanceColumnsSpec, BrgemmSpec, Dot
 from ..._core.panels import ceil_div
 from .. import staging
 from ..crossed import product_cycles
@@ -51,10 +51,9 @@ def _balancing(window: Window, channels: int, total: int, width: int, pixels: in
 
 def _core(readers: list[Reader], plan: Plan) -> CrossedCore:
     sums, (ic, oc), pixels = plan.sums, plan.part.channels(plan.sums), math.prod(plan.box)
-    ahead = readers[0].ahead(plan.box, ic) + readers[1].ahead(plan.box, oc)
-    lines = reading.prefetch_lines(ahead, sums.taps * ceil_div(ic, TALL) * plan.part.panels * pixels)
-    store = plain_store(F32, F32, sums.oc) if plan.stores else sums.adding(PANEL)
-    multiply = BrgemmSpec(Dot.F32, 0, 0, 0, TALL, PANEL, 4, 4 * BLOCK, 4 * PANEL, 0, store, True, crossed=True)
+    tiles = sums.taps * ceil_div(ic, TALL) * plan.part.panels
+    lines = reading.prefetch_lines(reading.ahead(readers, plan), tiles * pixels)
+    multiply = BrgemmSpec(Dot.F32, 0, 0, 0, TALL, PANEL, 4, 4 * BLOCK, 4 * PANEL, 0, plan.store, True, crossed=True)
     specs = [
         *_balancing(plan.x, ic, sums.ic, BLOCK, pixels),
         *_balancing(plan.dy, oc, sums.oc, PANEL, pixels),

@@ -121,12 +121,10 @@ class Method:
         m, regular = part.ic * self.run_length, r.problem.extent[3] % plan.box[3] == 0
         tall, k = min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m), box[3] if regular and not skips else 0
         tiles = part.groups * part.panels * sums.taps / self.run_length * ceil_div(m, tall)
-        ahead = sum(side.ahead(plan.box, c) for side, c in zip(self.readers, part.channels(sums), strict=True))
-        lines = reading.prefetch_lines(ahead, tiles * math.prod(box))
+        lines = reading.prefetch_lines(reading.ahead(self.readers, plan), tiles * math.prod(box))
         a_strides, b_stride = (size if self.folds else x.image.c_stride * size, x.steps[3] * size), dy.steps[3] * size
-        store = plain_store(sums.dtype, sums.dtype, sums.oc) if plan.stores else sums.adding(sums.panel)
         multiply = BrgemmSpec(
-            self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, store, dy.staged, offsets=True
+            self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, plan.store, dy.staged, offsets=True
         )._replace(run_lines=lines)
         if self.bands > 1:
             band_stride = x.tap_offsets(r.problem.phases[0], 1)[1] * size

@@ -27,14 +27,14 @@ class Reader:
         self, r: Request, p: Problem, dtype: DType | None = None, planar: bool = False, padded: bool = False
     ) -> None:
         self.p, self.lanes, self.base, self.dtype = p, r.lanes, staging.in_place(p), dtype
-        self.planar, self.padded, self.strips = planar, padded, padded
+        self.planar, self.padded = planar, padded
         self.move = None if dtype is None else staging.source_move(p.src, self.window(p.extent, p.src.channels))
         self.extents: dict[Box, tuple[int, int]] = {}
 
     def window(self, box: Box, channels: int) -> Window:
         if self.dtype is None:
             return self.base
-        return staging.staged(self.base, box, self.dtype, channels, self.planar, self.padded, self.strips)
+        return staging.staged(self.base, box, self.dtype, channels, self.planar, self.padded, strips=self.padded)
 
     def extent(self, box: Box) -> tuple[int, int]:
         """The rows that the box reads, and their pixels."""
@@ -89,6 +89,11 @@ def channels_last(r: Request, p: Problem, dtype: DType) -> Reader:
 
 def windows(readers: Sequence[Reader], plan: Plan) -> list[Window]:
     return [reader.window(plan.box, c) for reader, c in zip(readers, plan.part.channels(plan.sums), strict=True)]
+
+
+def ahead(readers: Sequence[Reader], plan: Plan) -> int:
+    """The bytes of the next box that can be fetched."""
+    return sum(reader.ahead(plan.box, c) for reader, c in zip(readers, plan.part.channels(plan.sums), strict=True))
 
 
 def prefetch_lines(nbytes: float, steps: float) -> int:

@@ -122,6 +122,12 @@ class Plan:
         return self.swapped and self.sums.taps == r.boxes(self.box) == 1 and r.epilogue.dst.dtype == r.sums
 
     @property
+    def store(self) -> EpilogueSpec:
+        """For a panel of products."""
+        sums = self.sums
+        return plain_store(sums.dtype, sums.dtype, sums.oc) if self.stores else sums.adding(sums.panel)
+
+    @property
     def keeps_sums(self) -> bool:
         """Whether a task's sums are final, and fit its cache until it has stored them."""
         return self.stores or (self.slices == 1 and self.part.nbytes(self.sums) <= self.request.machine.l2_bytes)
