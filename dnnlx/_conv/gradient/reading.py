@@ -83,8 +83,10 @@ def dy_problem(p: Problem) -> Problem:
 
 
 def channels_last(r: Request, p: Problem, dtype: DType) -> Reader:
-    """For kernels that convert floats as they load. Winograd's guard reads no integers, so those are staged."""
-    return Reader(r, p, None if p.src.channels_last and not is_integer(p.src.dtype) else dtype)
+    """For kernels that convert floats as they load. Winograd's guard reads no integers, so those become `dtype`."""
+    if is_integer(p.src.dtype):
+        return Reader(r, p, dtype)
+    return Reader(r, p, None if p.src.channels_last else p.src.dtype)
 
 
 def windows(readers: Sequence[Reader], plan: Plan) -> list[Window]:
