@@ -191,7 +191,7 @@ class Planner:
         if not block.vectors:
             runs = [block.pixels * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
-        far = self.machine.streams(self.moved + self.dst.nbytes)  # its lines would be read before they are written
+        far = self.machine.streams(self.moved * 3 // 2)  # with little arithmetic to hide a miss, it pays early
         return far and aligned and not self.epilogue.needs_out and not self.block
 
     def paced(self, sweeps: list[Sweep]) -> list[Sweep]:
@@ -242,7 +242,7 @@ class Planner:
         if whole and plain and t.pitch == 1 and t.slices and t.cells >= self.lanes:
             algorithm, sweeps, fetches = "planes", [self.whole_planes()], False
         else:
-            t.gather_slices() if self.block else t.cut()
+            t.gather_slices() if self.block else t.cut(self.machine.prefetches(self.moved))
             sweeps = list(map(self.sweep, self.kinds, self.types))
             algorithm = "transposed" if self.block else "rows" if sweeps[0].rows else "pixels"
             gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5

@@ -79,12 +79,13 @@ class Tiling:
         for number in range(3):
             self.halve(number, windows_per_halo, lambda: self.task_size() > room)
 
-    def cut(self) -> None:
+    def cut(self, far: bool) -> None:
         """Channels are cut last: whole pixels are read faster, and cores that write one pixel fight for its lines."""
         budget, l1, l2 = self.budget(), self.elements(self.machine.l1_bytes), self.elements(self.machine.l2_bytes)
         share = max(self.slices * self.cells * self.pitch * 5 // (4 * self.machine.cores), budget)
         searches = self.kind == Kind.ROUTES  # neighbours then repeat each other's work, and not only their reading
-        if (column := self.axes[1]).halo and self.axes[0].taps() == 1:  # the rows that lines share should stay in L1
+        # The rows that lines share should stay in L1. From far memory, short rows pay only if most are shared.
+        if (column := self.axes[1]).halo > far and self.axes[0].taps() == 1:
             pixel = (column.window + 1) * self.axes[2].stride * self.group
             self.halve(2, 12 if searches else 2, lambda: self.tiles[2] * pixel > l1 // 2)
         rooms = ((budget, 12), (min(share, l2 // 3), 5), (min(share, 4 * l2), 2), (4 * l2, 1))

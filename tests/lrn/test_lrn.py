@@ -83,6 +83,13 @@ def test_streaming_and_fetching_ahead_change_nothing(isa, monkeypatch, name, arr
         assert_same(dnnlx.lrn_backward(x, x, out=guarded_like(x, side), **options), dx)
 
 
+@pytest.mark.parametrize("channels", [16, 32, 80, 96, 256])
+def test_every_window_that_is_shifted_in_registers(isa, channels):
+    rng = np.random.default_rng(channels)
+    for size in range(2, 32):
+        check_both_directions(rng, rng.standard_normal((7, channels), np.float32), size=size, alpha=9.0, layout="wc")
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_stacks_of_rows(isa, dtype):
     rng = np.random.default_rng(list(f"{isa}{dtype}".encode()))

@@ -327,7 +327,7 @@ class LrnGenerator : public Generator {
     }
 
     // Periods of whole vectors need no masks: zeros stand in for the neighbours beyond their ends. Windows share the
-    // sums of short runs of taps.
+    // sums of short runs of taps: one run starts at tap `low`, and the others lie from `first` to `last` taps away.
     void add_shifts(const std::vector<Reg>& sums, const std::vector<Reg>& terms, int64_t place) {
         const int vectors = static_cast<int>(sums.size()), size = static_cast<int>(s.before + 1 + s.after);
         const int run = static_cast<int>(std::sqrt(size));
@@ -341,8 +341,7 @@ class LrnGenerator : public Generator {
                 std::array<Reg, 3> row;
                 for (int i = middle - 1; i <= middle + 1; ++i) {
                     const int64_t within = (place + v) % whole_period + i - v;
-                    const bool present =
-                        within >= 0 && within < whole_period && std::abs(i - v) <= 1 + (i >= -1 && i <= vectors);
+                    const bool present = within >= 0 && within < whole_period && i >= -1 && i <= vectors;
                     row[i - middle + 1] = present ? terms[i + 1] : zeros;
                 }
                 return row;
@@ -354,8 +353,8 @@ class LrnGenerator : public Generator {
                 const bool known = !fresh && (i == 0 || (i == 1 && last));
                 runs[i] = known ? runs[i + 1] : add_taps(room[(v + i) % 3], row[1], row, low, low + run - 1);
             }
-            vec.move(sums[v], add_taps(sums[v], add_taps(sums[v], runs[1], around(v), last + low + run, s.after), runs,
-                                       first, last, run));
+            const Reg with_rest = add_taps(sums[v], runs[1], around(v), last + low + run, s.after);
+            vec.move(sums[v], add_taps(sums[v], with_rest, runs, first, last, run));
         }
     }
 
