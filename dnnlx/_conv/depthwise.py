@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._core import kernels
-from .._core.dtypes import BF16, F32, F64, S8, S16, S32, U8, DType
-from .._core.kernels import BrdgmmSpec, Dot, Spread
+from .._core.dtypes import BF16, F32, F64, S8, S16, S32, DType
+from .._core.kernels import BrdgmmSpec, Dot, Spread, choose_dot
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, round_up
 from . import staging
@@ -31,7 +31,7 @@ class Detail(NamedTuple):
     axis: int  # along which the kernel slides: 1 (y) or 2 (x)
     period: int = 0  # of the weights along a vector, as in BrdgmmSpec
     masks: bool = False  # reads rows in place, and zeros beyond their ends
-    in_bytes: bool = False  # sums four taps, or four members of a group, with one instruction
+    byte_taps: bool = False  # sums four taps with one instruction
 
 
 def _has_byte_products(r: Request) -> bool:
@@ -45,8 +45,12 @@ def _has_byte_taps(r: Request) -> bool:
     return _has_byte_products(r) and r.problem.ic == 1 and slides
 
 
-def _has_byte_groups(r: Request) -> bool:
-    return _has_byte_products(r) and r.problem.ic in (4, 8, 16)
+def _group_dot(r: Request) -> Dot | None:
+    """The product that sums several channels of a small group at once, if there is one."""
+    p = r.problem
+    dot = choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, p.ic, "strict")
+    usable = dot == Dot.BF16 or _has_byte_products(r)
+    return dot if usable and p.ic in (2, 4, 8, 16) and p.ic >= dot.group else None
 
 
 def _staged_dtype(r: Request) -> DType:
@@ -58,15 +62,14 @@ def _tall(r: Request) -> int:
     return 16 if r.machine.registers > 16 else 10
 
 
-def _vector_cycles(r: Request, axis: int, rows: int, unaligned: bool, in_bytes: bool = False) -> float:
+def _vector_cycles(r: Request, axis: int, rows: int, unaligned: bool, byte_taps: bool = False) -> float:
     """For one vector of each phase's output, if the kernel slides over `rows` outputs."""
-    p, cycles, rows = r.problem, 0.0, min(rows, _tall(r))
+    p, dot, cycles, rows = r.problem, _group_dot(r), 0.0, min(rows, _tall(r))
     for phase in p.phases:
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
         loads = min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (2 if unaligned else 1) + taps / rows
         sliding = max(taps, loads, 8 * taps / rows / 2) / 2 + 2 / rows + (0.15 * loads if p.ic > 1 else 0)
-        if in_bytes:
-            sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if p.ic == 1 else sliding / 4
+        sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if byte_taps else sliding / (dot.group if dot else 1)
         cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + 1 + 12 / rows
     return cycles
 
@@ -82,20 +85,18 @@ def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:
 
 def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     p, total = r.problem, r.problem.dst.channels
-    as_it_lies = not padded and (p.src.channels_last or p.src.blocked)
+    dot, blocks_hold_groups = _group_dot(r), p.src.blocked and p.src.block % p.ic == 0
+    as_it_lies = not padded and (p.src.channels_last or blocks_hold_groups) and (not dot or p.src.dtype == dot.a_dtype)
     wide = (p.src.block if p.src.blocked else total) >= 2 * r.lanes
-    in_bytes = _has_byte_taps(r) and wide and (as_it_lies or r.src_zero_point is None)
-    staged_dtype, widest = (p.src.dtype, 4 * r.lanes) if in_bytes else (_staged_dtype(r), 2 * r.lanes)
-    compensated = _has_byte_groups(r) and r.offsets_bytes
-    if _has_byte_groups(r):
-        in_bytes, staged_dtype, widest = True, U8, 4 * r.lanes
-        as_it_lies = as_it_lies and p.src.dtype == U8 and (not p.src.blocked or p.src.block % p.ic == 0)
+    byte_taps = _has_byte_taps(r) and wide and (as_it_lies or r.src_zero_point is None)
+    staged_dtype = dot.a_dtype if dot else p.src.dtype if byte_taps else _staged_dtype(r)
+    widest, compensated = (4 if dot or byte_taps else 2) * r.lanes, dot == Dot.U8S8 and r.offsets_bytes
     if compensated and p.pads() and not padded:
         return None
     whole_pixels = as_it_lies and p.src.channels_last and p.dst.channels_last
     channels = total if whole_pixels else max(p.src.block, p.ic) if p.src.blocked else even_part(total, widest, r.lanes)
     channels = min(channels, total)
-    per_vector, parts = _vector_cycles(r, 2, p.extent[3], False, in_bytes), ceil_div(total, channels)
+    per_vector, parts = _vector_cycles(r, 2, p.extent[3], False, byte_taps), ceil_div(total, channels)
     pixels = r.task_pixels(ceil_div(total, r.lanes) * per_vector) * (total // channels)
     if not whole_pixels:
         pixels = min(max(pixels, 1024), r.machine.l2_bytes // 32 // (channels * math.prod(p.stride + p.interleave)))
@@ -119,8 +120,9 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
         p.oc,
         per_task,
         _core,
-        Detail(2, in_bytes=in_bytes),
+        Detail(2, byte_taps=byte_taps),
         compensated=compensated,
+        flushes=dot == Dot.BF16,
         streams=r.streams(tile),
     )
 
@@ -162,7 +164,7 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
 
 def candidates(r: Request) -> Iterator[Plan]:
     p = r.problem
-    small_groups = p.groups > 1 and ((p.ic in (2, 4, 8) and r.sums != F64) or _has_byte_groups(r))
+    small_groups = p.groups > 1 and ((p.ic in (2, 4, 8) and r.sums != F64) or _group_dot(r))
     if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding or r.box:
         return
     base = staging.in_place(p)
@@ -183,7 +185,7 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
     p, period = r.problem, plan.detail.period
     columns = period if period > 1 else p.dst.channels
     width = round_up(columns, r.lanes)
-    if plan.detail.in_bytes and p.ic == 1 and phase.taps:
+    if plan.detail.byte_taps and phase.taps:
         words: Any = TapsInWords(phase.taps, phase.kernel[2])
         count = len(phase.taps) // words.width * words.words
         return Panels(S32, S32, 1, columns, 1, count, count, width, 1, 0, count, tuple(range(count)), arrange=words)
@@ -192,8 +194,9 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
         form["arrange"] = RepeatChannels(period // p.dst.channels)
     elif p.transposed and p.ic > 1:
         form["arrange"] = SwapWithinGroups(p.ic)
-    if _has_byte_groups(r):
-        return r.panels(phase, S8, 4, width, columns=columns, survey=Dot.U8S8 if plan.compensated else None, **form)
+    if dot := _group_dot(r):
+        surveyed = plan.compensated or r.multiplies_padding(plan.window)
+        return r.panels(phase, dot.b_dtype, dot.group, width, columns=columns, survey=dot if surveyed else None, **form)
     if r.multiplies_padding(plan.window) or (plan.detail.masks and p.pads(2)):
         form["survey"] = Dot.F64 if r.sums == F64 else Dot.F32
     narrow = plan.window.image.dtype == r.w_dtype == BF16 and r.machine.has("avx512") and not period
@@ -245,7 +248,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         b_period=period,
         group=p.ic,
         byte_taps=isinstance(panels.arrange, TapsInWords),
-        byte_groups=panels.group > 1,
+        word_groups=panels.group > 1,
         zero_points=r.src_zero_point is not None and not (window.staged or plan.compensated),
     )
     row_channels, shifts = p.dst.channels if period > 1 else 1, []

@@ -194,10 +194,16 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     return Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, Detail(dot, True, vectors))
 
 
+def _pairs_taps(r: Request) -> bool:
+    """Whether a single channel's taps along x can stand in for a pair of channels."""
+    p = r.problem
+    return p.dilation[2] == 1 and all(phase.kernel[2] > 2 for phase in p.phases) and _masks_last_group(r, Dot.BF16)
+
+
 def _dot(r: Request) -> Dot:
     wide = r.weight_zero_point is not None or r.src_zero_point == Spread.PER_COLUMN
     p = r.problem
-    staged_channels = round_up(p.ic, 2) if p.groups == 1 and p.ic > 1 else p.ic
+    staged_channels = round_up(p.ic, 2) if p.groups == 1 and (p.ic > 1 or _pairs_taps(r)) else p.ic
     return choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, staged_channels, r.fpmath, wide)
 
 

@@ -141,7 +141,7 @@ class BrdgmmSpec(NamedTuple):
     group: int = 1
     zero_points: bool = False
     byte_taps: bool = False
-    byte_groups: bool = False
+    word_groups: bool = False
     partial_stride: int = 0
     a_ahead: int = 0
     dst_ahead: int = 0

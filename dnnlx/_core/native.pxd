@@ -136,7 +136,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int taps
         int64_t stride, dilation, padding, a_rows, a_columns, a_row_stride, b_tap_stride, b_period
         int group
-        flag zero_points, byte_taps, byte_groups
+        flag zero_points, byte_taps, word_groups
         int64_t partial_stride, a_ahead, dst_ahead
         EpilogueDesc epilogue
 

@@ -9,7 +9,8 @@ namespace dnnlx {
 //
 // With `byte_taps`, B is S32 with four int8 taps in each element: taps / 4 + 1 rows of them, and then as many with a
 // zero before the first tap. A must then be bytes with one zero point, itself a byte, and B padded to whole vectors.
-// With `byte_groups`, A is U8 with no zero point, and each S32 of B holds the int8 weights of four members of a group.
+// With `word_groups`, each S32 of B holds the weights of several members of a group: four S8 for an A of U8 with no
+// zero point, or two BF16 for an A of BF16.
 struct BrdgmmSpec {
     Type a_type, b_type;
     int64_t m, n;  // m may be 0, if there is no padding: each call then tells
@@ -22,13 +23,13 @@ struct BrdgmmSpec {
     int64_t b_period;  // if not 0, B's columns repeat after this many: 1, or a multiple of the vector length
     int group;         // a power of two; column n sums its group's columns j, each times B_i[t * group + j][n]
     bool zero_points;  // BrdgmmArgs::zero_points[n] is subtracted from A
-    bool byte_taps, byte_groups;
+    bool byte_taps, word_groups;
     int64_t partial_stride;
     int64_t a_ahead, dst_ahead;  // if not 0, the last A or the result is fetched this many bytes further on
     EpilogueDesc epilogue;
 };
 
-inline int rows_per_tap(const BrdgmmSpec& s) { return s.byte_groups ? s.group / 4 : s.group; }
+inline int rows_per_tap(const BrdgmmSpec& s) { return s.word_groups ? s.group * size_of(s.a_type) / 4 : s.group; }
 
 struct BrdgmmArgs {
     const char *a, *b;

@@ -71,12 +71,14 @@ def test_deep_byte_layers_are_exact_at_their_extremes(any_plan, rng):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_small_groups_of_bytes_are_exact(any_plan, rng):
-    types = pick(rng, BYTE_PAIRS[:3])
-    while (case := random_case(rng, channels=80)).w_shape[1] not in (4, 8, 16) or case.src_shape[1] != case.dst_shape[
+def test_small_groups_of_narrow_types_are_exact(any_plan, rng):
+    types = pick(rng, [*BYTE_PAIRS[:3], (BF16, BF16)])
+    while (case := random_case(rng, channels=80)).w_shape[1] not in (2, 4, 8, 16) or case.src_shape[
         1
-    ]:
+    ] != case.dst_shape[1]:
         pass
+    if BF16 in types:
+        return assert_exact(case, *operands(rng, case, types, small_integers))
     quant = pick(rng, [None, Quant(src_zero_point=full_range(rng, (), types[0]))])
     assert_exact(case, *operands(rng, case, types, full_range), quant=quant)
 

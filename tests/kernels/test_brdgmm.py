@@ -33,8 +33,8 @@ def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split
     expected = np.einsum("imtjn,itjn->mn", windows[..., members], weights)
 
     if in_words and s.group > 1:
-        quads = np.moveaxis(b.reshape(batch, s.taps, -1, 4, n), 3, -1)
-        s, b = s._replace(b_type=S32, byte_groups=True), guarded(np.ascontiguousarray(quads).view(S32)[..., 0], side)
+        words = np.moveaxis(b.reshape(batch, s.taps, -1, 4 // b.itemsize, n), 3, -1)
+        s, b = s._replace(b_type=S32, word_groups=True), guarded(np.ascontiguousarray(words).view(S32)[..., 0], side)
     elif in_words:
         words = TapsInWords(tuple(range(batch * s.taps)), s.taps)(b.reshape(-1, n).T).reshape(n, batch, -1, 1)
         b = np.pad(np.moveaxis(words, 0, -1), [(0, 0)] * 3 + [(0, -n % 16)]).copy()
@@ -44,7 +44,9 @@ def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split
     )
     offsets = guarded(np.outer(np.arange(batch), [a.strides[0], b.strides[0]]))
     args = {"a": a, "b": b, "offsets": offsets, "batch": batch, "m": m, "zero_points": zero_points}
-    args["generated"] = s.group <= lanes(sums) and (cpu.machine().has("avx512_vnni") or not in_words)
+    args["generated"] = s.group <= lanes(sums) and (
+        cpu.machine().has("avx512_vnni" if sums == S32 else "avx512_bf16") or not in_words
+    )
     if split:
         partial = poisoned((m, n), sums, side)
         call(s, 0, **args | {"batch": 1, "suspend": partial})
@@ -130,8 +132,9 @@ def test_full_tiles_leave_registers_for_any_store(types, dst):
         check(types, m, 7, dst=dst, split=True)
 
 
+@pytest.mark.parametrize("types", [TYPES[5], TYPES[2]], ids=["bytes", "bfloat16"])
 @pytest.mark.parametrize("group", [4, 8, 16])
 @pytest.mark.parametrize("side", ["start", "end"])
-def test_groups_of_bytes(group, side):
+def test_groups_in_words(types, group, side):
     for groups in (1, 3, 5):
-        check((U8, S8, S32), 19, group * groups, taps=3, padding=1, a_rows=19, group=group, in_words=True, side=side)
+        check(types, 19, group * groups, taps=3, padding=1, a_rows=19, group=group, in_words=True, side=side)

@@ -6,10 +6,11 @@ namespace dnnlx {
 namespace portable {
 namespace {
 
-// One of the four bytes in each element of B.
+// One of the weights in each S32 of B.
 template <class Sum>
-const Sum* byte_of_words(Lanes& room, const char* b_run, int n) {
-    for (int j = 0; j < n; ++j) room.as<Sum>()[j] = static_cast<int8_t>(b_run[4 * j]);
+const Sum* part_of_words(const BrdgmmSpec& s, Lanes& room, const char* b_run, int n) {
+    const Type type = s.a_type == BF16 ? BF16 : S8;
+    load(room, s.epilogue.sum_type, b_run, type, n, 4 / size_of(type));
     return room.as<Sum>();
 }
 
@@ -25,11 +26,12 @@ void multiply(const BrdgmmSpec& s, const char* a_run, const char* b_run, const i
         a = a_room.as<Sum>();
     }
     for (int member = 0; member < s.group; ++member) {
-        const char* row = b_run + (s.byte_groups ? member / 4 * s.b_tap_stride + member % 4 : member * s.b_tap_stride);
+        const int byte = member * (s.word_groups ? size_of(s.a_type) : 4);
+        const char* row = b_run + byte / 4 * s.b_tap_stride + byte % 4;
         for (int j = 0; s.group > 1 && j < n; ++j) members.as<Sum>()[j] = a[(j & -s.group) + member];
         const Sum* x = s.group > 1 ? members.as<Sum>() : a;
-        const Sum* b = s.byte_taps || s.byte_groups
-                           ? byte_of_words<Sum>(b_room, row, n)
+        const Sum* b = s.byte_taps || s.word_groups
+                           ? part_of_words<Sum>(s, b_room, row, n)
                            : view<Sum>(b_room, lane_type, row, s.b_type, s.b_period == 1 ? 1 : n);
         const auto add = [=](auto weight) {
 #pragma omp simd

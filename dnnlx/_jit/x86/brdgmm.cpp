@@ -28,7 +28,7 @@ class BrdgmmGenerator : public Generator {
           taps_at_once(std::min(s.taps, free_regs() / vectors > 16 ? 8 : 4 + (s.taps == 5))) {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
         if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512)) throw Unsupported();
-        if ((s.byte_taps || s.byte_groups) && isa < AVX512_VNNI) throw Unsupported();
+        if ((s.byte_taps || s.word_groups) && isa < AVX512_VNNI) throw Unsupported();
         const int others =
             (s.b_period == 1 ? 1 : vectors) * taps_at_once + vectors + integer + s.zero_points + (s.group > 1);
         const int fitting = (free_regs() - std::max(others, 4)) / vectors;
@@ -138,14 +138,17 @@ class BrdgmmGenerator : public Generator {
             }
         }
         const auto a = vec.take(acc.vectors);
-        const Reg order = s.byte_groups ? member_words(member) : Reg();
-        const Dot kind = s.byte_groups ? DOT_U8S8 : integer ? DOT_S16 : vec.wide ? DOT_F64 : DOT_F32;
+        const Reg order = s.word_groups ? member_words(member) : Reg();
+        const Dot kind = s.word_groups ? (integer ? DOT_U8S8 : DOT_BF16)
+                         : integer     ? DOT_S16
+                         : vec.wide    ? DOT_F64
+                                       : DOT_F32;
         for (const auto& [r, users] : uses) {
             const RegExp a_r = a_i + r * s.a_row_stride;
-            s.byte_groups ? load_words(a[0], a_r, order, member, acc.tail)
+            s.word_groups ? load_words(a[0], a_r, order, member, acc.tail)
                           : load(a, a_r, s.a_type, acc.tail || s.a_columns);
             if (s.zero_points) vec.sub(a[0], a[0], zero_point, true);
-            if (s.group > 1 && !s.byte_groups) spread_member(a[0], member);
+            if (s.group > 1 && !s.word_groups) spread_member(a[0], member);
             for (const auto& [m, t] : users)
                 for (int v = 0; v < acc.vectors; ++v) vec.dot(kind, acc(m, v), a[v], b[t][v]);
         }
@@ -160,8 +163,9 @@ class BrdgmmGenerator : public Generator {
     }
 
     void load_b(const std::vector<Reg>& b, const RegExp& from, bool tail) {
+        if (s.word_groups) return vec.load_bits(b[0], from, tail);
         s.b_period == 1 ? vec.broadcast(b[0], from, s.b_type, integer) : load(b, from, s.b_type, tail);
-        if (integer && !s.byte_groups)
+        if (integer)
             vandps(b[0], b[0], vec.int32(0xffff));  // a lane is a pair of int16: only the low product may count
     }
 
@@ -180,10 +184,10 @@ class BrdgmmGenerator : public Generator {
         vec.move(odd, high);
     }
 
-    // For each column, which word of A holds these four members of its group.
+    // For each column, which word of A holds these members of its group.
     Reg member_words(int member) {
         std::vector<uint32_t> words(vec.lanes);
-        for (int i = 0; i < vec.lanes; ++i) words[i] = i / s.group * s.group / 4 + member;
+        for (int i = 0; i < vec.lanes; ++i) words[i] = i / s.group * rows_per_tap(s) + member;
         const Reg order = reg();
         vec.move(order, constant(words));
         return order;
@@ -191,8 +195,9 @@ class BrdgmmGenerator : public Generator {
 
     void load_words(const Reg& to, const RegExp& from, const Reg& order, int member, bool tail) {
         if (s.group == vec.lanes) return vec.broadcast_bits(to, from + 4 * member);
-        const Xbyak::Xmm bytes(to.getIdx());
-        vmovdqu8(tail ? bytes | k1 | T_z : bytes, ptr[from]);
+        const Xbyak::Xmm part = integer ? Xbyak::Xmm(to.getIdx()) : Xbyak::Ymm(to.getIdx());
+        const Xbyak::Xmm masked = tail ? part | k1 | T_z : part;
+        integer ? vmovdqu8(masked, ptr[from]) : vmovdqu16(masked, ptr[from]);
         vpermd(to, order, to);
     }
 

@@ -187,7 +187,7 @@ class BrgemmGenerator : public Generator {
         for (int v = 0; v < acc.vectors; ++v)
             vec.load_bits(b[v], b_k + v * vector_bytes, acc.is_tail(v) && !s.b_padded);
         if (zips_rows) return multiply_zipped(acc, a_k, b[0]);
-        if (acc.vectors == 1 && isa >= AVX512 && (s.dot == DOT_F32 || s.dot == DOT_F64)) {
+        if (acc.vectors == 1 && isa >= AVX512 && !partial && s.dot != DOT_U8S8 && s.dot != DOT_S16) {
             for (int m = 0; m < acc.rows; ++m) vec.dot(s.dot, acc(m, 0), b[0], ptr_b[a_k + s.a_row(m)]);
             return;
         }
