@@ -222,7 +222,8 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec) -> BrdgmmSpec:
     window, tile = plan.window, plan.tile
     src_row, dst_row = window.steps[2] * window.image.dtype.itemsize, tile.steps[2] * tile.image.dtype.itemsize
     rows = 1 if plan.detail.axis == 2 else max(_tall(r), LEAST_AHEAD // (src_row or 1))
-    reads, writes = (r.is_large or plan.detail.masks) and not window.staged, r.is_large and not tile.staged
+    tall = plan.detail.masks and src_row % 2048 != 0  # rows that share cache sets get wide tiles, which the CPU follows
+    reads, writes = (r.is_large or tall) and not window.staged, r.is_large and not tile.staged
     return spec._replace(a_ahead=rows * src_row * reads, dst_ahead=rows * dst_row * writes)
 
 

@@ -16,12 +16,14 @@ every_type = pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(
 every_sum = pytest.mark.parametrize("types", [TYPES[0], TYPES[1], TYPES[5]], ids=lambda types: str(types[2]))
 
 
-def check(types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split=False, in_words=False, **fields):
+def check(
+    types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split=False, in_words=False, pitch=0, **fields
+):
     a_type, b_type, sums = types
-    s = BrdgmmSpec(a_type, b_type, m, n, n * a_type.itemsize, plain_store(sums, dst or sums, n), **fields)
+    s = BrdgmmSpec(a_type, b_type, m, n, (pitch or n) * a_type.itemsize, plain_store(sums, dst or sums, n), **fields)
     rng, draw = np.random.default_rng([m, n]), full_range if sums == S32 else small_integers
     rows = np.add.outer(np.arange(m) * s.stride, np.arange(s.taps) * s.dilation) - s.padding
-    a = guarded(draw(rng, (batch, s.a_rows or rows.max() + 1, n), a_type), side)
+    a = guarded(draw(rng, (batch, s.a_rows or rows.max() + 1, pitch or n), a_type), side)[..., -n:]
     b = guarded(draw(rng, (batch, s.taps, s.group, s.b_period or n), b_type), side)
     zero_points = guarded(full_range(rng, n, a_type).astype(S32) if s.zero_points else np.zeros(n, S32), side)
     zero_points[:] = zero_points[0] if in_words else zero_points
@@ -93,7 +95,18 @@ def test_taps_of_bytes(a_type, zero_points):
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_columns_beyond_a_row_are_zeros_and_never_read(dtype, side):
     rng, shifts, sums = np.random.default_rng(0), np.array([-19, -2, 0, 1, 23]), F32 if dtype == BF16 else dtype
-    for width, first in [(1, 0), (5, 0), (16, 0), (37, 0), (37, 20), (56, 0), (70, 6)]:
+    for width, first in [
+        (1, 0),
+        (5, 0),
+        (16, 0),
+        (37, 0),
+        (37, 20),
+        (56, 0),
+        (70, 6),
+        (150, 3),
+        (1024, 0),
+        (1024, 941),
+    ]:
         n, size = width - first, dtype.itemsize
         a, b = guarded(small_integers(rng, (4, width), dtype), side), small_integers(rng, (5, 2), sums)
         padded = np.pad(a, ((0, 0), (32, 32)))
@@ -117,6 +130,12 @@ def test_groups(types, group):
 def test_periodic_b(types):
     for period in (1, lanes(types[2]), 3 * lanes(types[2])):
         check(types, 3, 101, taps=2, b_period=period)
+
+
+@every_type
+def test_rows_that_share_cache_sets(types):
+    for n in (3, 33, 64, 117):
+        check(types, 13, n, pitch=2048 // types[0].itemsize, taps=5, padding=2, a_rows=13, b_period=1, a_ahead=4096)
 
 
 @every_sum

@@ -9,11 +9,18 @@
 namespace dnnlx {
 namespace {
 
-// The vectors in a tile's row. Narrow elements are cheapest to widen a whole register at a time.
-int tile_vectors(Isa isa, const BrdgmmSpec& s) {
+// The vectors that one load fills. Narrow elements are cheapest to widen a whole register at a time.
+int loaded_vectors(Isa isa, const BrdgmmSpec& s) {
     if (s.byte_taps) return ByteTaps::VECTORS;
     const bool bfloat16 = s.a_type == BF16 && s.epilogue.sum_type == F32 && isa >= AVX512 && s.group == 1;
     return bfloat16 && (s.b_period == 1 || (s.b_type == BF16 && !s.b_period)) && s.n > (s.a_columns ? 16 : 31) ? 2 : 1;
+}
+
+// The loads side by side in a tile. Along a plane, terms read the same lines again, which a tall tile would lose from
+// L1 if its rows share cache sets.
+int tile_strips(Isa isa, const BrdgmmSpec& s) {
+    const bool collides = s.b_period == 1 && s.a_row_stride % 2048 == 0 && !is_integer(s.a_type);
+    return !collides || loaded_vectors(isa, s) > 1 ? 1 : isa >= AVX512 ? 4 : 2;
 }
 
 // A tile is many rows tall, so that each row of A is loaded once for all the taps that use it.
@@ -23,7 +30,8 @@ class BrdgmmGenerator : public Generator {
         : Generator(isa),
           s(spec),
           vec(*this, s.epilogue.sum_type == F64),
-          vectors(tile_vectors(isa, s)),
+          vectors(loaded_vectors(isa, s)),
+          strips(tile_strips(isa, s)),
           integer(s.epilogue.sum_type == S32),
           taps_at_once(std::min(s.taps, free_regs() / vectors > 16 ? 8 : 4 + (s.taps == 5))) {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
@@ -31,7 +39,7 @@ class BrdgmmGenerator : public Generator {
         if ((s.byte_taps || s.word_groups) && isa < AVX512_VNNI) throw Unsupported();
         const int others =
             (s.b_period == 1 ? 1 : vectors) * taps_at_once + vectors + integer + s.zero_points + (s.group > 1);
-        const int fitting = (free_regs() - std::max(others, 4)) / vectors;
+        const int fitting = (free_regs() - std::max(others + (s.a_columns && vectors == 1), 4)) / (vectors * strips);
         const int most = s.byte_taps ? ByteTaps::ROWS : std::min(fitting, s.m ? 16 : 8);
         mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
         mov(row, 0);
@@ -48,7 +56,8 @@ class BrdgmmGenerator : public Generator {
     void row_tile(int rows, int64_t first) {
         xor_(column, column);
         xor_(b_column, b_column);
-        const int width = vec.lanes * vectors, step = s.byte_taps || s.a_columns ? width : vec.lanes;
+        const int width = vec.lanes * vectors * strips,
+                  step = s.byte_taps || s.a_columns || strips > 1 ? width : vec.lanes;
         repeat(s.n / width, [&] { tile(rows, width, first); });
         for (int left = static_cast<int>(s.n % width); left > 0; left -= step) tile(rows, std::min(left, step), first);
         advance(a_rows, rows * s.stride * s.a_row_stride);
@@ -95,28 +104,53 @@ class BrdgmmGenerator : public Generator {
             add(a, a_tile);
             add(b, b_tile);
             add(pair, 16);
-            if (s.a_columns) select_columns(shift, acc.vectors);
             if (bytes) return bytes->multiply(a, b, [&](int64_t r) { return is_present(first, r); });
-            for (int member = 0; member < rows_per_tap(s); ++member)
-                for (int tap = 0; tap < s.taps; tap += taps_at_once) multiply(acc, a, b, first, tap, member);
+            const auto term = [&](const Gpr* window) {
+                for (int member = 0; member < rows_per_tap(s); ++member)
+                    for (int tap = 0; tap < s.taps; tap += taps_at_once)
+                        multiply(acc, a, b, first, tap, member, window);
+            };
+            s.a_columns ? with_window(shift, acc.vectors * vec.lanes, term) : term(nullptr);
         });
         if (bytes) bytes->compensate();
-        for (int m = 0; !bytes && acc.vectors == 2 && m < acc.rows; ++m) interleave(acc(m, 0), acc(m, 1));
+        for (int m = 0; !bytes && vectors == 2 && acc.vectors == 2 && m < acc.rows; ++m)
+            interleave(acc(m, 0), acc(m, 1));
         if (s.a_columns && acc.tail) vec.set_tail(columns % vec.lanes);
-        if (!s.a_ahead) return;
-        for (int64_t r = 0; r < acc.rows * s.stride; ++r) prefetcht1(ptr[a + r * s.a_row_stride + s.a_ahead]);
+        for (int64_t r = 0; s.a_ahead && r < acc.rows * s.stride; ++r)
+            for (int byte = 0; byte < columns * size_of(s.a_type) && (!byte || strips > 1); byte += 64)
+                prefetcht1(ptr[a + r * s.a_row_stride + s.a_ahead + byte]);
     }
 
-    // The window of two vectors is k4.
-    void select_columns(const Gpr& shift, int count) {
-        for (int v = count - 1; v >= 0; --v) {
-            mov(spare, arg(offsetof(BrdgmmArgs, first_column)));
-            add(spare, ptr[shift]);
-            lea(spare, ptr[spare + column + v * vec.lanes]);
+    // Emits a term twice: for columns that all exist, and for a window whose first column is in a register.
+    void with_window(const Gpr& shift, int columns, const std::function<void(const Gpr*)>& term) {
+        const Gpr window = fetch(arg(offsetof(BrdgmmArgs, first_column)));
+        add(window, ptr[shift]);
+        add(window, column);
+        add(shift, 8);
+        Label partial, done;
+        if (s.a_columns >= 3 * columns) {
+            cmp(window, static_cast<uint32_t>(s.a_columns - columns));
+            ja(partial);
+            term(nullptr);
+            jmp(done);
+        }
+        L(partial);
+        term(&window);
+        L(done);
+    }
+
+    // For `count` vectors from vector `first` on. The window of two is k4.
+    void select_columns(const Gpr& window, int first, int count) {
+        for (int v = first + count - 1; v >= first; --v) {
+            lea(spare, ptr[window + v * vec.lanes]);
             vec.set_window(spare, s.a_columns);
             if (count > 1) kunpckwd(k4, k4, k1);
         }
-        add(shift, 8);
+    }
+
+    Dot product() const {
+        if (s.word_groups) return integer ? DOT_U8S8 : DOT_BF16;
+        return integer ? DOT_S16 : vec.wide ? DOT_F64 : DOT_F32;
     }
 
     // Whether a tile that starts at output `first` has this row of A, counted from its own first.
@@ -125,7 +159,8 @@ class BrdgmmGenerator : public Generator {
     }
 
     // acc[m] += A[m * stride + t * dilation - padding] * B[t], for some taps t and one member of each group.
-    void multiply(const Tile& acc, const Gpr& a_i, const Gpr& b_i, int64_t first, int first_tap, int member) {
+    void multiply(const Tile& acc, const Gpr& a_i, const Gpr& b_i, int64_t first, int first_tap, int member,
+                  const Gpr* window) {
         const Scope scope(*this);
         std::vector<std::vector<Reg>> b;
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
@@ -137,27 +172,29 @@ class BrdgmmGenerator : public Generator {
                 if (is_present(first, r)) uses[r].emplace_back(m, t);
             }
         }
-        const auto a = vec.take(acc.vectors);
+        const int count = std::min(vectors, acc.vectors);
         const Reg order = s.word_groups ? member_words(member) : Reg();
-        const Dot kind = s.word_groups ? (integer ? DOT_U8S8 : DOT_BF16)
-                         : integer     ? DOT_S16
-                         : vec.wide    ? DOT_F64
-                                       : DOT_F32;
-        for (const auto& [r, users] : uses) {
-            const RegExp a_r = a_i + r * s.a_row_stride;
-            s.word_groups ? load_words(a[0], a_r, order, member, acc.tail)
-                          : load(a, a_r, s.a_type, acc.tail || s.a_columns);
-            if (s.zero_points) vec.sub(a[0], a[0], zero_point, true);
-            if (s.group > 1 && !s.word_groups) spread_member(a[0], member);
-            for (const auto& [m, t] : users)
-                for (int v = 0; v < acc.vectors; ++v) vec.dot(kind, acc(m, v), a[v], b[t][v]);
+        const Dot kind = product();
+        for (int start = 0; start < acc.vectors; start += count) {
+            const Scope strip(*this);
+            if (window) select_columns(*window, start, count);
+            const auto a = vec.take(count);
+            const bool masked = window || (acc.is_tail(start) && !s.a_columns);
+            for (const auto& [r, users] : uses) {
+                const RegExp a_r = a_i + r * s.a_row_stride + start * vec.lanes * size_of(s.a_type);
+                s.word_groups ? load_words(a[0], a_r, order, member, masked) : load(a, a_r, s.a_type, masked);
+                if (s.zero_points) vec.sub(a[0], a[0], zero_point, true);
+                if (s.group > 1 && !s.word_groups) spread_member(a[0], member);
+                for (const auto& [m, t] : users)
+                    for (int v = 0; v < count; ++v) vec.dot(kind, acc(m, start + v), a[v], b[t][v]);
+            }
         }
     }
 
     // Two registers get the even and the odd columns of bfloat16.
     void load(const std::vector<Reg>& to, const RegExp& from, Type type, bool tail) {
         if (to.size() == 1) return vec.load(to[0], from, type, integer, tail);
-        s.a_columns ? vmovdqu16(to[1] | k4 | T_z, ptr[from]) : vec.load_bits(to[1], from);
+        tail ? vmovdqu16(to[1] | k4 | T_z, ptr[from]) : vec.load_bits(to[1], from);
         vpslld(to[0], to[1], 16);
         vandps(to[1], to[1], vec.int32(0xffff0000));
     }
@@ -209,7 +246,7 @@ class BrdgmmGenerator : public Generator {
 
     const BrdgmmSpec& s;
     Vec vec;
-    const int vectors;
+    const int vectors, strips;
     const bool integer;
     const int taps_at_once;
     const Gpr a_rows = gpr(), column = gpr(), b_column = gpr();
