@@ -11,7 +11,7 @@ from .._core.panels import ceil_div, even_part
 from . import exact
 from .problem import Box, Phase
 from .request import Request
-from .toom_cook import POINTS, Filter, minimal_filter
+from .toom_cook import POINTS, Filter, minimal_filter, shares
 
 MOST_PRODUCTS = 24  # along one axis, whose transform holds about a register for each
 MOST_POINTS = 512  # in a tile
@@ -51,10 +51,10 @@ def axis_options(
 ) -> list[tuple[int, int, int, float]]:
     """(size, tiles, products, error) of each tile size that needs fewer products than all smaller ones."""
     longest, options = ceil_div(taps, stride), [(1, extent, taps, 1.0)]
-    if longest < 2 or (stride > 1 and dilation > 1) or (integer and (taps, stride) != (3, 1)):
+    if longest < 2 or taps >= MOST_PRODUCTS or (stride > 1 and dilation > 1) or (integer and (taps, stride) != (3, 1)):
         return options
-    for size in exact.SIZES if integer else range(2, max(POINTS) + 2 - longest):
-        tiles, products = _tiles_along(extent, size, dilation), taps + (size - 1) * min(stride, taps)
+    for size in exact.SIZES if integer else range(2, max(POINTS) + 2 - min(longest, 3)):
+        tiles, products = _tiles_along(extent, size, dilation), taps + (size - 1) * len(shares(size, taps, stride))
         if products <= MOST_PRODUCTS and tiles * products < options[-1][1] * options[-1][2]:
             options.append((size, tiles, products, minimal_filter(size, taps, stride).error))
     return options

@@ -83,23 +83,35 @@ def toom_cook(size: int, taps: int, positive_points: tuple[float, ...] = ()) -> 
     return Filter(inputs, (*weights, _unit(taps - 1, taps)), outputs)
 
 
+def shares(size: int, taps: int, stride: int) -> list[range]:
+    """The taps of each filter in a sum: those at one position within the stride, in pieces that have enough points."""
+    phases = [range(first, taps, stride) for first in range(min(stride, taps))]
+    counts = [-(-len(phase) // (max(POINTS) + 1 - size)) if size > 1 else 1 for phase in phases]
+    return [
+        phase[i * len(phase) // n : (i + 1) * len(phase) // n]
+        for phase, n in zip(phases, counts, strict=True)
+        for i in range(n)
+    ]
+
+
 @cache
 def minimal_filter(size: int, taps: int, stride: int) -> Filter:
-    """With a stride, the taps at each position within it form a filter of their own, and the results add up."""
-    if stride == 1:
+    """A strided or long filter is a sum of several."""
+    parts = shares(size, taps, stride)
+    if stride == len(parts) == 1:
         return toom_cook(size, taps)
 
     def spread(rows: Matrix, first: int, length: int) -> Matrix:
         wide = [[0.0] * length for _ in rows]
         for target, row in zip(wide, rows, strict=True):
-            target[first::stride] = row
+            target[first : first + len(row) * stride : stride] = row
         return tuple(map(tuple, wide))
 
     inputs: Matrix = ()
     weights: Matrix = ()
     outputs: Matrix = ((),) * size
-    for first in range(min(stride, taps)):
-        part = toom_cook(size, len(range(first, taps, stride)))
+    for share in parts:
+        part, first = toom_cook(size, len(share)), share.start
         inputs += spread(part.inputs, first, (size - 1) * stride + taps)
         weights += spread(part.weights, first, taps)
         outputs = tuple(so_far + row for so_far, row in zip(outputs, part.outputs, strict=True))

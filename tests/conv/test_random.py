@@ -73,10 +73,8 @@ def test_deep_byte_layers_are_exact_at_their_extremes(any_plan, rng):
 @pytest.mark.parametrize("seed", range(20))
 def test_small_groups_of_narrow_types_are_exact(any_plan, rng):
     types = pick(rng, [*BYTE_PAIRS[:3], (BF16, BF16)])
-    while (case := random_case(rng, channels=80)).w_shape[1] not in (2, 4, 8, 16) or case.src_shape[
-        1
-    ] != case.dst_shape[1]:
-        pass
+    cases = iter(lambda: random_case(rng, channels=80), None)
+    case = next(c for c in cases if c.w_shape[1] in (2, 4, 8, 16) and c.src_shape[1] == c.dst_shape[1])
     if BF16 in types:
         return assert_exact(case, *operands(rng, case, types, small_integers))
     quant = pick(rng, [None, Quant(src_zero_point=full_range(rng, (), types[0]))])
@@ -99,7 +97,7 @@ def test_large_problems_are_exact(any_plan, rng):
 @pytest.mark.parametrize("seed", range(20))
 def test_winograd_keeps_the_promised_accuracy(any_plan, rng):
     while True:
-        case, types = random_case(rng, kernels=(1, 2, 3, 3, 3, 3, 4, 5, 7)), pick(rng, FLOAT_PAIRS)
+        case, types = random_case(rng, kernels=(1, 2, 3, 3, 3, 3, 4, 5, 7, 9, 14)), pick(rng, FLOAT_PAIRS)
         src, w = operands(rng, case, types, normal)
         options, out = exact_epilogue(rng, case, types) if rng.random() < 0.5 else ({}, None)
         print(case, src.dtype, w, options)
