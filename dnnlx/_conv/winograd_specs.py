@@ -70,7 +70,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     transform = (exact.pairing_axis(),) * (dot.group > 1) + transform_axes(r, distinct)
     panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, transform=transform, admits=sum_check(r, sizes))
     rows = product(*([own.index(row) for row in f.weights] for f, own in zip(filters, distinct, strict=True)))
-    weight_offsets = [((z * len(distinct[1]) + y) * len(distinct[2]) + x) * panels.point_bytes for z, y, x in rows]
+    point_bytes, (_, height, width) = panels.point_bytes, map(len, distinct)
+    weight_offsets = [((z * height + y) * width + x) * point_bytes for z, y, x in rows]
 
     # V[point][tile][ic] and M[point][tile][panel]; an odd number of cache lines between points spreads them over L1.
     v_row = round_up(steps, 16) + (16 if steps % 256 == 0 else 0)

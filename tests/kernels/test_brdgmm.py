@@ -157,3 +157,8 @@ def test_full_tiles_leave_registers_for_any_store(types, dst):
 def test_groups_in_words(types, group, side):
     for groups in (1, 3, 5):
         check(types, 19, group * groups, taps=3, padding=1, a_rows=19, group=group, in_words=True, side=side)
+
+
+@pytest.mark.parametrize(("n", "stride"), [(128, 1), (64, 2), (91, 2), (7, 3)])
+def test_wide_tiles_with_weights_for_each_column(n, stride):
+    check(TYPES[0], 9, n, taps=3, stride=stride, padding=1, a_rows=9 * stride)

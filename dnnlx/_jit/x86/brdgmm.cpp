@@ -16,10 +16,12 @@ int loaded_vectors(Isa isa, const BrdgmmSpec& s) {
     return bfloat16 && (s.b_period == 1 || (s.b_type == BF16 && !s.b_period)) && s.n > (s.a_columns ? 16 : 31) ? 2 : 1;
 }
 
-// The loads side by side in a tile. Along a plane, terms read the same lines again, which a tall tile would lose from
-// L1 if its rows share cache sets.
+// The loads side by side in a tile. Terms read the same lines again, which a tall tile would lose from L1 if its rows
+// share cache sets. With weights for each column, only the lightest sums can afford a low tile.
 int tile_strips(Isa isa, const BrdgmmSpec& s) {
-    const bool collides = s.b_period == 1 && s.a_row_stride % 2048 == 0 && !is_integer(s.a_type);
+    const bool light = s.taps <= 3 && s.group == 1 && s.a_type == F32 && isa >= AVX512;
+    const bool collides = s.b_period ? s.b_period == 1 && s.a_row_stride % 2048 == 0 && !is_integer(s.a_type)
+                                     : light && (s.a_row_stride % 512 == 0 || s.stride > 1);
     return !collides || loaded_vectors(isa, s) > 1 ? 1 : isa >= AVX512 ? 4 : 2;
 }
 
@@ -113,8 +115,7 @@ class BrdgmmGenerator : public Generator {
             s.a_columns ? with_window(shift, acc.vectors * vec.lanes, term) : term(nullptr);
         });
         if (bytes) bytes->compensate();
-        for (int m = 0; !bytes && vectors == 2 && acc.vectors == 2 && m < acc.rows; ++m)
-            interleave(acc(m, 0), acc(m, 1));
+        for (int m = 0; vectors == 2 && acc.vectors == 2 && m < acc.rows; ++m) interleave(acc(m, 0), acc(m, 1));
         if (s.a_columns && acc.tail) vec.set_tail(columns % vec.lanes);
         for (int64_t r = 0; s.a_ahead && r < acc.rows * s.stride; ++r)
             for (int byte = 0; byte < columns * size_of(s.a_type) && (!byte || strips > 1); byte += 64)
@@ -162,21 +163,25 @@ class BrdgmmGenerator : public Generator {
     void multiply(const Tile& acc, const Gpr& a_i, const Gpr& b_i, int64_t first, int first_tap, int member,
                   const Gpr* window) {
         const Scope scope(*this);
+        const int count = std::min(vectors, acc.vectors), taps = std::min(taps_at_once, s.taps - first_tap);
         std::vector<std::vector<Reg>> b;
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
-        for (int t = 0; t < std::min(taps_at_once, s.taps - first_tap); ++t) {
-            b.push_back(s.b_period == 1 ? std::vector<Reg>(acc.vectors, reg()) : vec.take(acc.vectors));
-            load_b(b[t], b_i + ((first_tap + t) * rows_per_tap(s) + member) * s.b_tap_stride, acc.tail && !s.a_columns);
+        for (int t = 0; t < taps; ++t) {
+            b.push_back(s.b_period == 1 ? std::vector<Reg>(count, reg()) : vec.take(count));
             for (int m = 0; m < acc.rows; ++m) {
                 const int64_t r = m * s.stride + (first_tap + t) * s.dilation - s.padding;
                 if (is_present(first, r)) uses[r].emplace_back(m, t);
             }
         }
-        const int count = std::min(vectors, acc.vectors);
-        const Reg order = s.word_groups ? member_words(member) : Reg();
+        const bool crosses_quads = s.group > 4 && !vec.wide;
+        const Reg order = s.word_groups || crosses_quads ? member_words(member) : Reg();
         const Dot kind = product();
         for (int start = 0; start < acc.vectors; start += count) {
             const Scope strip(*this);
+            for (int t = 0; t < taps && (!start || !s.b_period); ++t) {
+                const int64_t at = ((first_tap + t) * rows_per_tap(s) + member) * s.b_tap_stride;
+                load_b(b[t], b_i + at + start * vec.lanes * size_of(s.b_type), acc.is_tail(start) && !s.a_columns);
+            }
             if (window) select_columns(*window, start, count);
             const auto a = vec.take(count);
             const bool masked = window || (acc.is_tail(start) && !s.a_columns);
@@ -184,7 +189,8 @@ class BrdgmmGenerator : public Generator {
                 const RegExp a_r = a_i + r * s.a_row_stride + start * vec.lanes * size_of(s.a_type);
                 s.word_groups ? load_words(a[0], a_r, order, member, masked) : load(a, a_r, s.a_type, masked);
                 if (s.zero_points) vec.sub(a[0], a[0], zero_point, true);
-                if (s.group > 1 && !s.word_groups) spread_member(a[0], member);
+                if (s.group > 1 && !s.word_groups)
+                    crosses_quads ? vpermps(a[0], order, a[0]) : spread_member(a[0], member);
                 for (const auto& [m, t] : users)
                     for (int v = 0; v < count; ++v) vec.dot(kind, acc(m, start + v), a[v], b[t][v]);
             }
