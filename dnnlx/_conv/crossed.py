@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from .._core import kernels
 from .._core.dtypes import F32, is_integer
 from .._core.kernels import CROSS_SPAN, BalanceSpec, BrgemmSpec, Dot, Spread, tile_rows
 from .._core.packing import Packer
-from .._core.panels import ceil_div, even_part
-from . import staging
+from .._core.panels import ceil_div, even_part, part_sizes
+from . import results, staging
+from .costs import CALL, crossed_cycles, in_parts, moving_cycles, packing_cycles
 from .crossed_core import CrossedCore
 from .problem import Box, Phase
-from .request import CALL, MANY_CHANNELS, Plan, Request
+from .request import MANY_CHANNELS, Plan, Request
 from .staging import Tile, Window
 
 SHARE = 0.75  # of the plain products' time, at best
@@ -39,14 +41,6 @@ def _row_bytes(steps: int) -> int:
     return 64 * (ceil_div(steps, CROSS_SPAN) + 1 | 1)
 
 
-def product_cycles(r: Request, rows: int, vectors: int, k: float) -> float:
-    """For one slice of one panel."""
-    tiles = ceil_div(rows, tile_rows(r.machine, Dot.F32, vectors, True))
-    sums, loads, plain = rows / tiles * vectors, rows / tiles + vectors, k % CROSS_SPAN
-    steps = (k - plain) * max(0.33 * sums + 0.1 * loads, 0.6 * loads, 3) + plain * max(sums, loads, 8) / 2
-    return tiles * (steps + 2.5 * sums + 20) + CALL
-
-
 def _adjacent_taps(r: Request, window: Window, phase: Phase) -> int:
     """How many taps along x form one run with their channels."""
     return phase.kernel[2] if r.problem.dilation[2] == 1 and window.image.strides[2] == r.problem.ic else 1
@@ -56,11 +50,8 @@ def _phase_cycles(r: Request, window: Window, phase: Phase, box: Box, rows: int,
     """For one box and group, multiplied `rows` pixels at a time."""
     p, pixels, depth = r.problem, math.prod(box), len(phase.taps) * r.problem.ic
     steps, run = _slice(r, depth, vectors), _adjacent_taps(r, window, phase) * p.ic
-    whole, rest = divmod(ceil_div(p.oc, r.lanes), vectors)
-    slices = ((depth // steps, steps), (depth % steps > 0, depth % steps))
-    products = sum(
-        n * m * product_cycles(r, rows, v, k) for n, v in ((whole, vectors), (1, rest)) if v for m, k in slices
-    )
+    vector_cycles = partial(in_parts, ceil_div(p.oc, r.lanes), vectors)
+    products = in_parts(depth, steps, lambda k: vector_cycles(lambda v: crossed_cycles(r, rows, v, k)))
     balancing = 3 * depth / r.lanes + 3 * depth / run * bool(run % r.lanes) + 12 * ceil_div(depth, steps)
     return pixels * (products / rows + readers * (balancing + CALL / box[3]) + ceil_div(p.oc, r.lanes))
 
@@ -78,18 +69,16 @@ def _plan(r: Request, vectors: int) -> Plan | None:
         return None
     as_it_lies = p.src.channels_last and not is_integer(p.src.dtype) and not p.pads()
     window = base if as_it_lies else staging.staged(base, box, F32, p.ic, False, True, len(p.phases) == 1)
-    whole_pixels = p.groups == 1 and weight_bytes < l2 // 4 and r.boxes(box) >= max(16, r.machine.cores)
-    per_task = panels if whole_pixels else 1
-    several_stores = len(p.phases) > 1 and r.reads_result_sized_operand  # a later phase may be refused
-    tile = r.tile(box, min(p.oc, per_task * panel), False, several_stores, panel)
+    per_task = results.panels_per_task(r, box, panel)
+    tile = results.tile(r, box, min(p.oc, per_task * panel), False, results.may_store_twice(r), panel)
     rows = pixels if _is_flat(box, tile, p.extent) else box[3]
     readers = r.readers(box, ceil_div(panels, per_task))
     per_box = sum(_phase_cycles(r, window, phase, box, rows, vectors, readers) for phase in p.phases)
     per_box += readers * pixels * p.ic * p.src.dtype.itemsize / 32 * as_it_lies  # no arithmetic hides these reads
     per_box += 0.045 * weight_bytes * (weight_bytes > l2 // 2)
-    cycles = p.groups * r.boxes(box) * per_box + r.packing_cycles(p.groups * weight_bytes, True)
-    cycles += r.moving_cycles(box, window, tile, p.groups * readers)
-    streams = r.streams(tile) and p.oc % r.lanes == 0
+    cycles = p.groups * r.boxes(box) * per_box + packing_cycles(r, p.groups * weight_bytes, True)
+    cycles += moving_cycles(r, box, window, tile, p.groups * readers)
+    streams = results.streams(r, tile) and p.oc % r.lanes == 0
     return Plan("crossed", cycles, box, window, tile, panel, per_task, _core, None, streams=streams, guarded=True)
 
 
@@ -115,7 +104,6 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
     runs_on = not window.staged and pixels == plan.box[3] and window.steps[3] == p.ic * p.taps
     input_share = pixels * steps * source.itemsize // panels.panels * (runs_on and p.pixels > p.oc)
     fetched = input_share or steps * panels.step_bytes * (panels.nbytes > l2 // 8)
-    large_result = p.pixels * p.dst.channels * p.dst.dtype.itemsize > l2
     spec = BrgemmSpec(
         Dot.F32,
         m=0,
@@ -127,16 +115,16 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         a_k_stride=4,
         b_k_stride=panels.step_bytes,
         b_tile_stride=0,
-        epilogue=r.store(tile, tile.steps[3], Spread.PER_COLUMN)._replace(stream=plan.streams),
+        epilogue=results.store(r, tile, tile.steps[3], Spread.PER_COLUMN)._replace(stream=plan.streams),
         b_padded=True,
         partial_stride=4 * plan.panel if steps < depth else 0,
         prefetch_lines=ceil_div(4 * fetched, 64 * steps * ceil_div(pixels, tall)),
-        prefetch_dst=not tile.staged and r.reads_result_sized_operand and large_result,
+        prefetch_dst=results.prefetches(r, tile),
         crossed=True,
     )
     taps = _adjacent_taps(r, window, phase)
     runs = tuple(staging.batch(window, phase, (1, 1, taps))[1])
     balance = BalanceSpec(source, taps * p.ic, runs, steps, window.steps[3] * source.itemsize, a_row, pixels * a_row)
-    specs = (balance, *(spec._replace(n=n) for n in (min(p.oc, plan.panel), p.oc % plan.panel or plan.panel)))
+    specs = (balance, *(spec._replace(n=n) for n in part_sizes(p.oc, plan.panel)))
     core = CrossedCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0)
     return core.finish(list(map(kernels.make, specs)), a_row, spec.partial_stride, input_share, flat)

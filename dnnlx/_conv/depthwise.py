@@ -12,12 +12,13 @@ from .._core import kernels
 from .._core.dtypes import BF16, F32, F64, S8, S16, S32, DType
 from .._core.kernels import BrdgmmSpec, Dot, Spread, choose_dot
 from .._core.packing import Packer
-from .._core.panels import Panels, ceil_div, even_part, round_up
-from . import staging
+from .._core.panels import Panels, ceil_div, even_part, part_sizes, round_up
+from . import results, staging
 from .arrangements import RepeatChannels, SwapWithinGroups, TapsInWords
 from .cores import DepthwiseCore
+from .costs import CALL, moving_cycles
 from .problem import Box, Phase
-from .request import CALL, Plan, Request
+from .request import Plan, Request
 from .staging import Window
 
 NO_ROWS = -1  # as BrdgmmSpec.a_rows, where 0 means all
@@ -107,9 +108,9 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
         return None
     strips = len(p.phases) == 1
     window = base if as_it_lies else staging.staged(base, box, staged_dtype, channels, False, padded, strips)
-    tile = r.tile(box, channels, False)
+    tile = results.tile(r, box, channels, False)
     row = box[3] * ceil_div(channels, r.lanes) * per_vector + CALL * len(p.phases)
-    cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + r.moving_cycles(box, window, tile, parts)
+    cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + moving_cycles(r, box, window, tile, parts)
     per_task = channels // p.oc
     return Plan(
         "depthwise",
@@ -123,7 +124,7 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
         Detail(2, byte_taps=byte_taps),
         compensated=compensated,
         flushes=dot == Dot.BF16,
-        streams=r.streams(tile),
+        streams=results.streams(r, tile),
     )
 
 
@@ -151,11 +152,11 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     window = (
         base if masks else staging.staged(base, box, _staged_dtype(r), channels, not flat, True, len(p.phases) == 1)
     )
-    tile = r.tile(box, channels, not flat)
+    tile = results.tile(r, box, channels, not flat)
     vectors = ceil_div(box[3] * row_channels, r.lanes)
     calls = p.dst.channels // row_channels * r.boxes(box) * box[0] * box[1]
     cycles = calls * (box[2] * vectors * _vector_cycles(r, 1, box[2], True) + CALL * len(p.phases))
-    cycles += r.moving_cycles(box, window, tile, p.dst.channels / channels)
+    cycles += moving_cycles(r, box, window, tile, p.dst.channels / channels)
     if window.x_phases > 1:
         cycles += calls * window.image.size[1] * window.x_phases * GATHERED_ROW
     detail = Detail(1, math.lcm(channels, r.lanes) if flat else 1, masks)
@@ -223,7 +224,8 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec) -> BrdgmmSpec:
     src_row, dst_row = window.steps[2] * window.image.dtype.itemsize, tile.steps[2] * tile.image.dtype.itemsize
     rows = 1 if plan.detail.axis == 2 else max(_tall(r), LEAST_AHEAD // (src_row or 1))
     tall = plan.detail.masks and src_row % 2048 != 0  # rows that share cache sets get wide tiles, which the CPU follows
-    reads, writes = (r.is_large or tall) and not window.staged, r.is_large and not tile.staged
+    reads = (r.is_large or tall) and not window.staged
+    writes = r.is_large and not tile.staged and plan.detail.axis == 1
     return spec._replace(a_ahead=rows * src_row * reads, dst_ahead=rows * dst_row * writes)
 
 
@@ -234,7 +236,9 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
     places, inputs = staging.batch(window, phase, (1, taps, 1) if axis == 1 else (1, 1, taps))
     row = panels.arrange.words if isinstance(panels.arrange, TapsInWords) else width
     weights = [((z * height + y) * row + x) * panels.point_bytes for z, y, x in places]
-    store = r.store(tile, tile.steps[1 + axis], Spread.PER_CALL if period == 1 else Spread.PER_COLUMN, plan.compensated)
+    store = results.store(
+        r, tile, tile.steps[1 + axis], Spread.PER_CALL if period == 1 else Spread.PER_COLUMN, plan.compensated
+    )
     spec = BrdgmmSpec(
         window.image.dtype,
         S32 if panels.group > 1 else panels.dtype,
@@ -260,7 +264,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
     boxes = ceil_div(phase.size[axis], plan.box[1 + axis])
     by_box = [_for_box(r, plan, phase, spec, i) for i in (0, min(1, boxes - 1), max(boxes - 2, 0), boxes - 1)]
     part, total = (plan.per_task * p.oc, p.dst.channels) if axis == 2 else (plan.box[3], phase.size[2])
-    columns = [n * row_channels for n in (min(part, total), total % part or part)]
+    columns = [n * row_channels for n in part_sizes(total, part)]
     made = [(kernels.make(s._replace(n=n)), s.padding * s.a_row_stride) for s in by_box for n in columns]
     zeros, pairs = p.padding_mode == "zeros" and not plan.compensated, list(zip(inputs, weights, strict=True))
     skips = (zeros and (axis == 2 or masks), zeros and axis == 2, False)

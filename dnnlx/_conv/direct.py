@@ -12,7 +12,8 @@ from .._core import kernels
 from .._core.dtypes import S32
 from .._core.kernels import Dot, Spread, choose_dot
 from .._core.panels import ceil_div, even_part, round_up
-from . import staging
+from . import results, staging
+from .costs import gemm_cycles, in_parts, moving_cycles, packing_cycles
 from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .problem import Box
 from .request import Plan, Request
@@ -59,16 +60,17 @@ def _groups_per_task(r: Request, panel: int) -> int:
 
 def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> float:
     """For `rows` pixels and all of a group's channels."""
-    whole, rest = divmod(ceil_div(r.problem.oc, r.lanes), vectors)
     b_load = 0.5 if k * vectors * r.machine.vector_bytes < r.machine.l1_bytes * 0.7 else 2
     if (fold := fold_steps(r, r.problem.oc, int(k), 1)) > 1 and r.problem.oc < r.lanes:
-        return r.gemm_cycles(dot, rows, 1, k / fold * (1 + 1.5 * fold / min(rows, 12)) + 4 * fold.bit_length(), b_load)
+        return gemm_cycles(r, dot, rows, 1, k / fold * (1 + 1.5 * fold / min(rows, 12)) + 4 * fold.bit_length(), b_load)
     if zips_rows(r):
-        return r.gemm_cycles(dot, ceil_div(rows, 2), 1, k, b_load) + rows
-    last = r.gemm_cycles(dot, rows, rest, k, b_load) if rest else 0
+        return gemm_cycles(r, dot, ceil_div(rows, 2), 1, k, b_load) + rows
     packs = 4 // min(r.problem.dst.dtype.itemsize, 4)  # narrow vectors that share a store; the rest cost more
-    storing = rows * (whole * (1 + 2 * (vectors % packs)) + bool(rest) + 2 * (rest % packs))
-    return whole * r.gemm_cycles(dot, rows, vectors, k, b_load) + last + storing
+    return in_parts(
+        ceil_div(r.problem.oc, r.lanes),
+        vectors,
+        lambda v: gemm_cycles(r, dot, rows, v, k, b_load) + rows * (1 + 2 * (v % packs)),
+    )
 
 
 def _compensates(r: Request, dot: Dot) -> bool:
@@ -141,22 +143,20 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     vectors = min(widths, key=lambda v: _panel_cycles(r, dot, box[3], v, steps))
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
-    # Where the sum is short, a task writes whole pixels, so that its stores run on through memory.
-    whole_pixels = p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4
-    per_task = ceil_div(p.oc, panel) if whole_pixels and r.boxes(box) >= max(16, r.machine.cores) else groups
-    tile = r.tile(box, min(p.oc, per_task * panel) * groups, False, panel=panel)
-    packing = r.packing_cycles(p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
+    per_task = max(results.panels_per_task(r, box, panel), groups)
+    tile = results.tile(r, box, min(p.oc, per_task * panel) * groups, False, panel=panel)
+    packing = packing_cycles(r, p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
     rows = p.groups * phases * r.boxes(box) * math.prod(box[:3])
     stagings = p.groups / groups * r.readers(box, ceil_div(p.oc, panel * per_task))
     needs: dict[str, Any] = {
         "compensated": _compensates(r, dot),
-        "streams": r.streams(tile) and p.oc % r.lanes == 0,
+        "streams": results.streams(r, tile) and p.oc % r.lanes == 0,
         "flushes": dot == Dot.BF16 and r.fpmath == "strict",
     }
     for window in _windows(r, dot, base, box, groups):
         detail = _detail(r, dot, vectors, window, box)
         cycles = rows * _row_cycles(r, detail, window, box) + packing
-        cycles += r.moving_cycles(box, window, tile, stagings)
+        cycles += moving_cycles(r, box, window, tile, stagings)
         yield Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
 
 
@@ -169,28 +169,25 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     box = _box(
         r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes)
     )
-    one_cache_set = (
-        p.src.c_stride * size % 4096 == 0 and p.oc > 16 and 16 < p.ic <= 128
-    )  # planes that L1 could else hold
+    one_cache_set = p.src.c_stride * size % 4096 == 0 and p.oc > 16 and 16 < p.ic <= 128  # else L1 would hold them
     as_it_lies = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not (p.pads() or one_cache_set)
     window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
-    tile = r.tile(box, panel * groups, True)
+    tile = results.tile(r, box, panel * groups, True)
     k = p.taps / phases * (p.ic + 0.15)
     aligned = p.taps == 1 and window.image.c_stride % r.lanes == 0
     in_l1 = p.ic * 4 * r.machine.vector_bytes < r.machine.l1_bytes * 0.7
     b_load = (0.5 if aligned else 1) if in_l1 else (0.6 + r.machine.vector_bytes / 36 if aligned else 3)
 
     def row_cycles(vectors: int) -> float:
-        whole, rest = divmod(ceil_div(box[3], r.lanes), vectors)
-        last = r.gemm_cycles(dot, panel, rest, k, b_load) if rest else 0
-        return whole * r.gemm_cycles(dot, panel, vectors, k, b_load) + last - 35 * (whole + bool(rest) - 1)
+        return 35 + in_parts(
+            ceil_div(box[3], r.lanes), vectors, lambda v: gemm_cycles(r, dot, panel, v, k, b_load) - 35
+        )
 
     widest = min(ceil_div(box[3], r.lanes), max((r.machine.registers - 1) // (min(panel, 4) + 1), 1), 8)
     vectors = min(range(widest, 0, -1), key=row_cycles)
     cycles = row_cycles(vectors) * p.groups * ceil_div(p.oc, panel) * phases * r.boxes(box) * math.prod(box[:3])
-    cycles += r.moving_cycles(box, window, tile, p.groups / groups) + r.packing_cycles(
-        p.groups * p.ic * p.oc * p.taps * size
-    )
+    cycles += moving_cycles(r, box, window, tile, p.groups / groups)
+    cycles += packing_cycles(r, p.groups * p.ic * p.oc * p.taps * size)
     return Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, Detail(dot, True, vectors))
 
 

@@ -8,8 +8,8 @@ from .._core.dtypes import F32, S32
 from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread, tile_rows
 from .._core.layout import Triple
 from .._core.packing import Packer
-from .._core.panels import Panels, ceil_div, even_part, round_up
-from . import staging
+from .._core.panels import Panels, ceil_div, even_part, part_sizes, round_up
+from . import results, staging
 from .cores import DirectCore
 from .problem import Phase
 from .request import Plan, Request
@@ -55,30 +55,25 @@ def _prefetched_lines(r: Request, plan: Plan, panels: Panels, tiles: int) -> int
     """For 4 steps of k in each of a row's `tiles`: of large weights, or of planes too many for the CPU to follow."""
     p, l2 = r.problem, r.machine.l2_bytes
     if not plan.detail.along_rows:
-        return min(ceil_div(4 * panels.step_bytes // 64, tiles * math.prod(plan.box[:3])), 8) * (
-            panels.nbytes > l2 // 8
-        )
+        lines = ceil_div(4 * panels.step_bytes // 64, tiles * math.prod(plan.box[:3]))
+        return min(lines, 8) if panels.nbytes > l2 // 8 else 0
     scattered = not plan.window.staged and p.ic > 16 and p.oc >= 16 and r.is_large
     return 4 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
 
 
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
     """For a whole panel and a whole row of a box."""
-    p, window, tile, (dot, along_rows, vectors, *_) = r.problem, plan.window, plan.tile, plan.detail
+    window, tile, (dot, along_rows, vectors, *_) = plan.window, plan.tile, plan.detail
     size = dot.a_dtype.itemsize
     if along_rows:
-        rows, columns, store = plan.panel, plan.box[3], r.store(tile, tile.image.c_stride, Spread.PER_ROW)
+        rows, columns, store = plan.panel, plan.box[3], results.store(r, tile, tile.image.c_stride, Spread.PER_ROW)
         a_row, a_k, b_k = size, panels.step_bytes, size * window.image.c_stride
     else:
-        rows, columns, store = (
-            plan.box[3],
-            plan.panel,
-            r.store(tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated),
-        )
+        rows, columns = plan.box[3], plan.panel
+        store = results.store(r, tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated)
         a_row, a_k, b_k = size * window.steps[3], size * dot.group, panels.step_bytes
     tall = min(tile_rows(r.machine, dot, vectors), rows)
     lines = _prefetched_lines(r, plan, panels, ceil_div(rows, tall))
-    scattered = not tile.staged and (along_rows or r.reads_result_sized_operand)  # beyond what the CPU foresees
     chunked = chunks.slice_steps < chunks.steps or chunks.steps * chunks.taps < panels.steps * panels.points
     return BrgemmSpec(
         dot,
@@ -97,7 +92,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         partial_stride=round_up(columns * r.sums.itemsize, 64) if chunked else 0,
         prefetch_lines=lines,
         prefetch_b=along_rows and lines > 0,
-        prefetch_dst=scattered and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes,
+        prefetch_dst=results.prefetches(r, tile),
     )
 
 
@@ -147,7 +142,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     total, folds = phase.size[2] if along_rows else p.oc, not (along_rows or clips or last_bytes)
     specs = [
         spec._replace(n=n, fold=fold_steps(r, n, chunks.slice_steps, chunks.taps) if folds else 1)
-        for n in (min(spec.n, total), total % spec.n or spec.n)
+        for n in part_sizes(total, spec.n)
     ]
     partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride
     scratch = math.prod(plan.box[:3]) * partial_row_bytes

@@ -1,17 +1,14 @@
-"""What a plan is asked for and what it answers, with the estimates that all algorithms share."""
+"""What a plan is asked for and what it answers."""
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._core import kernels
 from .._core.cpu import Machine
-from .._core.dtypes import F64, S8, S32, DType
+from .._core.dtypes import S8, S32, DType
 from .._core.epilogue import Epilogue, Reach
-from .._core.kernels import Dot, EpilogueSpec, Operand, Spread, tile_rows
+from .._core.kernels import Spread
 from .._core.panels import Panels, ceil_div, even_part
-from .._core.program import Value, lower, read
-from . import staging
 from .arrangements import JoinPhases
 from .problem import Box, Phase, Problem
 from .staging import Tile, Window
@@ -19,10 +16,7 @@ from .staging import Tile, Window
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
-LARGER_THAN_CACHE = 20 << 20  # bytes read and written
 MANY_PHASES = 16  # beyond which each picks its taps out before packing, which would read them all
-FAR_PLANE = 25  # cycles to start on a run from memory
-CALL = 40  # cycles from a core's loop into a kernel and back
 
 
 class Request(NamedTuple):
@@ -71,12 +65,6 @@ class Request(NamedTuple):
         """Whether float weights meet zeros of padding, which only finite ones may."""
         return self.sums != S32 and window.padded and self.problem.padding_mode == "zeros"
 
-    def packing_cycles(self, packed_bytes: float, balanced: bool = False) -> float:
-        """Making the weights, if each call must, and the wait for large ones, which a network finds in no cache."""
-        return packed_bytes * (
-            (0.06 + 1.1 * balanced) * self.fresh_weights + 0.06 * (packed_bytes > self.machine.l2_bytes)
-        )
-
     def task_pixels(self, cycles_per_pixel: float) -> int:
         """The pixels of a task that is small enough to share the job out well, and large enough to be worth it."""
         task = max(self.problem.pixels * cycles_per_pixel / WANTED_TASKS, SMALLEST_TASK)
@@ -109,27 +97,6 @@ class Request(NamedTuple):
         """How many cores prepare the same input, if each box and group has so many tasks."""
         return min(ceil_div(self.machine.cores, self.boxes(box) * self.problem.groups), parts)
 
-    def tile(self, box: Box, channels: int, planar: bool, apart: bool = False, panel: int = 0) -> Tile:
-        """The result itself if cores can write it as it lies, unless they are to work `apart` from it.
-
-        Cores that tell their `panel` can write several blocks of a blocked result at a time.
-        """
-        p = self.problem
-        fits = p.dst.planar and p.interleave[2] == 1 and not p.dst.blocked if planar else p.dst.channels_last
-        if p.dst.blocked and not planar:
-            own_block = channels == p.dst.block and (p.groups == 1 or channels % p.oc == 0)
-            starts = (panel or 1, p.oc * (p.groups > 1))
-            fits = own_block or (self._stores_blocks and all(at % p.dst.block == 0 for at in starts))
-        if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (self.sums == F64):
-            return Tile(p.dst, False, p.interleave)
-        return staging.tile(p, box, self.sums, channels, planar)
-
-    @property
-    def _stores_blocks(self) -> bool:
-        """Whether an epilogue can step from one block of the result to the next."""
-        dst = self.problem.dst
-        return dst.blocked and dst.block % self.lanes == 0 and dst.block.bit_count() == 1
-
     @property
     def nbytes(self) -> int:
         """Read and written, without the weights."""
@@ -138,60 +105,7 @@ class Request(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        return self.nbytes > LARGER_THAN_CACHE
-
-    def streams(self, tile: Tile) -> bool:
-        """Whether to store past the caches: for light sums over tensors that no cache would hold."""
-        p = self.problem
-        whole_lines = p.dst.dtype == self.sums and p.dst.block * self.sums.itemsize % 64 == 0 and self.aligned
-        beyond_l3 = p.dst.n * p.dst.n_stride * p.dst.dtype.itemsize > self.machine.l3_bytes
-        light = p.taps * p.ic <= 64 and (len(p.phases) == 1 or beyond_l3)  # phases stream more slowly
-        return self.is_large and whole_lines and light and not tile.staged and not self.epilogue.needs_out
-
-    @property
-    def _bytes_per_cycle(self) -> int:
-        """At which a move reads; it writes at half that."""
-        return 16 if self.is_large else 28 if self.nbytes > 4 * self.machine.l2_bytes else 48
-
-    def moving_cycles(self, box: Box, window: Window, tile: Tile, stagings: float) -> float:
-        """For the whole job, if each box's input is staged `stagings` times. No arithmetic hides a move's bytes."""
-        p, cycles = self.problem, 0.0
-        if window.staged:
-            image, phases = window.image, window.x_phases
-            row = staging.source_move(p.src, window).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
-            row += image.channels * image.size[2] * p.src.dtype.itemsize / self._bytes_per_cycle / phases
-            planes = FAR_PLANE * image.channels * (p.src.c_stride > 1 and self.is_large)
-            cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL + planes)
-        if tile.staged:
-            image, phases = tile.image, tile.x_phases
-            row = staging.sink_move(tile, p.dst).cycles(self.lanes, image.channels, ceil_div(image.size[2], phases))
-            row += image.channels * image.size[2] * p.dst.dtype.itemsize * 2 / self._bytes_per_cycle / phases
-            rows = image.n * image.size[0] * image.size[1] * phases
-            cycles += p.dst.channels / image.channels * (rows * row + 3 * CALL)
-        return cycles * self.boxes(box)
-
-    def gemm_cycles(self, dot: Dot, rows: int, vectors: int, k: float, b_load: float = 0.5) -> float:
-        """For a brgemm call on one panel. `b_load` is the cost of a vector of B, which may be unaligned or in L2."""
-        if kernels.uses_amx(self.machine, dot, rows):
-            return k * kernels.amx_step_cycles(rows, vectors) + 1.2 * rows * vectors + kernels.AMX_CALL_CYCLES
-        tiles = ceil_div(rows, tile_rows(self.machine, dot, vectors))
-        sums = rows / tiles * vectors
-        product = 0.75 if dot == Dot.S16 and not self.machine.vnni else 0.5
-        step = max(sums * product, rows / tiles / 2 + vectors * min(b_load, 1), vectors * b_load, 4)
-        return tiles * (k * (step + 0.03 * vectors * b_load + 0.05 * rows / tiles) + 1.2 * sums + 15) + CALL
-
-    def store(self, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:
-        """A core's epilogue: all of it, or into a tile only the compensation for the source's zero point."""
-        operands = (Operand(S32, channel), Operand(S32, Spread.SCALAR)) if compensated else ()
-        prologue: Callable[[Value], Value] = (
-            (lambda x: x - read(1, True) * read(2, True)) if compensated else lambda x: x
-        )
-        if not tile.staged:
-            spec = self.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands)
-            dst = tile.image
-            return spec._replace(block=dst.block, block_stride=dst.block_stride) if self._stores_blocks else spec
-        sums = read(0, self.sums == S32)
-        return EpilogueSpec(lower([prologue(sums)], sums), operands, self.sums, self.sums, row_stride)
+        return self.machine.prefetches(self.nbytes)
 
 
 class Plan(NamedTuple):

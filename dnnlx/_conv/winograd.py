@@ -8,9 +8,10 @@ from operator import itemgetter
 from .._core.dtypes import F32, S8, S32, U8, is_integer
 from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part
-from . import staging
+from . import results, staging
+from .costs import CALL, gemm_cycles, in_parts, moving_cycles, packing_cycles
 from .problem import Box
-from .request import CALL, Plan, Request
+from .request import Plan, Request
 from .staging import Window
 from .tiling import (
     Sizes,
@@ -98,29 +99,24 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     if scratch + window.staged * staging.buffer_bytes(window.image) > MOST_SCRATCH:
         return None
 
-    all_vectors = ceil_div(p.oc, r.lanes)
-
     def product_cycles(vectors: int) -> float:
-        whole, rest = divmod(all_vectors, vectors)
-        panels = ((whole, vectors), (1, rest))
-        return sum(n * r.gemm_cycles(dot, tiles, v, steps * planes, 2) for n, v in panels if v)
+        return in_parts(ceil_div(p.oc, r.lanes), vectors, lambda v: gemm_cycles(r, dot, tiles, v, steps * planes, 2))
 
     products, vectors = min(((product_cycles(v), v) for v in range(widest, widest // 2, -1)), key=itemgetter(0))
     panel = vectors * r.lanes
-    tile = r.tile(box, min(panel, p.oc), False, apart, panel)
+    tile = results.tile(r, box, min(panel, p.oc), False, apart, panel)
     readers = r.readers(box, ceil_div(p.oc, panel))
     per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters) + points * products
     per_box += 0.01 * weight_bytes * (weight_bytes > r.machine.l2_bytes // 2)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
-    cycles = p.groups * (r.boxes(box) * per_box + r.packing_cycles(weight_bytes) + checking)
-    cycles += r.moving_cycles(box, window, tile, p.groups * readers)
+    cycles = p.groups * (r.boxes(box) * per_box + packing_cycles(r, weight_bytes) + checking)
+    cycles += moving_cycles(r, box, window, tile, p.groups * readers)
     name = algorithm_name(sizes)
     return Plan(name, cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors), guarded=r.sums == F32)
 
 
 def candidates(r: Request) -> Iterator[Plan]:
-    several_stores = len(r.problem.phases) > 1 and r.reads_result_sized_operand  # the guard may refuse a later phase
     program = r.epilogue.spec(0).program if r.epilogue.steps else None
     long = program is not None and (len(program.code) > LONGEST_EPILOGUE or program.slots > r.machine.registers // 5)
-    apart = several_stores or long
+    apart = long or results.may_store_twice(r)
     yield from filter(None, (_plan(r, sizes, apart) for sizes in islice(tile_sizes(r), 4)))

@@ -7,8 +7,8 @@ from .._core import kernels
 from .._core.dtypes import S32, U16
 from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, plain_store, tile_rows
 from .._core.packing import Packer
-from .._core.panels import ceil_div, round_up
-from . import exact
+from .._core.panels import ceil_div, part_sizes, round_up
+from . import exact, results
 from .matrix_programs import transform_axis
 from .problem import Phase
 from .request import Plan, Request
@@ -54,7 +54,7 @@ def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_strid
         r, [f.outputs for f in filters], after=exact.unscaling(plan.detail.sizes) if r.sums == S32 else None
     )
     ahead = 0 if tile.staged else _next_tile(r, filters) * tile.steps[3] * tile.image.dtype.itemsize
-    store, ragged = r.store(tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0
+    store, ragged = results.store(r, tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0
     return TransformSpec(r.sums, axes, 4 * point_stride, 0, store, ragged, dst_ahead=ahead)
 
 
@@ -102,7 +102,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         partial_stride=4 * plan.panel if slice_steps < steps else 0,
         prefetch_lines=ceil_div(4 * panels.step_bytes // 64, ceil_div(tiles, tall)) if streams else 0,
     )
-    widths = (round_up(n, r.lanes) for n in (min(p.oc, plan.panel), p.oc % plan.panel or plan.panel))
+    widths = (round_up(n, r.lanes) for n in part_sizes(p.oc, plan.panel))
     specs = (
         _output_transform(r, plan, on_data, m_point),
         *(multiply._replace(n=n) for n in widths),

@@ -40,6 +40,11 @@ def even_part(total: int, most: int, unit: int = 1) -> int:
     return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit
 
 
+def part_sizes(total: int, part: int) -> tuple[int, int]:
+    """Of the first and the last of the parts that cover `total`."""
+    return min(total, part), total % part or part
+
+
 def can_pack(src: DType, dst: DType) -> bool:
     """Whether the pack kernel turns one type into the other with no change of value."""
     return src == dst or (src, dst) in ((F16, F32), (BF16, F32), (U8, S16), (S8, S16))

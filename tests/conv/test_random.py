@@ -6,7 +6,7 @@ from helpers import assert_same, full_range, guarded, small_integers
 
 import dnnlx
 from dnnlx import Quant, post, reference
-from dnnlx._conv import plan, request
+from dnnlx._conv import plan
 from dnnlx._core import cpu
 
 from .cases import (
@@ -32,9 +32,8 @@ def any_plan(isa, seed, rng, monkeypatch):
     monkeypatch.setattr(plan, "min", lambda *terms, key=None: pick(rng, *terms) if key else min(*terms), raising=False)
     l1_bytes, l2_bytes = pick(rng, [(4 << 10, 16 << 10), (32 << 10, 256 << 10), (48 << 10, 2 << 20)])
     machine = cpu.machine()._replace(l1_bytes=l1_bytes, l2_bytes=l2_bytes, cores=pick(rng, [1, 2, 7, 64]))
-    machine = machine._replace(spare_adders=True)
+    machine = machine._replace(l3_bytes=l2_bytes, spare_adders=True)
     monkeypatch.setattr(cpu, "_machine", machine)
-    monkeypatch.setattr(request, "LARGER_THAN_CACHE", l2_bytes)
 
 
 def assert_exact(case, src, w, out=None, algorithm="direct", **options):
@@ -159,7 +158,7 @@ def test_equal_bits_at_any_thread_count(isa, seed, rng):
 @pytest.mark.parametrize("groups", [1, 8, 32])
 @pytest.mark.parametrize("misalignment", [0, 1, 8])
 def test_a_streamed_result_may_start_anywhere(isa, rng, monkeypatch, groups, misalignment):
-    monkeypatch.setattr(request, "LARGER_THAN_CACHE", 0)
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))
     x = small_integers(rng, (2, 9, 20, 32), "f4")
     w = small_integers(rng, (32, 32 // groups, *[3 if groups > 1 else 1] * 2), "f4")
     room = dnnlx.TensorDesc((x.size + 8,), "f4").empty()

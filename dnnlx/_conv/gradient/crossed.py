@@ -9,7 +9,7 @@ from ..._core.dtypes import F32
 from ..._core.kernels import CROSS_SPAN, BalanceColumnsSpec, BrgemmSpec, Dot
 from ..._core.panels import ceil_div
 from .. import staging
-from ..crossed import product_cycles
+from ..costs import crossed_cycles
 from ..request import Request
 from ..staging import Window
 from . import reading, split
@@ -36,7 +36,7 @@ def candidates(r: Request) -> Iterator[Plan]:
         ic, oc = part.channels(sums)
         if p.taps * ic > MOST_ROWS or readers[0].buffer_bytes(box, ic) > reading.LARGEST_WINDOW:
             continue
-        cycles = p.taps * ceil_div(ic, BLOCK) * part.panels * product_cycles(r, BLOCK, PANEL // r.lanes, pixels)
+        cycles = p.taps * ceil_div(ic, BLOCK) * part.panels * crossed_cycles(r, BLOCK, PANEL // r.lanes, pixels)
         cycles += pixels * BALANCING * ((p.taps * ic + oc) / r.lanes + p.taps + 1)
         cycles += readers[0].cycles(box, ic, True) + readers[1].cycles(box, oc, True)
         cycles *= p.pixels / pixels * part.count(sums)

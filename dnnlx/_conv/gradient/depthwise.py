@@ -12,8 +12,9 @@ from ..._core.dnnlx_jit import Kernel
 from ..._core.dtypes import F64
 from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap, Dot
 from ..._core.panels import ceil_div, even_part, round_up
+from ..costs import CALL
 from ..problem import Problem
-from ..request import CALL, Request
+from ..request import Request
 from . import reading
 from .depthwise_core import DepthwiseCore, PlanarCore
 from .reading import Reader, dy_problem

@@ -10,8 +10,9 @@ from ..._core.dtypes import BF16, F64, S32
 from ..._core.kernels import BrgemmSpec, CorrelateTap, Dot, choose_dot, plain_store, tile_rows, uses_amx
 from ..._core.panels import ceil_div, round_up
 from .. import staging
+from ..costs import CALL, gemm_cycles
 from ..problem import Box, Problem
-from ..request import CALL, Request
+from ..request import Request
 from ..staging import Window
 from . import reading, split
 from .cores import DirectCore
@@ -99,7 +100,7 @@ class Method:
         """`share` of the products are not skipped."""
         r, vectors, m, rows = self.r, sums.panel // self.r.lanes, part.ic * self.run_length, math.prod(box[:3])
         steps = rows * (box[3] + 0.5) * share
-        call = r.gemm_cycles(self.dot, m, vectors, steps, r.machine.vector_bytes / 32) + 2 * m * vectors
+        call = gemm_cycles(r, self.dot, m, vectors, steps, r.machine.vector_bytes / 32) + 2 * m * vectors
         if not self.multiplies_padding:
             edges = self.edges / r.problem.stride[2] * box[3] / r.problem.extent[3]
             call += edges * (3 * m * vectors + 4 * rows + 2 * CALL)

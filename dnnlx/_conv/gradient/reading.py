@@ -8,8 +8,9 @@ from ..._core.dtypes import DType, is_integer
 from ..._core.kernels import CorrelateTap
 from ..._core.panels import ceil_div
 from .. import staging
+from ..costs import CALL
 from ..problem import Box, Phase, Problem
-from ..request import CALL, Request
+from ..request import Request
 from ..staging import Window
 from .split import Plan
 

@@ -19,8 +19,9 @@ from ..._core.kernels import BrgemmSpec, Dot, TransformSpec, plain_store, tile_r
 from ..._core.layout import triple
 from ..._core.panels import ceil_div, round_up
 from .. import staging
+from ..costs import CALL, gemm_cycles
 from ..problem import Box, Phase, Problem
-from ..request import CALL, MANY_CHANNELS, Request
+from ..request import MANY_CHANNELS, Request
 from ..staging import Window
 from ..tiles import Tiler
 from ..tiling import Sizes, algorithm_name, tile_count
@@ -95,7 +96,7 @@ def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Siz
         tiles = tile_count(r, box, sizes)
         boxes, steps = 0.8 * all_tiles / tiles + 0.2 * r.boxes(box), tiles * v_points / m_points
         redone = _refused_share(p, sizes, box) * p.pixels * sums.taps * sums.ic * p.dst.channels / lanes
-        multiply = cache(partial(r.gemm_cycles, Dot.F32, vectors=vectors, k=steps, b_load=1.2))
+        multiply = cache(partial(gemm_cycles, r, Dot.F32, vectors=vectors, k=steps, b_load=1.2))
         fetch = [cache(partial(reader.cycles, box)) for reader in readers]
         for part in parts if is_accurate(axes, tiles) else ():
             ic, oc, channels = part.ic * phases, part.oc(sums), part.channels(sums)

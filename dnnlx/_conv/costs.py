@@ -1,0 +1,68 @@
+"""The estimates, in cycles, that all algorithms share."""
+
+from collections.abc import Callable
+
+from .._core import kernels
+from .._core.kernels import CROSS_SPAN, Dot, tile_rows
+from .._core.panels import ceil_div
+from . import staging
+from .problem import Box
+from .request import Request
+from .staging import Tile, Window
+
+CALL = 40  # from a core's loop into a kernel and back
+FAR_PLANE = 25  # to start on a run from memory
+
+
+def in_parts(total: int, part: int, cycles: Callable[[int], float]) -> float:
+    """For `total` vectors or steps, `part` at a time and then the rest."""
+    whole, rest = divmod(total, part)
+    return whole * cycles(part) + (cycles(rest) if rest else 0)
+
+
+def packing_cycles(r: Request, packed_bytes: float, balanced: bool = False) -> float:
+    """Making the weights, if each call must, and the wait for large ones, which a network finds in no cache."""
+    making = (0.06 + 1.1 * balanced) * r.fresh_weights
+    return packed_bytes * (making + 0.06 * (packed_bytes > r.machine.l2_bytes))
+
+
+def _bytes_per_cycle(r: Request) -> int:
+    """At which a move reads; it writes at half that."""
+    return 16 if r.is_large else 28 if r.nbytes > 4 * r.machine.l2_bytes else 48
+
+
+def moving_cycles(r: Request, box: Box, window: Window, tile: Tile, stagings: float) -> float:
+    """For the whole job, if each box's input is staged `stagings` times. No arithmetic hides a move's bytes."""
+    p, cycles = r.problem, 0.0
+    if window.staged:
+        image, phases = window.image, window.x_phases
+        row = staging.source_move(p.src, window).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))
+        row += image.channels * image.size[2] * p.src.dtype.itemsize / _bytes_per_cycle(r) / phases
+        planes = FAR_PLANE * image.channels * (p.src.c_stride > 1 and r.is_large)
+        cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL + planes)
+    if tile.staged:
+        image, phases = tile.image, tile.x_phases
+        row = staging.sink_move(tile, p.dst).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))
+        row += image.channels * image.size[2] * p.dst.dtype.itemsize * 2 / _bytes_per_cycle(r) / phases
+        rows = image.n * image.size[0] * image.size[1] * phases
+        cycles += p.dst.channels / image.channels * (rows * row + 3 * CALL)
+    return cycles * r.boxes(box)
+
+
+def gemm_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, b_load: float = 0.5) -> float:
+    """For a brgemm call on one panel. `b_load` is the cost of a vector of B, which may be unaligned or in L2."""
+    if kernels.uses_amx(r.machine, dot, rows):
+        return k * kernels.amx_step_cycles(rows, vectors) + 1.2 * rows * vectors + kernels.AMX_CALL_CYCLES
+    tiles = ceil_div(rows, tile_rows(r.machine, dot, vectors))
+    sums = rows / tiles * vectors
+    product = 0.75 if dot == Dot.S16 and not r.machine.vnni else 0.5
+    step = max(sums * product, rows / tiles / 2 + vectors * min(b_load, 1), vectors * b_load, 4)
+    return tiles * (k * (step + 0.03 * vectors * b_load + 0.05 * rows / tiles) + 1.2 * sums + 15) + CALL
+
+
+def crossed_cycles(r: Request, rows: int, vectors: int, k: float) -> float:
+    """As `gemm_cycles`, for one slice of crossed products."""
+    tiles = ceil_div(rows, tile_rows(r.machine, Dot.F32, vectors, True))
+    sums, loads, plain = rows / tiles * vectors, rows / tiles + vectors, k % CROSS_SPAN
+    steps = (k - plain) * max(0.33 * sums + 0.1 * loads, 0.6 * loads, 3) + plain * max(sums, loads, 8) / 2
+    return tiles * (steps + 2.5 * sums + 20) + CALL

@@ -1,0 +1,75 @@
+"""Where cores put their sums, and how they store them."""
+
+from collections.abc import Callable
+
+from .._core.dtypes import F64, S32
+from .._core.kernels import EpilogueSpec, Operand, Spread
+from .._core.panels import ceil_div
+from .._core.program import Value, lower, read
+from . import staging
+from .problem import Box
+from .request import Request
+from .staging import Tile
+
+
+def _stores_blocks(r: Request) -> bool:
+    """Whether an epilogue can step from one block of the result to the next."""
+    dst = r.problem.dst
+    return dst.blocked and dst.block % r.lanes == 0 and dst.block.bit_count() == 1
+
+
+def tile(r: Request, box: Box, channels: int, planar: bool, apart: bool = False, panel: int = 0) -> Tile:
+    """The result itself if cores can write it as it lies, unless they are to work `apart` from it.
+
+    Cores that tell their `panel` can write several blocks of a blocked result at a time.
+    """
+    p = r.problem
+    fits = p.dst.planar and p.interleave[2] == 1 and not p.dst.blocked if planar else p.dst.channels_last
+    if p.dst.blocked and not planar:
+        own_block = channels == p.dst.block and (p.groups == 1 or channels % p.oc == 0)
+        starts = (panel or 1, p.oc * (p.groups > 1))
+        fits = own_block or (_stores_blocks(r) and all(at % p.dst.block == 0 for at in starts))
+    if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (r.sums == F64):
+        return Tile(p.dst, False, p.interleave)
+    return staging.tile(p, box, r.sums, channels, planar)
+
+
+def streams(r: Request, tile: Tile) -> bool:
+    """Whether to store past the caches: for light sums over tensors that no cache would hold."""
+    p = r.problem
+    whole_lines = p.dst.dtype == r.sums and p.dst.block * r.sums.itemsize % 64 == 0 and r.aligned
+    beyond_l3 = p.dst.n * p.dst.n_stride * p.dst.dtype.itemsize > r.machine.l3_bytes
+    light = p.taps * p.ic <= 64 and (len(p.phases) == 1 or beyond_l3)  # phases stream more slowly
+    large = r.machine.streams(2 * r.nbytes)  # such sums gain from it well before a copy would
+    return large and whole_lines and light and not tile.staged and not r.epilogue.needs_out
+
+
+def store(r: Request, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:
+    """A core's epilogue: all of it, or into a tile only the compensation for the source's zero point."""
+    operands = (Operand(S32, channel), Operand(S32, Spread.SCALAR)) if compensated else ()
+    prologue: Callable[[Value], Value] = (lambda x: x - read(1, True) * read(2, True)) if compensated else lambda x: x
+    if not tile.staged:
+        spec = r.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands)
+        dst = tile.image
+        return spec._replace(block=dst.block, block_stride=dst.block_stride) if _stores_blocks(r) else spec
+    sums = read(0, r.sums == S32)
+    return EpilogueSpec(lower([prologue(sums)], sums), operands, r.sums, r.sums, row_stride)
+
+
+def may_store_twice(r: Request) -> bool:
+    """Whether a box that a later phase refuses could already have overwritten what its epilogue reads."""
+    return len(r.problem.phases) > 1 and r.reads_result_sized_operand
+
+
+def panels_per_task(r: Request, box: Box, panel: int) -> int:
+    """Where the sum is short, a task writes whole pixels, so that its stores run on through memory."""
+    p = r.problem
+    short = p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4
+    return ceil_div(p.oc, panel) if short and r.boxes(box) >= max(16, r.machine.cores) else 1
+
+
+def prefetches(r: Request, tile: Tile) -> bool:
+    """Whether brgemm should fetch each tile of the result: the CPU foresees neither planes nor a second tensor."""
+    p = r.problem
+    scattered = not tile.staged and (tile.image.c_stride > 1 or r.reads_result_sized_operand)
+    return scattered and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes
