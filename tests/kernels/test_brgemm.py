@@ -148,8 +148,9 @@ def test_an_unrolled_batch(batch):
 
 @every_dot
 @pytest.mark.parametrize("n", [1, 20, 32])
-def test_rows_in_bands(dot, n):
-    product = Product(dot, 5, n, 6)
+@pytest.mark.parametrize("column_major", [False, True])
+def test_rows_in_bands(dot, n, column_major):
+    product = Product(dot, 5, n, 6, column_major=column_major)
     rows = min(product.spec.tile_rows, 4)
     bands = {"m": rows, "a_band": 2, "a_band_stride": 3 * product.spec.a_row_stride}
     assert_same(product.run(bands, poisoned((rows, n), dot.sum_dtype)), product.sums[[0, 1, 3, 4][:rows]])

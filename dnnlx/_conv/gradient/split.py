@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..._core.dtypes import DType
 from ..._core.kernels import Dot, EpilogueSpec, Operand, Spread, carrier, plain_store
-from ..._core.panels import ceil_div
+from ..._core.panels import ceil_div, part_sizes
 from ..._core.program import lower, read
 from ..._core.threads import MACHINE_CPUS
 from ..costs import gemm_cycles
@@ -50,7 +50,7 @@ class Sums(NamedTuple):
     @property
     def widths(self) -> tuple[int, int]:
         """Of the first panel and the last."""
-        return min(self.oc, self.panel), self.oc % self.panel or self.panel
+        return part_sizes(self.oc, self.panel)
 
     def adding(self, row_stride: int) -> EpilogueSpec:
         """Adds rows to the sums, which must be the epilogue's one operand too."""

@@ -41,7 +41,8 @@ class BrgemmGenerator : public Generator {
     void panel(int columns) {
         const bool half_empty = (columns - 1) % vec.lanes < vec.lanes / 2 && s.present.empty() && !s.crossed;
         pairs_rows = half_empty && columns > vec.lanes;
-        zips_rows = half_empty && !pairs_rows && !fold && s.a_row_stride == 4 && !vec.wide && !s.last_bytes;
+        const bool adjacent_rows = s.a_row_stride == 4 && !s.a_band && !vec.wide && !s.last_bytes;
+        zips_rows = half_empty && !pairs_rows && !fold && adjacent_rows;
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
         if (s.prefetch_b) mov(ahead, s.b_tile_stride);
