@@ -158,7 +158,7 @@ cdef class Product(Primitive):
         if sweep.guarded:
             refused.resize(sweep.regions)
             call.refused = refused.data()
-        if sweep.repeats_channels > 1:
+        if sweep.repeats_channels > 1 and not variant & UNCROSSED:  # the crossed attempt has repeated them
             _kept = self.repeat_channel_operands(call.binding, sweep.repeats_channels)
         cdef int outcome = sweep.run(call, w, weight_zero_point)
         if outcome == UNEVEN:

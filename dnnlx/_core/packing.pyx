@@ -105,6 +105,12 @@ cdef class Packer:
         flushing = kept and set_flushing(False)  # what is kept also serves calls that do not flush denormals
         try:
             parallel_for(pack_task, &job, tasks, self.scratch_bytes, self.nbytes * 0.04)
+            if self.slice_steps:
+                blocks = Blocks(
+                    packed.data, self.matrices, self.panel_count, self.points * self.depth, self.width,
+                    self.panel_bytes, self.slice_steps, <float*>(packed.data + self.sums_at),
+                )
+                packed.uneven = not balance(&blocks)
         finally:
             if flushing:
                 set_flushing(True)
@@ -113,12 +119,6 @@ cdef class Packer:
         if self.transforms and self.group == 1 and job.finite:
             job.finite = mask_faint_rows(self, packed.data)
         packed.finite = job.finite and (self.admits is None or self.admits(array))
-        if self.slice_steps:
-            blocks = Blocks(
-                packed.data, self.matrices, self.panel_count, self.points * self.depth, self.width, self.panel_bytes,
-                self.slice_steps, <float*>(packed.data + self.sums_at),
-            )
-            packed.uneven = not balance(&blocks)
         if kept:
             if packed.uneven:
                 packed.memory = allocate(0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, guarded
+from helpers import assert_same, guarded, small_integers
 
 import dnnlx
 from dnnlx import Weights, reference
@@ -131,6 +131,25 @@ def test_weights_that_shut_a_channel_out_take_the_direct_plan(taken, rng, kind, 
     for _ in range(2):
         assert_same(dnnlx.conv(x, w, layout="wc"), dnnlx.conv(x, w, layout="wc", algorithm="direct"))
     assert taken[0].name == "crossed"
+
+
+@pytest.mark.parametrize("layout", ["ncw", "nwc"])
+def test_joined_patches_keep_their_bias_when_the_weights_are_refused(taken, rng, layout):
+    x, w = small_integers(rng, (1, 40, 40), "f4"), small_integers(rng, (40, 5, 8), "f4")
+    bias, options = np.arange(5, dtype="f4"), {"stride": 8, "layout": layout}
+    assert_same(dnnlx.conv_transpose(x, w, bias, **options), reference.conv_transpose(x, w, bias, **options))
+    assert taken[0].name == "crossed"
+
+
+def test_weights_first_used_while_flushing_keep_their_denormals(taken, rng):
+    x, w = normal(rng, (20, 64), "f4") * np.float32(1e10), normal(rng, (32, 64, 1), "f4")
+    w[3] *= np.float32(1e-40)
+    kept = Weights(w)
+    with dnnlx.flush_denormals():
+        dnnlx.conv(x, kept, layout="wc")
+    result = dnnlx.conv(x, kept, layout="wc")
+    assert_same(result, dnnlx.conv(x, Weights(w), layout="wc"))
+    assert result[:, 3].all() and taken[0].name == "crossed"
 
 
 @pytest.mark.parametrize("portable", [BalanceSpec, BrgemmSpec])
