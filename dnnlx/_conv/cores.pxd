@@ -36,3 +36,8 @@ cdef class Core:
     cdef vector[int64_t] pairs, places
 
     cdef bint run(self, const Work* work) noexcept nogil
+
+
+cdef inline const char* to_prefetch(Core core, const Work* work, const char* following, int64_t nbytes) noexcept nogil:
+    """After the last weights come the first. Fetching beyond them could take lines from another thread."""
+    return following if following + nbytes <= work.weights + core.packer.sums_at else work.weights

@@ -149,6 +149,7 @@ cdef class DirectCore(Core):
         cdef int64_t chunk_bytes = chunk.taps * chunk.steps * self.packer.step_bytes
         cdef int64_t row_share = self.row_share * chunk_bytes >> 16
         args.prefetch = chunk.weights + chunk.first_tap * self.steps * self.packer.step_bytes + chunk_bytes
+        args.prefetch = to_prefetch(self, work, args.prefetch, chunk_bytes)
         for n in range(work.box.count[0]):
             for z in range(work.box.count[1]):
                 find_taps(self, 0, work.box.first[1] + z, &taps)

@@ -5,7 +5,7 @@ from libc.stdint cimport int32_t, int64_t
 
 from .._core.dnnlx_jit cimport Kernel
 from .._core.native cimport CROSS_SPAN, BalanceArgs, BrgemmArgs, NativeKernel
-from .cores cimport Core, Work
+from .cores cimport Core, Work, to_prefetch
 
 
 @cython.final
@@ -50,7 +50,7 @@ cdef class CrossedCore(Core):
     cdef void multiply(self, const Work* work, int64_t number) noexcept nogil:
         """For one of the task's panels."""
         cdef const int64_t* count = &work.box.count[0]
-        cdef int64_t panel = work.first_panel + number, rows = count[0] * count[1] * count[2], part, row
+        cdef int64_t panel = work.first_panel + number, rows = count[0] * count[1] * count[2], part, row, nbytes
         cdef bint narrow = (panel + 1) % self.panels_in_group == 0
         cdef const NativeKernel* kernel = &self.last.native if narrow else &self.whole.native
         cdef const char* next_input = work.src + count[3] * self.src_steps[3]
@@ -66,7 +66,8 @@ cdef class CrossedCore(Core):
             args.b = weights + part * self.packer.slice_steps * self.packer.step_bytes
             args.k = min(self.packer.slice_steps, self.depth - part * self.packer.slice_steps)
             args.column_terms = weights + (self.depth + 2 * part) * self.packer.step_bytes
-            args.prefetch = args.b + args.k * self.packer.step_bytes
+            nbytes = args.k * self.packer.step_bytes
+            args.prefetch = to_prefetch(self, work, args.b + nbytes, nbytes)
             if self.input_share:
                 args.prefetch = next_input + part * self.input_share
             for row in range(rows):
@@ -77,7 +78,7 @@ cdef class CrossedCore(Core):
                 args.output.offset += row_offset(row, count, self.dst_steps)
                 kernel.call(&args)
                 args.a += args.m * self.a_row
-                args.prefetch += args.k * self.packer.step_bytes // rows
+                args.prefetch += nbytes // rows
 
 
 cdef inline int64_t row_offset(int64_t row, const int64_t* count, const int64_t* steps) noexcept nogil:

@@ -4,6 +4,7 @@ from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from .._core.dnnlx_jit cimport Kernel
+from .._core.native cimport TransformArgs
 from .moves cimport Box
 
 cdef enum:
@@ -47,11 +48,11 @@ cdef class Tiler:
 
     cdef void first(self, const Box* box, Cursor* tile) noexcept nogil
     cdef bint next(self, const Box* box, Cursor* tile) noexcept nogil
-    cdef const char* locate(self, const char* src, const Cursor* tile, int64_t* table) noexcept nogil
+    cdef void locate(self, const char* src, const Cursor* tile, int64_t* table, TransformArgs* args) noexcept nogil
     cdef bint transform(
         self, const char* src, const Cursor* tile, int64_t* table, const uint32_t* masks, char* to
     ) noexcept nogil
-    cdef void place(self, const Cursor* tile, const int64_t* steps, int64_t absent, int64_t* table) noexcept nogil
+    cdef int64_t place(self, const Cursor* tile, const int64_t* steps, int64_t* table, int* shape) noexcept nogil
 
 
 cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, const uint32_t* masks, uint32_t least) noexcept nogil

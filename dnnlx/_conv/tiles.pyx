@@ -2,7 +2,6 @@
 
 cimport cython
 from libc.stdint cimport int64_t, uint16_t, uint32_t
-from libc.string cimport memcpy
 
 from .._core.native cimport Output, TransformArgs
 
@@ -56,8 +55,8 @@ cdef class Tiler:
         tile.n += 1
         return tile.n < box.count[0]
 
-    cdef const char* locate(self, const char* src, const Cursor* tile, int64_t* table) noexcept nogil:
-        """The tile's address in the window at `src`. Fills `table` with the offsets of its inputs from there."""
+    cdef void locate(self, const char* src, const Cursor* tile, int64_t* table, TransformArgs* args) noexcept nogil:
+        """Points `args` at the tile's inputs in the window at `src`. One that lacks some has its offsets in `table`."""
         cdef const Side* s = &tile.sides[0]
         cdef const int64_t* offsets = self.offsets.data()
         cdef int64_t absent
@@ -67,9 +66,9 @@ cdef class Tiler:
         for axis in range(3):
             src += s[axis].start * self.stride[axis] * self.src_strides[axis]
             whole &= s[axis].low == 0 and s[axis].high == self.inputs[axis]
+        args.src, args.src_offsets = src, offsets if whole else table
         if whole:
-            memcpy(table, self.offsets.data(), 8 * self.offsets.size())
-            return src
+            return
         absent = self.zeros.data() - src
         for z in range(self.inputs[0]):
             for y in range(self.inputs[1]):
@@ -77,7 +76,6 @@ cdef class Tiler:
                 for x in range(self.inputs[2]):
                     table[x] = offsets[x] if (low <= x) & (x < high) else absent
                 table, offsets = table + self.inputs[2], offsets + self.inputs[2]
-        return src
 
     cdef bint transform(
         self, const char* src, const Cursor* tile, int64_t* table, const uint32_t* masks, char* to
@@ -86,25 +84,29 @@ cdef class Tiler:
         cdef const Side* s = &tile.sides[0]
         cdef uint32_t magnitude = 0
         cdef TransformArgs args
-        src = self.locate(src, tile, table)
-        args.src, args.src_offsets, args.n, args.magnitude = src, table, self.channels, &magnitude
-        args.output = Output(to, NULL, 0, 0, 0)
+        self.locate(src, tile, table, &args)
+        args.n, args.magnitude, args.output = self.channels, &magnitude, Output(to, NULL, 0, 0, 0)
         self.forward.native.call(&args)
-        return magnitude == 0 or TINY <= magnitude < HUGE and is_even(self, src, table, s, masks, magnitude - OUTLIER)
+        if not TINY <= magnitude < HUGE:
+            return magnitude == 0
+        return is_even(self, args.src, args.src_offsets, s, masks, magnitude - OUTLIER)
 
-    cdef void place(self, const Cursor* tile, const int64_t* steps, int64_t absent, int64_t* table) noexcept nogil:
-        """The offsets of the tile's outputs, given the `steps` along n, z, y and x; `absent` beyond the box."""
+    cdef int64_t place(self, const Cursor* tile, const int64_t* steps, int64_t* table, int* shape) noexcept nogil:
+        """The offset of the tile's first output, given the `steps` along n, z, y and x. `table` gets the offsets of all
+        from there, -1 beyond the box, unless it already holds those of this `shape`.
+        """
         cdef const Side* s = &tile.sides[0]
         cdef int64_t row, pixel = self.step[2] * steps[3]
-        cdef int z, y, x, present
-        for z in range(self.size[0]):
+        cdef int z, y, x, present, own = s[0].outputs << 16 | s[1].outputs << 8 | s[2].outputs
+        for z in range(0 if own == shape[0] else self.size[0]):
             for y in range(self.size[1]):
-                row = tile.n * steps[0] + (s[0].start + z * self.step[0]) * steps[1]
-                row += (s[1].start + y * self.step[1]) * steps[2] + s[2].start * steps[3]
+                row = z * self.step[0] * steps[1] + y * self.step[1] * steps[2]
                 present = s[2].outputs if z < s[0].outputs and y < s[1].outputs else 0
                 for x in range(self.size[2]):
-                    table[x] = row + x * pixel if x < present else absent
+                    table[x] = row + x * pixel if x < present else -1
                 table += self.size[2]
+        shape[0] = own
+        return tile.n * steps[0] + s[0].start * steps[1] + s[1].start * steps[2] + s[2].start * steps[3]
 
 
 cdef inline int64_t steps_within(int64_t length, int64_t step, int64_t most) noexcept nogil:

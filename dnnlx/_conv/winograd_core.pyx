@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 
 from .._core.dnnlx_jit cimport Kernel
 from .._core.native cimport BrgemmArgs, NativeKernel, Output, TransformArgs
-from .cores cimport Core, Work
+from .cores cimport Core, Work, to_prefetch
 from .moves cimport Box
 from .tiles cimport Cursor, Tiler
 
@@ -78,16 +78,18 @@ cdef class WinogradCore(Core):
                     args.prefetch = weights + (
                         self.weight_offsets[point + 1] if point + 1 < points else self.packer.panel_bytes
                     )
+                args.prefetch = to_prefetch(self, work, args.prefetch, args.k * self.packer.step_bytes)
                 kernel.call(&args)
 
     cdef void transform_output(self, const Work* work, int64_t channels) noexcept nogil:
         cdef int64_t* table = <int64_t*>(work.scratch + 64)
+        cdef int shape = 0
         cdef TransformArgs args
         cdef Cursor tile
         args.src, args.dst_offsets, args.n, args.output = work.scratch + self.m_at, table, channels, work.output
         self.tiler.first(&work.box, &tile)
         while True:
-            self.tiler.place(&tile, self.dst_steps, -1, table)
+            args.output.offset = work.output.offset + self.tiler.place(&tile, self.dst_steps, table, &shape)
             self.back.native.call(&args)
             args.src += 4 * self.panel
             if not self.tiler.next(&work.box, &tile):

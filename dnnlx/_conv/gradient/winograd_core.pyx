@@ -157,8 +157,8 @@ cdef class WinogradCore(Core):
         cdef uint32_t magnitude, largest = 0
         cdef int64_t first = 0
         cdef TransformArgs args
-        src = tiler.locate(src, tile, table)
-        args.src_offsets, args.magnitude = table, &magnitude
+        tiler.locate(src, tile, table, &args)
+        src, args.magnitude = args.src, &magnitude
         while first < channels:
             args.src, args.n = src + first * o.size, min(o.block, channels - first)
             args.output = Output(to, NULL, 0, 0, 0)
