@@ -51,8 +51,13 @@ cdef struct Job:
 
 cdef inline void aim_at_row(Task* task, int tensor, const Rows* rows, int64_t row) noexcept nogil:
     """Kernels neither fetch nor stream the cache lines that a row shares with its neighbours."""
-    cdef const char* start = address(rows, row + task.geometry.lead)
-    cdef const char* end = start + task.geometry.step * task.width * rows.itemsize
+    cdef Geometry* g = task.geometry
+    if g.block:
+        return
+    cdef const char* start = address(rows, row + g.lead)
+    if row + g.lead >= g.rows.length:
+        start += task.to_next_strip * rows.itemsize
+    cdef const char* end = start + g.step * task.width * rows.itemsize
     task.cursors[tensor] = start
     if unaligned_bytes(start):
         prefetch(start)
@@ -129,34 +134,50 @@ cdef void copy_blocks(Job* job, int tensor, int64_t image, int64_t pixel, int64_
         job.recipe.copies[tensor].call(&args)
 
 
-cdef void normalize(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef Job* job = <Job*>context
+cdef inline int64_t later_pixels(const Geometry* g, int64_t image, int64_t pixel) noexcept nogil:
+    """Bands take the blocks in turn, and each fetches one block's share of a whole later turn."""
+    cdef int64_t blocks = g.width // g.block, block = pixel // g.band % blocks
+    return ((image * blocks + block) * g.rows.length + pixel + (blocks - block) * g.band) * g.block
+
+
+cdef void run_piece(Job* job, int64_t index, char* scratch) noexcept nogil:
     cdef Geometry* g = &job.recipe.geometry
     cdef int64_t bands = pieces(g.rows.length, g.band), strips = pieces(g.rows.inner, g.width)
     cdef int64_t row = index % bands * g.band, end = min(row + g.band, g.rows.length)
     cdef int64_t column = index // bands % strips * g.width, outer = index // bands // strips
     cdef int64_t start = outer * g.rows.length * g.rows.inner + column
     cdef Task task
-    cdef LrnArgs fence
     cdef Rows tensors[TENSORS]
     cdef int i
     task.geometry, task.scratch, task.width = g, scratch, min(g.width, g.rows.inner - column)
+    task.to_next_strip = g.width - g.rows.length * g.rows.inner if column + g.width < g.rows.inner else -column
     task.aligned = not unaligned_bytes(job.tensors[<int>DST])
     for i in range(TENSORS):
         if not g.block:
             tensors[i] = plain_rows(job.tensors[i] + start * g.sizes[i], g.sizes[i], g.rows.inner, 0)
             continue
         tensors[i] = plain_rows(scratch + g.gathered[i], g.real_size, g.width, row)
+        task.cursors[i] = job.tensors[i] + later_pixels(g, outer, row) * g.sizes[i]
         if i == X or (i == DY and job.recipe.backward):
             copy_blocks(job, i, outer, row, end - row, tensors[i].data)
-    if job.recipe.stages[0].passes[0].stacked:
-        memset(scratch + g.zeros, 0, 2 * (g.discarded - g.zeros))
     if job.recipe.backward and not job.recipe.stages[1].count:
         run_both_stages(job.recipe, &task, tensors, row, end)
     else:
         run_band(job.recipe, &task, tensors, row, end)
     if g.block:
         copy_blocks(job, DST, outer, row, end - row, tensors[<int>DST].data)
+
+
+cdef void normalize(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef Job* job = <Job*>context
+    cdef Geometry* g = &job.recipe.geometry
+    cdef LrnArgs fence
+    cdef int64_t row, piece, margin = g.margin * g.real_size
+    for row in range(g.step + 1 if margin else 0):
+        memset(scratch + g.partial[0] - margin + row * (g.width * g.real_size + margin), 0, margin)
+    memset(scratch + g.zeros, 0, 2 * (g.discarded - g.zeros))
+    for piece in range(index * g.batch, min((index + 1) * g.batch, g.pieces)):
+        run_piece(job, piece, scratch)
     if job.recipe.streaming:
         memset(&fence, 0, sizeof(fence))
         job.recipe.streaming.call(&fence)
@@ -203,8 +224,7 @@ cdef class LrnPrimitive(Primitive):
             return 0
         job.recipe = &self.recipe
         job.tensors = [data_of(arrays[0]), data_of(arrays[self.recipe.backward]), binding.dst]
-        tasks = g.outer * pieces(g.rows.length, g.band) * pieces(g.rows.inner, g.width)
-        return parallel_for(normalize, &job, tasks, self.scratch_bytes, self.nanoseconds)
+        return parallel_for(normalize, &job, pieces(g.pieces, g.batch), self.scratch_bytes, self.nanoseconds)
 
 
 @cython.final

@@ -16,27 +16,26 @@ from numpy.typing import NDArray
 from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
 from .._core.dtypes import DType, readable
-from .._core.panels import round_up
+from .._core.panels import ceil_div, round_up
 from .._core.program import Program, lower, read
 from . import formulas, programs
 from .descriptor import LrnDesc
 from .programs import Formula
 
-LONGEST_MASKED = 4096  # elements in a period; it bounds the table of positions
+LONGEST_SHIFTED = 4096  # elements in a period; it bounds the table of positions
+LONGEST_DOUBLED = 32768  # elements in a period, whose sums should stay in L2
+WIDEST_DOUBLED = 8192  # elements in a window, which the kernel keeps on its stack
 NARROWEST_ROW = 128  # elements that repay a call of their own
+PASS_OPERATIONS = 4  # for a vector that goes through a buffer
 WIDEST_STACKED = 100  # taps, which are unrolled
-STACKS = (
-    (6, True),
-    (4, True),
-    (4, False),
-    (3, False),
-    (2, False),
-)  # rows, and whether x stays in registers; best first
+WIDEST_IN_ONE_PASS = 24  # taps of a gradient; beyond, the taller stacks that separate stages allow save more
+# Rows, and whether x stays in registers; best first.
+STACKS = ((16, False), (12, False), (8, False), (6, True), (4, True), (4, False), (3, True), (3, False), (2, False))
 
 
 class Taps(IntEnum):
     GIVEN = 0
-    MASKED = 1
+    DOUBLED = 1
     SHIFTED = 2
     BLOCKED = 3
     STACKED = 4
@@ -64,7 +63,10 @@ class LrnSpec(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """`length` cells of `inner` elements; a window runs from `before` cells earlier to `after` cells later."""
+    """`length` cells of `inner` elements; a window runs from `before` cells earlier to `after` cells later.
+
+    With a length of 0, it has no ends at which to clip a window.
+    """
 
     length: int
     inner: int
@@ -113,12 +115,12 @@ class Passes:
             self.rows = Axis(blocks, size // self.image.n // blocks, min(window.before, 1), min(window.after, 1))
         elif self.block:
             self.rows = Axis(max(math.prod(self.image.size), 1), max(self.image.channels, 1))
-        elif axes and axes[0].period > LONGEST_MASKED:
+        elif axes and self.makes_rows(axes[0]):
             self.rows = axes.pop(0)
         else:
             period = axes[0].period if axes else 1
             self.rows = Axis(size // period, period)
-        self.others, self.outer = axes[::-1], size // self.rows.period
+        self.others, self.outer = axes, size // self.rows.period
 
     def window_axes(self) -> list[Axis]:
         """Outermost first, without those along which a window holds one cell."""
@@ -130,16 +132,36 @@ class Passes:
         )
         return [axis for axis in axes if axis.halo and self.x.size]
 
+    def doubling_operations(self, axis: Axis) -> float:
+        """For one vector of results. Each period is rounded up to vectors, and followed by a gap."""
+        size = axis.halo + 1
+        vectors = ceil_div(axis.period, self.lanes) + ceil_div(axis.reach, self.lanes)
+        return 2 * (size.bit_length() + size.bit_count() - 1) * vectors * self.lanes / axis.period
+
     def taps_for(self, axis: Axis) -> Taps:
-        if axis.period > LONGEST_MASKED:
-            return Taps.GIVEN
-        return Taps.SHIFTED if axis.reach < self.lanes else Taps.MASKED
+        """The cheapest way along an axis within the rows."""
+        doubles = axis.period <= LONGEST_DOUBLED and axis.halo * axis.inner <= WIDEST_DOUBLED
+        costs = {Taps.DOUBLED: self.doubling_operations(axis) + PASS_OPERATIONS if doubles else math.inf}
+        if axis.period > LONGEST_SHIFTED or self.has_margins(axis):
+            costs[Taps.GIVEN] = axis.halo * (2 if axis.inner % self.lanes else 1.25)  # loads may straddle lines
+        if axis.period <= LONGEST_SHIFTED and axis.reach < self.lanes:
+            costs[Taps.SHIFTED] = 3 * axis.halo if axis.period % self.lanes else 4 * math.sqrt(axis.halo)
+        return min(costs, key=lambda taps: (costs[taps], -taps))
+
+    def makes_rows(self, axis: Axis) -> bool:
+        return axis.period > LONGEST_SHIFTED and (axis.inner >= NARROWEST_ROW or self.taps_for(axis) == Taps.GIVEN)
+
+    def has_margins(self, axis: Axis) -> bool:
+        """Whether zeros lie beyond the ends of the axis: the rows that a stack leaves are set apart."""
+        return bool(self.stack) and axis.period == self.rows.inner
 
     def vector_counts(self, axis: Axis, taps: Taps) -> list[int]:
         """For a block, best first. Shifted taps need no masks if blocks keep step with the period."""
+        if taps == Taps.DOUBLED:
+            return [self.machine.registers // 4]
         period, ragged = divmod(axis.period, self.lanes)
         in_step = [n for n in (4, 6, 3, 5, 7, 2) if not ragged and (period % n == 0 or n % period == 0)]
-        return [*(in_step if taps == Taps.SHIFTED else []), 4, 2, 1]
+        return [*(in_step if taps == Taps.SHIFTED else [6] if taps == Taps.GIVEN else []), 4, 2, 1]
 
     def fits(self, program: Program, result: DType, held: int = 0) -> bool:
         temporaries = max(4 * programs.uses_tables(program), 2 if result == self.real else 4)
@@ -149,7 +171,7 @@ class Passes:
         self, axis: Axis, taps: Taps, source: DType, squares: bool, formula: Formula, arrays: tuple[DType, ...]
     ) -> Pass:
         for vectors in self.vector_counts(axis, taps):
-            summing = {Taps.MASKED: 2 * vectors + 2, Taps.SHIFTED: 2 * vectors + 7}.get(taps, vectors + 3) + vectors
+            summing = 3 * vectors + 7 if taps == Taps.SHIFTED else 2 * vectors + 3
             with suppress(ValueError):  # more slots than any back end has
                 program = programs.along_row(formula, vectors)
                 if summing <= self.machine.registers and self.fits(
@@ -157,7 +179,7 @@ class Passes:
                 ):
                     break
         cycle, positions = 0, None
-        if taps in (Taps.MASKED, Taps.SHIFTED):
+        if taps in (Taps.DOUBLED, Taps.SHIFTED):
             cycle = round_up(vectors * self.lanes, axis.period)
             positions = TensorDesc((cycle + vectors * self.lanes,), self.real).empty()
             positions[:] = np.arange(positions.size) // axis.inner % axis.length
@@ -172,17 +194,21 @@ class Passes:
         return Pass(axis, LrnSpec(self.real, self.real, False, Taps.STACKED, 0, 0, 0, 0, 0, *ending), None)
 
     def stage(self, source: DType, formula: Formula, arrays: tuple[DType, ...], mirrored: bool = False) -> list[Pass]:
-        """The first pass reads the rows. Only shifted taps stay within them, so others need a pass before."""
+        """The first pass reads the rows. Given taps within them need a pass before, and doubled ones a pass after."""
         axes = [(axis, self.taps_for(axis)) for axis in self.others]
         if self.across_blocks:
             axes = [(self.across_blocks, Taps.BLOCKED)]
-        elif self.rows.halo or not axes or axes[0][1] != Taps.SHIFTED:
+        elif self.rows.halo or not axes or axes[0][1] == Taps.GIVEN:
             axes.insert(0, (self.rows, Taps.STACKED if self.stack else Taps.GIVEN))
+        if axes[-1][1] == Taps.DOUBLED:
+            axes.append((Axis(0, 0), Taps.GIVEN))
         passes = []
         for number, (axis, taps) in enumerate(axes):
             reading = (self.real, False) if number else (source, not mirrored)
             ending, types = (formula, arrays) if number == len(axes) - 1 else ([read(0)], (self.real,))
             axis = axis.mirrored() if mirrored else axis
+            if taps == Taps.GIVEN and self.has_margins(axis):
+                axis = axis._replace(length=0)
             if taps != Taps.STACKED:
                 passes.append(self.one_pass(axis, taps, *reading, ending, types))
                 continue
@@ -202,7 +228,7 @@ class Passes:
         if not self.backward:
             return [self.stage(x, formulas.normalized(desc, self.machine), (x, dst))]
         first, second = formulas.gradient_terms(desc, self.machine), formulas.gradient()
-        if not self.stack or self.others or not formulas.vanishes_on_zeros(desc):
+        if not self.stack or self.others or self.rows.halo > WIDEST_IN_ONE_PASS or not formulas.vanishes_on_zeros(desc):
             return [self.stage(x, first, (x, dy, real, real)), self.stage(real, second, (x, real, dst), mirrored=True)]
         # One pass does it all, where zeros in the rows beyond the tensor give a t of zero.
         rows, n = self.rows, self.stack
@@ -219,7 +245,8 @@ class Passes:
     def stacked_stages(self) -> list[list[Pass]]:
         """With as many rows in a stack as the registers allow."""
         stacks = 0 < self.rows.halo < WIDEST_STACKED and self.rows.inner >= NARROWEST_ROW and not self.across_blocks
-        for self.stack, self.keeps in STACKS * stacks:
+        tallest = max(self.rows.halo - 1, 3 if self.others else 6)  # passes that take long turns leave memory idle
+        for self.stack, self.keeps in (stack for stack in STACKS * stacks if stack[0] <= tallest):
             with suppress(ValueError):
                 return self.stages()
         self.stack = 0

@@ -12,22 +12,24 @@ from .descriptor import LrnDesc
 from .passes import NARROWEST_ROW, LrnSpec, Pass, Passes, Taps
 
 ROWS_PER_HALO = 8  # a task repeats no more than this share of its neighbour's work
-MOST_STEPS = 32  # in a task
+TASK_BYTES = 256 << 10  # of the result, which repay the fence that ends a task
 LEAD_BYTES = 4096  # how far ahead memory must be asked for, to arrive in time
 RAGGED_STREAM_BYTES = 4096  # a row that repays streaming although its ends are not aligned
 TASKS = 32  # enough to share out evenly
 
 
 class Geometry(NamedTuple):
-    """Mirrors the struct in rows.pxd. A task is `band` rows by `width` columns, done `step` rows at a time."""
+    """Mirrors the struct in rows.pxd. A piece is `band` rows by `width` columns, done `step` rows at a time."""
 
-    outer: int
+    pieces: int
+    batch: int  # pieces in a task
     rows: dict[str, int]
     band: int
     step: int
     width: int
     ring: int
     pitch: int  # of a row of the ring
+    margin: int  # zeros around each row of the first pass's sums
     lead: int  # rows between the next step and those being fetched
     block: int  # if not 0, rows are gathered from blocks of this many channels: the window is too wide for them
     real_size: int
@@ -52,30 +54,30 @@ class Plan(NamedTuple):
     nanoseconds: float
 
 
-def _operations(each: Pass) -> int:
-    """For one vector."""
-    spec = each.spec
-    if spec.taps == Taps.STACKED:
-        return len(spec.program.code) // spec.vectors
-    return len(spec.program.code) + 2 * (spec.before + spec.after)
-
-
 class Planner(Passes):
     def __init__(self, desc: LrnDesc, machine: Machine, backward: bool) -> None:
         super().__init__(desc, machine, backward)
         self.moved, self.scratch_bytes = self.x.nbytes + self.dy.nbytes * backward + self.dst.nbytes, 0
 
+    def operations(self, each: Pass) -> float:
+        """For one vector."""
+        spec = each.spec
+        if spec.taps == Taps.STACKED:
+            return len(spec.program.code) // spec.vectors
+        if spec.taps == Taps.DOUBLED and self.machine.isa != "portable":
+            return self.doubling_operations(each.axis)
+        return len(spec.program.code) + 2 * (spec.before + spec.after)
+
     def cut(self, passes: list[Pass]) -> tuple[int, int, int, int]:
-        """The band, step, width and ring of a task."""
+        """The band, step, width and ring of a piece."""
         rows, elements = self.rows, self.machine.l1_bytes // self.real.itemsize
         least_band = max(ROWS_PER_HALO * rows.halo, 1)
         if not rows.halo:
-            block = math.lcm(*(each.spec.vectors for each in passes)) * self.lanes
+            block = math.lcm(*(each.spec.vectors for each in passes if each.spec.taps != Taps.DOUBLED)) * self.lanes
             whole_blocks = block // math.gcd(rows.inner, block)
             step = max(elements // (8 if len(passes) > 1 or self.block else 1) // rows.inner, 1)  # buffers stay in L1
             step = min(step // whole_blocks * whole_blocks or step, rows.length)
-            steps = 1 if self.block else min(rows.length // step // TASKS, MOST_STEPS)
-            return step * max(steps, 1), step, rows.inner, step
+            return step, step, rows.inner, step
         if rows.inner < NARROWEST_ROW:
             band = ceil_div(rows.length, max(rows.length // max(elements // 4 // rows.inner, least_band), 1))
             return band, band, rows.inner, min(band + rows.halo, rows.length)
@@ -91,29 +93,29 @@ class Planner(Passes):
 
     def fetching_ahead(self, stages: list[list[Pass]], streams: bool) -> list[list[Pass]]:
         """Each pass fetches its share of the next step's rows, so that memory is busy all the time."""
-        total = sum(_operations(each) for passes in stages for each in passes)
+        total = sum(self.operations(each) for passes in stages for each in passes)
         sizes = (self.x.dtype.itemsize, self.dy.dtype.itemsize * self.backward, self.dst.dtype.itemsize * (not streams))
         rows = self.stack if self.stack and not self.others else 1  # that lie apart
         row_bytes = tuple(self.rows.inner * size for size in sizes if rows > 1)
 
         def sharing(each: Pass) -> Pass:
-            elements = each.spec.vectors * self.lanes * _operations(each)
-            ahead = tuple(ceil_div(elements * size, total * rows) for size in sizes)
+            elements = each.spec.vectors * self.lanes * self.operations(each)
+            ahead = tuple(math.ceil(elements * size / (total * rows)) for size in sizes)
             return each._replace(spec=each.spec._replace(ahead=ahead, row_bytes=row_bytes))
 
         return [[sharing(each) for each in passes] for passes in stages]
 
-    def streams(self, elements: int) -> bool:
+    def streams(self, last: Pass, elements: int) -> bool:
         """Whether the result, stored in runs of so many elements, should bypass the cache."""
-        splits = elements * self.real.itemsize >= RAGGED_STREAM_BYTES and (self.others or not self.stack)
-        aligned = self.rows.inner * self.real.itemsize % 64 == 0 or bool(splits)
+        splits = elements * self.real.itemsize >= RAGGED_STREAM_BYTES and last.spec.taps in (Taps.GIVEN, Taps.BLOCKED)
+        aligned = (self.rows.inner if self.rows.halo else elements) * self.real.itemsize % 64 == 0 or splits
         return self.machine.streams(self.moved) and aligned and not self.block and self.dst.dtype == self.real
 
     def nanoseconds(self, passes: list[Pass]) -> float:
         """Where rows are narrow, those whose windows are clipped fill only part of a vector."""
-        clipped = (p.axis for p in passes if p.spec.taps == Taps.GIVEN and p.axis.inner < self.lanes)
+        clipped = (p.axis for p in passes if p.spec.taps == Taps.GIVEN and p.axis.length and p.axis.inner < self.lanes)
         waste = sum(axis.halo * min(axis.halo / axis.length, 1) * self.lanes / axis.inner * 8 for axis in clipped)
-        return self.machine.nanoseconds(self.x.size / self.lanes * (sum(map(_operations, passes)) + waste) / 3)
+        return self.machine.nanoseconds(self.x.size / self.lanes * (sum(map(self.operations, passes)) + waste) / 3)
 
     def reserve(self, elements: int, margin: int = 0) -> int:
         """A place in scratch memory, with `margin` readable elements on each side."""
@@ -128,13 +130,13 @@ class Planner(Passes):
         passes = [each for stage in stages for each in stage]
         band, step, width, ring = self.cut(passes)
         streaming = None
-        if self.machine.prefetches(self.moved) and not self.block:
+        if self.machine.prefetches(self.moved):
             stages = self.fetching_ahead(stages, False)
-        if self.streams(step * width):  # the plain kernel serves where the result is not aligned
+        if self.streams(passes[-1], step * width):  # the plain kernel serves where the result is not aligned
             plain, stages = stages[-1][-1], self.fetching_ahead(stages, True)
             streaming, stages[-1][-1] = stages[-1][-1].spec._replace(stream=True), plain
-        reach = max((p.axis.reach for p in stages[0] if p.spec.taps == Taps.MASKED), default=0)
-        partial = [self.reserve(step * width * (len(stages[0]) > i), reach + self.lanes) for i in (1, 2)]
+        margin = round_up(max((p.axis.reach for p in passes if not p.axis.length), default=0), self.lanes)
+        partial = [self.reserve(step * (width + margin) * (len(stages[0]) > i), margin + self.lanes) for i in (1, 2, 3)]
         pitch = width if step > 1 and not self.stack else round_up(width, self.lanes)
         g, t = (self.reserve(ring * pitch * self.backward, self.lanes) for _ in "gt")
         gathered = [self.reserve(band * width * bool(self.block)) for _ in tensors]
@@ -148,9 +150,10 @@ class Planner(Passes):
         if step > 1:  # a step ahead is far enough, and for the long steps of a lone pass it is too far
             lead = 2 * lead + 1 - step if len(passes) == 1 and not self.rows.halo else 0
         rows, places = self.rows._asdict(), (partial, g, t, gathered, zeros, discarded)
-        geometry = Geometry(
-            self.outer, rows, band, step, width, ring, pitch, lead, self.block, real.itemsize, sizes, *places
-        )
+        pieces = self.outer * ceil_div(self.rows.length, band) * ceil_div(self.rows.inner, width)
+        batch = max(min(TASK_BYTES // (band * width * real.itemsize), pieces // TASKS), 1)
+        cuts = (band, step, width, ring, pitch, margin, lead)
+        geometry = Geometry(pieces, batch, rows, *cuts, self.block, real.itemsize, sizes, *places)
         nanoseconds = self.nanoseconds(passes)
         slides = nanoseconds > sliding.nanoseconds(self.desc, self.backward)
         return Plan(

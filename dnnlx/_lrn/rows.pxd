@@ -30,9 +30,9 @@ cdef struct Stage:
 
 cdef struct Geometry:
     Axis rows
-    int64_t outer, band, step, width, ring, pitch, lead, block, real_size, g, t, zeros, discarded
+    int64_t pieces, batch, band, step, width, ring, pitch, margin, lead, block, real_size, g, t, zeros, discarded
     int64_t sizes[3]
-    int64_t partial[2]
+    int64_t partial[3]
     int64_t gathered[3]
 
 
@@ -46,6 +46,7 @@ cdef struct Task:
     Geometry* geometry
     char* scratch
     int64_t width
+    int64_t to_next_strip  # elements from the row after the last to the first row of the next piece
     bint aligned  # the result is
     const char* cursors[3]
 
@@ -153,8 +154,13 @@ cdef inline void sum_within_rows(
     for i in range(count):
         args.arrays[i] = address(&arrays[i], row)
     args.src, args.n, args.positions, args.slack = address(source, row), n, along.positions, slack
+    args.cursors = &task.cursors[0]
+    if not along.axis.length:
+        args.stride, args.count = inner * source.itemsize, along.axis.before + 1 + along.axis.after
+        args.first, args.ring = -along.axis.before * args.stride, INT64_MAX
+        call_with_given_taps(along, &args, source, arrays, count)
+        return
     if along.positions:
-        args.cursors = &task.cursors[0]
         streams = along.streaming != NULL and unaligned_bytes(args.arrays[count - 1]) == 0
         (along.streaming if streams else along.kernel).call(&args)
         return
@@ -171,15 +177,15 @@ cdef inline void run_stage(
 ) noexcept nogil:
     """Each pass but the last leaves its sums in scratch memory, for the next."""
     cdef Geometry* g = task.geometry
-    cdef Rows partial[2]
+    cdef Rows partial[3]
     cdef const Rows* targets
     cdef int number, used
     cdef int64_t slack = 0 if g.block else (g.rows.length - end) * task.width, r
     for number in range(stage.count):
-        partial[number & 1] = plain_rows(task.scratch + g.partial[number & 1], g.real_size, task.width, row)
-        targets, used = &partial[number & 1], 1
-        if number == stage.count - 1:
-            targets, used = arrays, count
+        targets, used = arrays, count
+        if number < stage.count - 1:
+            partial[number] = plain_rows(task.scratch + g.partial[number], g.real_size, task.width + g.margin, row)
+            targets, used = &partial[number], 1
         if number and stage.passes[0].stacked:  # rings may wrap within a step
             for r in range(row, end):
                 sum_within_rows(task, &stage.passes[number], source, targets, used, r, task.width, slack)

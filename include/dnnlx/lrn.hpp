@@ -7,8 +7,8 @@ namespace dnnlx {
 
 enum Taps {
     GIVEN_TAPS,    // each call names them, and they all exist
-    MASKED_TAPS,   // those beyond the ends of the axis are read too, and then left out
-    SHIFTED_TAPS,  // as masked, but within a vector's length, so that they come from registers and no more is read
+    DOUBLED_TAPS,  // of any width; it only stores the sums, in `real`, and may write a vector beyond them
+    SHIFTED_TAPS,  // within a vector's length, so that they come from registers
     BLOCKED_TAPS,  // shifted, across blocks of `length` channels; the given taps are this block's row and its
                    // neighbours'
     STACKED_TAPS,  // the program sums by itself, for `vectors` rows at once; `src` lists the address of each array

@@ -91,6 +91,23 @@ def test_every_window_that_is_shifted_in_registers(isa, channels):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+def test_windows_that_are_summed_by_doubling(isa, dtype):
+    rng = np.random.default_rng(list(f"{isa}{dtype}".encode()))
+    for length, inner, size in ((96, 1, 41), (100, 1, 64), (333, 1, 255), (5000, 1, 130), (30, 21, 6), (50, 48, 15)):
+        x = rng.standard_normal((3, length, inner)).astype(dtype)
+        x[0, -1, 0], x[2, 0, -1] = np.nan, np.inf
+        check_both_directions(rng, x, size=size, alpha=9.0)
+        assert isa == "portable" or dnnlx.Lrn(dnnlx.LrnDesc(x, size)).impl.startswith("doubled")
+
+
+@pytest.mark.parametrize("size", [3, 6, 20])
+def test_volumes_whose_planes_are_stacked(isa, size):
+    rng = np.random.default_rng(size)
+    x = channels_last(rng.standard_normal((2, 9, 14, 5, 11), np.float32))
+    check_both_directions(rng, x, size=size, alpha=50.0, within_channel=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_stacks_of_rows(isa, dtype):
     rng = np.random.default_rng(list(f"{isa}{dtype}".encode()))
     for size in (2, 3, 4, 5, 6, 9, 14, 41):
@@ -166,11 +183,12 @@ def test_nan_and_inf_spoil_only_their_windows(isa, dtype):
 
 
 @pytest.mark.parametrize("layout", ["cw", "wc"])
-def test_a_fill_value_leaves_its_distant_neighbours_alone(isa, layout):
+@pytest.mark.parametrize("size", [5, 41])
+def test_a_fill_value_leaves_its_distant_neighbours_alone(isa, layout, size):
     x = np.ones((80, 80), np.float32)
-    clean = dnnlx.lrn(x, alpha=1.0, layout=layout)
+    clean = dnnlx.lrn(x, size, alpha=1.0, layout=layout)
     x[40, 40] = 1e8
-    assert np.count_nonzero(dnnlx.lrn(x, alpha=1.0, layout=layout) != clean) == 5
+    assert np.count_nonzero(dnnlx.lrn(x, size, alpha=1.0, layout=layout) != clean) == size
 
 
 @pytest.mark.parametrize("within", [False, True])

@@ -1,4 +1,4 @@
-#include "dnnlx/lrn.hpp"
+#include "lrn.hpp"
 
 #include <array>
 #include <cmath>
@@ -111,30 +111,14 @@ class LrnGenerator : public Generator {
         sub(left, vectors * vec.lanes);
     }
 
-    void fetch_ahead(int vectors) {
-        const Scope scope(*this);
-        const Gpr cursors = fetch(arg(offsetof(LrnArgs, cursors)));
-        for (size_t i = 0; i < s.ahead.size(); ++i) {
-            const int64_t bytes = stacked ? s.ahead[i] : (s.ahead[i] * vectors + s.vectors - 1) / s.vectors;
-            if (!bytes) continue;
-            mov(spare, ptr[cursors + 8 * i]);
-            const int64_t apart = s.row_bytes.empty() ? 0 : s.row_bytes[i];
-            for (int row = 0; row < (apart ? s.vectors : 1); ++row)
-                for (int64_t line = 0; line < bytes && row * apart + line <= INT32_MAX; line += 64)
-                    prefetcht0(ptr[spare + row * apart + line]);
-            advance(spare, bytes);
-            mov(ptr[cursors + 8 * i], spare);
-        }
-    }
-
     std::vector<Reg> sum_windows(int vectors, bool tail, int64_t place) {
-        fetch_ahead(vectors);
+        fetch_ahead(*this, s, stacked ? s.vectors : vectors);
         const auto sums = vec.take(vectors);
         if (tail && s.taps != SHIFTED_TAPS) vec.set_tail(left);
         switch (s.taps) {
             case GIVEN_TAPS: sum_given(sums, tail); break;
-            case STACKED_TAPS: break;
-            case MASKED_TAPS: sum_masked(sums); break;
+            case STACKED_TAPS:
+            case DOUBLED_TAPS: break;
             case SHIFTED_TAPS: sum_shifted(sums, tail, place); break;
             case BLOCKED_TAPS:
                 for (int v = 0; v < vectors; ++v) sum_blocked(sums[v], v, tail, place + v);
@@ -227,8 +211,9 @@ class LrnGenerator : public Generator {
         repeat(others, [&] {
             next_tap(offset);
             for (size_t v = 0; v < sums.size(); ++v) {
-                vec.load(term, tap(v), s.src_type, false, tail);
-                s.squares ? vec.fma(sums[v], term, term, sums[v]) : vec.add(sums[v], sums[v], term);
+                const bool plain = !s.squares && s.src_type == s.real && !tail;
+                plain ? vec.add(sums[v], sums[v], ptr[tap(v)]) : vec.load(term, tap(v), s.src_type, false, tail);
+                if (!plain) s.squares ? vec.fma(sums[v], term, term, sums[v]) : vec.add(sums[v], sums[v], term);
             }
         });
     }
@@ -243,33 +228,6 @@ class LrnGenerator : public Generator {
         test(spare, spare);
         cmovns(phase, spare);
         return positions;
-    }
-
-    // A tap t cells earlier exists where t - 1 < position, and one t cells later where position < length - t.
-    int64_t limit_of(int64_t tap) const { return tap < 0 ? -tap - 1 : s.length - tap; }
-
-    void add_tap(const Reg& sum, const Vec::Source& term, const Reg& position, const Reg& limit, bool earlier) {
-        earlier ? vec.add_where_less(sum, term, limit, position) : vec.add_where_less(sum, term, position, limit);
-    }
-
-    void sum_masked(const std::vector<Reg>& sums) {
-        const Scope scope(*this);
-        if (s.squares || s.src_type != s.real) throw Unsupported();
-        const int vectors = static_cast<int>(sums.size());
-        const auto positions = load_positions(vectors);
-        const Reg limit = reg();
-        const Gpr tap = gpr();
-        for (int v = 0; v < vectors; ++v) vec.load_bits(sums[v], element(src, s.real, v));
-        for (const int direction : {-1, 1}) {
-            lea(tap, ptr[element(src, s.real, 0)]);
-            vec.set(limit, static_cast<double>(limit_of(direction)));
-            repeat(direction < 0 ? s.before : s.after, [&] {
-                advance(tap, direction * s.inner * size_of(s.real));
-                for (int v = 0; v < vectors; ++v)
-                    add_tap(sums[v], ptr[tap + v * vector_bytes], positions[v], limit, direction < 0);
-                vec.sub(limit, limit, vec.real(direction));
-            });
-        }
     }
 
     void sum_shifted(const std::vector<Reg>& sums, bool tail, int64_t place) {
@@ -312,16 +270,17 @@ class LrnGenerator : public Generator {
         return start;
     }
 
+    // A tap t cells earlier exists where t - 1 < position, and one t cells later where position < length - t.
     void add_masked_shifts(const std::vector<Reg>& sums, const std::vector<Reg>& terms) {
         const auto positions = load_positions(static_cast<int>(sums.size()));
         const Reg limit = reg(), term = reg();
         for (size_t v = 0; v < sums.size(); ++v) vec.move(sums[v], terms[v + 1]);
         for (int64_t tap = -s.before; tap <= s.after; ++tap) {
             if (!tap) continue;
-            vec.set(limit, static_cast<double>(limit_of(tap)));
+            vec.set(limit, static_cast<double>(tap < 0 ? -tap - 1 : s.length - tap));
             for (size_t v = 0; v < sums.size(); ++v) {
                 shift_to_tap(term, terms[v + 1], terms[tap > 0 ? v + 2 : v], tap);
-                add_tap(sums[v], term, positions[v], limit, tap < 0);
+                vec.add_where_less(sums[v], term, tap < 0 ? limit : positions[v], tap < 0 ? positions[v] : limit);
             }
         }
     }
@@ -417,9 +376,25 @@ class LrnGenerator : public Generator {
 
 }  // namespace
 
+void fetch_ahead(Generator& g, const LrnSpec& s, double vectors) {
+    const Generator::Scope scope(g);
+    const Gpr cursors = g.fetch(g.arg(offsetof(LrnArgs, cursors)));
+    for (size_t i = 0; i < s.ahead.size(); ++i) {
+        const auto bytes = static_cast<int64_t>(std::ceil(s.ahead[i] * vectors / s.vectors));
+        if (!bytes) continue;
+        g.mov(g.spare, g.ptr[cursors + 8 * i]);
+        const int64_t apart = s.row_bytes.empty() ? 0 : s.row_bytes[i];
+        for (int row = 0; row < (apart ? s.vectors : 1); ++row)
+            for (int64_t line = 0; line < bytes && row * apart + line <= INT32_MAX; line += 64)
+                g.prefetcht0(g.ptr[g.spare + row * apart + line]);
+        g.advance(g.spare, bytes);
+        g.mov(g.ptr[cursors + 8 * i], g.spare);
+    }
+}
+
 template <>
 Kernel generate(Isa isa, const LrnSpec& spec) {
-    return run_generator<LrnGenerator>(isa, spec);
+    return spec.taps == DOUBLED_TAPS ? generate_doubling(isa, spec) : run_generator<LrnGenerator>(isa, spec);
 }
 
 }  // namespace dnnlx
