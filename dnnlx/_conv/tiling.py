@@ -79,7 +79,7 @@ def tile_sizes(r: Request) -> Iterator[Sizes]:
     kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
     budget = math.inf if integer else _error_budget(r, SLICES[-1])
     images, most_products = p.dst.n, r.machine.registers - 3
-    streaming = 28 if r.fresh_weights else 9  # tiles whose arithmetic takes as long as their weights
+    streaming = 16 if r.fresh_weights else 9  # tiles whose arithmetic takes as long as their weights
     for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
         if z[3] * y[3] * x[3] > budget or z[0] * y[0] * x[0] == 1 or points > MOST_POINTS:

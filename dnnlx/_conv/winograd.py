@@ -84,6 +84,16 @@ def _transforms_cycles(r: Request, filters: list[Filter], panel: int, tiles_in: 
     return tiles_in * forward + tiles_out * (back + ceil_div(p.oc, panel) * CALL)
 
 
+def _weight_cycles(r: Request, nbytes: int, boxes: int) -> tuple[float, bool]:
+    """For one group, and whether they are better transformed late, again for each box, than written out to memory."""
+    p = r.problem
+    early = packing_cycles(r, nbytes) + 0.01 * nbytes * boxes * (nbytes > r.machine.l2_bytes // 2)
+    if not (r.fresh_weights and r.sums == F32 and r.machine.prefetches(nbytes * p.groups * 5 // 4)):
+        return early, False
+    late = packing_cycles(r, 4 * p.taps * p.ic * p.oc) + 0.08 * nbytes * boxes
+    return min((early + 0.09 * nbytes, False), (late, True))
+
+
 def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     """None if its buffers would be too large, as with a very wide dilation."""
     p, dot = r.problem, product_dot(r)
@@ -107,12 +117,14 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     tile = results.tile(r, box, min(panel, p.oc), False, apart, panel)
     readers = r.readers(box, ceil_div(p.oc, panel))
     per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters) + points * products
-    per_box += 0.01 * weight_bytes * (weight_bytes > r.machine.l2_bytes // 2)
+    weights, late = _weight_cycles(r, weight_bytes, r.boxes(box))
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
-    cycles = p.groups * (r.boxes(box) * per_box + packing_cycles(r, weight_bytes) + checking)
+    cycles = p.groups * (r.boxes(box) * per_box + weights + checking)
     cycles += moving_cycles(r, box, window, tile, p.groups * readers)
     name = algorithm_name(sizes)
-    return Plan(name, cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors), guarded=r.sums == F32)
+    return Plan(
+        name, cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors, late), guarded=r.sums == F32
+    )
 
 
 def candidates(r: Request) -> Iterator[Plan]:

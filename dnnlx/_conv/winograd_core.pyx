@@ -14,19 +14,22 @@ from .tiles cimport Cursor, Tiler
 @cython.final
 cdef class WinogradCore(Core):
     cdef Tiler tiler
-    cdef Kernel back, whole, last
+    cdef Kernel back, whole, last, late
     cdef vector[int64_t] weight_offsets  # of each point
-    cdef int64_t v_row, v_point, m_point, planes, steps, slice_steps, v_at, m_at
+    cdef int64_t v_row, v_point, m_point, planes, steps, slice_steps, v_at, m_at, u_at
 
     def finish(self, Tiler tiler, kernels, weight_offsets, strides, steps, bint overlaid):
         self.tiler, self.weight_offsets = tiler, weight_offsets
         self.planes, self.steps, self.slice_steps = steps
-        self.back, self.whole, self.last = kernels
+        self.back, self.whole, self.last, self.late = kernels
         self.v_row, self.v_point, self.m_point = strides
-        # The scratch holds the count of output tiles (0 if the guard refused one), a table of offsets, M and V.
+        # The scratch holds the count of output tiles (0 if the guard refused one), a table, M, V and any late U.
         self.m_at = 64 + (8 * max(<int64_t>tiler.offsets.size(), 2 * self.planes) + 63) // 64 * 64
         self.v_at = self.m_at + (1 if overlaid else len(weight_offsets)) * self.m_point
-        self.scratch_bytes, self.keeps_scratch = self.v_at + len(weight_offsets) * self.v_point, True
+        self.scratch_bytes = self.u_at = self.v_at + len(weight_offsets) * self.v_point
+        if self.late is not None:
+            self.scratch_bytes += max(weight_offsets) + self.slice_steps * self.packer.step_bytes
+        self.keeps_scratch = True
         return self
 
     cdef bint run(self, const Work* work) noexcept nogil:
@@ -34,10 +37,15 @@ cdef class WinogradCore(Core):
         cdef int64_t channels = min(self.panel, self.oc - work.first_panel % self.panels_in_group * self.panel)
         if work.fresh:
             tiles[0] = self.transform_input(work)
-        if tiles[0]:
-            self.multiply(work, tiles[0], channels)
-            self.transform_output(work, channels)
-        return tiles[0] > 0
+        if not tiles[0]:
+            return False
+        cdef const NativeKernel* kernel = &self.whole.native if channels == self.panel else &self.last.native
+        if self.late is None:
+            self.multiply(work, tiles[0], kernel)
+        else:
+            self.multiply_late(work, tiles[0], kernel)
+        self.transform_output(work, channels)
+        return True
 
     cdef int64_t transform_input(self, const Work* work) noexcept nogil:
         cdef int64_t tiles = 0, first_panel = work.first_panel - work.first_panel % self.panels_in_group
@@ -54,11 +62,10 @@ cdef class WinogradCore(Core):
                 return tiles * work.box.count[1] // box.count[1]
         return 0
 
-    cdef void multiply(self, const Work* work, int64_t tiles, int64_t channels) noexcept nogil:
+    cdef void multiply(self, const Work* work, int64_t tiles, const NativeKernel* kernel) noexcept nogil:
         """Each call fetches the weights of the next."""
         cdef const char* weights = work.weights + work.first_panel * self.packer.panel_bytes
         cdef int64_t points = self.weight_offsets.size(), point, k
-        cdef const NativeKernel* kernel = &self.whole.native if channels == self.panel else &self.last.native
         cdef BrgemmArgs args
         cdef int64_t* batch = <int64_t*>(work.scratch + 64)
         for k in range(self.planes):
@@ -80,6 +87,29 @@ cdef class WinogradCore(Core):
                     )
                 args.prefetch = to_prefetch(self, work, args.prefetch, args.k * self.packer.step_bytes)
                 kernel.call(&args)
+
+    cdef void multiply_late(self, const Work* work, int64_t tiles, const NativeKernel* kernel) noexcept nogil:
+        """The first calls of each slice fetch the taps of the next."""
+        cdef int64_t point, k = 0, nbytes
+        cdef const char* following
+        cdef TransformArgs taps
+        cdef BrgemmArgs args
+        taps.src = work.weights + work.first_panel * self.packer.panel_bytes
+        taps.output = Output(work.scratch + self.u_at, NULL, 0, 0, 0)
+        args.batch, args.m, args.suspend = 1, tiles, NULL
+        while k < self.steps:
+            args.k = min(self.slice_steps, self.steps - k)
+            taps.n, nbytes = args.k * self.panel, args.k * self.packer.step_bytes
+            self.late.native.call(&taps)
+            taps.src += nbytes
+            for point in range(<int64_t>self.weight_offsets.size()):
+                args.a = work.scratch + self.v_at + point * self.v_point + 4 * k
+                args.b = work.scratch + self.u_at + self.weight_offsets[point]
+                args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
+                args.resume, following = args.output.dst if k else NULL, taps.src + point * self.packer.point_bytes
+                args.prefetch = to_prefetch(self, work, following, nbytes) if point < self.packer.points else args.b
+                kernel.call(&args)
+            k += args.k
 
     cdef void transform_output(self, const Work* work, int64_t channels) noexcept nogil:
         cdef int64_t* table = <int64_t*>(work.scratch + 64)

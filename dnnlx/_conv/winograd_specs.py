@@ -4,10 +4,10 @@ from itertools import product
 from typing import NamedTuple
 
 from .._core import kernels
-from .._core.dtypes import S32, U16
+from .._core.dtypes import F32, S32, U16
 from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, plain_store, tile_rows
 from .._core.packing import Packer
-from .._core.panels import ceil_div, part_sizes, round_up
+from .._core.panels import ceil_div, even_part, part_sizes, round_up
 from . import exact, results
 from .matrix_programs import transform_axis
 from .problem import Phase
@@ -24,13 +24,16 @@ from .tiling import (
     tile_count,
     transformed_tiles,
 )
-from .toom_cook import Filter, Matrix
+from .toom_cook import Filter, Matrix, minimal_filter
 from .winograd_core import WinogradCore
+
+LATE_SLICE = 32  # input channels, whose transformed weights stay in L2
 
 
 class Detail(NamedTuple):
     sizes: Sizes  # outputs in a tile, along z, y and x
     vectors: int
+    late: bool  # each task transforms its weights, a slice at a time, and only their taps are packed
 
 
 def transform_axes(r: Request, matrices: list[Matrix], after: exact.Step | None = None) -> tuple[TransformAxis, ...]:
@@ -64,13 +67,16 @@ def _next_tile(r: Request, filters: list[Filter]) -> int:
 
 
 def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
-    p, dot, (sizes, vectors) = r.problem, product_dot(r), plan.detail
+    p, dot, (sizes, vectors, late) = r.problem, product_dot(r), plan.detail
     filters, tiles, steps = axis_filters(r, phase, sizes), tile_count(r, plan.box, sizes), p.ic // dot.group
     distinct = [f.distinct_weights for f in filters]
     transform = (exact.pairing_axis(),) * (dot.group > 1) + transform_axes(r, distinct)
-    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, transform=transform, admits=sum_check(r, sizes))
+    packing = transform_axes(r, [minimal_filter(1, len(phase.taps), 1).weights]) if late else transform
+    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, transform=packing, admits=sum_check(r, sizes))
+    slice_steps = steps if dot.group > 1 else even_part(steps, LATE_SLICE) if late else summed_channels(r, filters)
     rows = product(*([own.index(row) for row in f.weights] for f, own in zip(filters, distinct, strict=True)))
-    point_bytes, (_, height, width) = panels.point_bytes, map(len, distinct)
+    point_bytes = (slice_steps + 1) * panels.step_bytes if late else panels.point_bytes
+    _, height, width = map(len, distinct)
     weight_offsets = [((z * height + y) * width + x) * point_bytes for z, y, x in rows]
 
     # V[point][tile][ic] and M[point][tile][panel]; an odd number of cache lines between points spreads them over L1.
@@ -78,11 +84,10 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     extents = (transformed_tiles(r, plan.box, sizes) * v_row, tiles * plan.panel)
     v_point, m_point = ((ceil_div(extent, 16) | 1) * 16 for extent in extents)
     # With one panel, each point of M takes the place of the point of V before it, which is still in the cache.
-    overlaid = p.oc <= plan.panel
+    overlaid = p.oc <= plan.panel and not late
     v_point, m_point = (max(v_point, m_point),) * 2 if overlaid else (v_point, m_point)
     planes, on_data = summed_planes(r, sizes), data_filters(r, phase, sizes)
     points = len(weight_offsets) // planes
-    slice_steps = steps if dot.group > 1 else summed_channels(r, filters)
     tall = tile_rows(r.machine, dot, vectors)
     streams = panels.nbytes > r.machine.l2_bytes // 8
     multiply = BrgemmSpec(
@@ -106,11 +111,12 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     specs = (
         _output_transform(r, plan, on_data, m_point),
         *(multiply._replace(n=n) for n in widths),
+        TransformSpec(F32, transform, panels.point_bytes, point_bytes // 4, plain_store(F32, F32, 0)) if late else None,
     )
     tiled = phase._replace(kernel=(1, *phase.kernel[1:])) if planes > 1 else phase
     return WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0).finish(
         Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point)), r.sums == S32),
-        list(map(kernels.make, specs)),
+        [spec and kernels.make(spec) for spec in specs],
         weight_offsets[:points],
         (4 * v_row, 4 * v_point, 4 * m_point),
         (planes, steps, slice_steps),

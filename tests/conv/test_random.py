@@ -110,6 +110,19 @@ def test_winograd_keeps_the_promised_accuracy(any_plan, rng):
             return
 
 
+@pytest.mark.parametrize(("groups", "stride", "spoilt"), [(1, 1, 1), (2, 1, np.inf), (1, 2, 1e20)])
+def test_winograd_may_transform_plain_weights_in_each_task(isa, rng, monkeypatch, groups, stride, spoilt):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0, cores=1))
+    plans, choose = [], plan.choose
+    monkeypatch.setattr(plan, "choose", lambda *request: plans.append(choose(*request)) or plans[-1])
+    x, w = normal(rng, (1, 70 * groups, 9, 10), "f4"), normal(rng, (75 * groups, 70, 3, 3), "f4")
+    for weight in (1, spoilt):
+        w[3, 5, 1, 2] = weight
+        with dnnlx.verify():
+            dnnlx.conv(guarded(x), guarded(w), padding=1, stride=stride, groups=groups, algorithm="winograd")
+    assert plans[0].detail.late
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_nan_and_inf_spoil_only_the_windows_that_hold_them(any_plan, rng):
     def spotted(rng, shape, dtype):
