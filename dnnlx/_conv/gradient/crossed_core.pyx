@@ -10,6 +10,7 @@ from .cores cimport TapCore, Work, adding_to, dot, is_narrow, next_to_fetch, pan
 
 cdef uint32_t LEAST = (127 - 60) << 23, GREATEST = (127 + 50) << 23  # so that no product of scales leaves the range
 cdef uint32_t OUTLIER = 6 << 23  # a factor of 64
+cdef uint32_t FAINT = 9 << 23  # 512: after a ReLU, some channel is often a hundred times below the rest
 
 
 cdef struct Operand:
@@ -25,7 +26,7 @@ cdef inline bint admits(const Magnitudes* sizes, bint guarded) noexcept nogil:
     """
     if sizes.largest > GREATEST or sizes.least_column < LEAST:
         return False
-    return not guarded or min(sizes.least_row, sizes.least_column) + OUTLIER >= sizes.largest
+    return not guarded or min(sizes.least_row + OUTLIER, sizes.least_column + FAINT) >= sizes.largest
 
 
 @cython.final
