@@ -45,7 +45,7 @@ def choose(r: Request, algorithm: str) -> Plan:
     if not plans:
         raise ValueError(
             "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "
-            "20 taps, more than its stride; use 'auto' or 'direct'"
+            "20 taps (11 without AVX-512), more than its stride; use 'auto' or 'direct'"
         )
     return best(plans)
 
