@@ -31,8 +31,12 @@ class Costs(Geometry):
         """How often the kernel's outer loop runs: once for each tile of sums, or for each window."""
         runs, n = self.runs(step, after)
         vectors = ceil_div(n, self.lanes)
-        each = vectors * self.windows(step)[0] if step.window else ceil_div(vectors, step.carried or 8)
+        each = vectors * self.mean_windows(step) if step.window else ceil_div(vectors, step.carried or 8)
         return runs / after[H] * ceil_div(after[H], self.rows_at_once(step)) * each
+
+    def mean_windows(self, step: Pass) -> float:
+        """The bound of a joint axis is loose, since it counts whole rows."""
+        return max(self.windows(step)[0] * (0.65 if isinstance(self.p.bands[W], Joint) else 1), 1)
 
     def arithmetic(self, step: Pass, before: Extents, after: Extents, src: DType, dst: DType) -> float:
         runs, n = self.runs(step, after)
@@ -43,11 +47,12 @@ class Costs(Geometry):
         pieces = 8 * bool(n % self.lanes) if self.p.sum_type == S16 else n % self.lanes  # or as slow as that many
         tails = runs * pieces * (1 if step.window else 3) * unmasked
         if step.window:
-            windows, rounds = map(float, self.windows(step))
-            rounds = min(windows * rounds, round(self.lanes * self.taps[W]) + step.parts)
-            if isinstance(self.p.bands[W], Joint):  # its bounds are loose, since they count whole rows
-                windows, rounds = max(0.6 * windows, 1), min(rounds, max(self.taps[W], 0.6 * windows))
+            windows, rounds = self.mean_windows(step), float(math.prod(self.windows(step)))
+            rounds = min(rounds, round(self.lanes * self.taps[W]) + step.parts)
+            if isinstance(self.p.bands[W], Joint):
+                rounds = min(rounds, max(self.taps[W], windows))
             picks = (windows + 0.4 * rounds) * (1.6 if step.window > self.lanes else 1) + step.parts - 1
+            picks += windows * step.window / self.lanes * (load - 0.45)
             return vectors * (picks + store) + steps * (1 + 1.4 * rounds / windows) + tails
         load += 0.6 if n % self.lanes and W in step.axes else 0  # vectors straddle lines
         if self.machine.isa == "portable" and len(step.axes) > 1:  # it carries nothing, and converts at every tap

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._core.cpu import Machine
 from .._core.dtypes import F64, S16, DType
 from .._core.panels import ceil_div, round_up
+from .bands import Joint
 from .problem import Problem
 
 D, H, W = range(3)
@@ -117,7 +118,8 @@ class Geometry:
             return 1
         if step.window:
             registers = step.parts.bit_length() + step.window // self.lanes
-            return min((self.machine.registers - 4) // registers, 6 if self.machine.has("avx512") else 4)
+            most = 4 if not self.machine.has("avx512") else 12 if isinstance(self.p.bands[W], Joint) else 6
+            return min((self.machine.registers - 4) // registers, most)
         outer = self.p.bands[H if W in step.axes else D]
         repeats = not self.p.weighted and outer.writes > outer.reads
         if repeats and step.axes[-2:] in ((D,), (D, H), (H, W)) and not self.far:
@@ -128,6 +130,6 @@ class Geometry:
         """Whether the last pass writes whole aligned vectors of the result."""
         size, sums = self.p.dst_type.itemsize, self.p.sum_type
         run = self.runs(step, tile if step.flat else self.whole)[1] * size
-        if size != sums.itemsize and (step.window or sums == F64):
+        if size != sums.itemsize and (step.window or (sums == F64 and not self.p.plain_int32)):
             return False
         return self.streams and (run % LINE == 0 or (W not in step.axes and run >= SHORTEST_UNALIGNED_STREAM))

@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 from libcpp.string cimport string
 
 from .._core.arrays cimport as_array, data_of
@@ -22,6 +22,7 @@ from .._core import cpu, kernels
 from .._core.dtypes import S16, S32
 from .._core.epilogue import DRIVER_OPERANDS, Reach
 from .._core.kernels import ResampleSpec, Spread
+from .._core.program import lower
 from .desc import GradientDesc, ResampleDesc
 from .plan import Planner
 from .problem import long_axes, reduce
@@ -31,6 +32,8 @@ cnp.import_array()
 cdef enum:
     D, H, W
     MOST_STAGES = 4
+    TASK_CYCLES = 40000  # repay the fence that ends a task
+    FEWEST_TASKS = 64
 
 
 cdef struct Stage:
@@ -79,9 +82,9 @@ cdef void run_stage(const Stage* stage, const Piece* pieces, const int64_t* exte
         args.output.offset += stage.dst_strides[D]
 
 
-cdef void tile_task(void* context, int64_t index, char* scratch) noexcept nogil:
+cdef void tiles_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Call* call = <const Call*>context
-    (<Resampler>call.primitive).run_tile(call, index, scratch)
+    (<Resampler>call.primitive).run_tiles(call, index, scratch)
 
 
 def cycles_of(variant):
@@ -94,7 +97,7 @@ cdef class Resampler(Primitive):
     cdef Axis depth, height, width
     cdef Stage stages[MOST_STAGES]
     cdef int stage_count
-    cdef int64_t tasks, channels, src_plane_bytes, dst_plane, buffer_bytes, groups, period, operand_run
+    cdef int64_t tiles, batch, channels, src_plane_bytes, dst_plane, buffer_bytes, groups, period, operand_run
     cdef int64_t dst_itemsize, runs_at
     cdef int64_t dst_byte_strides[3]
     cdef bint fetches_src, fetches_dst
@@ -119,7 +122,8 @@ cdef class Resampler(Primitive):
             "".join(["dhw"[axis] for axis in stage.axes]) or "copy" for stage in plan.stages
         ])
         self.depth, self.height, self.width = [Axis(band, form) for band, form in zip(problem.bands, plan.forms)]
-        self.tasks = problem.planes * self.depth.tiles * self.height.tiles * self.width.tiles
+        self.tiles = problem.planes * self.depth.tiles * self.height.tiles * self.width.tiles
+        self.batch = max(min(int(TASK_CYCLES * self.tiles / plan.cycles), self.tiles // FEWEST_TASKS), 1)
         self.src_plane_bytes = src.nbytes // problem.planes
         self.dst_plane = dst.nbytes // problem.planes // problem.dst_type.itemsize
         self.channels, self.groups, self.period = problem.channels, problem.groups, problem.period
@@ -151,6 +155,8 @@ cdef class Resampler(Primitive):
             epilogue = self.desc.epilogue.spec(row_stride, channel=channel)
         else:
             epilogue = kernels.plain_store(problem.sum_type, problem.dst_type if last else problem.sum_type, row_stride)
+        if last and problem.plain_int32:
+            epilogue = epilogue._replace(program=lower([]))
         epilogue = epilogue._replace(stream=stage.streams)
         taps = [form.taps if axis in stage.axes else 0 for axis, form in enumerate(plan.forms)]
         strides = [stride * stage.src_type.itemsize for stride in stage.src_strides]
@@ -166,7 +172,7 @@ cdef class Resampler(Primitive):
 
     @cython.final
     cdef int64_t locate(self, int64_t index, Piece* pieces) noexcept nogil:
-        """Finds a task's tile, and returns its plane."""
+        """Finds a tile, and returns its plane."""
         pieces[W], index = self.width.piece(index % self.width.tiles), index // self.width.tiles
         pieces[H], index = self.height.piece(index % self.height.tiles), index // self.height.tiles
         pieces[D] = self.depth.piece(index % self.depth.tiles)
@@ -174,7 +180,7 @@ cdef class Resampler(Primitive):
 
     @cython.final
     cdef Run memory_of(self, const Call* call, int64_t index, Run* runs) noexcept nogil:
-        """Lists what is to be prefetched for a task."""
+        """Lists what is to be prefetched for a tile."""
         cdef Piece p[3]
         cdef int64_t d, h, plane = self.locate(index, p)
         cdef const char* src = call.src + plane * self.src_plane_bytes
@@ -198,7 +204,7 @@ cdef class Resampler(Primitive):
         cdef const Stage* stage
         cdef int axis, number
         if self.fetches_src:
-            args.ahead = self.memory_of(call, min(index + 1, self.tasks - 1), <Run*>(scratch + self.runs_at))
+            args.ahead = self.memory_of(call, min(index + 1, self.tiles - 1), <Run*>(scratch + self.runs_at))
         cdef int64_t plane = self.locate(index, pieces)
         cdef char* tables = self.depth.supply_table(&pieces[D], scratch + self.buffer_bytes)
         self.width.supply_table(&pieces[W], self.height.supply_table(&pieces[H], tables))
@@ -219,6 +225,15 @@ cdef class Resampler(Primitive):
             args.output = result if number == self.stage_count - 1 else Output(scratch + stage.buffer, NULL, 0, 0, 0)
             run_stage(stage, pieces, extents, self.channels, &args)
             args.src = scratch + stage.buffer
+
+    @cython.final
+    cdef void run_tiles(self, const Call* call, int64_t task, char* scratch) noexcept nogil:
+        cdef ResampleArgs fence
+        cdef int64_t index
+        for index in range(task * self.batch, min((task + 1) * self.batch, self.tiles)):
+            self.run_tile(call, index, scratch)
+        memset(&fence, 0, sizeof(fence))
+        self.stages[self.stage_count - 1].kernel.call(&fence)
 
     cdef Memory repeat_operand(self, const char* values, int64_t itemsize):
         """A per-channel operand for each element of a run, since a run may hold many pixels."""
@@ -242,7 +257,7 @@ cdef class Resampler(Primitive):
             memory = self.repeat_operand(<const char*>binding.operands[number], itemsize)
             binding.operands[number] = memory.data
             arrays.append(memory)
-        return parallel_for(tile_task, &call, self.tasks, self.scratch_bytes, self.nanoseconds)
+        return parallel_for(tiles_task, &call, (self.tiles - 1) // self.batch + 1, self.scratch_bytes, self.nanoseconds)
 
 
 cdef class Resample(Resampler):

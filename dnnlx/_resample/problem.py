@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     # The planes take turns among `groups` groups, each with `period` values of a per-channel operand.
     groups: int
     period: int
+    plain_int32: bool = False  # in and out, with no epilogue, so that no sum is NaN
 
     def variants(self) -> Iterator["Problem"]:
         """Short rows fill few lanes, so a small plane may be better off as one row."""
@@ -114,4 +115,8 @@ def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
         return src, dst, Problem(planes, tuple(bands), channels, src.dtype, S16, dst.dtype, True, 1, 1)
     src = src if src.dtype in NATIVE else src.stored_as(epilogue.sums)
     types = src.dtype, epilogue.sums, dst.dtype
-    return src, dst, Problem(planes, tuple(bands), channels, *types, weighted, groups, period)
+    return (
+        src,
+        dst,
+        Problem(planes, tuple(bands), channels, *types, weighted, groups, period, plain and dst.dtype == S32),
+    )

@@ -38,17 +38,17 @@ struct ResampleSpec {
     int64_t n;                                 // 0 if each call tells
     int rows;                                  // at a time; with a table 1, or 2 to pair copies of one row
     int lanes;                                 // of the vectors in a table of windows
-    int window;          // if not 0, a row is one run of n outputs, picked from windows of this many elements
-    int parts;           // so many adjacent lanes of a table of windows share the taps of an output; a power of two
-    int carried;         // if not 0, so many vectors of a pixel at a time go along the row, keeping the sums over r
-    int pace;            // bytes of ResampleArgs::ahead to prefetch at each tile of sums, or at each window
-    bool paced_by_taps;  // or rather at each of the tile's outer taps
-    EpilogueDesc epilogue;
+    int window;             // if not 0, a row is one run of n outputs, picked from windows of this many elements
+    int parts;              // so many adjacent lanes of a table of windows share the taps of an output; a power of two
+    int carried;            // if not 0, so many vectors of a pixel at a time go along the row, keeping the sums over r
+    int pace;               // bytes of ResampleArgs::ahead to prefetch at each tile of sums, or at each window
+    bool paced_by_taps;     // or rather at each of the tile's outer taps
+    EpilogueDesc epilogue;  // with an empty program, finite float64 sums are rounded to int32
 };
 
 struct ResampleArgs {
     const char *src, *row_table, *pixel_table;
-    int64_t rows, pixels, n;
+    int64_t rows, pixels, n;  // only a call with no rows has the fence that streamed stores need
     Output output;
     Run ahead;  // the kernel moves it on
 };

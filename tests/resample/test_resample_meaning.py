@@ -90,6 +90,12 @@ def test_int32_keeps_its_low_bits(any_isa):
     assert_same(dnnlx.resample(np.int32([2**30 + 1, 2**30 + 5]), (4,)), 2**30 + np.int32([1, 2, 4, 5]))
 
 
+def test_int32_saturates_where_a_cubic_overshoots(any_isa):
+    low, high = -(2**31), 2**31 - 1
+    y = dnnlx.resample(np.int32([low, low, high, high] * 9), (72,), mode="cubic")
+    assert_same(y.reshape(9, 8)[:, [1, 2, 5, 6]], np.int32([[low, low, high, high]] * 9))
+
+
 def test_size_from_a_scale():
     assert dnnlx.resample(np.zeros(88), scale=120 / 88).shape == (120,)
     assert dnnlx.resample(np.zeros((1, 2, 7, 9)), scale=(0.5, 1.5)).shape == (1, 2, 3, 13)

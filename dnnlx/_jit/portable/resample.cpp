@@ -19,16 +19,17 @@ struct Fixed {
 
 template <class Sum>
 void end(const ResampleSpec& s, const Output& output, int64_t row, int64_t column, Lanes& sums, int n) {
+    const Type type = s.epilogue.dst_type;
+    char* to = static_cast<char*>(output.dst) + (output.offset + row * s.epilogue.row_stride + column) * size_of(type);
     if constexpr (std::is_same_v<Sum, Fixed>) {
-        const Type type = s.epilogue.dst_type;
-        char* to =
-            static_cast<char*>(output.dst) + (output.offset + row * s.epilogue.row_stride + column) * size_of(type);
         if (type == S16) return void(std::memcpy(to, &sums, n * sizeof(Fixed)));
         const int16_t low = type == U8 ? 0 : -128, high = low + 255;
         for (int j = 0; j < n; ++j) {
             const int16_t sum = sums.as<int16_t>()[j], half = (1 << FRACTION_BITS) / 2 - 1 + (sum >> FRACTION_BITS & 1);
             to[j] = static_cast<char>(std::clamp<int16_t>((sum + half) >> FRACTION_BITS, low, high));
         }
+    } else if (s.epilogue.program.code.empty()) {
+        store(to, type, sums, F64, n);
     } else {
         finish(s.epilogue, output, row, column, sums, n);
     }

@@ -1,5 +1,7 @@
 #include "dnnlx/resample.hpp"
 
+#include <utility>
+
 #include "epilogue.hpp"
 #include "fixed_vec.hpp"
 #include "lookahead.hpp"
@@ -23,16 +25,15 @@ class ResampleGenerator : public Generator {
           vec(*this, s.epilogue.sum_type == F64),
           integer(s.epilogue.sum_type == S32),
           size(size_of(s.src_type)) {
+        Label empty, done;
+        cmp(arg(offsetof(ResampleArgs, rows)), 0);
+        je(empty);
         mov(row, 0);
-        if (s.row_taps) {
-            walk_row_table();
-            return;
-        }
-        for_row_tiles(0, arg(offsetof(ResampleArgs, rows)), s.rows, [&](int rows) {
-            s.window ? pick_rows(rows) : blend_rows(rows);
-            advance(src, rows * s.src_row_stride);
-            add(row, rows);
-        });
+        s.row_taps ? walk_row_table() : walk_rows();
+        jmp(done);
+        L(empty);
+        if (std::exchange(streamed, false)) sfence();
+        L(done);
     }
 
   private:
@@ -44,6 +45,14 @@ class ResampleGenerator : public Generator {
     static int64_t entry_bytes(int64_t taps) { return (1 + taps) * sizeof(Tap); }
 
     int widest(int rows) const { return rows == 2 && isa < AVX512 ? MOST_SUMS / 2 : MOST_SUMS; }
+
+    void walk_rows() {
+        for_row_tiles(0, arg(offsetof(ResampleArgs, rows)), s.rows, [&](int rows) {
+            s.window ? pick_rows(rows) : blend_rows(rows);
+            advance(src, rows * s.src_row_stride);
+            add(row, rows);
+        });
+    }
 
     // Two rows that copy the same one go together, so that it is fetched into L1 once.
     void walk_row_table() {
@@ -169,6 +178,8 @@ class ResampleGenerator : public Generator {
                 load_dst_address();
                 const Gpr to = fetch(spare);
                 for (int m = 0; m < sums.rows; ++m) vec.store(to + m * row_bytes, sums, m, desc.dst_type, desc.stream);
+            } else if (desc.program.code.empty()) {
+                store_int32(sums, row_bytes, desc.stream);
             } else {
                 Epilogue epilogue(*this, vec, desc, offsetof(ResampleArgs, output), row, column);
                 add(epilogue.offset, position);
@@ -178,9 +189,10 @@ class ResampleGenerator : public Generator {
         EpilogueDesc cached = s.epilogue;
         cached.stream = false;
         Label unaligned, done;
-        if (s.epilogue.stream && (sums.rows == 1 || row_bytes % vector_bytes == 0)) {
+        const int alignment = vec.wide ? vec.lanes * size_of(s.epilogue.dst_type) : vector_bytes;
+        if (s.epilogue.stream && (sums.rows == 1 || row_bytes % alignment == 0)) {
             load_dst_address();
-            test(spare, vector_bytes - 1);
+            test(spare, alignment - 1);
             jnz(unaligned);
             emit(s.epilogue);
             jmp(done);
@@ -188,6 +200,24 @@ class ResampleGenerator : public Generator {
         L(unaligned);
         emit(cached);
         L(done);
+    }
+
+    // A sum that is too low converts to the lowest int32, so only the top needs a clamp.
+    void store_int32(const Tile& sums, int64_t row_bytes, bool stream) {
+        load_dst_address();
+        const Gpr to = fetch(spare);
+        for (int m = 0; m < sums.rows; ++m) {
+            for (int v = 0; v < sums.vectors - sums.tail; ++v) {
+                const Xbyak::Xmm half(isa < AVX512 ? Reg::XMM : Reg::YMM, sums(m, v).getIdx());
+                const Address at = ptr[to + m * row_bytes + v * vector_bytes / 2];
+                vec.min(sums(m, v), sums(m, v), vec.real(INT32_MAX));
+                vcvtpd2dq(half, sums(m, v));
+                stream ? vmovntps(at, half) : vmovups(at, half);
+            }
+            const int last = sums.vectors - 1;
+            if (sums.tail) vec.store(to + m * row_bytes + last * vector_bytes / 2, sums(m, last), S32, false, true);
+        }
+        streamed |= stream;
     }
 
     Tile zeros(int rows, int vectors, bool tail) {
