@@ -57,12 +57,14 @@ cdef inline void aim_at_row(Task* task, int tensor, const Rows* rows, int64_t ro
     cdef const char* start = address(rows, row + g.lead)
     if row + g.lead >= g.rows.length:
         start += task.to_next_strip * rows.itemsize
-    cdef const char* end = start + g.step * task.width * rows.itemsize
     task.cursors[tensor] = start
-    if unaligned_bytes(start):
-        prefetch(start)
-    if unaligned_bytes(end):
-        prefetch(end)
+    cdef int64_t runs = g.step if g.stacks else 1, run = (1 if g.stacks else g.step) * task.width * rows.itemsize
+    for _ in range(runs if tensor == DST else 1):
+        if unaligned_bytes(start):
+            prefetch(start)
+        if unaligned_bytes(start + run):
+            prefetch(start + run)
+        start += rows.pitch * rows.itemsize
 
 
 cdef void run_band(Recipe* recipe, Task* task, Rows* tensors, int64_t row, int64_t end) noexcept nogil:
@@ -151,7 +153,7 @@ cdef void run_piece(Job* job, int64_t index, char* scratch) noexcept nogil:
     cdef int i
     task.geometry, task.scratch, task.width = g, scratch, min(g.width, g.rows.inner - column)
     task.to_next_strip = g.width - g.rows.length * g.rows.inner if column + g.width < g.rows.inner else -column
-    task.aligned = not unaligned_bytes(job.tensors[<int>DST])
+    task.aligned = g.realigns or not unaligned_bytes(job.tensors[<int>DST])
     for i in range(TENSORS):
         if not g.block:
             tensors[i] = plain_rows(job.tensors[i] + start * g.sizes[i], g.sizes[i], g.rows.inner, 0)

@@ -175,7 +175,7 @@ class Passes:
             with suppress(ValueError):  # more slots than any back end has
                 program = programs.along_row(formula, vectors)
                 if summing <= self.machine.registers and self.fits(
-                    program, arrays[-1], vectors + 2 * (taps == Taps.SHIFTED)
+                    program, arrays[-1], vectors + 2 * (taps == Taps.SHIFTED) + (arrays[-1].itemsize == 2)
                 ):
                     break
         cycle, positions = 0, None

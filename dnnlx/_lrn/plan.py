@@ -15,6 +15,7 @@ ROWS_PER_HALO = 8  # a task repeats no more than this share of its neighbour's w
 TASK_BYTES = 256 << 10  # of the result, which repay the fence that ends a task
 LEAD_BYTES = 4096  # how far ahead memory must be asked for, to arrive in time
 RAGGED_STREAM_BYTES = 4096  # a row that repays streaming although its ends are not aligned
+SHORTEST_SHARED = 2048  # elements in a strip that is cut only to make more tasks
 TASKS = 32  # enough to share out evenly
 
 
@@ -30,6 +31,8 @@ class Geometry(NamedTuple):
     ring: int
     pitch: int  # of a row of the ring
     margin: int  # zeros around each row of the first pass's sums
+    stacks: bool
+    realigns: bool  # stacked passes stream at any alignment
     lead: int  # rows between the next step and those being fetched
     block: int  # if not 0, rows are gathered from blocks of this many channels: the window is too wide for them
     real_size: int
@@ -86,6 +89,7 @@ class Planner(Passes):
             live_rows = (rows.halo + 4) * (3 if self.backward else 1)  # those being fetched included
             room = self.machine.l2_bytes // 3 // self.real.itemsize if self.stack else elements
             most = max(room // live_rows, 2 * NARROWEST_ROW)
+            most = min(most, max(ceil_div(width, ceil_div(TASKS, self.outer)), SHORTEST_SHARED))
             width = min(round_up(ceil_div(width, ceil_div(width, most)), 64), width)
         bands = min(ceil_div(TASKS, self.outer * ceil_div(rows.inner, width)), max(rows.length // least_band, 1))
         step = self.stack or 1
@@ -107,9 +111,16 @@ class Planner(Passes):
 
     def streams(self, last: Pass, elements: int) -> bool:
         """Whether the result, stored in runs of so many elements, should bypass the cache."""
-        splits = elements * self.real.itemsize >= RAGGED_STREAM_BYTES and last.spec.taps in (Taps.GIVEN, Taps.BLOCKED)
-        aligned = (self.rows.inner if self.rows.halo else elements) * self.real.itemsize % 64 == 0 or splits
-        return self.machine.streams(self.moved) and aligned and not self.block and self.dst.dtype == self.real
+        size, taps = self.dst.dtype.itemsize, last.spec.taps
+        whole_vectors = self.dst.dtype == self.real or (
+            size == 2 and taps != Taps.STACKED and last.spec.vectors % 2 == 0
+        )
+        if taps == Taps.STACKED:
+            elements //= self.stack
+        realigns = taps in (Taps.GIVEN, Taps.BLOCKED) or (taps == Taps.STACKED and self.machine.has("avx512"))
+        aligned = (self.rows.inner if self.rows.halo else elements) * size % 64 == 0
+        aligned |= realigns and elements * size >= RAGGED_STREAM_BYTES
+        return self.machine.streams(self.moved) and aligned and whole_vectors and not self.block
 
     def nanoseconds(self, passes: list[Pass]) -> float:
         """Where rows are narrow, those whose windows are clipped fill only part of a vector."""
@@ -152,7 +163,7 @@ class Planner(Passes):
         rows, places = self.rows._asdict(), (partial, g, t, gathered, zeros, discarded)
         pieces = self.outer * ceil_div(self.rows.length, band) * ceil_div(self.rows.inner, width)
         batch = max(min(TASK_BYTES // (band * width * real.itemsize), pieces // TASKS), 1)
-        cuts = (band, step, width, ring, pitch, margin, lead)
+        cuts = (band, step, width, ring, pitch, margin, bool(self.stack), self.machine.has("avx512"), lead)
         geometry = Geometry(pieces, batch, rows, *cuts, self.block, real.itemsize, sizes, *places)
         nanoseconds = self.nanoseconds(passes)
         slides = nanoseconds > sliding.nanoseconds(self.desc, self.backward)

@@ -31,6 +31,7 @@ cdef struct Stage:
 cdef struct Geometry:
     Axis rows
     int64_t pieces, batch, band, step, width, ring, pitch, margin, lead, block, real_size, g, t, zeros, discarded
+    bint stacks, realigns
     int64_t sizes[3]
     int64_t partial[3]
     int64_t gathered[3]

@@ -83,6 +83,23 @@ def test_streaming_and_fetching_ahead_change_nothing(isa, monkeypatch, name, arr
         assert_same(dnnlx.lrn_backward(x, x, out=guarded_like(x, side), **options), dx)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("layout", "shape"), [("ncw", (2, 13, 1111)), ("nwc", (1, 300, 96)), ("nCw16c", (1, 3, 140, 16))]
+)
+def test_streamed_results_at_any_alignment(isa, monkeypatch, dtype, layout, shape):
+    x = np.random.default_rng(8).standard_normal(shape).astype(dtype)
+    y, dx = dnnlx.lrn(x, alpha=3.0, layout=layout), dnnlx.lrn_backward(x, x, alpha=3.0, layout=layout)
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))
+    dnnlx.cache_clear()
+    for start in (0, 1, 7, 16):
+        memory = guarded(np.zeros(x.size + 32, dtype), "start")
+        out = memory[start : start + x.size].reshape(shape)
+        assert_same(dnnlx.lrn(x, alpha=3.0, layout=layout, out=out), y)
+        assert_same(dnnlx.lrn_backward(x, x, alpha=3.0, layout=layout, out=out), dx)
+        assert not memory[:start].any() and not memory[start + x.size :].any()
+
+
 @pytest.mark.parametrize("channels", [16, 32, 80, 96, 256])
 def test_every_window_that_is_shifted_in_registers(isa, channels):
     rng = np.random.default_rng(channels)

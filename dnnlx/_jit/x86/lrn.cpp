@@ -3,9 +3,11 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #include "epilogue.hpp"
+#include "realigner.hpp"
 
 namespace dnnlx {
 namespace {
@@ -42,12 +44,15 @@ class LrnGenerator : public Generator {
             cmovl(enough, spare);
         }
         waiting = vec.take(s.vectors * !stacked);
+        const RegExp results = src + 8 * (s.arrays.size() - s.vectors);
+        if (stacked && s.stream && isa >= AVX512) realigner.emplace(*this, results, s.vectors, column);
         while_left(enough, [&] {
             whole_block(0);
             repeat(blocks - 2, [&] { whole_block(s.vectors); });
             if (blocks > 1) whole_block((blocks - 1) * s.vectors);
         });
         if (!stacked) finish_waiting();
+        if (realigner) realigner->finish(size_of(s.real));
         for (const Reg& r : waiting) release(r);
         mov(enough, 1);
         while_left(enough, [&] {
@@ -138,6 +143,8 @@ class LrnGenerator : public Generator {
             if (stacked) mov(row, ptr[src + 8 * (number - 1)]);
             return element(stacked ? row : arrays[number / vectors - 1], type(number), first + number % vectors);
         };
+        const bool pairs = vectors % 2 == 0 && vec.packed_count(s.arrays.back()) == 2;
+        const Reg even = pairs ? reg() : Reg();
         Reg base;
         const auto input = [&](int number, const Reg& to, bool) {
             if (number < 0) power(to, base);
@@ -146,8 +153,11 @@ class LrnGenerator : public Generator {
         const auto output = [&](int number, const Reg& r, bool) {
             if (number < 0) return void(base = r);
             number += (1 + s.inputs) * vectors;
-            const bool last = number / vectors + (stacked ? s.vectors : 1) > static_cast<int>(s.arrays.size());
-            vec.store(at(number), r, type(number), false, tail, s.stream && last);
+            const int result = number / vectors + (stacked ? s.vectors : 1) - static_cast<int>(s.arrays.size()) - 1;
+            if (result >= 0 && realigner && !tail) return realigner->store(result, at(number), r);
+            if (result < 0 || !pairs)
+                return vec.store(at(number), r, type(number), false, tail, s.stream && result >= 0);
+            number % 2 ? vec.store_packed(at(number - 1), {even, r}, type(number), false, s.stream) : vec.move(even, r);
         };
         emit_program(*this, vec, program, slots, input, output);
     }
@@ -369,6 +379,7 @@ class LrnGenerator : public Generator {
     const Gpr src = fetch(arg(offsetof(LrnArgs, src))), left = fetch(arg(offsetof(LrnArgs, n)));
     const Gpr column = gpr(), phase = gpr(), row = stacked ? gpr() : Gpr();
     int64_t whole_period = 0;  // its vectors, if blocks keep step with it
+    std::optional<Realigner> realigner;
     std::vector<Gpr> arrays, neighbours;
     std::vector<Reg> waiting;  // the sums of the block before `column`
     std::vector<Reg> carried;  // the terms of the vector before `column`, and of the one at it
