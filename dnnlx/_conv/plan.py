@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from .._core.panels import ceil_div
-from . import crossed, depthwise, direct, winograd
+from . import crossed, depthwise, direct, staging, winograd
 from .request import MANY_CHANNELS, SMALLEST_TASK, Plan, Request
 
 IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planning
@@ -12,7 +12,7 @@ IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planni
 
 def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
-    plans = _candidates(r, algorithm)
+    plans = _lean_candidates(r, algorithm)
     if not plans:
         raise ValueError(
             "algorithm 'winograd' needs an axis with several outputs and, for floats of 16 or 32 bits, 2 to 20 taps "
@@ -21,8 +21,24 @@ def choose(r: Request, algorithm: str) -> Plan:
         )
     cheapest = min(plans, key=lambda plan: plan.cycles)
     if _core_cycles(r, cheapest) * (1 - IDLE_SHARE) > cheapest.cycles and not r.box:
-        plans += _candidates(_finer(r, cheapest), algorithm)
+        plans += filter(_is_lean, _candidates(_finer(r, cheapest), algorithm))
     return min(plans, key=partial(_core_cycles, r, cores=_cores(r, cheapest)))
+
+
+def _is_lean(plan: Plan) -> bool:
+    return staging.staged_bytes(plan.window, plan.tile) <= staging.MOST_SCRATCH
+
+
+def _lean_candidates(r: Request, algorithm: str) -> list[Plan]:
+    """Boxes shrink until some plan's buffers are small enough, as wide strides and large kernels may need."""
+    plans = _candidates(r, algorithm)
+    while plans and not any(map(_is_lean, plans)):
+        least = min(plans, key=lambda plan: staging.staged_bytes(plan.window, plan.tile))
+        if r.box or r.most_pixels == 1:
+            return [least]
+        r = r.with_smaller_boxes(least.box)
+        plans = _candidates(r, algorithm)
+    return list(filter(_is_lean, plans))
 
 
 def _candidates(r: Request, algorithm: str) -> list[Plan]:
@@ -30,10 +46,8 @@ def _candidates(r: Request, algorithm: str) -> list[Plan]:
     plans: list[Plan] = []
     if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
         plans += winograd.candidates(r)
-    if algorithm == "auto" and (
-        not plans or min(plan.cycles for plan in plans) > crossed.SHARE * direct.least_cycles(r)
-    ):
-        plans += crossed.candidates(r)
+    if algorithm == "auto" and all(plan.cycles > crossed.SHARE * direct.least_cycles(r) for plan in plans):
+        plans += filter(_is_lean, crossed.candidates(r))
     # Planning takes time too, so the direct plans are left unmade where they could not win.
     if algorithm != "winograd" and (not plans or min(map(partial(_core_cycles, r), plans)) > direct.least_cycles(r)):
         plans += [*direct.candidates(r), *depthwise.candidates(r)]

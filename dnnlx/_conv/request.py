@@ -81,6 +81,9 @@ class Request(NamedTuple):
             room = max(room // (size // step), 1)
         return (box[3], box[2], box[1], box[0])
 
+    def with_smaller_boxes(self, than: Box) -> "Request":
+        return self._replace(most_pixels=max(min(math.prod(than), self.most_pixels) // 4, 1))
+
     def boxes(self, box: Box) -> int:
         return math.prod(map(ceil_div, self.problem.extent, box))
 

@@ -11,6 +11,7 @@ from .._core.panels import ceil_div, round_up
 from .problem import Box, Phase, Problem
 
 CHANNEL, ROW, PIXEL = range(3)  # the axes c, y and x of a move
+MOST_SCRATCH = 8 << 20  # bytes for a thread
 SLACK = 128  # bytes after a buffer that kernels may read and ignore
 
 
@@ -137,6 +138,10 @@ class Tile(NamedTuple):
         return sum(
             map(math.prod, zip(phase.offset, (z, y, self.phase_stride if self.x_phases > 1 else x), strict=True))
         )
+
+
+def staged_bytes(*buffers: Window | Tile) -> int:
+    return sum(buffer_bytes(buffer.image) for buffer in buffers if buffer.staged)
 
 
 def tile(p: Problem, box: Box, dtype: DType, channels: int, planar: bool) -> Tile:

@@ -27,7 +27,6 @@ from .tiling import (
 from .toom_cook import Filter
 from .winograd_specs import Detail, make_core
 
-MOST_SCRATCH = 8 << 20  # bytes
 SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alone
 LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile
 
@@ -106,7 +105,7 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     box = _box(r, sizes, points, weight_bytes, widest)
     tiles, tiles_in, window = tile_count(r, box, sizes), transformed_tiles(r, box, sizes), _window(r, box)
     scratch = points * (tiles_in * steps + tiles * widest * r.lanes) * 4
-    if scratch + window.staged * staging.buffer_bytes(window.image) > MOST_SCRATCH:
+    if scratch + staging.staged_bytes(window) > staging.MOST_SCRATCH:
         return None
 
     def product_cycles(vectors: int) -> float:

@@ -23,8 +23,8 @@ cdef float LEAST_COLUMN = 1e-22  # as a sum of magnitudes; smaller weights would
 # A datum leaves its rounding error in every column, however little it weighs there. So weights are refused if many in a
 # row or a column are faint beside the column's largest, or if zeros, which may be meant to shut a channel out, are more
 # than chance would give.
-cdef float FAINT = 1.0 / 512
-cdef int64_t FAINT_ONE_IN = 4, ZERO_ONE_IN = 1 << 18
+cdef float FAINT = 1.0 / 512, ZERO = 2e-7  # the second once it is scaled
+cdef int64_t FAINT_ONE_IN = 4, ZERO_ONE_IN = 1 << 17
 
 
 cdef struct Job:
@@ -137,7 +137,7 @@ cdef bint scale_columns(
             faint_in_row[k] += total(faint)
             for i in range(16):
                 faint_in_column[i] += faint[i]
-                zeros_in_column[i] += faint[i] if row[i] == 0 else <float>0
+                zeros_in_column[i] += faint[i] if fabsf(row[i]) < ZERO else <float>0
         if 0 < k < steps - steps % CROSS_SPAN and opens_pair(k - 1):
             for i in range(16):
                 corrections[i] -= w[(k - 1) * width + i] * row[i]

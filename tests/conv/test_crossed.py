@@ -116,7 +116,7 @@ def test_the_ends_of_the_range(taken, rng, x_size, w_size):
     assert worst_error(x, w, None) < 2e-6
 
 
-@pytest.mark.parametrize("kind", ["one zero", "triangle", "faint block", "nan", "inf"])
+@pytest.mark.parametrize("kind", ["one zero", "one tiny", "triangle", "faint block", "nan", "inf"])
 @pytest.mark.parametrize("kept", [False, True])
 def test_weights_that_shut_a_channel_out_take_the_direct_plan(taken, rng, kind, kept):
     x, w = normal(rng, (20, 64), "f4"), normal(rng, (64, 64, 1), "f4")
@@ -126,7 +126,7 @@ def test_weights_that_shut_a_channel_out_take_the_direct_plan(taken, rng, kind, 
     elif kind == "faint block":
         w[:32, 32:] *= 1e-9
     else:
-        w[0, 63] = {"one zero": 0, "nan": np.nan, "inf": np.inf}[kind]
+        w[0, 63] = {"one zero": 0, "one tiny": 1e-8, "nan": np.nan, "inf": np.inf}[kind]
     w = Weights(w) if kept else w
     for _ in range(2):
         assert_same(dnnlx.conv(x, w, layout="wc"), dnnlx.conv(x, w, layout="wc", algorithm="direct"))

@@ -135,3 +135,19 @@ def test_environment_variables():
     source = "import sys; sys.stderr = sys.stdout; import dnnlx; dnnlx.conv([[[1.0]]], [[[2.0]]])"
     (line,) = run_python(source, DNNLX_VERBOSE="1", DNNLX_MAX_ISA="portable").splitlines()
     assert line.startswith("dnnlx: Conv(ConvDesc(") and ":portable " in line and line.endswith(" us")
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((2, 2048, 64, 64, 64), (32, 1024, 16, 16, 1), {"groups": 2}),
+        ((2, 1024, 500, 4000), (256, 1024, 3, 1), {"stride": 50, "dilation": 300}),
+        ((2, 2048, 4000, 64), (2048, 1, 16, 1), {"stride": 16, "groups": 2048}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+def test_wide_strides_and_large_kernels_need_little_scratch(x_shape, w_shape, options, dtype):
+    for order in (None, (0, *range(2, len(x_shape)), 1)):
+        desc = dnnlx.ConvDesc(TensorDesc(x_shape, dtype, order), TensorDesc(w_shape, "f4"), padding="same", **options)
+        for primitive in (dnnlx.Conv, dnnlx.ConvBackwardData, dnnlx.ConvBackwardWeights):
+            assert primitive(desc).scratch_bytes < 16 << 20

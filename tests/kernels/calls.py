@@ -22,7 +22,8 @@ ARGS = {
     kernels.ReorderSpec: _words("src m n"),
     kernels.TransformSpec: _words("src src_offsets dst_offsets n magnitude"),
 }
-ARGS = {spec: _struct("Args", **fields, output=Output) for spec, fields in ARGS.items()}
+AFTER_OUTPUT = {kernels.BrgemmSpec: _words("column_terms")}
+ARGS = {spec: _struct("Args", **fields, output=Output, **AFTER_OUTPUT.get(spec, {})) for spec, fields in ARGS.items()}
 
 
 def _word(value):

@@ -7,7 +7,7 @@ from functools import partial
 from ..._core import kernels
 from ..._core.dtypes import F32
 from ..._core.kernels import CROSS_SPAN, BalanceColumnsSpec, BrgemmSpec, Dot
-from ..._core.panels import ceil_div
+from ..._core.panels import ceil_div, part_sizes
 from .. import staging
 from ..costs import crossed_cycles
 from ..request import Request
@@ -46,7 +46,7 @@ def candidates(r: Request) -> Iterator[Plan]:
 def _balancing(window: Window, channels: int, total: int, width: int, pixels: int) -> list[BalanceColumnsSpec]:
     """For a whole part and for the last. An odd number of cache lines between blocks spreads a pixel over L1."""
     stride = 64 * ((pixels + 2) * width // 16 | 1)
-    return [BalanceColumnsSpec(window.image.dtype, n, width, stride) for n in (channels, total % channels or channels)]
+    return [BalanceColumnsSpec(window.image.dtype, n, width, stride) for n in part_sizes(total, channels)]
 
 
 def _core(readers: list[Reader], plan: Plan) -> CrossedCore:

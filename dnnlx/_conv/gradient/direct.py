@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..._core.dtypes import BF16, F64, S32
 from ..._core.kernels import BrgemmSpec, CorrelateTap, Dot, choose_dot, plain_store, tile_rows, uses_amx
-from ..._core.panels import ceil_div, round_up
+from ..._core.panels import ceil_div, part_sizes, round_up
 from .. import staging
 from ..costs import CALL, gemm_cycles
 from ..problem import Box, Problem
@@ -136,7 +136,7 @@ class Method:
         total = BrgemmSpec(self.dot, 1, 0, 0, 1, wide, 0, 0, abreast * b_stride, wide * size, store, offsets=True)
         return Calls(
             [multiply._replace(n=n) for n in sums.widths],
-            [total._replace(n=abreast * n) for n in (oc, sums.oc % oc or oc)],
+            [total._replace(n=abreast * n) for n in part_sizes(sums.oc, oc)],
             abreast,
             self.folds,
             self.multiplies_padding,

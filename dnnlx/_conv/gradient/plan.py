@@ -47,7 +47,9 @@ def choose(r: Request, algorithm: str) -> Plan:
             "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "
             "20 taps (11 without AVX-512), more than its stride; use 'auto' or 'direct'"
         )
-    return best(plans)
+    plan = best(plans)
+    too_large = staging.staged_bytes(plan.x, plan.dy) > staging.MOST_SCRATCH
+    return choose(r.with_smaller_boxes(plan.box), algorithm) if too_large and r.most_pixels > 1 else plan
 
 
 def best(plans: list[Plan]) -> Plan:
