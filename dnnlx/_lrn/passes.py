@@ -27,7 +27,7 @@ LONGEST_DOUBLED = 32768  # elements in a period, whose sums should stay in L2
 WIDEST_DOUBLED = 8192  # elements in a window, which the kernel keeps on its stack
 NARROWEST_ROW = 128  # elements that repay a call of their own
 PASS_OPERATIONS = 4  # for a vector that goes through a buffer
-WIDEST_STACKED = 100  # taps, which are unrolled
+WIDEST_STACKED = 1000  # taps, which are unrolled
 WIDEST_IN_ONE_PASS = 24  # taps of a gradient; beyond, the taller stacks that separate stages allow save more
 # Rows, and whether x stays in registers; best first.
 STACKS = ((16, False), (12, False), (8, False), (6, True), (4, True), (4, False), (3, True), (3, False), (2, False))
@@ -158,7 +158,7 @@ class Passes:
     def vector_counts(self, axis: Axis, taps: Taps) -> list[int]:
         """For a block, best first. Shifted taps need no masks if blocks keep step with the period."""
         if taps == Taps.DOUBLED:
-            return [self.machine.registers // 4]
+            return [10 if self.machine.has("avx512") else 4]
         period, ragged = divmod(axis.period, self.lanes)
         in_step = [n for n in (4, 6, 3, 5, 7, 2) if not ragged and (period % n == 0 or n % period == 0)]
         return [*(in_step if taps == Taps.SHIFTED else [6] if taps == Taps.GIVEN else []), 4, 2, 1]

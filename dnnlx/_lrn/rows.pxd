@@ -7,7 +7,7 @@ from .._core.native cimport LRN_ARRAYS, LrnArgs, NativeKernel
 
 cdef enum:
     CACHE_LINE = 64
-    MOST_ROWS = 320  # in the table of a stacked pass
+    MOST_ROWS = 1100  # in the table of a stacked pass
 
 
 cdef struct Axis:
