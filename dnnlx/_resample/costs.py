@@ -105,13 +105,16 @@ class Costs(Geometry):
 
     def job(self, route: Route, tile: Extents) -> float:
         route, sizes = self.flattened(route, tile), self.extents(route, tile)
-        buffer_bytes = sum(map(self.buffer_bytes, sizes[1:-1]))
-        task = TASK_CYCLES + self.passes(route, sizes, L1 if buffer_bytes <= self.machine.l1_bytes / 2 else L2)
+        buffer_bytes, sheets = sum(self.buffers(route, sizes)), self.sheets(sizes)
+        hot = sum(self.buffer_bytes((min(d, sheets), h, w)) for d, h, w in sizes[1:-1])
+        task = TASK_CYCLES + self.passes(route, sizes, L1 if hot <= self.machine.l1_bytes / 2 else L2)
         written = 0 if self.can_stream(route[-1], tile) else self.nbytes(tile, self.p.dst_type)
         held = buffer_bytes + 2 * self.far * (self.nbytes(sizes[0], self.p.src_type) + written)  # with the next tile
         task *= 1 + 0.08 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)
         for step, after in zip(route, sizes[1:], strict=True):
-            task += CALL_CYCLES * (after[D] if W in step.axes and tile[H] < self.whole[H] else 1)
+            task += CALL_CYCLES * (
+                after[D] if W in step.axes and tile[H] < self.whole[H] else ceil_div(after[D], sheets)
+            )
             for axis in step.axes:
                 if not self.keeps(axis, tile[axis], step):
                     spill = sum(self.table_bytes(axis, tile[axis], step)) / self.machine.l2_bytes

@@ -70,6 +70,19 @@ class Geometry:
     def buffer_bytes(self, extents: Extents) -> int:
         return extents[D] * extents[H] * self.row_length(extents) * self.p.sum_type.itemsize
 
+    def sheets(self, sizes: list[Extents]) -> int:
+        """How many go through the passes at a time."""
+        sheet = sum(self.buffer_bytes((1, h, w)) for _, h, w in sizes[1:-1])
+        return max(self.machine.l1_bytes // 6 // sheet, 1) if sheet else max(sizes[0][D], sizes[-1][D])
+
+    def buffers(self, route: Route, sizes: list[Extents]) -> list[int]:
+        """The bytes after each pass but the last. Only a pass along the depth needs all the sheets."""
+        sheets = self.sheets(sizes)
+        return [
+            self.buffer_bytes((d if D in step.axes else min(d, sheets), h, w))
+            for step, (d, h, w) in zip(route[1:], sizes[1:-1], strict=True)
+        ]
+
     def share(self, step: Pass, axis: int) -> float:
         """Of the cells along an axis, those that a pass reads."""
         skips = axis in step.axes and axis != W and self.taps[axis] * self.whole[axis] < 0.9 * self.source[axis]
@@ -130,6 +143,6 @@ class Geometry:
         """Whether the last pass writes whole aligned vectors of the result."""
         size, sums = self.p.dst_type.itemsize, self.p.sum_type
         run = self.runs(step, tile if step.flat else self.whole)[1] * size
-        if size != sums.itemsize and (step.window or (sums == F64 and not self.p.plain_int32)):
+        if size != sums.itemsize and (step.window or (sums == F64 and not self.p.finite)):
             return False
         return self.streams and (run % LINE == 0 or (W not in step.axes and run >= SHORTEST_UNALIGNED_STREAM))

@@ -69,6 +69,7 @@ class Plan(NamedTuple):
     stages: tuple[Stage, ...]
     forms: tuple[Form, ...]
     lanes: int
+    sheets: int  # of a tile that go through the stages at a time
     buffer_bytes: int
     lookahead: Lookahead
     cycles: float
@@ -208,6 +209,6 @@ class Planner:
             rows = costs.rows_at_once(step)
             stages.append(Stage(*step, rows, src_type, strides[number], strides[number + 1], end, n, streams))
             if not last:
-                end += round_up(costs.buffer_bytes(after), LINE) + 2 * LINE  # a window may reach beyond the last row
+                end += round_up(costs.buffers(route, sizes)[number], LINE) + 2 * LINE  # a window may reach beyond it
         forms = tuple(self.form(axis, tile[axis], route, stages) for axis in (D, H, W))
-        return Plan(tuple(stages), forms, costs.lanes, end, self.lookahead(route, sizes), cycles)
+        return Plan(tuple(stages), forms, costs.lanes, costs.sheets(sizes), end, self.lookahead(route, sizes), cycles)

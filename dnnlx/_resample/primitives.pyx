@@ -29,6 +29,10 @@ from .problem import long_axes, reduce
 
 cnp.import_array()
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch" (const void*)
+
+
 cdef enum:
     D, H, W
     MOST_STAGES = 4
@@ -96,11 +100,11 @@ cdef class Resampler(Primitive):
 
     cdef Axis depth, height, width
     cdef Stage stages[MOST_STAGES]
-    cdef int stage_count
-    cdef int64_t tiles, batch, channels, src_plane_bytes, dst_plane, buffer_bytes, groups, period, operand_run
+    cdef int stage_count, deep  # the stage that changes the depth, or else 0
+    cdef int64_t tiles, batch, sheets, channels, src_plane_bytes, dst_plane, buffer_bytes, groups, period, operand_run
     cdef int64_t dst_itemsize, runs_at
     cdef int64_t dst_byte_strides[3]
-    cdef bint fetches_src, fetches_dst
+    cdef bint fetches_src, fetches_dst, streams
     cdef double nanoseconds
     cdef tuple repeated
     cdef dict long_axes
@@ -124,6 +128,7 @@ cdef class Resampler(Primitive):
         self.depth, self.height, self.width = [Axis(band, form) for band, form in zip(problem.bands, plan.forms)]
         self.tiles = problem.planes * self.depth.tiles * self.height.tiles * self.width.tiles
         self.batch = max(min(int(TASK_CYCLES * self.tiles / plan.cycles), self.tiles // FEWEST_TASKS), 1)
+        self.sheets, self.streams = plan.sheets, plan.stages[-1].streams
         self.src_plane_bytes = src.nbytes // problem.planes
         self.dst_plane = dst.nbytes // problem.planes // problem.dst_type.itemsize
         self.channels, self.groups, self.period = problem.channels, problem.groups, problem.period
@@ -147,6 +152,8 @@ cdef class Resampler(Primitive):
 
     def _add_stage(self, problem, plan, stage):
         cdef Stage* native = &self.stages[self.stage_count]
+        if D in stage.axes:
+            self.deep = self.stage_count
         self.stage_count += 1
         outer = H if W in stage.axes else D
         last, row_stride = self.stage_count == len(plan.stages), stage.dst_strides[outer]
@@ -155,7 +162,7 @@ cdef class Resampler(Primitive):
             epilogue = self.desc.epilogue.spec(row_stride, channel=channel)
         else:
             epilogue = kernels.plain_store(problem.sum_type, problem.dst_type if last else problem.sum_type, row_stride)
-        if last and problem.plain_int32:
+        if last and problem.finite:
             epilogue = epilogue._replace(program=lower([]))
         epilogue = epilogue._replace(stream=stage.streams)
         taps = [form.taps if axis in stage.axes else 0 for axis, form in enumerate(plan.forms)]
@@ -197,34 +204,73 @@ cdef class Resampler(Primitive):
         return close_runs(runs, last)
 
     @cython.final
-    cdef void run_tile(self, const Call* call, int64_t index, char* scratch) noexcept nogil:
-        cdef Piece pieces[3]
+    cdef void fetch_ends(self, const Piece* p, const char* start, int64_t sheets) noexcept nogil:
+        """The lines that a sheet shares with its neighbours cannot bypass the cache."""
+        cdef const int64_t* strides = &self.dst_byte_strides[0]
+        cdef int64_t length = (p[H].written.count - 1) * strides[H] + p[W].written.count * strides[W]
+        for _ in range(sheets):
+            if <size_t>start % 64:
+                prefetch(start)
+            if <size_t>(start + length) % 64:
+                prefetch(start + length)
+            start += strides[D]
+
+    @cython.final
+    cdef void run_stages(self, int first, int end, const Piece* pieces, int64_t sheets, const char* src, Output result,
+                         ResampleArgs* args, char* scratch) noexcept nogil:
         cdef int64_t extents[3]
-        cdef ResampleArgs args
         cdef const Stage* stage
         cdef int axis, number
-        if self.fetches_src:
-            args.ahead = self.memory_of(call, min(index + 1, self.tiles - 1), <Run*>(scratch + self.runs_at))
-        cdef int64_t plane = self.locate(index, pieces)
-        cdef char* tables = self.depth.supply_table(&pieces[D], scratch + self.buffer_bytes)
-        self.width.supply_table(&pieces[W], self.height.supply_table(&pieces[H], tables))
-        cdef int64_t group = plane % self.groups
-        cdef Output result = Output(
-            call.binding.dst, &call.binding.operands[0], plane * self.dst_plane, group, group * self.operand_run
-        )
-        args.src = call.src + plane * self.src_plane_bytes
-        for axis in range(3):
-            extents[axis] = pieces[axis].read.count
-            args.src += pieces[axis].read.first * self.stages[0].src_strides[axis]
-            result.offset += pieces[axis].written.first * self.stages[self.stage_count - 1].dst_strides[axis]
-        for number in range(self.stage_count):
+        extents = [sheets, pieces[H].read.count, pieces[W].read.count]
+        for number in range(end):
             stage = &self.stages[number]
-            for axis in range(3):
+            for axis in range(H, W + 1):
                 if stage.changes[axis]:
                     extents[axis] = pieces[axis].written.count
-            args.output = result if number == self.stage_count - 1 else Output(scratch + stage.buffer, NULL, 0, 0, 0)
-            run_stage(stage, pieces, extents, self.channels, &args)
-            args.src = scratch + stage.buffer
+            if number >= first:
+                args.output = result if number == end - 1 else Output(scratch + stage.buffer, NULL, 0, 0, 0)
+                args.src, src = src, scratch + stage.buffer
+                run_stage(stage, pieces, extents, self.channels, args)
+
+    @cython.final
+    cdef void run_tile(self, const Call* call, int64_t index, char* scratch) noexcept nogil:
+        """A few sheets at a time go through all the stages, so that each finds its source in L1."""
+        cdef Piece pieces[3]
+        cdef ResampleArgs args
+        cdef const Stage* deep = &self.stages[self.deep]
+        cdef const Stage* last = &self.stages[self.stage_count - 1]
+        if self.fetches_src:
+            args.ahead = self.memory_of(call, min(index + 1, self.tiles - 1), <Run*>(scratch + self.runs_at))
+        cdef int64_t plane = self.locate(index, pieces), group = plane % self.groups, axis
+        cdef int64_t sheets, count, done = 0, ready = 0
+        cdef char* tables = self.depth.supply_table(&pieces[D], scratch + self.buffer_bytes)
+        self.width.supply_table(&pieces[W], self.height.supply_table(&pieces[H], tables))
+        cdef Output early, result = Output(
+            call.binding.dst, &call.binding.operands[0], plane * self.dst_plane, group, group * self.operand_run
+        )
+        cdef const char* src = call.src + plane * self.src_plane_bytes
+        for axis in range(3):
+            src += pieces[axis].read.first * self.stages[0].src_strides[axis]
+            result.offset += pieces[axis].written.first * last.dst_strides[axis]
+        cdef char* deep_src = scratch + deep[-1].buffer if self.deep else <char*>src
+        while done < pieces[D].written.count:
+            sheets = min(self.sheets, pieces[D].written.count - done)
+            if self.streams:
+                self.fetch_ends(pieces, call.binding.dst + result.offset * self.dst_itemsize, sheets)
+            while self.deep and ready < self.depth.needed(&pieces[D], done + sheets):
+                early = Output(deep_src, NULL, ready * deep[-1].dst_strides[D], 0, 0)
+                count = min(self.sheets, pieces[D].read.count - ready)
+                self.run_stages(
+                    0, self.deep, pieces, count, src + ready * self.stages[0].src_strides[D], early, &args, scratch
+                )
+                ready += count
+            self.run_stages(self.deep, self.stage_count, pieces, sheets, deep_src, result, &args, scratch)
+            if deep.changes[D]:
+                pieces[D].table += sheets * (1 + self.depth.form.taps) * sizeof(Tap)
+            else:
+                deep_src += sheets * deep.src_strides[D]
+            result.offset += sheets * last.dst_strides[D]
+            done += sheets
 
     @cython.final
     cdef void run_tiles(self, const Call* call, int64_t task, char* scratch) noexcept nogil:
@@ -232,8 +278,9 @@ cdef class Resampler(Primitive):
         cdef int64_t index
         for index in range(task * self.batch, min((task + 1) * self.batch, self.tiles)):
             self.run_tile(call, index, scratch)
-        memset(&fence, 0, sizeof(fence))
-        self.stages[self.stage_count - 1].kernel.call(&fence)
+        if self.streams:
+            memset(&fence, 0, sizeof(fence))
+            self.stages[self.stage_count - 1].kernel.call(&fence)
 
     cdef Memory repeat_operand(self, const char* values, int64_t itemsize):
         """A per-channel operand for each element of a run, since a run may hold many pixels."""

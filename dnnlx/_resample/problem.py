@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.arrays import TensorDesc
-from .._core.dtypes import BYTES, F64, NATIVE, S16, S32, U8, U16, DType
+from .._core.dtypes import BYTES, F32, F64, NATIVE, S16, S32, U8, U16, DType
 from .._core.epilogue import Reach
 from .bands import Band, Curve, Joint
 from .desc import ResampleDesc
@@ -26,7 +26,7 @@ class Problem(NamedTuple):
     # The planes take turns among `groups` groups, each with `period` values of a per-channel operand.
     groups: int
     period: int
-    plain_int32: bool = False  # in and out, with no epilogue, so that no sum is NaN
+    finite: bool = False  # sums come from integers of half their width, and go straight back to them
 
     def variants(self) -> Iterator["Problem"]:
         """Short rows fill few lanes, so a small plane may be better off as one row."""
@@ -114,9 +114,10 @@ def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
     if plain and src.dtype in BYTES and fits_fixed_point(desc):
         return src, dst, Problem(planes, tuple(bands), channels, src.dtype, S16, dst.dtype, True, 1, 1)
     src = src if src.dtype in NATIVE else src.stored_as(epilogue.sums)
+    finite = plain and not desc.adjoint and (dst.dtype, epilogue.sums) in ((S32, F64), (S16, F32), (U16, F32))
     types = src.dtype, epilogue.sums, dst.dtype
     return (
         src,
         dst,
-        Problem(planes, tuple(bands), channels, *types, weighted, groups, period, plain and dst.dtype == S32),
+        Problem(planes, tuple(bands), channels, *types, weighted, groups, period, finite),
     )

@@ -67,6 +67,7 @@ cdef class Axis:
 
     cdef int64_t write_table(self, Piece* piece, char* memory) noexcept nogil
     cdef Piece piece(self, int64_t tile) noexcept nogil
+    cdef int64_t needed(self, const Piece* piece, int64_t results) noexcept nogil
     cdef int64_t clusters(self, const Piece* piece) noexcept nogil
     cdef Range cluster(self, const Piece* piece, int64_t number) noexcept nogil
     cdef char* supply_table(self, Piece* piece, char* scratch) noexcept nogil

@@ -294,6 +294,11 @@ cdef class Axis:
         piece.table = NULL
         return piece
 
+    cdef int64_t needed(self, const Piece* piece, int64_t results) noexcept nogil:
+        """How many of the cells that a piece reads must be ready for so many of its results."""
+        cdef Range cells = reach(&self.band, piece.written.first, piece.written.first + results - 1)
+        return min(cells.first + cells.count - piece.read.first, piece.read.count)
+
     cdef int64_t clusters(self, const Piece* piece) noexcept nogil:
         """Into how many ranges the cells fall that a piece really reads."""
         return piece.written.count if self.form.sparse else 1

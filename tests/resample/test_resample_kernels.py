@@ -151,7 +151,7 @@ def test_doubling_and_halving_are_exact_at_ties(any_isa, dtype):
         assert_same(dnnlx.resample(x, size, layout="hwc"), reference.resample(x, size, layout="hwc"))
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16, U8, S32])
+@pytest.mark.parametrize("dtype", [F32, BF16, U8, S16, S32])
 def test_streamed_results_at_any_alignment(isa, monkeypatch, dtype):
     monkeypatch.setattr(cpu, "LAST_CACHE_BYTES", 0)
     x = data(np.random.default_rng(13), (3, 900), dtype)

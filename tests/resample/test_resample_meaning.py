@@ -90,10 +90,12 @@ def test_int32_keeps_its_low_bits(any_isa):
     assert_same(dnnlx.resample(np.int32([2**30 + 1, 2**30 + 5]), (4,)), 2**30 + np.int32([1, 2, 4, 5]))
 
 
-def test_int32_saturates_where_a_cubic_overshoots(any_isa):
-    low, high = -(2**31), 2**31 - 1
-    y = dnnlx.resample(np.int32([low, low, high, high] * 9), (72,), mode="cubic")
-    assert_same(y.reshape(9, 8)[:, [1, 2, 5, 6]], np.int32([[low, low, high, high]] * 9))
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16, np.int32])
+def test_wider_integers_saturate_where_a_cubic_overshoots(any_isa, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.tile(np.array([[low], [low], [high], [high]], dtype), 75)
+    assert_same(dnnlx.resample(x, (8, 75), mode="cubic")[[1, 2, 5, 6]], x)
+    assert_same(dnnlx.resample(x.T.copy(), (75, 8), mode="cubic")[:, [1, 2, 5, 6]], x.T)
 
 
 def test_size_from_a_scale():

@@ -29,7 +29,7 @@ void end(const ResampleSpec& s, const Output& output, int64_t row, int64_t colum
             to[j] = static_cast<char>(std::clamp<int16_t>((sum + half) >> FRACTION_BITS, low, high));
         }
     } else if (s.epilogue.program.code.empty()) {
-        store(to, type, sums, F64, n);
+        store(to, type, sums, s.epilogue.sum_type, n);
     } else {
         finish(s.epilogue, output, row, column, sums, n);
     }

@@ -179,7 +179,7 @@ class ResampleGenerator : public Generator {
                 const Gpr to = fetch(spare);
                 for (int m = 0; m < sums.rows; ++m) vec.store(to + m * row_bytes, sums, m, desc.dst_type, desc.stream);
             } else if (desc.program.code.empty()) {
-                store_int32(sums, row_bytes, desc.stream);
+                store_integers(sums, row_bytes, desc.stream);
             } else {
                 Epilogue epilogue(*this, vec, desc, offsetof(ResampleArgs, output), row, column);
                 add(epilogue.offset, position);
@@ -202,20 +202,28 @@ class ResampleGenerator : public Generator {
         L(done);
     }
 
-    // A sum that is too low converts to the lowest int32, so only the top needs a clamp.
-    void store_int32(const Tile& sums, int64_t row_bytes, bool stream) {
+    // Packing saturates, and a sum that is too low converts to the lowest int32: only the top of int32 needs a clamp.
+    void store_integers(const Tile& sums, int64_t row_bytes, bool stream) {
+        const Type type = s.epilogue.dst_type;
+        const int whole = sums.vectors - sums.tail;
         load_dst_address();
         const Gpr to = fetch(spare);
         for (int m = 0; m < sums.rows; ++m) {
-            for (int v = 0; v < sums.vectors - sums.tail; ++v) {
-                const Xbyak::Xmm half(isa < AVX512 ? Reg::XMM : Reg::YMM, sums(m, v).getIdx());
-                const Address at = ptr[to + m * row_bytes + v * vector_bytes / 2];
-                vec.min(sums(m, v), sums(m, v), vec.real(INT32_MAX));
-                vcvtpd2dq(half, sums(m, v));
-                stream ? vmovntps(at, half) : vmovups(at, half);
+            for (int v = 0; v < sums.vectors; ++v) {
+                const RegExp at = to + m * row_bytes + v * vector_bytes / 2;
+                const Reg& r = sums(m, v);
+                const Xbyak::Xmm half(isa < AVX512 ? Reg::XMM : Reg::YMM, r.getIdx());
+                if (!vec.wide) vcvtps2dq(r, r);
+                if (v >= (vec.wide ? whole : whole / 2 * 2)) {
+                    vec.store(at, r, type, !vec.wide, sums.is_tail(v));
+                } else if (vec.wide) {
+                    vec.min(r, r, vec.real(INT32_MAX));
+                    vcvtpd2dq(half, r);
+                    stream ? vmovntps(ptr[at], half) : vmovups(ptr[at], half);
+                } else if (v % 2) {
+                    vec.store_packed(at - vector_bytes / 2, {sums(m, v - 1), r}, type, true, stream);
+                }
             }
-            const int last = sums.vectors - 1;
-            if (sums.tail) vec.store(to + m * row_bytes + last * vector_bytes / 2, sums(m, last), S32, false, true);
         }
         streamed |= stream;
     }
