@@ -10,7 +10,13 @@ from dnnlx._conv import crossed, plan
 from dnnlx._core import cpu, kernels
 from dnnlx._core.kernels import BalanceSpec, BrgemmSpec
 
-from .cases import BF16, exact_epilogue, normal, operands, pick, random_case
+from .cases import BF16, exact_epilogue, operands, pick, random_case
+
+
+def normal(rng, shape, dtype):
+    """Without the rare value so near zero that it would send a layer to the direct sum."""
+    values = rng.standard_normal(shape)
+    return (values + np.copysign(1e-3, values)).astype(dtype)
 
 
 @pytest.fixture
