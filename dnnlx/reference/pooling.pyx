@@ -102,7 +102,10 @@ def pool_backward_sums(call):
                     dx[plane, cell] += dy[plane, window] / divisor
             else:
                 dx[plane, first_maximum(&x[plane, 0], cells)] += dy[plane, window]
-    return Sums(result, desc.layout, desc.epilogue, magnitude=largest(gradient) / (divisor if average else 1))
+    magnitude = largest(gradient) / (divisor if average else 1)
+    shares = np.prod([axis.taps(backward=True) for axis in desc.axes]) * average  # each may round among the denormals
+    error = shares * float(np.finfo(desc.epilogue.sums).smallest_subnormal)
+    return Sums(result, desc.layout, desc.epilogue, magnitude=magnitude, error=error)
 
 
 def pool(x, size, *, out=None, **options):
