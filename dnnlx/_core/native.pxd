@@ -312,16 +312,16 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
     struct PoolSpec:
         Pooling kind
         PoolRow row
-        Type type, packed
-        int64_t channels, pitch, dst_slice_stride, sum_block
+        Type type, packed, dy_type
+        int64_t channels, pitch, dy_slice_stride, dst_slice_stride, state_stride, sum_block
         int pixels, vectors, pace
-        vector[int64_t] strides, place_strides
+        vector[int64_t] strides, table_strides
         flag fills
         EpilogueDesc epilogue
 
     struct PoolPlanesSpec:
-        flag average
-        Type type
+        Pooling kind
+        Type type, dy_type
         int64_t n, cells, ahead, sum_block
         EpilogueDesc epilogue
 

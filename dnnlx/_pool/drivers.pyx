@@ -16,7 +16,7 @@ from .._core.keys cimport key_array, key_option
 from .._core.native cimport NativeKernel, Output, ReorderArgs
 from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
-from .lines cimport PLACES, ROUTES, Geometry, Grid, PoolArgs, PoolLine, Sweep, Task, list_lines, start_of, task_at
+from .lines cimport ROUTES, SHARES, Box, Geometry, Grid, PoolArgs, PoolLine, Sweep, Task, list_lines, start_of, task_at
 
 from .._core import cpu, kernels
 from . import sliding
@@ -33,42 +33,54 @@ cdef struct Transposition:
 
 cdef struct Job:
     const Geometry* geometry
-    const Sweep* sweeps
+    const Sweep* sweep
+    const NativeKernel** kernels
     const Transposition* transpositions
     int count
-    char* tensors[3]  # the source of each sweep, and then the result
+    char* tensors[3]  # `count` sources, and then the result
     const char* fill
     const void** operands
 
 
 cdef struct Listed:
-    # Starts scratch memory. A thread's next task often has the same lines, in other slices.
+    # Starts scratch memory. A thread's next task often has the same lines, in other slices or for other windows.
     int64_t key
-    const PoolLine* ends[2]
+    const PoolLine* end
+    Box windows
 
 
-cdef void run_sweep(const Job* job, int number, const Task& task, char* scratch, PoolArgs* args) noexcept nogil:
+cdef inline int64_t offset_of(const Grid& grid, int64_t slice, int64_t channel, const int64_t* shift) noexcept nogil:
+    cdef int64_t offset = slice * grid.strides[3] + channel * grid.channel_stride
+    return offset + shift[0] * grid.strides[0] + shift[1] * grid.strides[1] + shift[2] * grid.strides[2]
+
+
+cdef void run_sweep(const Job* job, const Task& task, char* scratch, PoolArgs* args) noexcept nogil:
     """Each slice needs a call of its own if the epilogue tells channels apart."""
     cdef const Geometry* g = job.geometry
-    cdef const Sweep* sweep = &job.sweeps[number]
-    cdef int64_t box = g.axes[0].windows * g.axes[1].windows * g.axes[2].windows * task.channels
-    cdef int64_t done = 0, step = 1 if g.per_channel else task.slices, first, channel
-    args.lines, args.end = <PoolLine*>(scratch + sweep.lines), (<Listed*>scratch).ends[number]
-    while done < task.slices and args.lines < args.end:
-        first = task.slice + done
+    cdef const Sweep* sweep = job.sweep
+    cdef Listed* listed = <Listed*>scratch
+    cdef int64_t step = 1 if g.per_channel else task.slices, first = task.slice, channel
+    cdef int64_t windows[3]
+    cdef int64_t cells[3]
+    cdef const int64_t* src = &windows[0] if sweep.kind == SHARES else &cells[0]
+    cdef const int64_t* dst = &cells[0] if sweep.kind >= ROUTES else &windows[0]
+    cdef int a
+    if listed.key != task.key:
+        listed.key, listed.end, listed.windows = task.key, list_lines(g, sweep, task, scratch), task.windows
+    for a in range(3):
+        windows[a] = task.windows.low[a] - listed.windows.low[a]
+        cells[a] = windows[a] * g.axes[a].stride
+    args.lines, args.end, args.state = <PoolLine*>(scratch + sweep.lines), listed.end, scratch + sweep.state
+    while first < task.slice + task.slices and args.lines < args.end:
         channel = first % g.slices_per_image * g.pitch + task.channel
-        args.src = job.tensors[number] + sweep.src.itemsize * (
-            first * sweep.src.strides[3] + task.channel * sweep.src.channel_stride
-        )
-        args.places = scratch + g.places + done * box * g.real_size
+        args.src = job.tensors[0] + offset_of(sweep.src, first, task.channel, src) * sweep.src.itemsize
+        args.dy = job.tensors[job.count - 1] + offset_of(sweep.dy, first, task.channel, windows) * sweep.dy.itemsize
         args.fill, args.slices = job.fill + channel * g.real_size, step
         args.output = Output(
-            job.tensors[job.count], job.operands, first * sweep.dst.strides[3] + task.channel, channel, channel
+            job.tensors[job.count], job.operands, offset_of(sweep.dst, first, task.channel, dst), channel, channel
         )
-        if sweep.kind == PLACES:
-            args.output.dst, args.output.offset = scratch + g.places, done * box
-        sweep.kernels[task.kernel].call(args)
-        done += step
+        job.kernels[task.kernel].call(args)
+        first += step
 
 
 cdef Run* add_box(Run* last, const char* data, const Grid& grid, const Task& task, const Range* box) noexcept nogil:
@@ -91,29 +103,18 @@ cdef Run memory_of(const Job* job, int64_t index, Run* runs) noexcept nogil:
     cdef Range read[3]
     cdef Run* last = open_runs(runs)
     cdef int64_t low, overlap
-    cdef int a, number
+    cdef int a
     for a in range(3):
         overlap = g.axes[a].window - g.axes[a].stride
         windows[a] = Range(task.windows.low[a], task.windows.high[a] - task.windows.low[a])
         low = min(start_of(g.axes[a], windows[a].first) + overlap, g.axes[a].cells) if windows[a].first else 0
         read[a] = Range(low, min(start_of(g.axes[a], task.windows.high[a]) + overlap, g.axes[a].cells) - low)
     read[2] = Range(0, g.axes[2].cells) if g.axes[2].tiles == 1 else read[2]
-    for number in range(job.count):
-        last = add_box(
-            last, job.tensors[number], job.sweeps[number].src, task,
-            &windows[0] if job.sweeps[number].kind >= ROUTES else &read[0],
-        )
+    if job.sweep.kind != SHARES:
+        last = add_box(last, job.tensors[0], job.sweep.src, task, read)
+    if job.sweep.kind >= ROUTES:
+        last = add_box(last, job.tensors[job.count - 1], job.sweep.dy, task, windows)
     return close_runs(runs, last)
-
-
-cdef void run_sweeps(const Job* job, const Task& task, char* scratch, PoolArgs* args) noexcept nogil:
-    cdef Listed* listed = <Listed*>scratch
-    cdef int number
-    for number in range(job.count):
-        if listed.key != task.key:
-            listed.ends[number] = list_lines(job.geometry, &job.sweeps[number], task, scratch)
-        run_sweep(job, number, task, scratch, args)
-    listed.key = task.key
 
 
 cdef void transpose(const Job* job, int number, int64_t slice, char* scratch) noexcept nogil:
@@ -140,26 +141,27 @@ cdef void run_transposed(const Job* job, Task task, char* scratch, PoolArgs* arg
     for slice in range(first, end):
         for number in range(job.count):
             transpose(job, number, slice, scratch)
-        run_sweeps(&buffered, task, scratch, args)
+        run_sweep(&buffered, task, scratch, args)
         transpose(job, job.count, slice, scratch)
 
 
 cdef void run_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef const Geometry* g = job.geometry
-    cdef Task task = task_at(g, index, job.sweeps[job.count - 1].kind >= ROUTES)
+    cdef Task task = task_at(g, index, job.sweep.kind >= ROUTES)
     cdef PoolArgs args
     if g.fetches:
         args.ahead = memory_of(job, min(index + 1, g.tasks - 1), <Run*>(scratch + g.runs))
     if g.block:
         run_transposed(job, task, scratch, &args)
     else:
-        run_sweeps(job, task, scratch, &args)
+        run_sweep(job, task, scratch, &args)
 
 
 cdef class PoolPrimitive(Primitive):
     cdef Geometry geometry
-    cdef Sweep sweeps[2]
+    cdef Sweep sweep
+    cdef const NativeKernel* kernels[8]
     cdef Transposition transpositions[3]
     cdef int count
     cdef double nanoseconds
@@ -168,19 +170,15 @@ cdef class PoolPrimitive(Primitive):
     descriptor = PoolDesc
 
     def _adopt(self, desc):
-        cdef Sweep* target
         plan = best_plan(desc, cpu.machine())
         self._expect(plan.inputs, desc.epilogue, plan.dst)
         self.algorithm, self.scratch_bytes, self.nanoseconds = plan.algorithm, plan.scratch_bytes, plan.nanoseconds
-        self.geometry, self.fill_dtype, self.count = plan.geometry, plan.fill, len(plan.sweeps)
+        self.geometry, self.sweep, self.fill_dtype = plan.geometry, plan.sweep.fields, plan.fill
+        self.count = 1 + (plan.sweep.kernels[0].kind == ROUTES)
         self.sliding_desc = desc if plan.algorithm == "sliding" else None
-        for number, sweep in enumerate(plan.sweeps):
-            target = &self.sweeps[<int>number]
-            target.kind, target.rows, target.lines, target.weights = sweep.kind, sweep.rows, sweep.lines, sweep.weights
-            target.src, target.dst = sweep.src._asdict(), sweep.dst._asdict()
-            for index, spec in enumerate(sweep.kernels):
-                kernel = kernels.make(spec)
-                target.kernels[<int>index] = &(<Kernel>kernel).native
+        for number, spec in enumerate(plan.sweep.kernels):
+            kernel = kernels.make(spec)
+            self.kernels[<int>number] = &(<Kernel>kernel).native
         for number, (spec, cells, buffer) in enumerate(plan.transpositions):
             kernel = kernels.make(spec)
             self.transpositions[<int>number] = Transposition(
@@ -190,7 +188,8 @@ cdef class PoolPrimitive(Primitive):
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
         cdef Job job
         cdef int number, inputs = len(self.inputs)
-        job.geometry, job.sweeps, job.transpositions = &self.geometry, self.sweeps, self.transpositions
+        job.geometry, job.sweep = &self.geometry, &self.sweep
+        job.kernels, job.transpositions = self.kernels, self.transpositions
         job.count, job.fill, job.operands = self.count, <char*>NULL, &binding.operands[0]
         job.tensors[self.count] = binding.dst
         for number in range(self.count):

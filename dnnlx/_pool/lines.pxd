@@ -4,23 +4,29 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from .._core.boxes cimport Run, pieces
-from .._core.native cimport NativeKernel, Output
+from .._core.native cimport Output
 
 
 cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
     enum:
-        PLACES, ROUTES, SHARES
+        ROUTES, SHARES
 
     struct PoolLine:
-        int64_t src, places, dst, place
+        int64_t src, dst
         int64_t taps[3]
         double divisor, cells
-        const double* weights
+        const char* table
+
+    struct PoolTap:
+        int64_t state, dst
+        const PoolLine* first
+        const PoolLine* last
 
     struct PoolArgs:
         const char* src
-        const char* places
+        const char* dy
         const char* fill
+        char* state
         const PoolLine* lines
         const PoolLine* end
         int64_t slices
@@ -29,7 +35,7 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
 
 
 cdef struct Axis:
-    int64_t cells, outputs, window, stride, before, after, tile, tiles, halo, windows, span
+    int64_t cells, outputs, window, stride, before, after, tile, tiles, halo
 
 
 cdef struct Grid:
@@ -41,16 +47,16 @@ cdef struct Geometry:
     Axis axes[3]
     int64_t slices, slices_per_image, task_slices, pitch, group, real_size, tasks
     int64_t planes, block  # if not 0, a slice is `block` of the planes, transposed
-    int64_t places, runs  # these, `lines` and `weights` are offsets in scratch memory
+    int64_t runs  # this, and a sweep's lines, table and state, are offsets in scratch memory
     bint count_padding, per_channel, fetches
 
 
 cdef struct Sweep:
     int kind
     bint rows
-    Grid src, dst
-    int64_t lines, weights
-    const NativeKernel* kernels[8]
+    Grid src, dy, dst, entries, states  # the last two are of the table and the state, in bytes
+    int64_t ring[3]  # the cells along each axis whose state is kept at once
+    int64_t lines, table, state
 
 
 cdef struct Box:
@@ -60,8 +66,7 @@ cdef struct Box:
 
 cdef struct Task:
     int64_t slice, slices, channel, channels, kernel, key
-    Box windows, own
-    int64_t origin[3]  # the first cell of the windows
+    Box windows, own, cells  # the last are those that the windows visit
 
 
 cdef struct Taps:
@@ -78,6 +83,12 @@ cdef inline Taps cells_of(const Axis& axis, int64_t window) noexcept nogil:
     return Taps(max(start, 0), min(start + axis.window, axis.cells) - max(start, 0))
 
 
+cdef inline int64_t reach_of(const Axis& axis, int64_t window) noexcept nogil:
+    """Where the window ends, or the gap that follows it."""
+    cdef int64_t end = start_of(axis, window) + max(axis.window, axis.stride)
+    return axis.cells if window == axis.outputs - 1 else min(end, axis.cells)
+
+
 cdef inline Taps windows_of(const Axis& axis, int64_t cell) noexcept nogil:
     cdef int64_t end = min((cell + axis.before) // axis.stride + 1, axis.outputs)
     cdef int64_t first = min(max(cell + axis.before - axis.window + axis.stride, 0) // axis.stride, end)
@@ -92,22 +103,29 @@ cdef inline double divisor_of(const Geometry* g, int a, int64_t window) noexcept
 
 
 cdef inline Task task_at(const Geometry* g, int64_t index, bint backward) noexcept nogil:
-    """Backward, a tile owns the cells from the start of its first window to the start of the next tile's."""
+    """Backward, a tile owns the cells from the start of its first window to the start of the next tile's.
+
+    Tasks have one key if their lines differ only by a shift.
+    """
     cdef Task task
     cdef const Axis* axis
     cdef int64_t groups = pieces(g.pitch, g.group), tiles = g.axes[2].tiles, low, high
     cdef int a
+    cdef bint inner
     task.key, task.channel, index = 0, index % groups * g.group, index // groups
     cdef int64_t number = index % tiles
     for a in range(2, -1, -1):
         axis = &g.axes[a]
         low = index % axis.tiles * axis.tile
         high = min(low + axis.tile, axis.outputs)
-        task.key, index = task.key * axis.tiles + index % axis.tiles, index // axis.tiles
         task.own.low[a] = max(start_of(axis[0], low), 0)
         task.own.high[a] = axis.cells if high == axis.outputs else start_of(axis[0], high)
         task.windows.low[a], task.windows.high[a] = max(low - axis.halo * backward, 0), high
-        task.origin[a] = cells_of(axis[0], task.windows.low[a]).first
+        task.cells.low[a] = cells_of(axis[0], task.windows.low[a]).first
+        task.cells.high[a] = reach_of(axis[0], high - 1)
+        inner = start_of(axis[0], low - axis.halo * backward) >= 0 and task.cells.high[a] < axis.cells
+        task.key = task.key * (axis.tiles + 1) + (axis.tiles if inner else index % axis.tiles)
+        index //= axis.tiles
     task.slice = index * g.task_slices
     task.slices, task.channels = min(g.task_slices, g.slices - task.slice), min(g.group, g.pitch - task.channel)
     task.kernel = 4 * (task.channels < g.group) + (number and max(number + 4 - tiles, 1))
@@ -115,76 +133,97 @@ cdef inline Task task_at(const Geometry* g, int64_t index, bint backward) noexce
     return task
 
 
-cdef inline double* weight_at(
-    const Geometry* g, const Sweep* sweep, const Box& windows, char* scratch, int64_t d, int64_t h, int64_t w
+cdef struct Entry:
+    # A weight or a PoolTap in the making. Lines are numbered, and -1 is none.
+    int64_t at, state, dst, first, last
+    double divisor
+
+
+cdef inline Entry located(
+    Entry entry, const Geometry* g, const Sweep* sweep, const Task& task, int a, int64_t index
 ) noexcept nogil:
-    """A task has a weight for each window, or for each row of them if the kernel divides along the row."""
-    cdef int64_t row = (d - windows.low[0]) * g.axes[1].windows + h - windows.low[1]
-    return <double*>(scratch + sweep.weights) + (row if sweep.rows else row * g.axes[2].windows + w - windows.low[2])
-
-
-cdef inline void list_weights(const Geometry* g, const Sweep* sweep, const Box& windows, char* scratch) noexcept nogil:
-    cdef int64_t d, h, w
-    cdef double divisor
-    for d in range(windows.low[0], windows.high[0]):
-        for h in range(windows.low[1], windows.high[1]):
-            for w in range(windows.low[2], windows.low[2] + 1 if sweep.rows else windows.high[2]):
-                divisor = divisor_of(g, 0, d) * divisor_of(g, 1, h) * (1 if sweep.rows else divisor_of(g, 2, w))
-                weight_at(g, sweep, windows, scratch, d, h, w)[0] = 1 / divisor
-
-
-cdef inline void extend(
-    PoolLine* line, const Geometry* g, const Sweep* sweep, const Task& task, int a, int64_t result, Taps* taps
-) noexcept nogil:
-    """Adds a result's position along one axis to the line. That along a row only says where the row starts."""
-    cdef const Axis* axis = &g.axes[a]
-    cdef bint backward = sweep.kind >= ROUTES
-    cdef int64_t cell = task.origin[a], window = task.windows.low[a]
-    if a == 2 and sweep.rows:
-        taps[0] = Taps(window if backward else cell, 1)
-    elif backward:
-        taps[0] = windows_of(axis[0], result)
-        cell, window = result, taps.first
+    """Adds the position along one axis: of a window for SHARES, and of a cell for ROUTES."""
+    cdef int64_t low = task.windows.low[a], count = task.windows.high[a] - low
+    cdef Taps over
+    if sweep.kind == SHARES:
+        entry.at += (index - low) * sweep.entries.strides[a]
+        entry.divisor *= divisor_of(g, a, index)
+        return entry
+    over = windows_of(g.axes[a], index)
+    entry.at += (index - task.cells.low[a]) * sweep.entries.strides[a]
+    entry.state += index % sweep.ring[a] * sweep.states.strides[a]
+    entry.dst += index * sweep.dst.strides[a]
+    entry.first = entry.first * count + max(over.first - low, 0) if over.count and entry.first >= 0 else -1
+    if entry.last >= 0 and task.own.low[a] <= index < task.own.high[a]:
+        entry.last = entry.last * count + over.first + over.count - 1 - low
     else:
-        taps[0] = cells_of(axis[0], result)
-        cell, window = taps.first, result
-        line.divisor *= divisor_of(g, a, result)
+        entry.last = -1
+    return entry
+
+
+cdef inline const PoolLine* line_at(const PoolLine* lines, int64_t number) noexcept nogil:
+    return <const PoolLine*>NULL if number < 0 else lines + number
+
+
+cdef inline void list_table(const Geometry* g, const Sweep* sweep, const Task& task, char* scratch) noexcept nogil:
+    """If the kernel runs along the rows, each has one entry."""
+    cdef const PoolLine* lines = <PoolLine*>(scratch + sweep.lines)
+    cdef Box box = task.windows if sweep.kind == SHARES else task.cells
+    cdef Entry plane, row, e
+    cdef PoolTap tap
+    cdef int64_t d, h, w
+    for d in range(box.low[0], box.high[0]):
+        plane = located(Entry(sweep.table, 0, box.low[2] * g.pitch * sweep.rows, 0, 0, 1), g, sweep, task, 0, d)
+        for h in range(box.low[1], box.high[1]):
+            row = located(plane, g, sweep, task, 1, h)
+            for w in range(box.low[2], box.low[2] + 1 if sweep.rows else box.high[2]):
+                e = row if sweep.rows else located(row, g, sweep, task, 2, w)
+                if sweep.kind == SHARES:
+                    (<double*>(scratch + e.at))[0] = 1 / e.divisor
+                else:
+                    tap = PoolTap(e.state, e.dst, line_at(lines, e.first), line_at(lines, e.last))
+                    (<PoolTap*>(scratch + e.at))[0] = tap
+
+
+cdef inline PoolLine extended(
+    PoolLine line, const Geometry* g, const Sweep* sweep, const Task& task, int a, int64_t step
+) noexcept nogil:
+    """Adds a step's position along one axis. That along a row only says where the row starts."""
+    cdef int64_t origin = task.windows.low[a] if sweep.kind == SHARES else task.cells.low[a]
+    cdef Taps taps = Taps(origin, 1)
+    if a < 2 or not sweep.rows:
+        taps = windows_of(g.axes[a], step) if sweep.kind == SHARES else cells_of(g.axes[a], step)
+        if sweep.kind == ROUTES:
+            taps.count = reach_of(g.axes[a], step) - taps.first
+        elif sweep.kind != SHARES:
+            line.divisor *= divisor_of(g, a, step)
     line.src += taps.first * sweep.src.strides[a]
-    line.dst += result * sweep.dst.strides[a]
-    line.places = line.places * axis.windows + (window - task.windows.low[a]) * task.channels
-    line.place = line.place * axis.span + cell - task.origin[a]
+    line.dst += step * (sweep.dy.strides[a] if sweep.kind == ROUTES else sweep.dst.strides[a])
+    line.table += (taps.first - origin) * sweep.entries.strides[a]
     line.cells *= taps.count
     line.taps[a] = taps.count
+    return line
 
 
 cdef inline PoolLine* list_lines(const Geometry* g, const Sweep* sweep, const Task& task, char* scratch) noexcept nogil:
     """Returns their end."""
     cdef PoolLine* line = <PoolLine*>(scratch + sweep.lines)
-    cdef Box results = task.own if sweep.kind >= ROUTES else task.windows
-    cdef PoolLine plane, row
-    cdef Taps taps[3]
+    cdef Box steps = task.own if sweep.kind == SHARES else task.windows
+    cdef PoolLine start, plane, row
     cdef int64_t d, h, w
-    if sweep.kind == SHARES:
-        list_weights(g, sweep, task.windows, scratch)
+    if sweep.kind >= ROUTES:
+        list_table(g, sweep, task, scratch)
     if sweep.rows:
-        results.high[2] = min(results.high[2], results.low[2] + 1)
-    for d in range(results.low[0], results.high[0]):
-        memset(&plane, 0, sizeof(plane))
-        plane.divisor = plane.cells = 1
-        extend(&plane, g, sweep, task, 0, d, &taps[0])
-        for h in range(results.low[1], results.high[1]):
-            row = plane
-            extend(&row, g, sweep, task, 1, h, &taps[1])
-            for w in range(results.low[2], results.high[2]):
-                line[0] = row
-                extend(line, g, sweep, task, 2, w, &taps[2])
+        steps.high[2] = min(steps.high[2], steps.low[2] + 1)
+    memset(&start, 0, sizeof(start))
+    start.divisor, start.cells, start.table = 1, 1, scratch + sweep.table
+    for d in range(steps.low[0], steps.high[0]):
+        plane = extended(start, g, sweep, task, 0, d)
+        for h in range(steps.low[1], steps.high[1]):
+            row = extended(plane, g, sweep, task, 1, h)
+            for w in range(steps.low[2], steps.high[2]):
+                line[0] = extended(row, g, sweep, task, 2, w)
                 if not line.cells:
                     line.taps[0] = 0
-                if sweep.kind == PLACES:
-                    line.dst = line.places
-                elif sweep.kind == SHARES:
-                    line.weights = weight_at(
-                        g, sweep, task.windows, scratch, taps[0].first, taps[1].first, taps[2].first
-                    )
                 line += 1
     return line

@@ -1,6 +1,6 @@
 """The kernels' specs, which mirror pool.hpp, and the choice of a kernel's block."""
 
-from collections.abc import Iterator
+import math
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -8,14 +8,14 @@ from .._core.cpu import Machine
 from .._core.dtypes import DType
 from .._core.kernels import EpilogueSpec
 from .._core.panels import ceil_div
+from .descriptor import Axis
 
 
 class Kind(IntEnum):
     MAXIMA = 0
     AVERAGES = 1
-    PLACES = 2
-    ROUTES = 3
-    SHARES = 4
+    ROUTES = 2
+    SHARES = 3
 
     @property
     def backward(self) -> bool:
@@ -35,28 +35,35 @@ class Row(NamedTuple):
     end: int = 1
     count_padding: bool = False
 
+    def steps(self, kind: Kind) -> int:
+        return self.windows if kind == Kind.ROUTES else self.end - self.first
+
 
 class PoolSpec(NamedTuple):
     kind: Kind
     row: Row
     type: DType
     packed: DType
+    dy_type: DType
     channels: int
     pitch: int
     pixels: int
     vectors: int
     strides: tuple[int, ...]
-    place_strides: tuple[int, ...]
+    table_strides: tuple[int, ...]
+    dy_slice_stride: int
     dst_slice_stride: int
+    state_stride: int
+    pace: int
     sum_block: int
     fills: bool
     epilogue: EpilogueSpec
-    pace: int = 0
 
 
 class PoolPlanesSpec(NamedTuple):
-    average: bool
+    kind: Kind
     type: DType
+    dy_type: DType
     n: int
     cells: int
     ahead: int
@@ -65,67 +72,108 @@ class PoolPlanesSpec(NamedTuple):
 
 
 class Block(NamedTuple):
-    cycles: float  # for a row of results
+    cycles: float  # for a line
     pixels: int
     vectors: int
 
-    def in_row(self, results: int, channels: int, lanes: int) -> float:
+    def in_row(self, steps: int, channels: int, lanes: int) -> int:
         """How many a row takes."""
-        return ceil_div(results, self.pixels) * (ceil_div(channels, self.vectors * lanes) if self.vectors else 1)
+        return ceil_div(steps, self.pixels) * (ceil_div(channels, self.vectors * lanes) if self.vectors else 1)
+
+    def holding(self, pixels: int, channels: int, lanes: int) -> int:
+        """The vectors that so many of its pixels take."""
+        return pixels * self.vectors or ceil_div(pixels * channels, lanes)
 
 
 # Cycles for each chunk at each tap of a line, and for each vector of results at each tap along the row.
-CYCLES = {Kind.MAXIMA: (1, 0.6), Kind.PLACES: (1.4, 1.6), Kind.ROUTES: (1.2, 1)}
-SUM_CYCLES = (0.9, 0.5)
-TAP_LATENCY = {Kind.MAXIMA: 5, Kind.PLACES: 6}
+MAXIMUM_CYCLES, SUM_CYCLES = (1, 0.6), (0.9, 0.5)
 BLOCK_CYCLES = 12
 SHORT_RUN_CYCLES = 2.7
 MOST_RESULTS = 26  # vectors in a block
+MOST_CELLS = 128  # vectors in a row of a block that routes
 
 
-def _shapes(kind: Kind, row: Row, channels: int, packs: bool, lanes: int) -> set[tuple[int, int]]:
+def _shapes(kind: Kind, row: Row, channels: int, packs: bool, lanes: int) -> set[Block]:
     """The pixels and vectors that a block might have."""
     widths = range(1, min(ceil_div(channels, lanes), MOST_RESULTS) + 1)
     shapes = [(pixels, vectors) for vectors in widths for pixels in range(1, 1 + MOST_RESULTS // vectors)]
     if packs and channels < 4 * lanes:
         shapes += [(max(n * lanes // 8 // channels, 1), 0) for n in (0, 1, 2, 4, *range(8, 136, 8))]
-    unit = row.stride if kind.backward else 1  # so that blocks are alike
-    return {(min(pixels // unit * unit or pixels, row.end - row.first), vectors) for pixels, vectors in shapes}
+    unit = row.stride if kind == Kind.SHARES else 1  # so that blocks are alike
+    return {Block(0, min(pixels // unit * unit or pixels, row.steps(kind)), vectors) for pixels, vectors in shapes}
 
 
-def blocks(
-    kind: Kind, row: Row, channels: int, taps: int, packs: bool, lanes: int, machine: Machine
-) -> Iterator[Block]:
-    """Those that fit the registers, for lines of `taps` taps. Only if `packs` may several pixels share a vector."""
-    whole, window, wide = ceil_div(channels, lanes), min(row.window, row.cells), machine.has("avx512")
-    row_taps = min(ceil_div(row.window, row.stride), row.windows) if kind.backward else window
-    early = max(row.window, row.stride) if kind.backward else 1 + ceil_div(-min(row.start, 0), row.stride)
-    copies = 1 + (kind in (Kind.PLACES, Kind.ROUTES))  # of each chunk: its values and its places
-    per_chunk, per_tap = CYCLES.get(kind, SUM_CYCLES)
-    short_run = SHORT_RUN_CYCLES * min(whole * machine.vector_bytes / 512, 1) * machine.vector_bytes / 64 / copies
-    for pixels, vectors in _shapes(kind, row, channels, packs, lanes) if row.end > row.first else ():
-        if kind.backward:
-            span = min((pixels + row.window - 2) // row.stride + 1, row.windows)
+def _picking(block: Block, sources: int, machine: Machine) -> float:
+    """Cycles to gather a vector's lanes from so many."""
+    return 0 if block.vectors else 0.4 * max(sources - 1, 1) if machine.has("avx512") else sources
+
+
+def _reducing(kind: Kind, row: Row, block: Block, channels: int, taps: int, lanes: int, machine: Machine) -> float:
+    """Cycles for a block of maxima, averages or shares."""
+    (_, pixels, vectors), window, gathers = block, min(row.window, row.cells), kind == Kind.SHARES
+    if gathers:
+        row_taps, early = min(ceil_div(row.window, row.stride), row.windows), max(row.window, row.stride)
+        span = min((pixels + row.window - 2) // row.stride + 1, row.windows)
+    else:
+        row_taps, early = window, 1 + ceil_div(-min(row.start, 0), row.stride)
+        span = min((pixels - 1) * (min(row.stride, window) if vectors else row.stride) + window, row.cells)
+    chunks, outputs, first, last = (block.holding(n, channels, lanes) for n in (span, pixels, early, row_taps))
+    # Results take the registers of idle chunks. None is idle before the first results, and the last never are.
+    first, last = (first, last) if vectors else (first + 1, last + 1 + row.stride * (not gathers))
+    if max(chunks + min(first, outputs), min(last, chunks) + outputs) - max(vectors - 1, 0) > machine.registers - 3:
+        return math.inf
+    sources = 1 if row.stride == 1 else min(chunks, 2 if gathers else row.stride + (lanes % channels > 0))
+    (per_chunk, per_tap), latency = (MAXIMUM_CYCLES, 5) if kind == Kind.MAXIMA else (SUM_CYCLES, 2)
+    cycles = taps * max(chunks * per_chunk + 1, latency) + BLOCK_CYCLES
+    cycles += outputs * (row_taps * (per_tap + _picking(block, sources, machine)) + 1)
+    return cycles + _cutting(block, channels, lanes, machine) * (min(taps, 3) * chunks + outputs) * (pixels * taps > 2)
+
+
+def _cutting(block: Block, channels: int, lanes: int, machine: Machine) -> float:
+    """Cycles for each vector moved, if the block cuts pixels into short runs, which defeat the prefetchers."""
+    whole, size = ceil_div(channels, lanes), machine.vector_bytes
+    return SHORT_RUN_CYCLES * min(whole * size / 512, 1) * size / 64 / block.vectors if 0 < block.vectors < whole else 0
+
+
+def _routing(row: Row, block: Block, channels: int, taps: int, rows: int, lanes: int, machine: Machine) -> float:
+    """Cycles for a block of a maximum's gradient, which searches and stores `rows` of its `taps`."""
+    (_, pixels, vectors), window = block, min(row.window, row.cells)
+    spans = [min(n, row.cells) for n in ((pixels - 1) * row.stride + window, pixels * row.stride)]
+    chunks, cells, outputs = (block.holding(n, channels, lanes) for n in (*spans, pixels))
+    sources = min(chunks, 2 if row.stride == 1 else row.stride + (lanes % channels > 0))
+    searching = (
+        2 * (vectors * min(pixels, ceil_div(window, row.stride)) if window > 1 else 1) if vectors else sources + 3
+    )
+    beside = (1 if row.window > 1 else 3) * outputs  # rows of windows one cell wide are searched again as they share
+    live = max(3 * outputs + machine.registers // 8 + (4 if vectors else 6), beside + searching + 5)
+    if live > machine.registers or max(chunks, cells) > MOST_CELLS or row.window > MOST_CELLS * lanes:
+        return math.inf
+    over = min(ceil_div(row.window, row.stride), row.windows)
+    search = chunks + outputs * (window * (0.8 + _picking(block, sources, machine)) + 1)
+    spread = cells * (over * (0.9 + 2 * _picking(block, 2, machine)) + 0.5)
+    moved = (chunks + cells) * _cutting(block, channels, lanes, machine) / 2
+    moved += cells * (
+        pixels > 1 and rows * cells > 256 and vectors > 0
+    )  # long bursts of loads and of stores do not overlap
+    return rows * (max(search, 2 * window) + spread + moved + 6) + taps * (2 * outputs + 6) + BLOCK_CYCLES
+
+
+def best_block(
+    kind: Kind, row: Row, channels: int, axes: list[Axis], packs: bool, lanes: int, machine: Machine
+) -> Block:
+    """For lines that loop over `axes`. Only if `packs` may pixels share a vector. It has none if nothing fits."""
+    taps, whole = math.prod(axis.taps(kind == Kind.SHARES) for axis in axes), ceil_div(channels, lanes)
+    rows = math.prod(ceil_div(axis.cells, axis.outputs) for axis in axes)
+    found = [Block(math.inf, 0, 0)]
+    for block in _shapes(kind, row, channels, packs, lanes) if row.steps(kind) > 0 else ():
+        _, pixels, vectors = block
+        if kind == Kind.ROUTES:
+            cycles = _routing(row, block, channels, taps, rows, lanes, machine)
         else:
-            span = min((pixels - 1) * (min(row.stride, window) if vectors else row.stride) + window, row.cells)
-        chunks, outputs, first, last = (
-            n * vectors or ceil_div(n * channels, lanes) for n in (span, pixels, early, row_taps)
-        )
-        # Results take the registers of idle chunks. None is idle before the first results, and the last never are.
-        first, last = (first, last) if vectors else (first + 1, last + 1 + row.stride * (not kind.backward))
-        live = max(chunks * copies + min(first, outputs), min(last, chunks) * copies + outputs) - max(vectors - 1, 0)
-        if live > machine.registers - 1 - 2 * copies:
-            continue
-        picking = 0.0
-        if not vectors:
-            sources = 1 if row.stride == 1 else min(chunks, 2 if kind.backward else row.stride + (lanes % channels > 0))
-            picking = (0.4 * max(sources - 1, 1) if wide else sources) * (copies + (kind == Kind.PLACES))
+            cycles = _reducing(kind, row, block, channels, taps, lanes, machine)
         ragged = bool((channels if vectors else pixels * channels) % lanes) * (pixels if vectors else 1)
-        cycles = taps * max(chunks * per_chunk + 1, TAP_LATENCY.get(kind, 2)) + ragged * (1 if wide else 4)
-        cycles += outputs * (row_taps * (per_tap + picking) + 1) + BLOCK_CYCLES
-        if 0 < vectors < whole and pixels * taps > 2:  # short runs defeat the prefetchers
-            cycles += (min(taps, 3) * chunks + outputs) * short_run / vectors
-        if vectors and whole % vectors and whole > MOST_RESULTS:  # so do runs of uneven lengths
-            cycles += outputs
-        block = Block(cycles, pixels, vectors)
-        yield block._replace(cycles=cycles * block.in_row(row.end - row.first, channels, lanes))
+        cycles += ragged * (1 if machine.has("avx512") else 4)
+        if vectors and whole % vectors and whole > MOST_RESULTS:  # runs of uneven lengths defeat the prefetchers too
+            cycles += pixels * vectors
+        found.append(block._replace(cycles=cycles * block.in_row(row.steps(kind), channels, lanes)))
+    return min(found)

@@ -23,20 +23,14 @@ def _is_whole(axis: Axis) -> bool:
 
 
 class Tiling:
-    """`kind` is that of the last sweep, and `lanes` that of its vectors. Until `cut`, a task is one slice."""
+    """Until `cut`, a task is one slice."""
 
     def __init__(self, axes: list[Axis], slices: int, pitch: int, kind: Kind, lanes: int, machine: Machine) -> None:
-        self.axes, self.slices, self.pitch, self.kind, self.lanes, self.machine = (
-            axes,
-            slices,
-            pitch,
-            kind,
-            lanes,
-            machine,
-        )
+        self.axes, self.slices, self.pitch = axes, slices, pitch
+        self.kind, self.lanes, self.machine = kind, lanes, machine
         self.reshape()
         self.cells = math.prod(axis.cells for axis in axes)
-        self.outputs = [axis.outputs for axis in self.axes]
+        self.outputs, self.overlaps = [axis.outputs for axis in self.axes], any(axis.halo for axis in self.axes)
         self.group, self.task_slices, self.tiles = pitch, 1, list(self.outputs)
 
     def reshape(self) -> None:
@@ -84,12 +78,21 @@ class Tiling:
         budget, l1, l2 = self.budget(), self.elements(self.machine.l1_bytes), self.elements(self.machine.l2_bytes)
         share = max(self.slices * self.cells * self.pitch * 5 // (4 * self.machine.cores), budget)
         searches = self.kind == Kind.ROUTES  # neighbours then repeat each other's work, and not only their reading
-        # The rows that lines share should stay in L1. From far memory, short rows pay only if most are shared.
-        if (column := self.axes[1]).halo > far and self.axes[0].taps() == 1:
+        column, flat = self.axes[1], not self.axes[0].halo
+        if searches and self.overlaps:  # the state should stay in L1
+            state = 3 * column.taps() * self.axes[0].taps()
+            while not far and self.group % (4 * self.lanes) == 0:  # cutting channels repeats no work
+                if state * self.tiles[2] * self.group <= l1 and self.task_size() <= share:
+                    break
+                self.group //= 2
+            self.halve(2, 7 if far else 12, lambda: flat and state * self.tiles[2] * self.group > l1)
+        elif column.halo > far and self.axes[0].taps() == 1:
+            # So should the rows that lines share. From far memory, short rows pay only if most are shared.
             pixel = (column.window + 1) * self.axes[2].stride * self.group
-            self.halve(2, 12 if searches else 2, lambda: self.tiles[2] * pixel > l1 // 2)
-        rooms = ((budget, 12), (min(share, l2 // 3), 5), (min(share, 4 * l2), 2), (4 * l2, 1))
-        for room, windows_per_halo in rooms if searches else ((budget, 4), (budget, 0)):
+            self.halve(2, 2, lambda: self.tiles[2] * pixel > l1 // 2)
+        rooms = [(budget, 12), (min(share, l2 // 3), 5)] if far else [(budget, 24)]  # the next task is fetched to L2
+        rooms = [*rooms, (min(share, 4 * l2), 2), (4 * l2, 1)] if searches else [(budget, 4), (budget, 0)]
+        for room, windows_per_halo in rooms:
             self.shrink(room, windows_per_halo)
         least = 4 * self.lanes
         while self.task_size() > min(share, 4 * l2) and self.group > least:
@@ -112,7 +115,7 @@ class Tiling:
         """Bounds on the extents of their cells."""
         return [min(n * a.stride + a.window, a.cells) for a, n in zip(self.axes, self.windows(), strict=True)]
 
-    def row(self, kind: Kind, number: int, count_padding: bool) -> Row:
+    def row(self, number: int, count_padding: bool) -> Row:
         """That of a tile. Backward, it owns the cells from the start of its first window to that of the next tile's."""
         axis, tile = self.axes[2], self.tiles[2]
         own, end = number * tile, min((number + 1) * tile, axis.outputs)
@@ -121,14 +124,12 @@ class Tiling:
         origin, reach = max(start, 0), own_end - axis.stride + axis.window
         cells, padded_cells = (min(n, reach) - origin for n in (axis.cells, axis.cells + axis.after))
         owned = (max(own_start, 0) - origin, (axis.cells if end == axis.outputs else own_end) - origin)
-        results = owned if kind.backward else (0, end - first)
+        results = owned if self.kind.backward else (0, end - first)
         return Row(cells, padded_cells, axis.window, axis.stride, start - origin, end - first, *results, count_padding)
 
     def fields(self) -> dict[str, Any]:
         """Its part of the driver's Geometry."""
-        axes = [
-            a._asdict() | {"tile": n, "tiles": ceil_div(a.outputs, n), "halo": a.halo, "windows": windows, "span": span}
-            for a, n, windows, span in zip(self.axes, self.tiles, self.windows(), self.spans(), strict=True)
-        ]
+        pairs = zip(self.axes, self.tiles, strict=True)
+        axes = [a._asdict() | {"tile": n, "tiles": ceil_div(a.outputs, n), "halo": a.halo} for a, n in pairs]
         counts = {name: getattr(self, name) for name in ("slices", "task_slices", "pitch", "group")}
         return counts | {"axes": axes, "tasks": self.tasks()}

@@ -1,8 +1,9 @@
-// Maxima and averages over windows, and their gradients. Each result gathers from a box of source pixels. Its extent
+// Maxima and averages over windows, and their gradients. A kernel visits boxes of source pixels, whose extent
 // along a row is known when the kernel is made; the rest comes with each line of results.
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "lookahead.hpp"
 #include "program.hpp"
@@ -12,8 +13,7 @@ namespace dnnlx {
 enum Pooling {
     MAXIMA,
     AVERAGES,
-    PLACES,  // the number of the first cell that holds the maximum, as an integer in each 32 bits of a float
-    ROUTES,  // for each cell, the sum of dy over the windows whose place it is
+    ROUTES,  // for each cell, the sum of dy over the windows whose first maximum it is
     SHARES,  // for each cell, the sum of dy / divisor over the windows that hold it
 };
 
@@ -45,43 +45,61 @@ struct PoolSpec {
     PoolRow row;
     Type type;
     Type packed;  // if not `type`, each S32 element is several of these, each with its own maximum
+    Type dy_type;
     int64_t channels, pitch;
-    // A block is `pixels` results by `vectors` of channels. With 0 vectors, whole pixels are packed into the lanes.
+    // A block is `pixels` of steps() by `vectors` of channels. With 0 vectors, whole pixels are packed into the lanes.
     int pixels, vectors;
     // From one tap of a line to the next in depth, height and width (0 if it has but one), and to the next slice.
     std::vector<int64_t> strides;
-    std::vector<int64_t> place_strides;  // the same for the cells' numbers, or backward for the places or the weights
-    int64_t dst_slice_stride;
+    std::vector<int64_t> table_strides;  // the same in PoolLine::table, in bytes
+    int64_t dy_slice_stride, dst_slice_stride;
+    int64_t state_stride;   // bytes from one block's state to the next; 0 if no windows overlap
     int pace;               // bytes of PoolArgs::ahead to prefetch at each tap of a block
     int64_t sum_block;      // if not 0, this many taps are summed apart and then added to the total
     bool fills;             // an average counts padding as fill[channel]
     EpilogueDesc epilogue;  // its `stream` holds only for calls with an aligned `dst`
 
-    bool backward() const { return kind >= ROUTES; }
-    PoolRow::Range sources(int64_t result) const { return backward() ? row.windows_of(result) : row.cells_of(result); }
+    // SHARES steps through the cells of a row, and the others through its windows.
+    PoolRow::Range steps() const {
+        return kind == ROUTES ? PoolRow::Range{0, row.windows} : std::pair{row.first, row.end};
+    }
+    PoolRow::Range sources(int64_t step) const { return kind == SHARES ? row.windows_of(step) : row.cells_of(step); }
+    // ROUTES stores the cells before this one ahead of window j. Packed ones may wait to fill an aligned vector.
+    int64_t settled(int64_t j) const {
+        const int64_t grain = vectors || row.window <= row.stride ? 1 : std::gcd(pixels * row.stride, 16);
+        const int64_t cells = j ? std::max<int64_t>(row.start + j * row.stride - row.first, 0) : 0;
+        return j < row.windows ? row.first + cells / grain * grain : row.end;
+    }
 };
 
-// dst[n] = epilogue(the maximum or average of plane n), for adjacent planes of a vector's length or more.
+// Windows that are n whole, adjacent planes of a vector's length or more. Not for SHARES.
 struct PoolPlanesSpec {
-    bool average;
-    Type type;
+    Pooling kind;
+    Type type, dy_type;
     int64_t n, cells, ahead;
     int64_t sum_block;  // in vectors
     EpilogueDesc epilogue;
 };
 
-// A row of results. The driver leaves padding out of its taps.
+// A row of steps. The driver leaves padding out of its taps; for ROUTES it adds the gaps between windows.
 struct PoolLine {
-    int64_t src, places, dst;  // offsets of the row's first pixel, at its first tap
-    int64_t place;             // the number of the row's cell 0
-    int64_t taps[3];           // backward, the first may be 0
-    double divisor, cells;     // of the taps: with padding if that counts, and without
-    const double* weights;     // for SHARES, 1 / divisor of the first tap
+    int64_t src, dst;       // offsets of the row's first pixel, at its first tap. For ROUTES, `dst` is in dy
+    int64_t taps[3];        // for SHARES, the first may be 0
+    double divisor, cells;  // of the taps: with padding if that counts, and without
+    const char* table;      // at the first tap: for SHARES 1 / divisor, and for ROUTES a PoolTap
+};
+
+// A row of cells. For each window along it, a block's state has the sum of dy that the row has won, and unless the
+// window is one cell wide, the row's maximum and its place in the window.
+struct PoolTap {
+    int64_t state, dst;            // offsets; the first in bytes
+    const PoolLine *first, *last;  // to visit it; null if it is in a gap, and if another task stores it
 };
 
 // A call runs every line for each slice, and may change these.
 struct PoolArgs {
-    const char *src, *places, *fill;
+    const char *src, *dy, *fill;
+    char* state;
     const PoolLine *lines, *end;
     int64_t slices;
     Output output;

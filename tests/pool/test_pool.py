@@ -84,6 +84,7 @@ LARGE = {
     "gaps": ((1, 3, 12, 40, 41), {"size": 2, "stride": (5, 3, 4)}),
     "global": ((1, 300, 7, 7), {"size": 7}),
     "global_planes": ((2, 3, 150, 131), {"size": (150, 131)}),
+    "whole_lines_of_planes": ((1, 2, 40, 256), {"size": 3, "stride": 2, "padding": 1}),
     "whole_lines": ((2, 32, 40, 64), {"size": 3, "stride": 2, "padding": 1}),
     "channel_groups": ((1, 1030, 9, 9), {"size": 8, "stride": 1}),
     "small_planes": ((9, 50, 6, 6), {"size": 3, "stride": 1, "padding": 1}),
@@ -103,6 +104,8 @@ def test_problems_of_many_tiles(isa, monkeypatch, name, arrange, mode):
     with dnnlx.verify():
         y = dnnlx.pool(x, mode=mode, **options)
         dx = dnnlx.pool_backward(x, y, mode=mode, **options)
+        dnnlx.pool_backward(x.round().astype(np.int8), y.astype(np.float64), mode=mode, **options)  # portable
+        dnnlx.pool_backward(x.astype(bfloat16), y.astype(bfloat16), mode=mode, **options)
     unaligned = np.empty(dx.size + 1, np.float32)[1:]
     out = np.lib.stride_tricks.as_strided(unaligned, dx.shape, dx.strides)
     assert_same(dnnlx.pool_backward(x, y, mode=mode, out=out, **options), dx)
@@ -170,6 +173,8 @@ def test_whole_planes(isa, dtype, mode):
             y = dnnlx.pool(x, shape[2:], mode=mode)
             dnnlx.pool(x, shape[2:], mode=mode, post_ops=[post.mul(rng.random(shape[1]))], out=guarded_like(y))
             dnnlx.pool_backward(guarded(channels_last(x)), y, shape[2:], mode=mode)
+            steps = [post.add(rng.random(shape[1])), post.sum()]
+            dnnlx.pool_backward(x // 4, y, shape[2:], mode=mode, post_ops=steps, out=guarded(x.astype(np.float32)))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -227,6 +232,12 @@ def test_nan_and_inf_spoil_only_their_windows(isa, dtype, mode):
             x[rng.random(x.shape) < 0.04] = special
         with dnnlx.verify():
             dnnlx.pool_backward(x, dnnlx.pool(x, mode=mode, **options), mode=mode, **options)
+
+
+def test_shares_may_round_among_the_denormals(isa):
+    dy = np.full((1, 2, 12, 12), 12 * 5e-324)  # a 25th of it rounds to 0
+    with dnnlx.verify():
+        dnnlx.pool_backward(dy, dy, 5, mode="avg", stride=1, padding=2, post_ops=[post.mul(2.0**100)])
 
 
 def test_max_ignores_padding(isa):

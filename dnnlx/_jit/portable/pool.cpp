@@ -1,6 +1,7 @@
 #include "dnnlx/pool.hpp"
 
 #include <cstring>
+#include <limits>
 #include <tuple>
 
 #include "lanes.hpp"
@@ -34,79 +35,132 @@ void raise(Lane* best, const Lane* x, int n) {
     each(n, [=](int j) { best[j] = ((x[j] > best[j]) | (x[j] != x[j])) ? x[j] : best[j]; });
 }
 
-// Up to RUN results: `pixels` by n channels. Like the generated kernel, it first reduces their sources over the taps.
-// Lanes narrower than 32 bits are packed elements. Sums are in float64, so they need no blocks.
+// Calls visit(offset in the source, entry of the table) for each tap.
+template <class Visit>
+void for_taps(const PoolSpec& s, const PoolLine& line, Visit visit) {
+    for (int64_t d = 0; d < line.taps[0]; ++d)
+        for (int64_t h = 0; h < line.taps[1]; ++h)
+            for (int64_t w = 0; w < line.taps[2]; ++w) {
+                const auto offset = [&](auto& strides) { return d * strides[0] + h * strides[1] + w * strides[2]; };
+                visit(line.src + offset(s.strides), line.table + offset(s.table_strides));
+            }
+}
+
+// Up to RUN steps: `pixels` by n channels, in the order of the generated kernel. Lanes narrower than 32 bits are packed
+// elements. Sums are in float64, so they need no blocks.
 template <class Lane, class Count = int>
 class Block {
   public:
     static constexpr int PACKING = std::max<int>(4 / sizeof(Lane), 1);
 
     Block(const PoolSpec& s, const PoolArgs& args, const PoolLine& line, int64_t first, int pixels, int64_t column,
-          Count n)
-        : s(s), args(args), line(line), first(first), pixels(pixels), column(column), n(n) {
+          Count n, int64_t width)
+        : s(s), args(args), line(line), first(first), pixels(pixels), column(column), n(n), width(width) {
         for (int p = 0; p < pixels; ++p) std::tie(sources[p].first, sources[p].second) = s.sources(first + p);
-        if (s.kind == ROUTES) std::fill_n(results, pixels * n, 0);
         if (s.kind == AVERAGES || s.kind == SHARES) std::fill_n(sums, span * n, 0);
     }
 
     void run() {
-        int64_t tap = 0;
-        for (int64_t d = 0; d < line.taps[0]; ++d)
-            for (int64_t h = 0; h < line.taps[1]; ++h)
-                for (int64_t w = 0; w < line.taps[2]; ++w) {
-                    const auto offset = [&](auto& strides) { return d * strides[0] + h * strides[1] + w * strides[2]; };
-                    take_tap(tap++, offset(s.strides), offset(s.place_strides));
-                }
-        for (int p = 0; p < pixels && s.kind != ROUTES; ++p)
-            s.kind == MAXIMA || s.kind == PLACES ? finish_maxima(p, results + p * n) : finish_sums(p, results + p * n);
-        Output output = args.output;
-        output.offset += line.dst;
-        const int64_t row = first - s.row.first, at = output.offset + row * s.epilogue.row_stride + column;
-        if (PACKING == 1 && s.kind != PLACES) return finish(s.epilogue, output, row, column, lanes, pixels * n);
-        std::memcpy(static_cast<Lane*>(output.dst) + at * PACKING, &lanes, pixels * n * sizeof(Lane));
+        if constexpr (std::is_floating_point_v<Lane>)
+            if (s.kind == ROUTES) return route();
+        bool later = false;
+        for_taps(s, line, [&](int64_t offset, const char* weight) {
+            read(offset, [&](int e, const Lane* x, int count) {
+                if (s.kind == MAXIMA)
+                    return later ? raise(values + e, x, count) : void(std::copy_n(x, count, values + e));
+                const double factor = s.kind == SHARES ? *reinterpret_cast<const double*>(weight) : 1;
+                each(count, [=, sum = sums + e](int j) { sum[j] += x[j] * factor; });
+            });
+            later = true;
+        });
+        for (int p = 0; p < pixels; ++p)
+            s.kind == MAXIMA ? finish_maxima(p, results + p * n) : finish_sums(p, results + p * n);
+        store(line.dst, first - s.row.first, pixels);
     }
 
   private:
-    using Place = std::conditional_t<sizeof(Lane) == 8, int64_t, int32_t>;
-    static constexpr Place EACH_WORD = static_cast<Place>(0x100000001);
-
-    void take_tap(int64_t tap, int64_t offset, int64_t place) {
+    // Calls take(first element, elements, count) for the runs of one tap's sources.
+    template <class Take>
+    void read(int64_t offset, Take take) {
         const int run = s.pitch * PACKING == n ? RUN : int{n};
         for (int e = 0; e < span * n; e += run) {
             const int count = std::min(run, span * n - e);
-            const int64_t at =
-                line.src + offset + origin * s.pitch + column + (run == n ? e / n * s.pitch : e / PACKING);
+            const int64_t at = offset + origin * s.pitch + column + (run == n ? e / n * s.pitch : e / PACKING);
             Lanes room;
-            const Lane* x = view<Lane>(room, LANE_TYPE<Lane>, args.src + at * size_of(s.type), s.type, count);
-            Lane* best = values + e;
-            if (s.kind == AVERAGES || s.kind == SHARES) {
-                const double weight = s.kind == SHARES ? line.weights[place] : 1;
-                each(count, [=, sum = sums + e](int j) { sum[j] += x[j] * weight; });
-            } else if (!tap || s.kind == ROUTES) {
-                std::copy_n(x, count, best);
-                if (s.kind == PLACES) std::fill_n(places + e, count, 0);
-            } else if (s.kind == MAXIMA) {
-                raise(best, x, count);
-            } else {
-                const Place here = static_cast<Place>(place);
-                each(count, [=, at = places + e](int j) { at[j] = beats(x[j], best[j]) ? here : at[j]; });
-                raise(best, x, count);
-            }
+            take(e, view<Lane>(room, LANE_TYPE<Lane>, args.src + at * size_of(s.type), s.type, count), count);
         }
-        if (s.kind == ROUTES) route(reinterpret_cast<const Place*>(args.places) + line.places + place + column);
     }
 
-    void route(const Place* all_wanted) {
-        for (int p = 0; p < pixels; ++p) {
-            const Place cell = static_cast<Place>(line.place + first + p) * EACH_WORD;
+    void store(int64_t offset, int64_t row, int count) {
+        Output output = args.output;
+        output.offset += offset;
+        if (PACKING == 1) return finish(s.epilogue, output, row, column, lanes, count * n);
+        const int64_t at = output.offset + row * s.epilogue.row_stride + column;
+        std::memcpy(static_cast<Lane*>(output.dst) + at * PACKING, &lanes, count * n * sizeof(Lane));
+    }
+
+    // Of a row, for window j. Its maxima and places follow its sums, `part` apart.
+    Lane* state_of(const PoolTap& tap, int64_t j) const {
+        const int64_t block = j / s.pixels * ((s.channels - 1) / width + 1) + column / width;
+        return reinterpret_cast<Lane*>(args.state + block * s.state_stride + tap.state) + j % s.pixels * width +
+               column % width;
+    }
+
+    void search(int64_t offset, Lane* most, Lane* places) {
+        read(offset, [&](int e, const Lane* x, int count) { std::copy_n(x, count, values + e); });
+        for (int p = 0; p < pixels; ++p, most += n, places += n)
             for (int64_t j = sources[p].first; j < sources[p].second; ++j) {
-                const Place* wanted = all_wanted + j * s.channels;
-                const Lane* dy = values + (j - origin) * n;
-                each(n, [=, sum = results + p * n](int c) {
-                    const Lane amount = dy[c];
-                    sum[c] += wanted[c] == cell ? amount : 0;
+                const Lane here = static_cast<Lane>(j - s.row.start - (first + p) * s.row.stride);
+                each(n, [=, opens = j == sources[p].first, x = values + (j - origin) * n](int c) {
+                    const bool wins = opens | beats(x[c], most[c]);
+                    places[c] = wins ? here : places[c], most[c] = wins ? x[c] : most[c];
                 });
             }
+    }
+
+    void route() {
+        const int count = pixels * n;
+        Lane all_best[RUN], room[3 * RUN], *best = all_best;
+        Lanes gradient;
+        const int64_t at = line.dst + first * s.pitch + column;
+        load(gradient, LANE_TYPE<Lane>, args.dy + at * size_of(s.dy_type), s.dy_type, count);
+        std::fill_n(best, count, -std::numeric_limits<Lane>::infinity());
+        for (const bool shares : {false, true})
+            for_taps(s, line, [&](int64_t offset, const char* entry) {
+                const PoolTap& tap = *reinterpret_cast<const PoolTap*>(entry);
+                const bool fresh = tap.first == &line, narrow = s.row.window == 1;
+                Lane* sum = narrow && fresh && tap.last == &line ? room + 2 * RUN : state_of(tap, first);
+                Lane *most = narrow ? room : sum + part, *dy = gradient.as<Lane>();
+                if (tap.first && (narrow || (fresh && !shares))) search(offset, most, most + (narrow ? RUN : part));
+                if (tap.first && !shares) raise(best, most, count);
+                if (tap.first && shares) {
+                    if (fresh) std::fill_n(sum, count, 0);
+                    each(count, [=](int j) {
+                        const Lane amount = dy[j], none = 0;
+                        const bool loses = beats(best[j], most[j]);
+                        sum[j] += loses ? none : amount, dy[j] = loses ? amount : none;
+                    });
+                }
+                if (shares && tap.last == &line) spread(tap, sum);
+            });
+    }
+
+    void spread(const PoolTap& tap, const Lane* own) {
+        const int64_t end = s.settled(first + pixels), most = s.vectors ? 1 : RUN / n;
+        for (int64_t low = s.settled(first); low < end; low += most) {
+            const int count = static_cast<int>(std::min(most, end - low));
+            std::fill_n(results, count * n, 0);
+            const int64_t from = s.row.windows_of(low).first, to = s.row.windows_of(low + count - 1).second;
+            for (int64_t j = from; tap.first && j < to; ++j) {
+                const Lane* sum = j < first ? state_of(tap, j) : own + (j - first) * n;
+                for (int c = 0; c < n; ++c) {
+                    const int64_t place = s.row.window > 1 ? static_cast<int64_t>(sum[2 * part + c]) : 0;
+                    const int64_t cell = s.row.start + j * s.row.stride + place - low;
+                    const bool within = cell >= 0 && cell < count;
+                    results[within * cell * n + c] += within ? sum[c] : 0;
+                }
+            }
+            store(tap.dst, low, count);
         }
     }
 
@@ -114,17 +168,6 @@ class Block {
         const auto [low, high] = sources[p];
         std::copy_n(values + (low - origin) * n, n, to);
         for (int64_t j = low + 1; j < high; ++j) raise(to, values + (j - origin) * n, n);
-        if (s.kind == MAXIMA) return;
-        Place all_least[RUN], *least = all_least;
-        std::fill_n(least, n, INT32_MAX);
-        for (int64_t j = low; j < high; ++j) {
-            const Place cell = static_cast<Place>(line.place + j), *at = places + (j - origin) * n;
-            each(n, [=, x = values + (j - origin) * n](int c) {
-                const Place place = cell + at[c];
-                least[c] = (!beats(to[c], x[c]) & (place < least[c])) ? place : least[c];
-            });
-        }
-        each(n, [=](int c) { reinterpret_cast<Place*>(to)[c] = least[c] * EACH_WORD; });
     }
 
     void finish_sums(int p, Lane* to) const {
@@ -148,6 +191,7 @@ class Block {
     const int pixels;
     const int64_t column;
     const Count n;
+    const int64_t width, part = s.pixels * width;  // of the plan's blocks, which may be larger
     const int64_t origin = s.sources(first).first;
     const int span = static_cast<int>(s.sources(first + pixels - 1).second - origin);
     struct {
@@ -157,41 +201,45 @@ class Block {
     Lane* const results = lanes.as<Lane>();
     double sums[SPAN];
     Lane values[SPAN];
-    Place places[SPAN];
 };
 
 template <class Lane>
-void pool_lines(const PoolSpec& s, PoolArgs args) {
+void pool_lines(const PoolSpec& s, PoolArgs args, int vector_bytes) {
     constexpr int packing = Block<Lane>::PACKING;
-    const int64_t channels = s.channels * packing;
-    const int most = s.vectors ? 1 : static_cast<int>(std::clamp<int64_t>(RUN / channels, 1, s.pixels));
+    const int64_t channels = s.channels * packing,
+                  width = s.vectors ? s.vectors * vector_bytes / sizeof(Lane) : channels;
+    const int64_t most = s.vectors ? 1 : std::max<int64_t>(RUN / channels, 1);
+    const auto [begin, end] = s.steps();
     for (; args.slices--; args.output.offset += s.dst_slice_stride) {
         for (const PoolLine* line = args.lines; line < args.end; ++line)
-            for (int64_t first = s.row.first; first < s.row.end; first += most) {
-                const int pixels = std::min(most, run_length(first, s.row.end));
+            for (int64_t first = begin, pixels; first < end; first += pixels) {
+                pixels = std::min({most, end - first, s.pixels - (first - begin) % s.pixels});
                 if constexpr (std::is_same_v<Lane, float>) {  // planes are common, and loops of one step are slow
                     if (channels == 1) {
-                        Block<Lane, std::integral_constant<int, 1>>(s, args, *line, first, pixels, 0, {}).run();
+                        Block<Lane, std::integral_constant<int, 1>>(s, args, *line, first, pixels, 0, {}, width).run();
                         continue;
                     }
                 }
-                for (int64_t c = 0; c < channels; c += RUN)
-                    Block<Lane>(s, args, *line, first, pixels, c / packing, run_length(c, channels)).run();
+                for (int64_t c = 0, n; c < channels; c += n) {
+                    n = std::min<int64_t>(run_length(c, channels), width - c % width);
+                    Block<Lane>(s, args, *line, first, pixels, c / packing, n, width).run();
+                }
             }
         args.src += s.strides[3] * size_of(s.type);
-        args.places += s.place_strides[3] * sizeof(Lane);
+        args.dy += s.dy_slice_stride * size_of(s.dy_type);
     }
 }
 
+template <int VECTOR_BYTES>  // of the machine that the plan is for
 void pool(const PoolArgs& args, const PoolSpec& s) {
     switch (s.packed != s.type ? s.packed : s.epilogue.sum_type) {
-        case U8: return pool_lines<uint8_t>(s, args);
-        case S8: return pool_lines<int8_t>(s, args);
-        case U16: return pool_lines<uint16_t>(s, args);
-        case S16: return pool_lines<int16_t>(s, args);
-        case S32: return pool_lines<int32_t>(s, args);
-        case F32: return pool_lines<float>(s, args);
-        default: return pool_lines<double>(s, args);
+        case U8: return pool_lines<uint8_t>(s, args, VECTOR_BYTES);
+        case S8: return pool_lines<int8_t>(s, args, VECTOR_BYTES);
+        case U16: return pool_lines<uint16_t>(s, args, VECTOR_BYTES);
+        case S16: return pool_lines<int16_t>(s, args, VECTOR_BYTES);
+        case S32: return pool_lines<int32_t>(s, args, VECTOR_BYTES);
+        case F32: return pool_lines<float>(s, args, VECTOR_BYTES);
+        default: return pool_lines<double>(s, args, VECTOR_BYTES);
     }
 }
 
@@ -205,18 +253,36 @@ Lane pool_plane(const PoolPlanesSpec& s, const char* plane, double divisor) {
     for (int64_t cell = 0; cell < s.cells; cell += RUN) {
         const int n = run_length(cell, s.cells);
         const Lane* x = view<Lane>(room, LANE_TYPE<Lane>, plane + cell * size_of(s.type), s.type, n);
-        for (int j = 0; s.average && j < n; ++j) sums[j] += x[j];
-        if (!s.average) raise(maxima, x, n);
+        for (int j = 0; s.kind == AVERAGES && j < n; ++j) sums[j] += x[j];
+        if (s.kind != AVERAGES) raise(maxima, x, n);
     }
     for (int j = 1; j < run_length(0, s.cells); ++j) {
         sums[0] += sums[j];
         if (beats(maxima[j], maxima[0])) maxima[0] = maxima[j];
     }
-    return s.average ? static_cast<Lane>(sums[0] / divisor) : maxima[0];
+    return s.kind == AVERAGES ? static_cast<Lane>(sums[0] / divisor) : maxima[0];
+}
+
+void route_plane(const PoolArgs& args, const PoolPlanesSpec& s, int64_t plane) {
+    Lanes dy, room;
+    float best = -HUGE_VALF;
+    int64_t place = 0;
+    for (int64_t cell = 0; cell < s.cells; cell += RUN) {
+        const int n = run_length(cell, s.cells);
+        const float* x = view<float>(room, F32, args.src + (plane * s.cells + cell) * size_of(s.type), s.type, n);
+        for (int j = 0; j < n; ++j)
+            if (beats(x[j], best)) best = x[j], place = cell + j;
+    }
+    load(dy, F32, args.dy + plane * size_of(s.dy_type), s.dy_type, 1);
+    for (int64_t cell = 0; cell < s.cells; cell += RUN) {
+        for (int j = 0; j < RUN; ++j) room.f32[j] = cell + j == place ? dy.f32[0] : 0;
+        finish(s.epilogue, args.output, plane, cell, room, run_length(cell, s.cells));
+    }
 }
 
 void pool_planes(const PoolArgs& args, const PoolPlanesSpec& s) {
-    for (int64_t first = 0; first < s.n; first += RUN) {
+    for (int64_t plane = 0; s.kind == ROUTES && plane < s.n; ++plane) route_plane(args, s, plane);
+    for (int64_t first = 0; s.kind != ROUTES && first < s.n; first += RUN) {
         Lanes results;
         for (int i = 0; i < run_length(first, s.n); ++i) {
             const char* plane = args.src + (first + i) * s.cells * size_of(s.type);
@@ -232,7 +298,9 @@ void pool_planes(const PoolArgs& args, const PoolPlanesSpec& s) {
 }  // namespace
 }  // namespace portable
 
-Kernel make_kernel(Isa isa, const PoolSpec& spec) { return generated_or_portable(isa, spec, portable::pool); }
+Kernel make_kernel(Isa isa, const PoolSpec& spec) {
+    return generated_or_portable(isa, spec, isa >= AVX512 ? portable::pool<64> : portable::pool<32>);
+}
 
 Kernel make_kernel(Isa isa, const PoolPlanesSpec& spec) {
     return generated_or_portable(isa, spec, portable::pool_planes);

@@ -3,20 +3,47 @@
 namespace dnnlx {
 namespace {
 
-// Maxima, averages and the shares of an average's gradient.
+// Maxima, averages and the shares of an average's gradient. A block first reduces its chunks over the line's taps.
 class PoolGenerator : public PoolBlocks {
   public:
     PoolGenerator(Isa isa, const PoolSpec& spec) : PoolBlocks(isa, spec) {
         emit([&](Tile& results) {
-            const Chunks chunks = take_chunks(results);
+            Chunks chunks;
+            std::map<int, int> last_use;
+            for (int r = 0; r < results.rows * results.vectors; ++r)
+                for (const Lanes& lanes : picks(r, b.sources, adds))
+                    for (const int c : chunks_of(lanes)) {
+                        if (!chunks.count(c)) chunks[c] = reg();
+                        last_use[c] = r;
+                    }
             s.kind == SHARES ? weigh_taps(chunks) : reduce_taps(chunks);
-            along_row(results, {chunks}, [&](int r, const Reg& to) { reduce_row(to, chunks, r); });
+            for (int r = 0; r < results.rows * results.vectors; ++r) {  // results take the registers of idle chunks
+                reduce_row(results.regs.emplace_back(reg()), chunks, r);
+                for (const auto& [c, chunk] : chunks)
+                    if (last_use[c] == r) release(chunk);
+            }
             if (s.kind == AVERAGES) divide(results);
+            if (results.tail && !s.vectors) vec.set_tail(b.sources.size() * width % vec.lanes);
+            const Address offset = field(offsetof(PoolLine, dst));
+            for_alignments(pixel, &offset, [&](Epilogue& end) { end.store(results); });
         });
     }
 
   private:
     double divisor_of(size_t element) const { return b.divisors[std::min(element / width, b.divisors.size() - 1)]; }
+
+    void merge(const Reg& acc, const Reg& x) {
+        s.packed != s.type ? vec.max_packed(acc, x, s.packed) : combine(acc, x);
+    }
+
+    void reduce_row(const Reg& to, const Chunks& chunks, int r) {
+        const Scope scope(*this);
+        const Reg x = reg();
+        const auto taps = picks(r, b.sources, adds);
+        if (taps.empty()) vec.zero(to);
+        for (size_t t = 0; t < taps.size(); ++t)
+            t ? merge(to, pick(x, chunks, taps[t])) : vec.move(to, pick(to, chunks, taps[t]));
+    }
 
     void reduce_taps(const Chunks& chunks) {
         const Scope scope(*this);
@@ -30,7 +57,7 @@ class PoolGenerator : public PoolBlocks {
         }
         for_taps([&](const Gpr& src, bool first) {
             for (const auto& [c, chunk] : chunks) {
-                load_chunk(first ? chunk : x, src, c, s.pitch, s.type, counts);
+                load_chunk(first ? chunk : x, src, c, counts);
                 if (!first) counts ? vec.add(chunk, chunk, x, true) : merge(chunk, x);
             }
             if (first || !s.sum_block) return;
@@ -51,18 +78,15 @@ class PoolGenerator : public PoolBlocks {
 
     void weigh_taps(const Chunks& chunks) {
         const Scope scope(*this);
-        const Reg x = reg();
-        const Gpr weights = fetch(field(offsetof(PoolLine, weights)));
-        const Reg weight = reg();
+        const Reg x = reg(), weight = reg();
         for (const auto& [c, chunk] : chunks) vec.zero(chunk);
-        const auto take_tap = [&](const Gpr& src, bool) {
-            vec.broadcast_double(weight, weights);
+        for_taps([&](const Gpr& src, bool) {
+            vec.broadcast_double(weight, table);
             for (const auto& [c, chunk] : chunks) {
-                load_chunk(x, src, c, s.pitch, s.type);
+                load_chunk(x, src, c);
                 vec.fma(chunk, x, weight, chunk);
             }
-        };
-        for_taps(take_tap, weights, sizeof(double));
+        });
         for (const auto& [c, chunk] : chunks)
             vec.mul(chunk, chunk, by_element(c, [&](int e) { return 1 / divisor_of(e); }));
     }
@@ -105,8 +129,7 @@ Kernel generate(Isa isa, const PoolSpec& spec) {
         size_of(spec.type) == 4 && size_of(spec.epilogue.dst_type) == 4 && spec.epilogue.program.slots < 8;
     const int64_t row = std::max(spec.row.cells, spec.row.end) * spec.channels * size_of(spec.epilogue.sum_type);
     if (plain && !spec.vectors && row <= 32) isa = AVX2;  // mostly masked vectors are slower than narrow ones
-    const bool routes = spec.kind == PLACES || spec.kind == ROUTES;
-    return routes ? generate_routing(isa, spec) : run_generator<PoolGenerator>(isa, spec);
+    return spec.kind == ROUTES ? generate_routing(isa, spec) : run_generator<PoolGenerator>(isa, spec);
 }
 
 }  // namespace dnnlx

@@ -1,4 +1,4 @@
-// What the pooling generators share: how two cells become one.
+// What the pooling generators share: how two cells become one, and how the first maximum is found.
 #pragma once
 
 #include "dnnlx/pool.hpp"
@@ -8,9 +8,9 @@ namespace dnnlx {
 
 class Reducer : public Generator {
   protected:
-    Reducer(Isa isa, Type lane_type, bool adds)
-        : Generator(isa), vec(*this, lane_type == F64), integer(lane_type == S32), adds(adds) {
-        if (!adds && !integer && isa >= AVX512) vec.move(nan_fixes = reg(), vec.int32(0x33));
+    Reducer(Isa isa, Type lane_type, Pooling kind)
+        : Generator(isa), vec(*this, lane_type == F64), integer(lane_type == S32), adds(kind != MAXIMA) {
+        if (!adds && !integer && evex) vec.move(fixes = reg(), vec.int32(0x33));  // NaN gives the default NaN
     }
 
     // A maximum is NaN if either is, and always the same NaN.
@@ -18,16 +18,70 @@ class Reducer : public Generator {
         if (adds) return vec.add(acc, acc, x);
         vec.max(acc, x, acc, integer);
         if (integer) return;
-        if (isa >= AVX512) return vec.wide ? vfixupimmpd(acc, x, nan_fixes, 0) : vfixupimmps(acc, x, nan_fixes, 0);
+        if (evex) return vec.wide ? vfixupimmpd(acc, x, fixes, 0) : vfixupimmps(acc, x, fixes, 0);
         const Scope scope(*this);
         const Reg nan = reg();  // all ones, which is a NaN
         vec.wide ? vcmpunordpd(nan, x, x) : vcmpunordps(nan, x, x);
         vorps(acc, acc, nan);
     }
 
+    // A key is an integer that is ordered as the float is. Both zeros have one key, and every NaN has the greatest.
+    void prepare_keys() {
+        vec.move(top_key = reg(), vec.wide ? constant({~0u, INT32_MAX}) : vec.int32(INT32_MAX));
+        if (evex)
+            vec.move(fixes = reg(), vec.int32(0x11111800));  // NaN leaves the target, a zero gives +0, others stay
+    }
+
+    // Overwrites x.
+    void to_key(const Reg& key, const Reg& x) {
+        if (evex) {
+            vec.move(key, top_key);
+            vec.wide ? vfixupimmpd(key, x, fixes, 0) : vfixupimmps(key, x, fixes, 0);
+            vec.wide ? vpsraq(x, key, 63) : vpsrad(x, key, 31);
+            return vpternlogd(key, x, top_key, 0x78);  // key ^ (x & top_key)
+        }
+        vec.add(x, x, vec.int32(0));  // flushes denormals, if that is asked for
+        vec.wide ? vcmpunordpd(key, x, x) : vcmpunordps(key, x, x);
+        vorps(key, key, x);
+        vandps(key, key, top_key);
+        vec.wide ? vcmplt_oqpd(x, x, vec.int32(0)) : vcmplt_oqps(x, x, vec.int32(0));
+        vxorps(key, key, x);
+    }
+
+    Address lowest_key() { return vec.int32(INT32_MIN); }
+
+    // most = max(most, key); where that changes it, `place` becomes `here` if it is given.
+    void take_greater(const Reg& most, const Vec::Source& key, const Reg* place = nullptr,
+                      const Vec::Source* here = nullptr) {
+        const Scope scope(*this);
+        const Reg greater = evex ? Reg() : reg();
+        if (evex && place) {
+            vec.wide ? vpcmpq(k2, most, key, 1) : vpcmpd(k2, most, key, 1);  // less
+            vec.wide ? vpblendmq(*place | k2, *place, *here) : vpblendmd(*place | k2, *place, *here);
+        } else if (!evex && (place || vec.wide)) {
+            vec.move(greater, key);
+            vec.wide ? vpcmpgtq(greater, greater, most) : vpcmpgtd(greater, greater, most);
+            if (place) vblendvps(*place, *place, *here, greater);
+        }
+        !vec.wide ? vpmaxsd(most, most, key) : evex ? vpmaxsq(most, most, key) : vblendvps(most, most, key, greater);
+    }
+
+    // In the lanes where the bits of a and b are equal, x is added to `to`, or else is moved to it and zero elsewhere.
+    void where_equal(const Reg& to, bool add, const Reg& a, const Vec::Source& b, const Reg& x) {
+        if (evex) {
+            vec.wide ? vpcmpeqq(k2, a, b) : vpcmpeqd(k2, a, b);
+            return add ? vec.add(to | k2, to, x) : vec.wide ? vmovapd(to | k2 | T_z, x) : vmovaps(to | k2 | T_z, x);
+        }
+        const Scope scope(*this);
+        const Reg equal = add ? reg() : to;
+        vec.wide ? vpcmpeqq(equal, a, b) : vpcmpeqd(equal, a, b);
+        vandps(equal, equal, x);
+        if (add) vec.add(to, to, equal);
+    }
+
     Vec vec;
-    const bool integer, adds;
-    Reg nan_fixes;  // vfixupimm's table: a NaN gives the default NaN, and other values change nothing
+    const bool integer, adds, evex = isa >= AVX512;
+    Reg fixes, top_key;  // the first is vfixupimm's table
 };
 
 }  // namespace dnnlx

@@ -1,142 +1,227 @@
-// The gradient of a maximum: finds each window's place, and then routes dy to it.
+// The gradient of a maximum, in one pass. A window's dy goes to the first of its rows that holds its maximum, and from
+// there to that row's first. So each row is searched once, and spread once, however many windows it lies in.
 #include "pool_blocks.hpp"
 
 namespace dnnlx {
 namespace {
 
-// Operations that read or write a mask are the scarce ones, so each comparison steers only one other.
 class RoutingGenerator : public PoolBlocks {
   public:
     RoutingGenerator(Isa isa, const PoolSpec& spec) : PoolBlocks(isa, spec) {
-        emit([&](Tile& results) { s.kind == PLACES ? locate(results) : route(results); });
+        emit([&](Tile& windows) {
+            count = windows.rows * windows.vectors;
+            full = (s.pixels * width + vec.lanes - 1) / vec.lanes;
+            const int idle = free_regs() - 3 * count - 2 - temporaries;
+            numbers = vec.take(s.vectors && evex && !narrow ? std::clamp<int64_t>(idle, 0, s.row.window) : 0);
+            for (size_t n = 0; n < numbers.size(); ++n) vec.move(numbers[n], vec.int32(n));
+            const Regs best = vec.take(count);
+            for (const Reg& r : best) &r == &best[0] ? vec.move(r, lowest_key()) : vec.move(r, best[0]);
+            search(best);
+            const Regs dy = load_dy(windows);
+            for_alignments(source, nullptr, [&](Epilogue& epilogue) {
+                mov(origin, epilogue.offset);
+                for_rows(narrow, [&](const Gpr& src, Label& done) { share(src, best, dy, epilogue, done); });
+            });
+            advance(state, s.state_stride);
+        });
     }
 
   private:
-    // Each chunk keeps the first tap that holds its maximum; a window's place is the least of those that hold its own.
-    void locate(Tile& results) {
-        const Chunks maxima = take_chunks(results), places = take_chunks(results);
-        locate_in_columns(maxima, places);
-        along_row(results, {maxima, places}, [&](int r, const Reg& to) {
-            const auto taps = picks(r);
-            if (taps.size() == 1) return vec.move(to, pick(to, places, taps[0]));
-            const Reg best = reg();
-            reduce_row(best, maxima, r);
-            const Reg x = reg(), other = reg();
-            vec.move(to, vec.int32(-1));
-            for (const Lanes& lanes : taps) {
-                const Reg place = pick(other, places, lanes);
-                compare(x, pick(x, maxima, lanes), best);
-                if (evex) {
-                    vec.wide ? vpminuq(to | k2, to, place) : vpminud(to | k2, to, place);
-                } else {
-                    vpminud(other, to, place);
-                    vblendvps(to, to, other, x);
-                }
-            }
+    enum Part { SUMS, MOST, PLACES };  // of a row's state
+
+    // Of vector v, which is negative in the blocks before this one.
+    Address at(Part part, int v) const {
+        const int64_t back = (full - 1 - std::min(v, full - 1)) / full, most = s.vectors * vec.lanes;
+        const int64_t distance = back * (most ? (s.channels + most - 1) / most : 1) * s.state_stride;
+        return ptr[row_state + ((part * full + v + back * full) * vector_bytes - distance)];
+    }
+
+    // Calls `use` with the places of vector v, from a register if one holds them.
+    void with_places(int v, const std::function<int64_t(int)>& place,
+                     const std::function<void(const Vec::Source&)>& use) {
+        const size_t n = place(v * vec.lanes);
+        n < numbers.size() ? use(numbers[n]) : use(by_element(v, place, true));
+    }
+
+    Address tap(size_t offset) const { return qword[table + offset]; }
+
+    // `body` starts with the zero flag set for a row in a gap.
+    void for_rows(bool reads, const std::function<void(const Gpr&, Label&)>& body) {
+        const auto visit = [&](const Gpr& src, bool) {
+            const Scope scope(*this);
+            Label done;
+            mov(row_state, state);
+            add(row_state, tap(offsetof(PoolTap, state)));
+            cmp(tap(offsetof(PoolTap, first)), 0);
+            body(src, done);
+            L(done);
+        };
+        for_taps(visit, reads);
+    }
+
+    void search(const Regs& best) {
+        for_rows(true, [&](const Gpr& src, Label& done) {
+            Label known;
+            je(done);
+            if (revisits && !narrow) cmp(line, tap(offsetof(PoolTap, first))), jne(known);
+            search_row(src, [&](int r, const Reg& most, const Reg& place) {
+                take_greater(best[r], most);
+                if (!narrow) vmovups(at(MOST, r), most), vmovups(at(PLACES, r), place);
+            });
+            if (!revisits || narrow) return;
+            jmp(done);
+            L(known);
+            for (int r = 0; r < count; ++r) take_greater(best[r], at(MOST, r));
         });
     }
 
-    // Leaves maxima whose bits are equal if their values are: `combine` makes but one NaN, and adding 0 removes -0.
-    void locate_in_columns(const Chunks& maxima, const Chunks& places) {
+    // Goes through the row's chunks in order, and calls `found(r, maxima, places)` as each vector of windows ends.
+    void search_row(const Gpr& src, const std::function<void(int, const Reg&, const Reg&)>& found) {
         const Scope scope(*this);
-        const Reg x = reg(), here = reg(), before = reg();
-        const Gpr place = fetch(field(offsetof(PoolLine, place)));
-        add(place, source);
-        const auto take_tap = [&](const Gpr& src, bool first) {
-            broadcast(here, place);
-            for (const auto& [c, most] : maxima) {
-                const Reg& at = places.at(c);
-                load_chunk(x, src, c, s.pitch, s.type);
-                vec.move(first ? most : before, first ? x : most);
-                combine(most, x);
-                if (first) vec.move(at, here);
-                if (first) continue;
-                compare(before, before, most);
-                if (!evex) vblendvps(at, here, at, before);
-                if (evex) vec.wide ? vpblendmq(at | k2, here, at) : vpblendmd(at | k2, here, at);
+        std::multimap<int, std::tuple<int, Lanes, bool>> steps;  // by their first chunk
+        for (int r = 0; r < count; ++r) {
+            const auto taps = picks(r, b.sources, false);
+            for (const Lanes& lanes : taps)
+                steps.insert({*chunks_of(lanes).begin(), {r, lanes, &lanes == &taps.back()}});
+        }
+        if (tail && !s.vectors) vec.set_tail(tail);
+        prepare_keys();
+        Chunks keys, most, places;
+        for (const auto& [first, step] : steps) {
+            const auto& [r, lanes, last] = step;
+            for (; !keys.empty() && keys.begin()->first < first; keys.erase(keys.begin()))
+                release(keys.begin()->second);
+            for (const int c : chunks_of(lanes)) {
+                if (keys.count(c)) continue;
+                const Reg x = reg();
+                load_chunk(x, src, c);
+                to_key(keys[c] = reg(), x);
+                release(x);
             }
-        };
-        for_taps(take_tap, place, 1);
-        vec.zero(x);
-        for (const auto& [c, at] : places) {
-            vec.add(at, at, by_element(c, [&](int e) { return e / width; }, true), true);
-            vec.add(maxima.at(c), maxima.at(c), x);
+            const auto place = [&, &lanes = lanes](int e) {
+                return lanes[e % vec.lanes] / width - b.start - e / width * s.row.stride;
+            };
+            with_places(r, place, [&, r = r, &lanes = lanes](const Vec::Source& here) {
+                if (most.count(r)) {
+                    const Scope inner(*this);
+                    return take_greater(most[r], pick(reg(), keys, lanes), &places[r], &here);
+                }
+                most[r] = reg(), places[r] = reg();
+                vec.move(most[r], pick(most[r], keys, lanes));
+                if (!narrow) vec.move(places[r], here);
+            });
+            if (last) found(r, most[r], places[r]), release(most[r]), release(places[r]);
         }
     }
 
-    // Windows that lie above one another and have their places in this row all have the same one. So each chunk sums
-    // their gradients, and only then is it spread along the row.
-    void route(Tile& results) {
-        const Chunks sums = take_chunks(results), places = take_chunks(results);
-        sum_in_columns(sums, places);
-        along_row(results, {sums, places}, [&](int r, const Reg& to) {
-            const Reg x = reg(), other = reg();
-            vec.zero(to);
-            for (Lanes& lanes : picks(r)) {
-                const auto cell = [&](int e) { return lanes[e % vec.lanes] < 0 ? INT32_MIN : e / width; };
-                const Address cells = by_element(r, cell, true);
-                std::replace(lanes.begin(), lanes.end(), ABSENT, UNUSED);
-                const Reg amount = pick(other, sums, lanes);
-                compare(x, pick(x, places, lanes), cells);
-                add_where(x, to, amount);
-            }
-        });
-    }
-
-    // Places count from the block's first cell. As unsigned numbers, those within the block are the least.
-    void sum_in_columns(const Chunks& sums, const Chunks& places) {
+    Regs load_dy(const Tile& windows) {
+        const Regs dy = vec.take(count);
         const Scope scope(*this);
-        const Reg origin = reg(), dy = reg(), place = reg(), last = reg();
-        const Gpr at = corner(offsetof(PoolArgs, places), offsetof(PoolLine, places), s.channels, real);
-        const bool alone = !s.strides[0] && !s.strides[1] && !s.strides[2];
-        mov(spare, field(offsetof(PoolLine, place)));
-        lea(spare, ptr[spare + pixel + static_cast<int>(s.row.first)]);
-        broadcast(origin, spare);
-        vec.move(last, vec.int32(b.sources.size() - 1));
-        for (const auto& [c, sum] : sums) vec.zero(sum);
-        const auto take_tap = [&](const Gpr& src, bool first) {
-            for (const auto& [c, sum] : sums) {
-                const Reg &least = places.at(c), &own = first ? least : place;
-                load_chunk(own, at, c, s.channels, real);
-                vec.sub(own, own, origin, true);
-                load_chunk(alone ? sum : dy, src, c, s.pitch, s.type);
-                if (alone) continue;
-                if (!first) vpminud(least, least, own);
-                const Scope inner(*this);
-                const Reg within = evex ? Reg() : reg();
-                if (evex) {
-                    vec.wide ? vpcmpuq(k2, own, last, AT_MOST) : vpcmpud(k2, own, last, AT_MOST);
-                } else {
-                    vpminud(within, own, last);
-                    vpcmpeqd(within, within, own);
-                }
-                add_where(within, sum, dy);
-            }
+        const Gpr from = corner(offsetof(PoolArgs, dy), field(offsetof(PoolLine, dst)), pixel, size_of(s.dy_type));
+        if (windows.tail && !s.vectors) vec.set_tail(b.sources.size() * width % vec.lanes);
+        for (int r = 0, v = 0; r < count; v = ++r % windows.vectors) {
+            const int64_t e = r / windows.vectors * s.pitch + v * vec.lanes;
+            vec.load(dy[r], from + e * size_of(s.dy_type), s.dy_type, false, windows.is_tail(v));
+        }
+        return dy;
+    }
+
+    // A row that holds a window's maximum takes its dy, and leaves zero for the rows below.
+    void share(const Gpr& src, const Regs& best, const Regs& dy, Epilogue& epilogue, Label& done) {
+        Label gap, fresh, finished;
+        je(gap);
+        const Regs sums = vec.take(count);
+        const auto take_share = [&](int r, const Vec::Source& most) {
+            where_equal(sums[r], false, best[r], most, dy[r]);
+            vxorps(dy[r], dy[r], sums[r]);
         };
-        for_taps(take_tap, at, size_of(real));
+        if (narrow) search_row(src, [&](int r, const Reg& most, const Reg&) { take_share(r, most); });
+        for (int r = 0; r < count && !narrow; ++r) take_share(r, at(MOST, r));
+        if (revisits) {
+            const bool overlaps = s.row.window > s.row.stride;  // then the next block needs the sums too
+            cmp(line, tap(offsetof(PoolTap, first))), je(fresh);
+            for (int r = 0; r < count; ++r) vec.add(sums[r], sums[r], at(SUMS, r));
+            L(fresh);
+            cmp(line, tap(offsetof(PoolTap, last)));
+            if (!overlaps) je(finished);
+            for (int r = 0; r < count; ++r) vmovups(at(SUMS, r), sums[r]);
+            jne(done);
+            L(finished);
+        }
+        store_cells(epilogue, [&](const Reg& to, int v) { spread(to, sums, v); });
+        jmp(done);
+        L(gap);
+        cmp(line, tap(offsetof(PoolTap, last))), jne(done);
+        store_cells(epilogue, [&](const Reg& to, int) { vec.zero(to); });
     }
 
-    void broadcast(const Reg& to, const Gpr& place) {
-        if (evex) return vpbroadcastd(to, place.cvt32());
-        vmovd(Xbyak::Xmm(to.getIdx()), place.cvt32());
-        vpbroadcastd(to, Xbyak::Xmm(to.getIdx()));
+    // Vector v of the cells takes the sums of the windows whose places they are.
+    void spread(const Reg& to, const Regs& sums, int v) {
+        const Scope scope(*this);
+        const auto taps = picks(v, b.targets, true);
+        const int before = b.behind / s.pixels * full, elements = s.pixels * width;  // each block starts a vector
+        if (taps.empty()) vec.zero(to);
+        for (const Lanes& windows : taps) {
+            const Scope inner(*this);
+            Lanes lanes = windows;
+            for (int& e : lanes) e = e >= 0 ? e / elements * full * vec.lanes + e % elements : narrow ? e : UNUSED;
+            const auto fetch_part = [&](Part part, const Reg& room) {
+                const Scope chunks_scope(*this);
+                Chunks chunks;
+                for (const int c : chunks_of(lanes)) {
+                    const int r = c - before;
+                    chunks[c] = part == SUMS && r >= 0 ? sums[r] : s.vectors ? room : reg();
+                    if (part != SUMS || r < 0) vmovups(chunks[c], at(part, r));
+                }
+                const Reg picked = pick(room, chunks, lanes);
+                if (!s.vectors) vec.move(room, picked);
+                return s.vectors ? picked : room;
+            };
+            if (narrow) return vec.move(to, fetch_part(SUMS, to));
+            const auto place = [&](int e) {
+                const int window = windows[e % vec.lanes];
+                return window < 0 ? -1 : b.settled + e / width - b.start - (window / width - b.behind) * s.row.stride;
+            };
+            const Reg amount = fetch_part(SUMS, reg());
+            const bool adds = &windows != &taps[0];
+            with_places(v, place, [&](const Vec::Source& here) {
+                if (here.isMEM()) return where_equal(to, adds, fetch_part(PLACES, reg()), here, amount);
+                where_equal(to, adds, static_cast<const Reg&>(here), at(PLACES, lanes[0] / vec.lanes - before), amount);
+            });
+        }
     }
 
-    // Marks the lanes whose bits are equal: in `to`, or with AVX-512 in k2.
-    void compare(const Reg& to, const Reg& a, const Vec::Source& b) {
-        if (evex) return vec.wide ? vpcmpeqq(k2, a, b) : vpcmpeqd(k2, a, b);
-        vec.wide ? vpcmpeqq(to, a, b) : vpcmpeqd(to, a, b);
+    // Stores the cells that the block settles, a few vectors at a time. `make(to, v)` fills vector v.
+    void store_cells(Epilogue& epilogue, const std::function<void(const Reg&, int)>& make) {
+        const int cells = static_cast<int>(b.targets.size()), rows = s.vectors ? cells : 1;
+        const int most = free_regs() >= 4 + (s.vectors ? temporaries : 6) ? 4 : 2;
+        const int vectors = ((s.vectors ? 1 : cells) * width + vec.lanes - 1) / vec.lanes;
+        const int ragged = s.vectors ? tail : cells * width % vec.lanes;
+        const int height = std::max(most / std::max(vectors, 1), 1);
+        if (ragged && !s.vectors) vec.set_tail(ragged);
+        mov(epilogue.offset, origin), add(epilogue.offset, tap(offsetof(PoolTap, dst))),
+            mov(row_offset, epilogue.offset);
+        for (int m = 0; m < rows; m += height)
+            for (int v = 0; v < vectors; v += most) {
+                const Scope scope(*this);
+                Tile tile{std::min(height, rows - m), std::min(most, vectors - v), ragged && v + most >= vectors, {}};
+                tile.regs = vec.take(tile.rows * tile.vectors);
+                for (size_t i = 0; i < tile.regs.size(); ++i) make(tile.regs[i], m * vectors + v + i);
+                if (m || v) mov(epilogue.offset, row_offset);
+                advance(epilogue.offset, (b.settled + m) * s.pitch);
+                if (v) epilogue.advance(v * vec.lanes);
+                epilogue.store(tile);
+                if (v) epilogue.advance(-v * vec.lanes);
+            }
     }
 
-    // acc += x in the marked lanes. Overwrites `marks`.
-    void add_where(const Reg& marks, const Reg& acc, const Reg& x) {
-        if (evex) return vec.add(acc | k2, acc, x);
-        vandps(marks, marks, x);
-        vec.add(acc, acc, marks);
-    }
-
-    static constexpr int AT_MOST = 2;
-    const bool evex = isa >= AVX512;
+    const bool revisits = s.state_stride;
+    const bool narrow = s.row.window == 1;  // then a cell is its own maximum, and the state need not hold it
+    const Gpr row_state = gpr();
+    const Address origin = variable(), row_offset = variable();
+    const int temporaries = std::max(size_of(s.epilogue.dst_type) < 4 ? 4 : 2, s.epilogue.program.slots);  // of a store
+    Regs numbers;             // 0, 1, 2 and so on, as far as registers are idle
+    int count = 0, full = 0;  // vectors of windows in this block, and in a whole one
 };
 
 }  // namespace
