@@ -143,13 +143,13 @@ class Passes:
         doubles = axis.period <= LONGEST_DOUBLED and axis.halo * axis.inner <= WIDEST_DOUBLED
         costs = {Taps.DOUBLED: self.doubling_operations(axis) + PASS_OPERATIONS if doubles else math.inf}
         if axis.period > LONGEST_SHIFTED or self.has_margins(axis):
-            costs[Taps.GIVEN] = axis.halo * (2 if axis.inner % self.lanes else 1.25)  # loads may straddle lines
+            costs[Taps.GIVEN] = axis.halo * (3 if axis.inner % self.lanes else 1.25)  # loads may straddle lines
         if axis.period <= LONGEST_SHIFTED and axis.reach < self.lanes:
-            costs[Taps.SHIFTED] = 3 * axis.halo if axis.period % self.lanes else 4 * math.sqrt(axis.halo)
+            costs[Taps.SHIFTED] = 2.4 * axis.halo if axis.period % self.lanes else 4 * math.sqrt(axis.halo)
         return min(costs, key=lambda taps: (costs[taps], -taps))
 
     def makes_rows(self, axis: Axis) -> bool:
-        return axis.period > LONGEST_SHIFTED and (axis.inner >= NARROWEST_ROW or self.taps_for(axis) == Taps.GIVEN)
+        return axis.inner >= NARROWEST_ROW or self.taps_for(axis) == Taps.GIVEN
 
     def has_margins(self, axis: Axis) -> bool:
         """Whether zeros lie beyond the ends of the axis: the rows that a stack leaves are set apart."""
@@ -246,6 +246,7 @@ class Passes:
         """With as many rows in a stack as the registers allow."""
         stacks = 0 < self.rows.halo < WIDEST_STACKED and self.rows.inner >= NARROWEST_ROW and not self.across_blocks
         tallest = max(self.rows.halo - 1, 3 if self.others else 6)  # passes that take long turns leave memory idle
+        tallest = min(tallest, self.rows.length + self.rows.before * self.backward)
         for self.stack, self.keeps in (stack for stack in STACKS * stacks if stack[0] <= tallest):
             with suppress(ValueError):
                 return self.stages()

@@ -71,9 +71,10 @@ class Geometry:
         return extents[D] * extents[H] * self.row_length(extents) * self.p.sum_type.itemsize
 
     def sheets(self, sizes: list[Extents]) -> int:
-        """How many go through the passes at a time."""
+        """How many go through the passes at a time. Short turns keep main memory busy, but take more calls."""
         sheet = sum(self.buffer_bytes((1, h, w)) for _, h, w in sizes[1:-1])
-        return max(self.machine.l1_bytes // 6 // sheet, 1) if sheet else max(sizes[0][D], sizes[-1][D])
+        room = self.machine.l1_bytes // (4 if self.far else 1)
+        return max(room // sheet, 1) if sheet else max(sizes[0][D], sizes[-1][D])
 
     def buffers(self, route: Route, sizes: list[Extents]) -> list[int]:
         """The bytes after each pass but the last. Only a pass along the depth needs all the sheets."""
