@@ -2,7 +2,7 @@
 
 A tensor is seen as (outer, rows, width). Windows are separable, so each of their axes is one pass; the last pass also
 runs a formula. Forward is one such stage. Backward is two, and the second follows the first through a ring of rows.
-A pass down the rows takes a stack of them at once, and if it is the only pass, it runs both stages.
+A pass down the rows takes a stack of them at once, and if it is the only pass, it can run both stages.
 """
 
 import math
@@ -115,7 +115,7 @@ class Passes:
             self.rows = Axis(blocks, size // self.image.n // blocks, min(window.before, 1), min(window.after, 1))
         elif self.block:
             self.rows = Axis(max(math.prod(self.image.size), 1), max(self.image.channels, 1))
-        elif axes and self.makes_rows(axes[0]):
+        elif axes and self.makes_rows(axes[0], len(axes)):
             self.rows = axes.pop(0)
         else:
             period = axes[0].period if axes else 1
@@ -143,13 +143,15 @@ class Passes:
         doubles = axis.period <= LONGEST_DOUBLED and axis.halo * axis.inner <= WIDEST_DOUBLED
         costs = {Taps.DOUBLED: self.doubling_operations(axis) + PASS_OPERATIONS if doubles else math.inf}
         if axis.period > LONGEST_SHIFTED or self.has_margins(axis):
-            costs[Taps.GIVEN] = axis.halo * (3 if axis.inner % self.lanes else 1.25)  # loads may straddle lines
+            costs[Taps.GIVEN] = axis.halo * (2 if axis.inner % self.lanes else 1.25)  # loads may straddle lines
         if axis.period <= LONGEST_SHIFTED and axis.reach < self.lanes:
             costs[Taps.SHIFTED] = 2.4 * axis.halo if axis.period % self.lanes else 4 * math.sqrt(axis.halo)
         return min(costs, key=lambda taps: (costs[taps], -taps))
 
-    def makes_rows(self, axis: Axis) -> bool:
-        return axis.inner >= NARROWEST_ROW or self.taps_for(axis) == Taps.GIVEN
+    def makes_rows(self, axis: Axis, passes: int) -> bool:
+        """Whether to go down the outermost axis row by row, which takes a call for each pass."""
+        narrowest = NARROWEST_ROW * (passes if axis.period <= LONGEST_SHIFTED else 1)
+        return axis.inner >= narrowest or self.taps_for(axis) == Taps.GIVEN
 
     def has_margins(self, axis: Axis) -> bool:
         """Whether zeros lie beyond the ends of the axis: the rows that a stack leaves are set apart."""

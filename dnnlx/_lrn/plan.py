@@ -120,7 +120,13 @@ class Planner(Passes):
         realigns = taps in (Taps.GIVEN, Taps.BLOCKED) or (taps == Taps.STACKED and self.machine.has("avx512"))
         aligned = (self.rows.inner if self.rows.halo else elements) * size % 64 == 0
         aligned |= realigns and elements * size >= RAGGED_STREAM_BYTES
-        return self.machine.streams(self.moved) and aligned and whole_vectors and not self.block
+        straddles = taps == Taps.STACKED and self.rows.inner * size % 64  # plain stores then cost more
+        return (
+            self.machine.streams(self.moved * 5 // 4 if straddles else self.moved)
+            and aligned
+            and whole_vectors
+            and not self.block
+        )
 
     def nanoseconds(self, passes: list[Pass]) -> float:
         """Where rows are narrow, those whose windows are clipped fill only part of a vector."""

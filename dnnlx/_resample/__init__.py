@@ -1,7 +1,7 @@
 """Resampling and its adjoint.
 
 Along each axis, resampling is a banded matrix, and its gradient the transposed one. The result is cut into tiles. For
-each tile, one to three passes apply the matrices, through buffers that stay in the cache.
+each tile, one to three passes apply the matrices to a few sheets at a time, through buffers that stay in the cache.
 
     desc.py         checks the arguments
     bands.py        describes the matrix of an axis in integers

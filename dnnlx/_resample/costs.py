@@ -9,7 +9,7 @@ from .bands import Joint
 from .geometry import LINE, D, Extents, Geometry, H, Pass, Route, W
 
 CALL_CYCLES = 25
-TASK_CYCLES = 150
+TILE_CYCLES = 150
 TAP_WRITING_CYCLES = 40
 SPARE_TASKS = 2  # threads end about this many tasks apart
 
@@ -107,7 +107,7 @@ class Costs(Geometry):
         route, sizes = self.flattened(route, tile), self.extents(route, tile)
         buffer_bytes, sheets = sum(self.buffers(route, sizes)), self.sheets(sizes)
         hot = sum(self.buffer_bytes((min(d, sheets), h, w)) for d, h, w in sizes[1:-1])
-        task = TASK_CYCLES + self.passes(route, sizes, L1 if hot <= self.machine.l1_bytes / 2 else L2)
+        task = TILE_CYCLES + self.passes(route, sizes, L1 if hot <= self.machine.l1_bytes / 2 else L2)
         written = 0 if self.can_stream(route[-1], tile) else self.nbytes(tile, self.p.dst_type)
         held = buffer_bytes + 2 * self.far * (self.nbytes(sizes[0], self.p.src_type) + written)  # with the next tile
         task *= 1 + 0.08 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)

@@ -57,7 +57,7 @@ class Stage(NamedTuple):
 
 
 class Lookahead(NamedTuple):
-    """What a task prefetches of the next one's memory."""
+    """What a tile prefetches of the next one's memory."""
 
     paces: tuple[tuple[int, bool], ...]  # for each stage, the kernel's pace and whether that is for each tap
     src: bool = False

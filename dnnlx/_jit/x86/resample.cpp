@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "epilogue.hpp"
 #include "fixed_vec.hpp"
 #include "lookahead.hpp"
+#include "resample_results.hpp"
 #include "windows.hpp"
 
 namespace dnnlx {
@@ -116,7 +116,7 @@ class ResampleGenerator : public Generator {
         if (s.epilogue.stream) {
             const Scope scope(*this);
             const Address head = variable();
-            load_dst_address();
+            results.load_address();
             neg(spare);
             and_(spare, LINE - 1);
             shr(spare, __builtin_ctz(size_of(s.epilogue.dst_type)));
@@ -156,78 +156,6 @@ class ResampleGenerator : public Generator {
         L(done);
     }
 
-    // Into `spare`.
-    void load_dst_address() {
-        const Scope scope(*this);
-        const Gpr index = gpr();
-        mov(index, s.epilogue.row_stride);
-        imul(index, row);
-        add(index, arg(offsetof(ResampleArgs, output.offset)));
-        add(index, position);
-        add(index, column);
-        mov(spare, arg(offsetof(ResampleArgs, output.dst)));
-        lea(spare, ptr[spare + index * size_of(s.epilogue.dst_type)]);
-    }
-
-    // Only a tile that is aligned can bypass the cache.
-    void store(const Tile& sums) {
-        const int64_t row_bytes = s.epilogue.row_stride * size_of(s.epilogue.dst_type);
-        const auto emit = [&](const EpilogueDesc& desc) {
-            const Scope scope(*this);
-            if constexpr (FIXED) {
-                load_dst_address();
-                const Gpr to = fetch(spare);
-                for (int m = 0; m < sums.rows; ++m) vec.store(to + m * row_bytes, sums, m, desc.dst_type, desc.stream);
-            } else if (desc.program.code.empty()) {
-                store_integers(sums, row_bytes, desc.stream);
-            } else {
-                Epilogue epilogue(*this, vec, desc, offsetof(ResampleArgs, output), row, column);
-                add(epilogue.offset, position);
-                epilogue.store(sums);
-            }
-        };
-        EpilogueDesc cached = s.epilogue;
-        cached.stream = false;
-        Label unaligned, done;
-        const int alignment = vec.wide ? vec.lanes * size_of(s.epilogue.dst_type) : vector_bytes;
-        if (s.epilogue.stream && (sums.rows == 1 || row_bytes % alignment == 0)) {
-            load_dst_address();
-            test(spare, alignment - 1);
-            jnz(unaligned);
-            emit(s.epilogue);
-            jmp(done);
-        }
-        L(unaligned);
-        emit(cached);
-        L(done);
-    }
-
-    // Packing saturates, and a sum that is too low converts to the lowest int32: only the top of int32 needs a clamp.
-    void store_integers(const Tile& sums, int64_t row_bytes, bool stream) {
-        const Type type = s.epilogue.dst_type;
-        const int whole = sums.vectors - sums.tail;
-        load_dst_address();
-        const Gpr to = fetch(spare);
-        for (int m = 0; m < sums.rows; ++m) {
-            for (int v = 0; v < sums.vectors; ++v) {
-                const RegExp at = to + m * row_bytes + v * vector_bytes / 2;
-                const Reg& r = sums(m, v);
-                const Xbyak::Xmm half(isa < AVX512 ? Reg::XMM : Reg::YMM, r.getIdx());
-                if (!vec.wide) vcvtps2dq(r, r);
-                if (v >= (vec.wide ? whole : whole / 2 * 2)) {
-                    vec.store(at, r, type, !vec.wide, sums.is_tail(v));
-                } else if (vec.wide) {
-                    vec.min(r, r, vec.real(INT32_MAX));
-                    vcvtpd2dq(half, r);
-                    stream ? vmovntps(ptr[at], half) : vmovups(ptr[at], half);
-                } else if (v % 2) {
-                    vec.store_packed(at - vector_bytes / 2, {sums(m, v - 1), r}, type, true, stream);
-                }
-            }
-        }
-        streamed |= stream;
-    }
-
     Tile zeros(int rows, int vectors, bool tail) {
         const Tile tile{rows, vectors, tail, vec.take(rows * vectors)};
         for (const Reg& r : tile.regs) vec.zero(r);
@@ -264,7 +192,7 @@ class ResampleGenerator : public Generator {
                 vec.broadcast_bits(b, tap + offsetof(Tap, f32));
                 for (int v = 0; v < sums.vectors; ++v) add_product(sums(0, v), b, taps[t].sums(0, v), t == 0);
             });
-            store(sums);
+            results.store(sums);
             advance(pixel, entry_bytes(s.pixel_taps));
             advance(position, s.dst_pixel_stride);
         });
@@ -325,7 +253,7 @@ class ResampleGenerator : public Generator {
     void blend(const Tile& sums) {
         if (!s.paced_by_taps) look_ahead();
         sum_taps(sums);
-        store(sums);
+        results.store(sums);
     }
 
     // sums += a[r] * b[t] * src[r][t], over the taps r of the row and t of the pixel.
@@ -382,7 +310,7 @@ class ResampleGenerator : public Generator {
         for_columns(arg(offsetof(ResampleArgs, n)), vec.lanes, [&](int vectors, bool tail) {
             const Tile sums{rows, vectors, tail, vec.take(rows)};
             Windows<Vectors>{*this, vec, s, src, pixel, [&] { look_ahead(); }}.sum(sums.regs, s.parts);
-            store(sums);
+            results.store(sums);
         });
     }
 
@@ -400,6 +328,7 @@ class ResampleGenerator : public Generator {
     const Gpr position = gpr();  // of the pixel in the result
     const Gpr column = gpr();
     const Address row = variable();
+    const ResampleResults<Vectors> results{*this, vec, s, row, position, column};
 };
 
 }  // namespace
