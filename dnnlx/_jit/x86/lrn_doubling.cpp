@@ -98,8 +98,13 @@ class DoublingGenerator : public Generator {
             const Reg high = earlier(v - depth + bool(lanes)), low = earlier(v - depth);
             if (lanes) vec.shift(shifted, low, high, static_cast<int>(lanes));
             const Reg& delayed = lanes ? shifted : low;
-            level.addend ? vec.add(sums[v], (level.addend == &sums ? from : terms)[v], delayed)
-                         : vec.move(sums[v], delayed);
+            if (!level.addend) {
+                vec.move(sums[v], delayed);
+            } else if (level.addend == &sums && &from == &sums && v % 2 == 0) {  // the multipliers would be idle
+                vec.dot(vec.wide ? DOT_F64 : DOT_F32, sums[v], delayed, vec.real(1));
+            } else {
+                vec.add(sums[v], (level.addend == &sums ? from : terms)[v], delayed);
+            }
         }
         for (int i = 0; i < kept; ++i) vec.move(level.held[i], room[i]);
     }
