@@ -194,7 +194,8 @@ class Planner:
             shift = row.before and (math.gcd(cells, 16) if row.window > row.stride else row.before)
             runs = [cells * t.pitch, shift * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
-        far = self.machine.streams(self.moved * 3 // 2)  # with little arithmetic to hide a miss, it pays early
+        # With little arithmetic to hide a miss it pays early, and most of all for the rows that ROUTES stores in turn.
+        far = self.machine.streams(self.moved * (4 if self.kind == Kind.ROUTES else 3) // 2)
         return far and aligned and not self.epilogue.needs_out and not self.block
 
     def whole_planes(self) -> Sweep:

@@ -65,7 +65,8 @@ class Tiling:
         least = max(windows_per_halo * axis.halo, 1)
         if number == 2:  # only the tiles at the ends of a row may meet its padding
             clear = ceil_div(axis.window, axis.stride) + axis.halo * self.kind.backward
-            least = max(least, clear, FEWEST_WINDOWS, SHORTEST_ROW // (axis.stride * self.group))
+            shortest = SHORTEST_ROW // (2 if self.kind == Kind.ROUTES else 1)
+            least = max(least, clear, FEWEST_WINDOWS, shortest // (axis.stride * self.group))
         while too_large() and ceil_div(self.tiles[number], 2) >= least < self.tiles[number]:
             self.tiles[number] = ceil_div(self.tiles[number], 2)
 
@@ -85,7 +86,7 @@ class Tiling:
                 if state * self.tiles[2] * self.group <= l1 and self.task_size() <= share:
                     break
                 self.group //= 2
-            self.halve(2, 7 if far else 12, lambda: flat and state * self.tiles[2] * self.group > l1)
+            self.halve(2, 6 if far else 12, lambda: flat and state * self.tiles[2] * self.group > l1 // (1 + far))
         elif column.halo > far and self.axes[0].taps() == 1:
             # So should the rows that lines share. From far memory, short rows pay only if most are shared.
             pixel = (column.window + 1) * self.axes[2].stride * self.group

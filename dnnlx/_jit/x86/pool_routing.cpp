@@ -27,7 +27,8 @@ class RoutingGenerator : public PoolBlocks {
     }
 
   private:
-    enum Part { SUMS, MOST, PLACES };  // of a row's state
+    static constexpr int STORES_AHEAD = 2048;  // bytes by which dx is fetched early, if it is far and does not stream
+    enum Part { SUMS, MOST, PLACES };          // of a row's state
 
     // Of vector v, which is negative in the blocks before this one.
     Address at(Part part, int v) const {
@@ -210,6 +211,7 @@ class RoutingGenerator : public PoolBlocks {
                 if (m || v) mov(epilogue.offset, row_offset);
                 advance(epilogue.offset, (b.settled + m) * s.pitch);
                 if (v) epilogue.advance(v * vec.lanes);
+                if (s.pace) epilogue.prefetch(tile.rows, tile.vectors * vec.lanes, STORES_AHEAD);
                 epilogue.store(tile);
                 if (v) epilogue.advance(-v * vec.lanes);
             }
