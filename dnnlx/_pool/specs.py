@@ -146,6 +146,8 @@ def _routing(row: Row, block: Block, channels: int, taps: int, rows: int, lanes:
     )
     beside = (1 if row.window > 1 else 3) * outputs  # rows of windows one cell wide are searched again as they share
     live = max(3 * outputs + machine.registers // 8 + (4 if vectors else 6), beside + searching + 5)
+    if machine.isa == "portable":  # it takes up to 64 adjacent elements at once
+        live = 0 if outputs <= 8 and (pixels == 1 or not vectors) else machine.registers + 1
     if live > machine.registers or max(chunks, cells) > MOST_CELLS or row.window > MOST_CELLS * lanes:
         return math.inf
     over = min(ceil_div(row.window, row.stride), row.windows)

@@ -82,7 +82,8 @@ class Tiling:
         column, flat = self.axes[1], not self.axes[0].halo
         if searches and self.overlaps:  # the state should stay in L1
             state = 3 * column.taps() * self.axes[0].taps()
-            while not far and self.group % (4 * self.lanes) == 0:  # cutting channels repeats no work
+            unit = 64 if self.machine.isa == "portable" else 2 * self.lanes
+            while not far and self.group % (2 * unit) == 0:  # cutting channels repeats no work
                 if state * self.tiles[2] * self.group <= l1 and self.task_size() <= share:
                     break
                 self.group //= 2

@@ -52,6 +52,7 @@ template <class Lane, class Count = int>
 class Block {
   public:
     static constexpr int PACKING = std::max<int>(4 / sizeof(Lane), 1);
+    static constexpr Lane ZEROS[RUN] = {};
 
     Block(const PoolSpec& s, const PoolArgs& args, const PoolLine& line, int64_t first, int pixels, int64_t column,
           Count n, int64_t width)
@@ -108,14 +109,19 @@ class Block {
 
     void search(int64_t offset, Lane* most, Lane* places) {
         read(offset, [&](int e, const Lane* x, int count) { std::copy_n(x, count, values + e); });
-        for (int p = 0; p < pixels; ++p, most += n, places += n)
+        for (int p = 0; p < pixels; ++p, most += n, places += n) {
+            const int64_t start = s.row.start + (first + p) * s.row.stride;
+            std::fill_n(most, n, -std::numeric_limits<Lane>::infinity());
+            std::fill_n(places, n, static_cast<Lane>(sources[p].first - start));
             for (int64_t j = sources[p].first; j < sources[p].second; ++j) {
-                const Lane here = static_cast<Lane>(j - s.row.start - (first + p) * s.row.stride);
-                each(n, [=, opens = j == sources[p].first, x = values + (j - origin) * n](int c) {
-                    const bool wins = opens | beats(x[c], most[c]);
-                    places[c] = wins ? here : places[c], most[c] = wins ? x[c] : most[c];
+                const Lane here = static_cast<Lane>(j - start), *x = values + (j - origin) * n;
+                each(n, [=](int c) {
+                    const Lane place = places[c];
+                    places[c] = beats(x[c], most[c]) ? here : place;
                 });
+                raise(most, x, n);
             }
+        }
     }
 
     void route() {
@@ -153,11 +159,14 @@ class Block {
             const int64_t from = s.row.windows_of(low).first, to = s.row.windows_of(low + count - 1).second;
             for (int64_t j = from; tap.first && j < to; ++j) {
                 const Lane* sum = j < first ? state_of(tap, j) : own + (j - first) * n;
-                for (int c = 0; c < n; ++c) {
-                    const int64_t place = s.row.window > 1 ? static_cast<int64_t>(sum[2 * part + c]) : 0;
-                    const int64_t cell = s.row.start + j * s.row.stride + place - low;
-                    const bool within = cell >= 0 && cell < count;
-                    results[within * cell * n + c] += within ? sum[c] : 0;
+                const auto [begin, stop] = s.row.cells_of(j);
+                const Lane* places = s.row.window > 1 ? sum + 2 * part : ZEROS;
+                for (int64_t cell = std::max(begin, low); cell < std::min(stop, low + count); ++cell) {
+                    const Lane here = static_cast<Lane>(cell - s.row.start - j * s.row.stride);
+                    each(n, [=, to = results + (cell - low) * n](int c) {
+                        const Lane amount = sum[c];
+                        to[c] += places[c] == here ? amount : 0;
+                    });
                 }
             }
             store(tap.dst, low, count);
@@ -207,7 +216,7 @@ template <class Lane>
 void pool_lines(const PoolSpec& s, PoolArgs args, int vector_bytes) {
     constexpr int packing = Block<Lane>::PACKING;
     const int64_t channels = s.channels * packing,
-                  width = s.vectors ? s.vectors * vector_bytes / sizeof(Lane) : channels;
+                  width = s.vectors && s.kind == ROUTES ? s.vectors * vector_bytes / sizeof(Lane) : channels;
     const int64_t most = s.vectors ? 1 : std::max<int64_t>(RUN / channels, 1);
     const auto [begin, end] = s.steps();
     for (; args.slices--; args.output.offset += s.dst_slice_stride) {
