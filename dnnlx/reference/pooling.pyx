@@ -80,7 +80,7 @@ def pool_sums(call):
                 y[plane, window] = total / divisor
             else:
                 y[plane, window] = x[plane, first_maximum(&x[plane, 0], cells)]
-    return Sums(result, desc.layout, exact=not average, magnitude=largest(source) / np.sqrt(max(cells.size(), 1)))
+    return Sums(result, desc.layout, exact=not average, magnitude=largest(source) / np.sqrt(cells.size() or 1))
 
 
 @oracle(PoolBackward)
