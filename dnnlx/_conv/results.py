@@ -40,7 +40,7 @@ def streams(r: Request, tile: Tile) -> bool:
     whole_lines = p.dst.dtype == r.sums and p.dst.block * r.sums.itemsize % 64 == 0 and r.aligned
     beyond_l3 = p.dst.n * p.dst.n_stride * p.dst.dtype.itemsize > r.machine.l3_bytes
     light = p.taps * p.ic <= 64 and (len(p.phases) == 1 or beyond_l3)  # phases stream more slowly
-    large = r.machine.streams(2 * r.nbytes)  # such sums gain from it well before a copy would
+    large = r.machine.streams(r.nbytes * 3 // 2)  # such sums gain from it well before a copy would
     return large and whole_lines and light and not tile.staged and not r.epilogue.needs_out
 
 

@@ -50,8 +50,8 @@ class Machine(NamedTuple):
         return moved > min(self.l3_bytes, LAST_CACHE_BYTES) // 2
 
     def streams(self, moved: int) -> bool:
-        """Whether its result should bypass the cache. One that only just exceeds it still finds most lines there."""
-        return moved > 1.25 * min(self.l3_bytes, LAST_CACHE_BYTES)
+        """Whether its result should bypass the cache, which other programs share."""
+        return moved > 0.9 * min(self.l3_bytes, LAST_CACHE_BYTES)
 
     def nanoseconds(self, cycles: float) -> float:
         """A rough time, good enough to decide how many threads a job deserves."""

@@ -195,7 +195,7 @@ class Planner:
             runs = [cells * t.pitch, shift * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
         # With little arithmetic to hide a miss it pays early, and most of all for the rows that ROUTES stores in turn.
-        far = self.machine.streams(self.moved * (4 if self.kind == Kind.ROUTES else 3) // 2)
+        far = self.machine.streams(self.moved * (3 if self.kind == Kind.ROUTES else 2) // 2)
         return far and aligned and not self.epilogue.needs_out and not self.block
 
     def whole_planes(self) -> Sweep:
