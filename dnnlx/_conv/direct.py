@@ -170,7 +170,10 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
         r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes)
     )
     one_cache_set = p.src.c_stride * size % 4096 == 0 and p.oc > 16 and 16 < p.ic <= 128  # else L1 would hold them
-    as_it_lies = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not (p.pads() or one_cache_set)
+    needs_padding = p.pads(2) if p.padding_mode == "zeros" else p.pads()  # rows of zeros are skipped
+    as_it_lies = (
+        p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not (needs_padding or one_cache_set)
+    )
     window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
     tile = results.tile(r, box, panel * groups, True)
     k = p.taps / phases * (p.ic + 0.15)
@@ -188,7 +191,8 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     cycles = row_cycles(vectors) * p.groups * ceil_div(p.oc, panel) * phases * r.boxes(box) * math.prod(box[:3])
     cycles += moving_cycles(r, box, window, tile, p.groups / groups)
     cycles += packing_cycles(r, p.groups * p.ic * p.oc * p.taps * size)
-    return Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, Detail(dot, True, vectors))
+    detail = Detail(dot, True, vectors, skips_rows=as_it_lies)
+    return Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, detail)
 
 
 def _pairs_taps(r: Request) -> bool:

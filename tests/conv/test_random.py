@@ -80,6 +80,14 @@ def test_small_groups_of_narrow_types_are_exact(any_plan, rng):
     assert_exact(case, *operands(rng, case, types, full_range), quant=quant)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_planes_padded_only_across_their_rows_are_exact(any_plan, rng):
+    kernel, padding = (*rng.integers(1, 6, 2).tolist(), 1), [*rng.integers(0, 6, (2, 2)).tolist(), (0, 0)]
+    x, w = (guarded(small_integers(rng, shape, "f4")) for shape in ((2, 19, 5, 7, 37), (3, 19, *kernel)))
+    options = {"padding": padding, "stride": (1, pick(rng, [1, 2]), 1)}
+    assert_same(dnnlx.conv(x, w, algorithm="direct", **options), reference.conv(x, w, **options))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_epilogues_are_exact(any_plan, rng):
     case, types = random_case(rng, work=3e5), pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
