@@ -3,6 +3,7 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
+from .._core.boxes cimport pieces
 from .._core.dnnlx_jit cimport Kernel
 from .._core.native cimport CROSS_SPAN, BalanceArgs, BrgemmArgs, NativeKernel
 from .cores cimport Core, Work, to_prefetch
@@ -38,7 +39,7 @@ cdef class CrossedCore(Core):
     cdef void balance_input(self, const Work* work) noexcept nogil:
         cdef const int64_t* count = &work.box.count[0]
         cdef int64_t group = work.first_panel // self.panels_in_group, row
-        cdef int64_t spans = (self.depth + CROSS_SPAN - 1) // CROSS_SPAN
+        cdef int64_t spans = pieces(self.depth, CROSS_SPAN)
         cdef const float* gains = <const float*>(work.weights + self.packer.sums_at) + group * spans * CROSS_SPAN
         cdef BalanceArgs args = BalanceArgs(NULL, NULL, count[3], gains, <int32_t*>work.scratch)
         args.refused[0] = 0

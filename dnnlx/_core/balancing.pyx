@@ -11,6 +11,7 @@ from libc.string cimport memcpy, memset
 from libcpp.numeric cimport accumulate
 from libcpp.vector cimport vector
 
+from .boxes cimport pieces
 from .dnnlx_jit cimport parallel_for
 from .native cimport CROSS_SPAN, opens_pair
 
@@ -159,7 +160,7 @@ cdef inline double row_sum(const Blocks* b, const float* rows, int64_t matrix, i
 
 cdef bint balance(const Blocks* b) except -1:
     """False, with the weights spoilt, if crossed products would be less accurate on them than is usual."""
-    cdef int64_t blocks = b.matrices * b.count, spans = (b.steps + CROSS_SPAN - 1) // CROSS_SPAN, matrix, k
+    cdef int64_t blocks = b.matrices * b.count, spans = pieces(b.steps, CROSS_SPAN), matrix, k
     cdef vector[float] rows = vector[float](blocks * b.steps), inverses = vector[float](b.matrices * b.steps)
     cdef vector[float] zeros = vector[float](blocks)
     cdef Job job = Job(b, rows.data(), inverses.data(), zeros.data(), False)

@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t
 from libcpp.vector cimport vector
 
+from ..._core.boxes cimport pieces
 from ..._core.dnnlx_jit cimport Kernel
 from ..._core.native cimport BalanceColumnsArgs, BrgemmArgs, Magnitudes, NativeKernel
 from .cores cimport TapCore, Work, adding_to, dot, is_narrow, next_to_fetch, panels_of
@@ -47,7 +48,7 @@ cdef class CrossedCore(TapCore):
         self.table_at = self.reserve(8 * plan.box[0] * plan.box[1] * plan.box[2] * plan.box[3])
 
     cdef Operand operand(self, spec, NativeKernel* kernels, int64_t* steps, int64_t taps, bint guarded):
-        cdef int64_t tap_bytes = (spec.n + spec.width - 1) // spec.width * spec.block_stride
+        cdef int64_t tap_bytes = pieces(spec.n, spec.width) * spec.block_stride
         return Operand(kernels, steps, spec.n, spec.block_stride, tap_bytes, self.reserve(taps * tap_bytes), guarded)
 
     cdef bint run(self, const Work* work) noexcept nogil:
@@ -90,7 +91,7 @@ cdef class CrossedCore(TapCore):
         args.column_terms = work.scratch + self.dy.at + panel * self.dy.block_bytes
         args.a = work.scratch + self.x.at + tap * self.x.tap_bytes + 8 * self.rows
         args.b = args.column_terms + 8 * self.panel
-        for block in range((work.ic + self.rows - 1) // self.rows):
+        for block in range(pieces(work.ic, self.rows)):
             args.m, args.prefetch = min(self.rows, work.ic - block * self.rows), next_to_fetch(work)
             args.output = adding_to(&work.sums, at + block * self.rows * self.row_stride)
             self.kernels[4 + is_narrow(self, work, panel)].call(&args)

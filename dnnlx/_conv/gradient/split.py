@@ -12,7 +12,7 @@ from ..._core.kernels import Dot, EpilogueSpec, Operand, Spread, carrier, plain_
 from ..._core.panels import ceil_div, part_sizes
 from ..._core.program import lower, read
 from ..._core.threads import MACHINE_CPUS
-from ..costs import gemm_cycles
+from ..costs import gemm_cycles, in_parts
 from ..problem import Box, Problem
 from ..request import Request
 from ..staging import Window
@@ -164,9 +164,8 @@ def panel_vectors(r: Request, rows: int, oc: int, b_load: float = 0.5) -> int:
     total = ceil_div(oc, r.lanes)
 
     def cycles(vectors: int) -> float:
-        widths = ((total // vectors, vectors), (1, total % vectors))
         uneven = 1.05 if total > 7 and (total % vectors or total // vectors in (3, 5)) else 1  # parts would differ
-        return uneven * sum(n * gemm_cycles(r, Dot.F32, rows, width, 128, b_load) for n, width in widths if width)
+        return uneven * in_parts(total, vectors, lambda width: gemm_cycles(r, Dot.F32, rows, width, 128, b_load))
 
     return min(range(min(total, 4 if r.machine.registers > 16 else 3), 0, -1), key=cycles)
 
