@@ -191,3 +191,24 @@ def test_dropped_results_leave_little_memory_behind(repeats, most):
     left = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert (held >> 20 <= most, left >> 20) == (True, 0)
+
+
+@pytest.mark.parametrize("earlier", [(), (60, 60)])
+def test_a_network_that_fits_the_kept_memory_soon_takes_no_fresh_memory(earlier):
+    def results(*mebibytes):
+        return [dnnlx.TensorDesc((size << 20,), "u1").empty() for size in mebibytes]
+
+    def network():
+        for live_at_once in ((6, 6, 6), (24, 6, 6, 6), (24, 12, 12, 3)):
+            results(*live_at_once)
+
+    dnnlx.cache_clear()
+    for size in earlier:
+        results(size)
+    for _ in range(10):
+        network()
+    tracemalloc.start()
+    network()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
