@@ -108,18 +108,20 @@ def _axis_phases(
     ]
 
 
-def _joins_patches(g: Geometry, dx: Image) -> bool:
-    """Whether each pixel of dy fills its own stretch of a row of dx, whose channels alone would fill no vectors."""
-    patches = g.kernel[-1] == g.stride[-1] == g.x_size[-1] / g.y_size[-1] and g.dilation[-1] == 1
+def _joins_phases(g: Geometry, dx: Image) -> bool:
+    """Whether all phases along x read the same pixels of dy, and their channels alone would fill no vectors."""
+    stride = g.stride[-1]
+    alike = g.kernel[-1] % stride == g.padding[-1][0] % stride == g.x_size[-1] % stride == 0 and g.dilation[-1] == 1
     dense = dx.channels_last and dx.strides[2] == dx.channels
-    dense |= dx.planar and not dx.blocked and g.stride[-1] >= SHORTEST_BLOCK
-    return patches and g.padding[-1][0] == 0 and g.groups == 1 and g.oc > 0 and dense and dx.channels < FEW_CHANNELS
+    dense |= dx.planar and not dx.blocked and stride >= SHORTEST_BLOCK
+    return alike and g.groups == 1 and g.oc > 0 and dense and dx.channels < FEW_CHANNELS
 
 
 def backward(g: Geometry, dy: Image, dx: Image, may_join: bool) -> Problem:
-    joined = g.stride[-1] if may_join and _joins_patches(g, dx) else 1
+    joined = g.stride[-1] if may_join and _joins_phases(g, dx) else 1
     if joined > 1:
-        g = g._replace(kernel=(*g.kernel[:-1], 1), stride=(*g.stride[:-1], 1))
+        kernel, padding = (*g.kernel[:-1], g.kernel[-1] // joined), (*g.padding[:-1], (g.padding[-1][0] // joined, 0))
+        g = g._replace(kernel=kernel, stride=(*g.stride[:-1], 1), padding=padding)
         block, block_stride = (dx.channels * joined, 0) if dx.channels_last else (joined, dx.c_stride)
         dx = dx._replace(size=_with(dx.size, 2, dx.size[2] // joined), strides=_with(dx.strides, 2, block))
         dx = dx._replace(channels=dx.channels * joined, c_stride=1, block=block, block_stride=block_stride)
