@@ -150,7 +150,7 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     stagings = p.groups / groups * r.readers(box, ceil_div(p.oc, panel * per_task))
     needs: dict[str, Any] = {
         "compensated": _compensates(r, dot),
-        "streams": results.streams(r, tile) and p.oc % r.lanes == 0,
+        "streams": results.streams(r, tile, panel),
         "flushes": dot == Dot.BF16 and r.fpmath == "strict",
     }
     for window in _windows(r, dot, base, box, groups):

@@ -30,7 +30,7 @@ cdef class Mover:
     cdef Strides src, dst
     cdef int rows, columns
     cdef int64_t src_size, src_row_bytes, dst_row_bytes
-    cdef bint flat, single
+    cdef bint flat, single, woven
 
     cdef void copy(
         self, const char* src, int64_t src_channel, void* dst, int64_t offset, int64_t dst_channel,

@@ -41,7 +41,7 @@ cdef class Mover:
 
     def __init__(self, move, store):
         self.src, self.dst, self.src_size = strides_of(move.src), strides_of(move.dst), move.src.dtype.itemsize
-        self.rows, self.columns, self.flat, self.single = move.rows, move.columns, move.flat, move.single
+        self.rows, self.columns, self.flat, self.single, self.woven = move[2:]
         strides = move.stride(move.src, move.rows), move.stride(move.src, move.columns)
         epilogue = store(move.stride(move.dst, move.rows), move.channel_spread)
         if strides[1] != 1 or epilogue.dst_type != move.src.dtype or len(epilogue.program.code) > 2 or move.single:
@@ -238,17 +238,34 @@ cdef class Sink:
         const void* const* operands,
     ) noexcept nogil:
         cdef int64_t count[3]
-        cdef int64_t origin = self.offset(box, 0), n, z, first
+        cdef int64_t origin = self.offset(box, 0), n, z, first, offset
+        cdef const char* plane
         cdef int axis
         for axis in range(3):
             first = box.first[1 + axis] * self.interleave[axis]
             count[axis] = min(box.count[1 + axis] * self.interleave[axis], self.extent[axis] - first)
         for n in range(box.count[0]):
             for z in range(count[0]):
+                plane = buffer + (n * self.buffer.axes[0] + z * self.buffer.axes[1]) * self.size
+                offset = origin + n * self.image.axes[0] + z * self.image.axes[1]
+                if self.mover.woven:
+                    weave(self, plane, dst, offset, operands, channel, channels, count[1], count[2])
+                    continue
                 for first in range(min(self.x_phases, count[2])):
                     self.mover.copy(
-                        buffer + (n * self.buffer.axes[0] + z * self.buffer.axes[1] + first * self.phase_stride)
-                        * self.size, 0, dst,
-                        origin + n * self.image.axes[0] + z * self.image.axes[1] + first * self.image.axes[3], channel,
-                        operands, channel, channels, count[1], (count[2] - first - 1) // self.x_phases + 1,
+                        plane + first * self.phase_stride * self.size, 0, dst, offset + first * self.image.axes[3],
+                        channel, operands, channel, channels, count[1], (count[2] - first - 1) // self.x_phases + 1,
                     )
+
+
+cdef void weave(
+    Sink s, const char* src, void* dst, int64_t offset, const void* const* operands, int64_t first, int64_t channels,
+    int64_t height, int64_t width,
+) noexcept nogil:
+    """Interleaves the phases of each channel's rows, whose last stride may be cut short."""
+    cdef int64_t whole = width // s.x_phases, rest = width % s.x_phases, channel, at
+    for channel in range(first, first + channels):
+        at = offset + channel * s.image.channel
+        s.mover.copy(src, 0, dst, at, 0, operands, channel, s.x_phases, height, whole)
+        s.mover.copy(src + whole * s.size, 0, dst, at + width - rest, 0, operands, channel, rest, height, 1)
+        src += s.buffer.channel * s.size

@@ -1,9 +1,10 @@
 """Where cores put their sums, and how they store them."""
 
+import math
 from collections.abc import Callable
 
 from .._core.dtypes import F64, S32
-from .._core.kernels import EpilogueSpec, Operand, Spread
+from .._core.kernels import EpilogueSpec, Operand, Spread, carrier, plain_store
 from .._core.panels import ceil_div
 from .._core.program import Value, lower, read
 from . import staging
@@ -31,13 +32,19 @@ def tile(r: Request, box: Box, channels: int, planar: bool, apart: bool = False,
         fits = own_block or (_stores_blocks(r) and all(at % p.dst.block == 0 for at in starts))
     if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (r.sums == F64):
         return Tile(p.dst, False, p.interleave)
-    return staging.tile(p, box, r.sums, channels, planar)
+    # Finished results move as bits, and narrow ones take less room.
+    raw = apart or p.has_gaps or r.reads_result_sized_operand or p.dst.dtype.itemsize > r.sums.itemsize
+    return staging.tile(p, box, r.sums if raw else p.dst.dtype, channels, planar, raw)
 
 
-def streams(r: Request, tile: Tile) -> bool:
-    """Whether to store past the caches: for light sums over tensors that no cache would hold."""
-    p = r.problem
-    whole_lines = p.dst.dtype == r.sums and p.dst.block * r.sums.itemsize % 64 == 0 and r.aligned
+def streams(r: Request, tile: Tile, panel: int = 0) -> bool:
+    """Whether to store past the caches: for light sums over tensors that no cache would hold.
+
+    Only whole, aligned vectors can be; those of a narrow type are packed from a `panel`'s.
+    """
+    p, size = r.problem, r.problem.dst.dtype.itemsize
+    run = math.gcd(panel, p.oc) if panel else r.lanes
+    whole_lines = run * size % r.machine.vector_bytes == p.dst.block * size % 64 == 0 and r.aligned
     beyond_l3 = p.dst.n * p.dst.n_stride * p.dst.dtype.itemsize > r.machine.l3_bytes
     light = p.taps * p.ic <= 64 and (len(p.phases) == 1 or beyond_l3)  # phases stream more slowly
     large = r.machine.streams(r.nbytes * 3 // 2)  # such sums gain from it well before a copy would
@@ -45,15 +52,25 @@ def streams(r: Request, tile: Tile) -> bool:
 
 
 def store(r: Request, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:
-    """A core's epilogue: all of it, or into a tile only the compensation for the source's zero point."""
+    """A core's epilogue: all of it, or into a raw tile only the compensation for the source's zero point."""
     operands = (Operand(S32, channel), Operand(S32, Spread.SCALAR)) if compensated else ()
     prologue: Callable[[Value], Value] = (lambda x: x - read(1, True) * read(2, True)) if compensated else lambda x: x
-    if not tile.staged:
+    if not tile.raw:
         spec = r.epilogue.spec(row_stride, channel=channel, prologue=prologue, driver_operands=operands)
-        dst = tile.image
-        return spec._replace(block=dst.block, block_stride=dst.block_stride) if _stores_blocks(r) else spec
+        dst, in_blocks = tile.image, _stores_blocks(r) and not tile.staged
+        return spec._replace(block=dst.block, block_stride=dst.block_stride) if in_blocks else spec
     sums = read(0, r.sums == S32)
     return EpilogueSpec(lower([prologue(sums)], sums), operands, r.sums, r.sums, row_stride)
+
+
+def moved(r: Request, tile: Tile, row_stride: int, channel: Spread) -> EpilogueSpec:
+    """What is left of the epilogue for the move out of a tile."""
+    dtype = tile.image.dtype
+    return (
+        r.epilogue.spec(row_stride, channel=channel)
+        if tile.raw
+        else plain_store(carrier(dtype, dtype), dtype, row_stride)
+    )
 
 
 def may_store_twice(r: Request) -> bool:

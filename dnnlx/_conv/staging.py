@@ -117,12 +117,13 @@ def in_pairs(window: Window) -> Window:
 
 
 class Tile(NamedTuple):
-    """Where cores put the output of a box: the result itself, or a buffer of raw sums with all phases interleaved."""
+    """Where cores put the output of a box: the result itself, or a buffer with all phases interleaved."""
 
     image: Image
     staged: bool
     interleave: Triple
     x_phases: int = 1  # as in Window
+    raw: bool = False  # holds sums, which pass through the epilogue as they are moved
 
     @property
     def steps(self) -> Box:
@@ -144,20 +145,20 @@ def staged_bytes(*buffers: Window | Tile) -> int:
     return sum(buffer_bytes(buffer.image) for buffer in buffers if buffer.staged)
 
 
-def tile(p: Problem, box: Box, dtype: DType, channels: int, planar: bool) -> Tile:
+def tile(p: Problem, box: Box, dtype: DType, channels: int, planar: bool, raw: bool) -> Tile:
     depth, height, width = (
         min(count * every, size) for count, every, size in zip(box[1:], p.interleave, p.dst.size, strict=True)
     )
     x_phases = p.interleave[2] if planar else 1
     image = buffer(dtype, channels, (box[0], depth, height, width), planar, round_up(width, x_phases))
-    return Tile(image, True, p.interleave, x_phases)
+    return Tile(image, True, p.interleave, x_phases, raw)
 
 
 class Move(NamedTuple):
     """How the reorder kernel copies a block (c, y, x) from `src` to `dst`: the axes that are its rows and columns.
 
     If `flat`, a row's pixels and channels run on as one axis. If `single`, `dst` has no adjacent elements at all, and
-    the columns are one channel at a time.
+    the columns are one channel at a time. If `woven`, the block is of one channel, and its phases along x stand as c.
     """
 
     src: Image
@@ -166,6 +167,7 @@ class Move(NamedTuple):
     columns: int
     flat: bool = False
     single: bool = False
+    woven: bool = False
 
     def stride(self, image: Image, axis: int) -> int:
         if axis == self.columns and (self.flat or self.single):
@@ -174,20 +176,23 @@ class Move(NamedTuple):
 
     @property
     def channel_spread(self) -> Spread:
-        return {self.columns: Spread.PER_COLUMN, self.rows: Spread.PER_ROW}.get(CHANNEL, Spread.PER_CALL)
+        spreads = {} if self.woven else {self.columns: Spread.PER_COLUMN, self.rows: Spread.PER_ROW}
+        return spreads.get(CHANNEL, Spread.PER_CALL)
 
     def cycles(self, lanes: int, channels: int, width: int) -> float:
         """For one row of `width` pixels."""
         if self.single:
             return 12 * channels * width
+        if self.woven:
+            return channels * (width + 30) / 2
         extents = (channels, 1, width * (channels if self.flat else 1))
         rows, vectors = extents[self.rows], ceil_div(extents[self.columns], lanes)
         repeats = 1 if self.flat or CHANNEL in (self.rows, self.columns) else channels
+        share = min(self.src.dtype.itemsize / 4, 1) if self.src.dtype == self.dst.dtype else 1  # moved as bytes
         if (step := self.stride(self.src, self.columns)) == 1:
-            share = self.src.dtype.itemsize * lanes / 64 if self.src.dtype == self.dst.dtype else 1  # as bytes
-            return repeats * rows * (1.5 * vectors * min(share, 1) + 3)
+            return repeats * rows * (1.5 * vectors * share + 3)
         if self.stride(self.src, self.rows) == 1:
-            return 3.0 * round_up(rows, lanes) * vectors + 20
+            return 3.0 * round_up(rows, lanes) * vectors * share + 20
         return repeats * rows * vectors * (2 * step + 2 if step <= 4 else 3 * lanes)
 
 
@@ -216,4 +221,7 @@ def source_move(src: Image, window: Window, by_channel: bool = False) -> Move:
 
 
 def sink_move(tile: Tile, dst: Image) -> Move:
-    return move(tile.image, stepping(dst, tile.x_phases), tile.image.channels, True)
+    if tile.x_phases > 1 and dst.planar and not dst.blocked:
+        phases = tile.image._replace(c_stride=tile.phase_stride)
+        return Move(phases, stepping(dst, tile.x_phases)._replace(c_stride=1), PIXEL, CHANNEL, woven=True)
+    return move(tile.image, stepping(dst, tile.x_phases), tile.image.channels, tile.raw)

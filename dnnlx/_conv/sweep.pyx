@@ -11,9 +11,12 @@ from .._core.primitive cimport MOST_OPERANDS
 from .cores cimport Core, Work
 from .moves cimport Box, Held
 
+from functools import partial
+
 from .._core.dtypes import S8, S32, U8
 from .._core.kernels import EpilogueSpec, Operand, Spread, carrier
 from .._core.program import lower, read
+from . import results
 
 cdef enum:
     BUFFER_AT = 64  # in the scratch, after Held
@@ -64,7 +67,7 @@ cdef class Sweep:
         self.streams, self.flushes = plan.streams, plan.flushes
         by_channel = request.src_zero_point == Spread.PER_COLUMN
         self.source = Source(p.src, plan.window, p.padding_mode, staging_store(request, plan), by_channel)
-        self.sink = Sink(plan.tile, p.dst, lambda stride, channel: request.epilogue.spec(stride, channel=channel))
+        self.sink = Sink(plan.tile, p.dst, partial(results.moved, request, plan.tile))
         self.cores = [plan.core(request, plan, phase) for phase in p.phases]
         self.tile_at = BUFFER_AT + self.source.nbytes
         self.scratch_bytes = at = self.tile_at + self.sink.nbytes

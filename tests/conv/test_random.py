@@ -188,6 +188,24 @@ def test_a_streamed_result_may_start_anywhere(isa, rng, monkeypatch, groups, mis
     assert_same(dnnlx.conv(x, w, out=out, **options), reference.conv(x, w, **options))
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i2", BF16])
+@pytest.mark.parametrize("channels", [48, 96, 192, 320])
+def test_a_narrow_result_is_streamed_only_in_aligned_vectors(isa, rng, monkeypatch, dtype, channels):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))
+    x, w = small_integers(rng, (2, 5, 9, 8), "u1"), small_integers(rng, (channels, 8, 1, 1), "i1")
+    assert_same(*(module.conv(x, w, layout="nhwc", dtype=dtype) for module in (dnnlx, reference)))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_phases_interleave_into_planes(any_plan, rng):
+    channels, stride, taps, width = rng.integers([1, 2, 2, 1], [5, 6, 8, 70]).tolist()
+    dst_shape = (2, channels, 4 + taps, (width - 1) * stride + taps)
+    case = Case("conv_transpose", (2, 9, 3, width), (9, channels, taps, taps), dst_shape, {"stride": [2, stride]})
+    types = pick(rng, FLOAT_PAIRS)
+    epilogue, out = exact_epilogue(rng, case, types)
+    assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
+
+
 @pytest.mark.parametrize(("taps", "stride"), [(40, 5), (24, 4), (16, 8), (7, 2)])
 def test_long_strided_filters_get_transforms_that_fit_the_registers(isa, rng, taps, stride):
     x, w = normal(rng, (2, 32, 900), "f4"), dnnlx.Weights(normal(rng, (32, 32, taps), "f4"))
@@ -206,14 +224,15 @@ def test_integer_winograd_shares_the_planes_of_a_volume(any_plan, rng):
     assert_same(dnnlx.conv(x, w, algorithm="winograd", **options), reference.conv(x, w, **options))
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_patches_of_few_channels_are_exact(any_plan, rng):
-    """Each pixel of a transposed convolution's input fills its own stretch of a row."""
-    channels, stride, height = rng.integers([1, 2, 1], [6, 15, 4]).tolist()
+@pytest.mark.parametrize("seed", range(24))
+def test_phases_of_few_channels_are_exact_as_one(any_plan, rng):
+    """All positions within the stride of a transposed convolution read the same pixels of a row."""
+    channels, stride, height, taps, before = rng.integers([1, 2, 1, 1, 0], [6, 15, 4, 4, 2]).tolist()
     stride, layout = pick(rng, [stride, stride, 16, 32, 48]), pick(rng, ["nhwc", "nchw", "nchw"])
-    options = {"stride": [pick(rng, [1, height]), stride], "padding": [(pick(rng, [0, 1]), 0), (0, 0)]}
-    dst_shape = (2, channels, 4 * options["stride"][0] + height - options["padding"][0][0], 3 * stride)
-    case = Case("conv_transpose", (2, 9, 5, 3), (9, channels, height, stride), dst_shape, options, layout)
+    options = {"stride": [pick(rng, [1, height]), stride], "padding": [(pick(rng, [0, 1]), 0), (before * stride, 0)]}
+    size = 4 * options["stride"][0] + height - options["padding"][0][0], (2 + taps - before) * stride
+    w_shape = (9, channels, height, taps * stride)
+    case = Case("conv_transpose", (2, 9, 5, 3), w_shape, (2, channels, *size), options, layout)
     types = pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
     epilogue, out = exact_epilogue(rng, case, types)
     assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
