@@ -314,9 +314,9 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         PoolRow row
         Type type, packed, dy_type
         int64_t channels, pitch, dy_slice_stride, dst_slice_stride, state_stride, sum_block
-        int pixels, vectors, pace
+        int pixels, vectors
         vector[int64_t] strides, table_strides
-        flag fills
+        flag fetches, fills
         EpilogueDesc epilogue
 
     struct PoolPlanesSpec:

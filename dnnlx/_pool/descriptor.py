@@ -33,11 +33,6 @@ class Axis(NamedTuple):
         """The most cells in a window, or windows over a cell."""
         return self.halo + 1 if backward else min(self.window, self.cells)
 
-    def mean_taps(self, backward: bool) -> float:
-        beyond = (self.outputs - 1) * self.stride + self.window - self.before - self.cells
-        clipped = sum(n * (n + self.stride) / (2 * self.stride) for n in (self.before, max(beyond, 0)))
-        return max(self.outputs * self.window - clipped, self.outputs) / (self.cells if backward else self.outputs)
-
 
 def _axis(cells: int, window: int, stride: int, padding: tuple[int, int], ceil_mode: bool) -> Axis:
     before, after = padding

@@ -9,7 +9,6 @@ from libcpp.string cimport string
 import numpy as np
 
 from .._core.arrays cimport as_array, data_of
-from .._core.boxes cimport Range, Run, add_runs, close_runs, open_runs
 from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, parallel_for
 from .._core.keys cimport key_array, key_option
@@ -83,38 +82,22 @@ cdef void run_sweep(const Job* job, const Task& task, char* scratch, PoolArgs* a
         first += step
 
 
-cdef Run* add_box(Run* last, const char* data, const Grid& grid, const Task& task, const Range* box) noexcept nogil:
-    cdef int64_t strides[3]
+cdef void aim_at(const Sweep* sweep, const Task& task, const Task& next, PoolArgs* args) noexcept nogil:
+    """Makes each load prefetch its counterpart in the next task."""
+    cdef int64_t slices = next.slice - task.slice, channels = next.channel - task.channel
+    cdef int64_t windows[3]
+    cdef int64_t cells[3]
+    cdef const int64_t* src = &windows[0] if sweep.kind == SHARES else &cells[0]
     cdef int a
     for a in range(3):
-        strides[a] = grid.strides[a] * grid.itemsize
-    data += task.slice * grid.strides[3] * grid.itemsize
-    if task.slices > 1:  # then they are whole
-        strides[2] = grid.strides[3] * grid.itemsize
-        return add_runs(last, data, Range(0, 1), Range(0, 1), Range(0, task.slices), strides)
-    return add_runs(last, data, box[0], box[1], box[2], strides)
+        windows[a], cells[a] = next.windows.low[a] - task.windows.low[a], next.cells.low[a] - task.cells.low[a]
+    args.ahead[0] = offset_of(sweep.src, slices, channels, src) * sweep.src.itemsize
+    args.ahead[1] = offset_of(sweep.dy, slices, channels, windows) * sweep.dy.itemsize
 
 
-cdef Run memory_of(const Job* job, int64_t index, Run* runs) noexcept nogil:
-    """Lists what a task reads, and its neighbours before it have not."""
-    cdef const Geometry* g = job.geometry
-    cdef Task task = task_at(g, index, False)
-    cdef Range windows[3]
-    cdef Range read[3]
-    cdef Run* last = open_runs(runs)
-    cdef int64_t low, overlap
-    cdef int a
-    for a in range(3):
-        overlap = g.axes[a].window - g.axes[a].stride
-        windows[a] = Range(task.windows.low[a], task.windows.high[a] - task.windows.low[a])
-        low = min(start_of(g.axes[a], windows[a].first) + overlap, g.axes[a].cells) if windows[a].first else 0
-        read[a] = Range(low, min(start_of(g.axes[a], task.windows.high[a]) + overlap, g.axes[a].cells) - low)
-    read[2] = Range(0, g.axes[2].cells) if g.axes[2].tiles == 1 else read[2]
-    if job.sweep.kind != SHARES:
-        last = add_box(last, job.tensors[0], job.sweep.src, task, read)
-    if job.sweep.kind >= ROUTES:
-        last = add_box(last, job.tensors[job.count - 1], job.sweep.dy, task, windows)
-    return close_runs(runs, last)
+cdef inline char* planes_at(const Job* job, int number, int64_t slice) noexcept nogil:
+    cdef const Transposition* t = &job.transpositions[number]
+    return job.tensors[number] + slice * job.geometry.block * t.cells * t.itemsize
 
 
 cdef void transpose(const Job* job, int number, int64_t slice, char* scratch) noexcept nogil:
@@ -122,7 +105,7 @@ cdef void transpose(const Job* job, int number, int64_t slice, char* scratch) no
     cdef const Geometry* g = job.geometry
     cdef const Transposition* t = &job.transpositions[number]
     cdef int64_t count = min(g.block, g.planes - slice * g.block)
-    cdef char* planes = job.tensors[number] + slice * g.block * t.cells * t.itemsize
+    cdef char* planes = planes_at(job, number, slice)
     cdef ReorderArgs args = ReorderArgs(scratch + t.buffer, count, t.cells, Output(planes, NULL, 0, 0, 0))
     if number < job.count:
         args = ReorderArgs(planes, t.cells, count, Output(scratch + t.buffer, NULL, 0, 0, 0))
@@ -141,6 +124,7 @@ cdef void run_transposed(const Job* job, Task task, char* scratch, PoolArgs* arg
     for slice in range(first, end):
         for number in range(job.count):
             transpose(job, number, slice, scratch)
+            args.ahead[number] = planes_at(job, number, slice + 1) - buffered.tensors[number]
         run_sweep(&buffered, task, scratch, args)
         transpose(job, job.count, slice, scratch)
 
@@ -150,8 +134,9 @@ cdef void run_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Geometry* g = job.geometry
     cdef Task task = task_at(g, index, job.sweep.kind >= ROUTES)
     cdef PoolArgs args
-    if g.fetches:
-        args.ahead = memory_of(job, min(index + 1, g.tasks - 1), <Run*>(scratch + g.runs))
+    args.ahead[0] = args.ahead[1] = g.ahead
+    if not g.ahead:
+        aim_at(job.sweep, task, task_at(g, min(index + 1, g.tasks - 1), job.sweep.kind >= ROUTES), &args)
     if g.block:
         run_transposed(job, task, scratch, &args)
     else:

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from .._core.boxes cimport Run, pieces
+from .._core.boxes cimport pieces
 from .._core.native cimport Output
 
 
@@ -31,7 +31,7 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         const PoolLine* end
         int64_t slices
         Output output
-        Run ahead
+        int64_t ahead[2]
 
 
 cdef struct Axis:
@@ -47,8 +47,8 @@ cdef struct Geometry:
     Axis axes[3]
     int64_t slices, slices_per_image, task_slices, pitch, group, real_size, tasks
     int64_t planes, block  # if not 0, a slice is `block` of the planes, transposed
-    int64_t runs  # this, and a sweep's lines, table and state, are offsets in scratch memory
-    bint count_padding, per_channel, fetches
+    int64_t ahead  # bytes by which loads prefetch; if 0, they reach into the next task
+    bint count_padding, per_channel
 
 
 cdef struct Sweep:
@@ -56,7 +56,7 @@ cdef struct Sweep:
     bint rows
     Grid src, dy, dst, entries, states  # the last two are of the table and the state, in bytes
     int64_t ring[3]  # the cells along each axis whose state is kept at once
-    int64_t lines, table, state
+    int64_t lines, table, state  # offsets in scratch memory
 
 
 cdef struct Box:

@@ -19,7 +19,7 @@ from .._core.dtypes import F64, S32, DType, readable
 from .._core.epilogue import Reach
 from .._core.kernels import ReorderSpec, Spread, plain_store
 from .._core.layout import triple
-from .._core.panels import ceil_div, even_part, round_up
+from .._core.panels import ceil_div, even_part, part_sizes, round_up
 from .._reorder.plan import BITS
 from . import sliding
 from .descriptor import Axis, PoolDesc
@@ -28,9 +28,9 @@ from .tiling import Tiling
 
 LONGEST_PLAIN_SUM = 512
 PLANES_AHEAD = 12288  # bytes by which whole planes are fetched early
-LONGEST_BURST = 4096  # bytes that are prefetched at once
+ROW_AHEAD = 3072  # and each of a few rows
 LINE_CYCLES = 100  # to list one, and to start on it
-LINE_BYTES, TAP_BYTES, RUN_BYTES = 64, 32, 24  # of a PoolLine, a PoolTap and a Run
+LINE_BYTES, TAP_BYTES = 64, 32  # of a PoolLine and a PoolTap
 
 
 class Grid(NamedTuple):
@@ -115,7 +115,7 @@ class Planner:
             pitch, self.types = pitch // packing, [S32]
         self.moved = sum(tensor.nbytes for tensor in self.tensors)
         self.tiling = Tiling(axes, slices, pitch, self.kind, self.lanes, machine)
-        self.scratch_bytes, self.fetches = 64, False  # the first bytes are the driver's own
+        self.scratch_bytes = 64  # the first bytes are the driver's own
 
     def best_block(self, row: Row, channels: int, axes: list[Axis]) -> Block:
         shared = channels == self.tiling.pitch and (channels == 1 or not self.per_channel)
@@ -129,7 +129,7 @@ class Planner:
         """Whether kernels run along the rows; and the row, channels and block of each."""
         t, tiles = self.tiling, ceil_div(self.tiling.outputs[2], self.tiling.tiles[2])
         rows = [t.row(min(max(n, 0), tiles - 1), self.desc.count_include_pad) for n in (0, 1, tiles - 2, tiles - 1)]
-        variants = [(row, n) for n in (t.group, t.pitch % t.group or t.group) for row in rows]
+        variants = [(row, n) for n in part_sizes(t.pitch, t.group) for row in rows]
         by_rows = {variant: self.best_block(*variant, t.axes[:2]) for variant in set(variants)}
         by_pixels = {n: self.best_block(Row(), n, t.axes) for n in {n for _, n in variants}}
         cycles = (by_pixels[t.group].cycles + LINE_CYCLES) * rows[0].steps(self.kind)
@@ -147,15 +147,16 @@ class Planner:
         grid = _grid(1, ring, parts * vectors * self.machine.vector_bytes)
         return [*ring, 1][:3], grid, grid.strides[3] * blocks
 
-    def work(self, looped: list[Axis], block: Block) -> tuple[float, int]:
-        """The cycles of all tasks, and the pace that spreads the fetching of a task's sources over the one before."""
+    def ahead(self) -> int:
+        """Bytes by which loads prefetch: along long rows, or a line of short ones; or else 0, for the next task."""
         t, gathers = self.tiling, self.kind == Kind.SHARES
-        rows = t.slices * ceil_div(t.pitch, t.group) * ceil_div(t.outputs[2], t.tiles[2])
-        rows *= math.prod(axis.cells if gathers else axis.outputs for axis in t.axes[:2])
-        visits = rows * block.in_row(t.row(0, False).steps(self.kind), t.group, self.lanes) * len(self.types)
-        taps = visits * math.prod(axis.mean_taps(gathers) for axis in looped)
-        pace = min(math.ceil((self.moved - self.dst.nbytes) / taps), LONGEST_BURST) if self.fetches else 0
-        return block.cycles * rows, pace
+        row, column = t.axes[2], t.axes[1]
+        if self.machine.prefetches(self.moved) and t.overlaps and t.tiles[2] < row.outputs:
+            return 0
+        line = (row.outputs if gathers else row.cells * column.stride) * t.pitch * self.types[0].itemsize
+        if ROW_AHEAD < line < self.machine.l1_bytes // 2:
+            return line
+        return min(ROW_AHEAD, self.machine.l1_bytes // math.prod(axis.taps(gathers) for axis in t.axes) * 3 // 2)
 
     def sweep(self) -> Sweep:
         t, kind, gathers = self.tiling, self.kind, self.kind == Kind.SHARES
@@ -172,7 +173,8 @@ class Planner:
         taps = [axis.cells if kind == Kind.ROUTES else axis.taps(gathers) for axis in looped] + [1] * unrolls  # at most
         strides = tuple(stride * (count > 1) for stride, count in zip(src.strides, [*taps, math.inf], strict=True))
         sum_block = math.isqrt(math.prod(taps)) * (kind == Kind.AVERAGES and math.prod(taps) > LONGEST_PLAIN_SUM)
-        cycles, pace = self.work(looped, variants[0][2])
+        gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5
+        fetches = self.machine.prefetches(self.moved) and not gaps
         channel = Spread.PER_COLUMN if t.pitch > 1 else Spread.PER_CALL
         epilogue = plain_store(S32, S32, t.pitch) if self.packs else self.epilogue.spec(t.pitch, channel=channel)
         types = self.types[0], self.packed if self.packs else self.types[0], self.types[-1]
@@ -180,9 +182,11 @@ class Planner:
         specs = []
         for row, n, block in variants:
             stored = epilogue._replace(stream=self.streams(block, dst))
-            ending: tuple[Any, ...] = states.strides[3] * t.overlaps, pace, sum_block, self.fills, stored
+            ending: tuple[Any, ...] = states.strides[3] * t.overlaps, sum_block, fetches, self.fills, stored
             specs.append(PoolSpec(kind, row, *types, n, t.pitch, block.pixels, block.vectors, *moves, *ending))
-        return Sweep(fields, specs, cycles)
+        rows = t.slices * ceil_div(t.pitch, t.group) * ceil_div(t.outputs[2], t.tiles[2])
+        rows *= math.prod(axis.cells if gathers else axis.outputs for axis in t.axes[:2])
+        return Sweep(fields, specs, rows * variants[0][2].cycles)
 
     def streams(self, block: Block, dst: Grid) -> bool:
         """Whether the result is beyond the cache, and is stored in whole cache lines."""
@@ -208,7 +212,7 @@ class Planner:
         block = max(math.isqrt(t.cells // self.lanes), LONGEST_PLAIN_SUM)
         epilogue = self.epilogue.spec(t.cells, channel=Spread.PER_ROW) if t.kind.backward else self.epilogue.spec(0)
         ending = (t.cells, PLANES_AHEAD * self.machine.prefetches(self.moved), block, epilogue)
-        groups = [t.group] * 4 + [t.pitch % t.group or t.group] * 4
+        groups = [n for n in part_sizes(t.pitch, t.group) for _ in range(4)]
         specs = [PoolPlanesSpec(self.kind, self.types[0], self.types[-1], n, *ending) for n in groups]
         sizes = [(self.types[0], t.cells), (self.types[-1], 1), (self.dst.dtype, t.cells if t.kind.backward else 1)]
         grids = [Grid(dtype.itemsize, (0, 0, 0, t.pitch * n), n) for dtype, n in sizes] + [_grid(0, [], 0)] * 2
@@ -241,17 +245,15 @@ class Planner:
             algorithm, sweep = "planes", self.whole_planes()
         else:
             t.gather_slices() if self.block else t.cut(self.machine.prefetches(self.moved))
-            gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5
-            self.fetches = self.machine.prefetches(self.moved) and t.group == t.pitch and not gaps
             sweep = self.sweep()
             algorithm = "transposed" if self.block else "rows" if sweep.fields["rows"] else "pixels"
         transpositions = self.transpositions()
         cycles = self.moved / 32 + sweep.cycles + sum(map(self.cycles_of, transpositions))
         geometry = t.fields() | {
-            "runs": self.reserve((2 * math.prod(t.spans()[:2]) + 2) * RUN_BYTES * self.fetches),
+            "ahead": self.ahead(),
             "count_padding": self.desc.count_include_pad,
             "real_size": self.sums.itemsize,
-            **{name: getattr(self, name) for name in ("slices_per_image", "per_channel", "planes", "block", "fetches")},
+            **{name: getattr(self, name) for name in ("slices_per_image", "per_channel", "planes", "block")},
         }
         ending = (self.sums if self.fills else None, self.scratch_bytes, self.machine.nanoseconds(cycles))
         return Plan(algorithm, geometry, self.inputs, self.dst, sweep, transpositions, *ending)

@@ -54,8 +54,8 @@ class PoolSpec(NamedTuple):
     dy_slice_stride: int
     dst_slice_stride: int
     state_stride: int
-    pace: int
     sum_block: int
+    fetches: bool
     fills: bool
     epilogue: EpilogueSpec
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "lookahead.hpp"
 #include "program.hpp"
 
 namespace dnnlx {
@@ -54,8 +53,8 @@ struct PoolSpec {
     std::vector<int64_t> table_strides;  // the same in PoolLine::table, in bytes
     int64_t dy_slice_stride, dst_slice_stride;
     int64_t state_stride;   // bytes from one block's state to the next; 0 if no windows overlap
-    int pace;               // bytes of PoolArgs::ahead to prefetch at each tap of a block
     int64_t sum_block;      // if not 0, this many taps are summed apart and then added to the total
+    bool fetches;           // each load prefetches, by PoolArgs::ahead
     bool fills;             // an average counts padding as fill[channel]
     EpilogueDesc epilogue;  // its `stream` holds only for calls with an aligned `dst`
 
@@ -103,7 +102,7 @@ struct PoolArgs {
     const PoolLine *lines, *end;
     int64_t slices;
     Output output;
-    Run ahead;
+    int64_t ahead[2];  // bytes from a load of src, and of dy, to what it prefetches
 };
 
 Kernel make_kernel(Isa isa, const PoolSpec& spec);

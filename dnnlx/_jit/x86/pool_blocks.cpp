@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "lookahead.hpp"
-
 namespace dnnlx {
 
 void PoolBlocks::emit(const std::function<void(Tile&)>& compute) {
@@ -132,18 +130,14 @@ void PoolBlocks::for_taps(const std::function<void(const Gpr&, bool)>& body, boo
         mov(spare, taps(axis));
         mov(*left[axis], spare);
     }
-    const auto tap = [&](bool first) {
-        look_ahead(*this, offsetof(PoolArgs, ahead), s.pace);
-        body(src, first);
-    };
     Label next, none;
     if (s.kind == SHARES) {
         cmp(taps(0), 0);
         je(none);
     }
-    if (s.kind != ROUTES) tap(true), jmp(next);
+    if (s.kind != ROUTES) body(src, true), jmp(next);
     const Label top = L();
-    if (s.kind == ROUTES || !left.empty()) tap(false);
+    if (s.kind == ROUTES || !left.empty()) body(src, false);
     L(next);
     for (const auto& [axis, count] : left) {
         const std::pair<Gpr, int64_t> walkers[] = {{src, s.strides[axis] * size_of(s.type) * reads},
@@ -164,10 +158,18 @@ void PoolBlocks::for_taps(const std::function<void(const Gpr&, bool)>& body, boo
     L(none);
 }
 
+void PoolBlocks::fetch_ahead(const RegExp& at, int tensor) {
+    if (!s.fetches) return;
+    mov(spare, arg(offsetof(PoolArgs, ahead) + 8 * tensor));
+    prefetcht0(ptr[at + spare]);
+}
+
 void PoolBlocks::load_chunk(const Reg& to, const Gpr& src, int c, bool as_integers) {
-    const int e = c * vec.lanes;
-    vec.load(to, src + (s.vectors ? e / width * s.pitch + e % width : e) * size_of(s.type), s.type,
-             integer || as_integers, tail && (s.vectors ? (e + vec.lanes) % width == 0 : e + vec.lanes > b.readable));
+    const int e = c * vec.lanes, in_run = s.vectors ? e % width : e;
+    const RegExp at = src + ((e - in_run) / width * s.pitch + in_run) * size_of(s.type);
+    if (in_run * size_of(s.type) % 64 == 0) fetch_ahead(at, 0);
+    vec.load(to, at, s.type, integer || as_integers,
+             tail && (s.vectors ? (e + vec.lanes) % width == 0 : e + vec.lanes > b.readable));
 }
 
 std::set<int> PoolBlocks::chunks_of(const Lanes& lanes) const {

@@ -43,6 +43,7 @@ class PoolBlocks : public Reducer {
     // Emits `body` with an epilogue `pixels` past any `offset`; if that streams, then again for an unaligned result.
     void for_alignments(const Address& pixels, const Address* offset, const std::function<void(Epilogue&)>& body);
 
+    void fetch_ahead(const RegExp& at, int tensor);
     void load_chunk(const Reg& to, const Gpr& src, int c, bool as_integers = false);
     // For each tap along the row, the element that each lane of vector r takes. If not `once`, short ranges repeat.
     std::vector<Lanes> picks(int r, const Ranges& ranges, bool once) const;

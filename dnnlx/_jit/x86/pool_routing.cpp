@@ -122,6 +122,7 @@ class RoutingGenerator : public PoolBlocks {
         if (windows.tail && !s.vectors) vec.set_tail(b.sources.size() * width % vec.lanes);
         for (int r = 0, v = 0; r < count; v = ++r % windows.vectors) {
             const int64_t e = r / windows.vectors * s.pitch + v * vec.lanes;
+            fetch_ahead(from + e * size_of(s.dy_type), 1);
             vec.load(dy[r], from + e * size_of(s.dy_type), s.dy_type, false, windows.is_tail(v));
         }
         return dy;
@@ -211,7 +212,7 @@ class RoutingGenerator : public PoolBlocks {
                 if (m || v) mov(epilogue.offset, row_offset);
                 advance(epilogue.offset, (b.settled + m) * s.pitch);
                 if (v) epilogue.advance(v * vec.lanes);
-                if (s.pace) epilogue.prefetch(tile.rows, tile.vectors * vec.lanes, STORES_AHEAD);
+                if (s.fetches) epilogue.prefetch(tile.rows, tile.vectors * vec.lanes, STORES_AHEAD);
                 epilogue.store(tile);
                 if (v) epilogue.advance(-v * vec.lanes);
             }
