@@ -190,7 +190,7 @@ class Gemm(Problem):
 
     def call(self, library: Any = dnnlx) -> Call:
         a, b, c = self.arrays()
-        constant = self.step == "matmul" and self.batch == 1 and not self.plain
+        constant = (self.step == "brgemm" or self.shapes[1] == (self.k, self.n)) and not self.plain
         return self.into(c, getattr(library, self.step), a, dnnlx.Weights(b) if constant else b)
 
 
