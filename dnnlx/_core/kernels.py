@@ -100,6 +100,7 @@ class BrgemmSpec(NamedTuple):
     present: tuple[RowRange, ...] = ()
     last_bytes: int = 0
     prefetch_b: bool = False
+    b_type: DType = F32
     crossed: bool = False
 
 

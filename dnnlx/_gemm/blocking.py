@@ -106,7 +106,7 @@ def step_cycles(m: int, n: int, tile: Tile, lanes: int) -> float:
 
 
 def choose_tile(
-    machine: Machine, dot: Dot, m: int, n: int, steps: int, batch: int, most_rows: int, may_fold: bool
+    machine: Machine, dot: Dot, m: int, n: int, steps: int, batch: int, most_rows: int, may_fold: bool, packed: bool
 ) -> Tile:
     lanes = machine.lanes(dot.sum_dtype)
     last = _last_columns(n, lanes)
@@ -122,7 +122,11 @@ def choose_tile(
         return total
 
     folds = [1, *(fold for fold in (2, 4, 8, 16) if may_fold and last and (fold == 2 or fold * last <= lanes))]
-    widths = range(1, min(WIDEST_TILE, ceil_div(n, lanes)) + 1)
+    # Rows of a B that is not packed are best read in long runs, for which one or two rows of A leave registers.
+    long_runs = (
+        v for v in range(WIDEST_TILE + 1, 2 * WIDEST_TILE + 1) if not packed and tile_rows(machine, dot, v) >= m
+    )
+    widths = [v for v in (*range(1, WIDEST_TILE + 1), *long_runs) if v <= ceil_div(n, lanes)]
     tiles = (
         Tile(min(tile_rows(machine, dot, v), most_rows), v * lanes, fold, last) for v, fold in product(widths, folds)
     )

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from .._core.cpu import Machine
-from .._core.dtypes import F64, NATIVE, S8, S32, DType, is_integer, readable
+from .._core.dtypes import BF16, F16, F64, NATIVE, S8, S32, DType, is_integer, readable
 from .._core.epilogue import Reach
 from .._core.kernels import Dot, choose_dot, tile_rows
 from .._core.panels import PAGE, STREAMS, can_pack, ceil_div, round_up
@@ -24,6 +24,7 @@ from .problem import Along, BrgemmHints, Problem
 SHIFT = 128  # makes s8 data u8
 PACK_AHEAD_ROWS = 512  # from this many rows of A on, a plain B is packed once rather than by each task
 PAIRING_ROWS = 5  # of A, that repay interleaving the rows of a plain bfloat16 B
+FEW_ROWS = 2  # tiles of A, which repay no copy of B: kernels read it as it is, and widen 16-bit floats
 STACK_CYCLES = 20000  # of small matrices in one task
 PACK_CYCLES, COPY_CYCLES, TRANSPOSE_CYCLES = 3, 2, 5  # to stage a vector, or if it is not packed each of its group
 LAST_CACHE_SHARE = 12  # times L2: what weights can expect to keep of the last cache
@@ -51,6 +52,7 @@ class Plan(Orientation):
     def __init__(self, machine: Machine, problem: Problem, weights: bool) -> None:
         super().__init__(problem, machine.lanes(problem.sums), weights)
         self.machine, self.dot = machine, self._dot(machine)
+        self.b_type = self.dot.b_dtype  # as kernels read it
         self.group = 1 if problem.diagonal else self.dot.group
         self.steps = ceil_div(problem.k, self.group)
         self.tiny_rows = self._tiny_rows()
@@ -115,6 +117,9 @@ class Plan(Orientation):
             or (self.group > 1 and a.k_stride != 1)
         )
         self.tile = self._tile()
+        few_rows = a.extent <= FEW_ROWS * self.tile.rows and self.tile.fold == 1 and self.machine.isa != "portable"
+        if self.dot == Dot.F32 and b.dtype in (F16, BF16) and not b.zero_point and few_rows:
+            self.b_type = b.dtype
         if p.k % self.group:
             masks = may_mask and self.machine.has("avx512") and self.tile.fold == 1 and not self.tile.is_amx
             self.stages_a |= not masks
@@ -137,23 +142,25 @@ class Plan(Orientation):
         one_cache_set = not self.stages_a and a.line_stride * a.dtype.itemsize % PAGE == 0
         most_rows, may_fold = 8 if one_cache_set else a.extent, self.stages_a or a.k_stride == 1
         batch = self.problem.batch or 1
-        return choose_tile(self.machine, self.dot, a.extent, b.extent, self.steps, batch, most_rows, may_fold)
+        return choose_tile(
+            self.machine, self.dot, a.extent, b.extent, self.steps, batch, most_rows, may_fold, self.weights
+        )
 
     def _source(self, far: bool) -> Source:
         b = self.b
-        readable = self.group == 1 and b.dtype == self.dot.b_dtype and b.line_stride == 1 and not b.zero_point
+        readable = self.group == 1 and b.dtype == self.b_type and b.line_stride == 1 and not b.zero_point
         one_b = self.problem.batch is None and not any(axis.b for axis in self.stack)
         if readable and not far and not (self.weights and b.extent > self.tile.columns):
             return Source.IN_PLACE
         if self.weights or (one_b and self.a.extent * self.copies >= PACK_AHEAD_ROWS):
             return Source.PACKED
-        return Source.IN_PLACE if readable and self.a.extent <= 2 * self.tile.rows else Source.STAGED
+        return Source.IN_PLACE if readable and self.a.extent <= FEW_ROWS * self.tile.rows else Source.STAGED
 
     def _choose_blocks(self, deepest: int) -> None:
         p, a, b, l2_bytes = self.problem, self.a, self.b, self.machine.l2_bytes
         a_cycles = PACK_CYCLES if self.packs_a else self.group * (COPY_CYCLES if a.k_stride == 1 else TRANSPOSE_CYCLES)
         b_cycles = PACK_CYCLES
-        if b.line_stride != 1 or b.zero_point or not can_pack(b.dtype, self.dot.b_dtype):
+        if b.line_stride != 1 or b.zero_point or not can_pack(b.dtype, self.b_type):
             b_cycles += self.group * (COPY_CYCLES if b.line_stride == 1 else TRANSPOSE_CYCLES)
         self.far_dst = self.dst.nbytes > l2_bytes and b.extent > 4 * self.tile.columns
         large_b = self.source != Source.PACKED and b.line_stride == 1 and self.b_form.nbytes > l2_bytes // 2
@@ -178,7 +185,7 @@ class Plan(Orientation):
             # brdgmm's tiles are one vector wide, so a tall one opens more streams than prefetchers follow.
             self.blocks = self.blocks._replace(rows=min(a.extent, 2), columns=min(b.extent, PAGE))
         tiles = ceil_div(a.extent, self.tile.rows)
-        overflow = self.b_form.size * self.dot.b_dtype.itemsize / (LAST_CACHE_SHARE * l2_bytes)
+        overflow = self.b_form.size * self.b_type.itemsize / (LAST_CACHE_SHARE * l2_bytes)
         self.far_panels = (
             self.source == Source.PACKED
             and p.batch is None

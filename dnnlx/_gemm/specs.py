@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._core.dtypes import S32
+from .._core.dtypes import F32, S32
 from .._core.kernels import (
     BrdgmmSpec,
     BrgemmSpec,
@@ -33,7 +33,7 @@ def _panels(plan: Plan) -> Panels | None:
     whole = plan.source == Source.PACKED and plan.weights  # every matrix of the stack or batch
     spreads = {Along.NOTHING: Spread.SCALAR, Along.LINES: Spread.PER_COLUMN, Along.K: Spread.PER_ROW}
     return Panels(
-        *(b.dtype, plan.dot.b_dtype, plan.group, b.extent, k, b.line_stride, b.k_stride, plan.panel_width),
+        *(b.dtype, plan.b_type, plan.group, b.extent, k, b.line_stride, b.k_stride, plan.panel_width),
         matrices=plan.b_form.size // max(k * b.extent, 1) if whole else b.blocks,
         matrix_stride=k * b.extent if whole else b.block_stride,
         zero_point=spreads.get(b.zero_point),
@@ -61,7 +61,8 @@ class Specs:
         # Long rows take an odd number of cache lines, so that those of a tile fall into different sets.
         staged_row_bytes = round_up(staged_bytes, 16) if staged_bytes <= 32 else (ceil_div(staged_bytes, 64) | 1) * 64
         self.a_row_bytes = staged_row_bytes if plan.stages_a else plan.a.line_stride * plan.a.dtype.itemsize
-        self.staged_panel_bytes = round_up(blocks.depth * plan.panel_width * self.size, plan.machine.vector_bytes)
+        self.b_size = plan.group * plan.b_type.itemsize  # of a lane
+        self.staged_panel_bytes = round_up(blocks.depth * plan.panel_width * self.b_size, plan.machine.vector_bytes)
         self.partial_row_bytes = round_up(blocks.columns * self.size, 64)
         self.widths = blocks.columns, plan.b.extent % blocks.columns or blocks.columns  # of a block, and of the last
         depth = min(blocks.depth * plan.group, plan.problem.k) or 1
@@ -159,7 +160,7 @@ class Specs:
     def _b_fields(self) -> dict[str, Any]:
         plan = self.plan
         if not self.panels:
-            return {"b_k_stride": plan.b.k_stride * self.size, "b_tile_stride": plan.tile.columns * self.size}
+            return {"b_k_stride": plan.b.k_stride * self.b_size, "b_tile_stride": plan.tile.columns * self.b_size}
         return {
             "b_k_stride": self.panels.step_bytes,
             "b_tile_stride": self.packed.panel_bytes if self.packed else self.staged_panel_bytes,
@@ -183,7 +184,7 @@ class Specs:
             return BrdgmmSpec(a_type, b_type, m, n, self.a_row_bytes, epilogue, partial_stride=partial_stride)
         k = 0 if plan.steps % blocks.depth else min(blocks.depth, plan.steps)
         # While a piece of a panel serves all the tiles of rows, the next piece is fetched.
-        lines = ceil_div(4 * plan.tile.columns * self.size // 64, ceil_div(blocks.rows, plan.tile.rows))
+        lines = ceil_div(4 * plan.tile.columns * self.b_size // 64, ceil_div(blocks.rows, plan.tile.rows))
         return BrgemmSpec(
             dot=plan.dot,
             m=m,
@@ -202,6 +203,7 @@ class Specs:
             batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
             fold=plan.tile.fold if plan.tile.folds(n, plan.lanes) else 1,
             last_bytes=plan.last_bytes,
+            b_type=plan.b_type if plan.dot == Dot.F32 else F32,
             **(stack if plan.stacked else {}),
         )
 

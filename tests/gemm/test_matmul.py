@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_same, full_range, poisoned, small_integers
+from helpers import assert_same, full_range, guarded, poisoned, small_integers
 
 import dnnlx
 from dnnlx import Quant, Weights, post, reference
@@ -239,3 +239,12 @@ def test_bad_arguments_are_refused_and_leave_out_untouched(a, b, options, messag
     with pytest.raises(ValueError, match=message):
         dnnlx.matmul(np.ones(a, U8), np.ones(b, S8), out=out, **options)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 9])
+def test_few_rows_meet_a_wide_matrix(isa, dtype, rows):
+    rng = np.random.default_rng(rows)
+    a, b = small_integers(rng, (2, rows, 70), dtype), guarded(small_integers(rng, (2, 70, 301), dtype))
+    for given in (b, b[1], dnnlx.Weights(b)):
+        assert_same(dnnlx.matmul(a, given), (a.astype(F64) @ np.asarray(given).astype(F64)).astype(dtype))

@@ -3,7 +3,7 @@ import pytest
 from helpers import assert_same, guarded, poisoned, small_integers, stored
 
 from dnnlx._core import cpu
-from dnnlx._core.dtypes import F32, F64, NATIVE, S32
+from dnnlx._core.dtypes import BF16, F16, F32, F64, NATIVE, S32
 from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, RowRange, Spread, plain_store, tile_rows
 from dnnlx._core.program import lower, maximum, read
 
@@ -39,6 +39,15 @@ def test_two_rows_share_a_half_empty_vector(dot, vectors):
     for m, last in [(most, width // 2), (most + 1, 1), (2 * most - 1, width // 2 - 1)]:
         product = Product(dot, m, (vectors - 1) * width + last, 5, batch=2, vectors=vectors)
         assert_same(product.run(), product.sums)
+
+
+@pytest.mark.parametrize("b_type", [F16, BF16], ids=str)
+@pytest.mark.parametrize(("m", "vectors"), [(1, 7), (3, 2)])
+def test_a_narrow_b_is_widened_at_every_tail(b_type, m, vectors):
+    for n in range((vectors - 1) * lanes(F32), (vectors + 1) * lanes(F32) + 2):
+        product = Product(Dot.F32, m, n, 5, batch=2, vectors=vectors)
+        halved = {name: getattr(product.spec, name) // 2 for name in ("b_batch_stride", "b_k_stride", "b_tile_stride")}
+        assert_same(product.run({"b_type": b_type, **halved}, b=guarded(product.b.astype(b_type))), product.sums)
 
 
 @every_dot

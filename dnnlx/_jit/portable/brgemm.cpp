@@ -1,8 +1,7 @@
 #include "dnnlx/brgemm.hpp"
 
-#include <cstring>
-
 #include "dnnlx/balance.hpp"
+#include "floats.hpp"
 #include "lanes.hpp"
 
 namespace dnnlx {
@@ -15,17 +14,6 @@ constexpr int BLOCK_BYTES = 64;
 #else
 constexpr int BLOCK_BYTES = 32;
 #endif
-
-struct Bfloat16Bits {
-    uint16_t bits;
-
-    operator float() const {
-        const uint32_t wide = uint32_t{bits} << 16;
-        float value;
-        std::memcpy(&value, &wide, 4);
-        return value;
-    }
-};
 
 // sums[m][at + n] += A[m][k] * B[k][n] for a block whose size the compiler knows, so that it stays in registers.
 template <class A, class B, class Sum, int ROWS, int COLUMNS>
@@ -60,7 +48,7 @@ void multiply(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, const ch
 template <class A, class B, class Sum, int ROWS, int COLUMNS>
 void multiply_run(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, const char* b, Lanes* sums, int at, int n) {
     for (; at + COLUMNS <= n; at += COLUMNS)
-        multiply<A, B, Sum, ROWS, COLUMNS>(s, args, row, b + at * sizeof(Sum), sums, at);
+        multiply<A, B, Sum, ROWS, COLUMNS>(s, args, row, b + at * s.b_lane_bytes(), sums, at);
     if constexpr (COLUMNS > 1)
         multiply_run<A, B, Sum, ROWS, COLUMNS == 4 ? 1 : COLUMNS / 2>(s, args, row, b, sums, at, n);
 }
@@ -77,7 +65,7 @@ void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
     for (int64_t column = 0; column < s.n;) {
         const int64_t tile = column / s.tile_columns;
         const int n = run_length(column, std::min(s.n, (tile + 1) * s.tile_columns));
-        const char* b = args.b + tile * s.b_tile_stride + column % s.tile_columns * sizeof(Sum);
+        const char* b = args.b + tile * s.b_tile_stride + column % s.tile_columns * s.b_lane_bytes();
         Lanes sums[ROWS];
         multiply_run<A, B, Sum, ROWS, BLOCK_BYTES / sizeof(Sum)>(s, args, row, b, sums, 0, n);
         for (int m = 0; m < ROWS && s.crossed; ++m) unscale(s, args, row + m, column, sums[m], n);
@@ -105,10 +93,15 @@ void brgemm(const BrgemmArgs& first, const BrgemmSpec& s) {
     }
 }
 
+void brgemm_f32(const BrgemmArgs& args, const BrgemmSpec& s) {
+    if (s.b_type == F32) return brgemm<float, float, float>(args, s);
+    s.b_type == F16 ? brgemm<float, Float16, float>(args, s) : brgemm<float, Bfloat16, float>(args, s);
+}
+
 // By Dot.
 constexpr void (*BRGEMM[])(const BrgemmArgs&, const BrgemmSpec&) = {
-    brgemm<float, float, float>, brgemm<double, double, double>, brgemm<Bfloat16Bits, Bfloat16Bits, float>,
-    brgemm<uint8_t, int8_t, uint32_t>, brgemm<int16_t, int16_t, uint32_t>};
+    brgemm_f32, brgemm<double, double, double>, brgemm<Bfloat16, Bfloat16, float>, brgemm<uint8_t, int8_t, uint32_t>,
+    brgemm<int16_t, int16_t, uint32_t>};
 
 }  // namespace
 }  // namespace portable

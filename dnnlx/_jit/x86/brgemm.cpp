@@ -185,8 +185,11 @@ class BrgemmGenerator : public Generator {
     void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool partial = false) {
         const Scope scope(*this);
         const auto b = vec.take(acc.vectors);
-        for (int v = 0; v < acc.vectors; ++v)
-            vec.load_bits(b[v], b_k + v * vector_bytes, acc.is_tail(v) && !s.b_padded);
+        for (int v = 0; v < acc.vectors; ++v) {
+            const RegExp from = b_k + v * vec.lanes * s.b_lane_bytes();
+            const bool tail = acc.is_tail(v) && !s.b_padded;
+            s.b_type == F32 ? vec.load_bits(b[v], from, tail) : vec.load(b[v], from, s.b_type, false, tail);
+        }
         if (zips_rows) return multiply_zipped(acc, a_k, b[0]);
         if (acc.vectors == 1 && isa >= AVX512 && !partial && s.dot != DOT_U8S8 && s.dot != DOT_S16) {
             for (int m = 0; m < acc.rows; ++m) vec.dot(s.dot, acc(m, 0), b[0], ptr_b[a_k + s.a_row(m)]);
