@@ -109,7 +109,8 @@ Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t outp
 
 // With blocks, a tile that is wider than a vector must start where one does.
 int64_t Epilogue::place(int64_t m, int64_t n) const {
-    return m * desc.row_stride + (desc.block ? n / desc.block * desc.block_stride + n % desc.block : n);
+    const int64_t row = m / lines.rows * lines.stride + m % lines.rows * desc.row_stride;
+    return row + (desc.block ? n / desc.block * desc.block_stride + n % desc.block : n);
 }
 
 RegExp Epilogue::address(const Gpr& base, const Gpr& index, int64_t more, Type type) const {
@@ -230,6 +231,8 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
     const Reg sum = g.reg();
     const Gpr next = g.gpr();
     g.lea(next, g.ptr[spilled]);
+    const Address left_in_line = g.variable();
+    if (lines.rows < sums.rows) g.mov(left_in_line, lines.rows);
     const Label top = g.L();
     for (int v = 0; v < sums.vectors; ++v) {
         vec.load_bits(sum, next + v * g.vector_bytes);
@@ -237,6 +240,13 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
     }
     count_row();
     g.advance(offset, desc.row_stride);
+    if (Label same_line; lines.rows < sums.rows) {
+        g.dec(left_in_line);
+        g.jnz(same_line);
+        g.mov(left_in_line, lines.rows);
+        g.advance(offset, lines.stride - lines.rows * desc.row_stride);
+        g.L(same_line);
+    }
     if (std::any_of(desc.operands.begin(), desc.operands.end(), [](auto& o) { return o.spread == PER_ROW; }))
         g.inc(row_index);
     g.add(next, sums.vectors * g.vector_bytes);
@@ -300,7 +310,9 @@ void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, co
         g.jmp(done);
         g.L(last);
     }
-    Epilogue(g, vec, ending.epilogue, ending.output, row, column).store(sums);
+    Epilogue epilogue(g, vec, ending.epilogue, ending.output, row, column);
+    epilogue.lines = ending.lines;
+    epilogue.store(sums);
     g.L(done);
 }
 

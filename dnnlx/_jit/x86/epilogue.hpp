@@ -16,6 +16,12 @@ using Transfer = std::function<void(int number, const Reg& r, bool integer)>;
 void emit_program(Generator& g, Vec& vec, const Program& program, const std::vector<Reg>& slots, const Transfer& input,
                   const Transfer& output, const Constants& held = {});
 
+// A tile's rows may come in lines, which start `stride` elements apart in the result.
+struct TileLines {
+    int rows = INT32_MAX;
+    int64_t stride = 0;
+};
+
 // Holds registers until the enclosing scope ends.
 class Epilogue {
   public:
@@ -37,6 +43,7 @@ class Epilogue {
 
     // The index of the position in the result; a kernel may move it.
     const Gpr offset;
+    TileLines lines;
 
   private:
     int64_t place(int64_t m, int64_t n) const;
@@ -63,6 +70,7 @@ struct Ending {
     const EpilogueDesc& epilogue;
     int64_t partial_stride;
     size_t resume, suspend, output;  // offsets in the arguments
+    TileLines lines = {};            // not with partial sums
 };
 void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, const Xbyak::Operand& row,
               const Xbyak::Operand& column);
