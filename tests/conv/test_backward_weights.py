@@ -172,13 +172,13 @@ def test_x_and_dy_may_change_places(isa, rng, seed, monkeypatch):
     assert chosen
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 def test_taps_in_bands_spread_no_infinity(isa, rng, seed, monkeypatch):
     chosen = force(monkeypatch, lambda candidate: candidate.name == "direct" and candidate.core.__self__.bands > 1)
-    kernel = [2, pick(rng, [2, 3])][:: pick(rng, [1, -1])]
+    channels, *kernel = pick(rng, [(1, 2, 2), (1, 3, 2), (1, 2, 3), (3, 7, 1), (2, 5, 1), (1, 11, 3)])
     options = {"padding": random_padding(rng, kernel), "stride": pick(rng, [1, 2]), "dilation": pick(rng, [1, (5, 1)])}
-    x = small_integers(rng, (2, 1, 14, 19), pick(rng, ["f4", BF16]))
-    dy = gradient_for(rng, x, w_shape := (pick(rng, [3, 40]), 1, *kernel), small_integers, **options)
+    x = channels_last(small_integers(rng, (2, channels, 54, 19), pick(rng, ["f4", "f4", BF16])))
+    dy = gradient_for(rng, x, w_shape := (pick(rng, [3, 40]), channels, *kernel), small_integers, **options)
     dy[1, 0, 0, 5] = pick(rng, [1, np.inf])
     assert_as_reference(guarded(x), guarded(dy), w_shape, **options)
     assert chosen

@@ -66,15 +66,14 @@ cdef class DirectCore(TapCore):
         for i in range(2):
             self.products[i] = (<Kernel>kernels.make(calls.products[i])).native
             self.column_sums[i] = (<Kernel>kernels.make(calls.column_sums[i])).native
-        self.folds, self.multiplies_padding = calls.folds, calls.multiplies_padding
+        self.folds, self.bands, self.multiplies_padding = calls.folds, calls.bands, calls.multiplies_padding
         self.part_oc = plan.part.oc(plan.sums)
         self.one = np.ones(calls.products[0].dot.group, calls.products[0].dot.a_dtype).tobytes()
         self.table_at = self.reserve(16 * plan.box[0] * plan.box[1] * plan.box[2])
 
     cdef bint run(self, const Work* work) noexcept nogil:
         cdef BrgemmArgs args
-        cdef size_t z, y
-        cdef int64_t at = 0, c
+        cdef int64_t z, c
         args.offsets = <int64_t*>(work.scratch + self.table_at)
         if work.totals or self.multiplies_padding:
             args.a, args.b, args.k = self.one.data(), work.dy, work.box.count[3] // self.abreast
@@ -86,12 +85,8 @@ cdef class DirectCore(TapCore):
                 return False
         if work.totals:
             self.add_totals(work)
-        for z in range(self.taps[0].size()):
-            for y in range(self.taps[1].size()):
-                args.batch = list_rows(self, work, &self.taps[0][z], &self.taps[1][y], True)
-                if args.batch:
-                    multiply(self, work, &args, at)
-                at += self.taps[2].size() * self.tap_size
+        for z in range(<int64_t>self.taps[0].size()):
+            multiply_plane(self, work, &args, z)
         return True
 
 
@@ -108,40 +103,60 @@ cdef int64_t list_rows(DirectCore c, const Work* work, const Tap* z_tap, const T
     return work.box.count[0] * depth * height
 
 
-cdef void multiply(DirectCore c, const Work* work, BrgemmArgs* args, int64_t at) noexcept nogil:
-    """All taps along x."""
-    cdef int64_t panel, tap, low, count
-    for panel in range(panels_of(c, work)):
-        if c.folds:
-            multiply_folded(c, work, args, at, panel)
-        for tap in range(0 if c.folds else <int64_t>c.taps[2].size()):
-            count = clip(&c.taps[2][tap], &work.box, 3, &low)
-            multiply_run(c, work, args, at, panel, tap, 1, low, count)
+cdef struct Stretch:
+    # The outputs [low, high) of one axis meet x at the taps [first, last).
+    int64_t low, high, first, last
 
 
-cdef void multiply_folded(DirectCore c, const Work* work, BrgemmArgs* args, int64_t at, int64_t panel) noexcept nogil:
-    """One call for each run of pixels that meet x at the same taps. Later taps start and end earlier."""
-    cdef int64_t origin = work.box.first[3], x = origin, end, first = c.taps[2].size(), last = first
-    while x < origin + work.box.count[3]:
-        while first and c.taps[2][first - 1].low <= x:
-            first -= 1
-        while last and c.taps[2][last - 1].high <= x:
-            last -= 1
-        end = min(origin + work.box.count[3], c.taps[2][first - 1].low if first else EVERYWHERE.high)
-        end = min(end, c.taps[2][last - 1].high if last else end)
-        multiply_run(c, work, args, at, panel, first, last - first, x - origin, end - x)
-        x = end
+cdef inline bint next_stretch(const Tap* taps, int64_t end, Stretch* s) noexcept nogil:
+    """Later taps start and end earlier."""
+    s.low = s.high
+    while s.first and taps[s.first - 1].low <= s.low:
+        s.first -= 1
+    while s.last and taps[s.last - 1].high <= s.low:
+        s.last -= 1
+    s.high = min(end, taps[s.first - 1].low if s.first else end, taps[s.last - 1].high if s.last else end)
+    return s.low < end
+
+
+cdef void multiply_plane(DirectCore c, const Work* work, BrgemmArgs* args, int64_t z) noexcept nogil:
+    """All taps along y, a few bands at a time."""
+    cdef int64_t height = c.taps[1].size(), y = 0, bands, tap
+    cdef Stretch s
+    cdef Tap rows
+    while y < height:
+        bands = min(c.bands, height - y)
+        s = Stretch(0, work.box.first[2], bands, bands)
+        while next_stretch(&c.taps[1][y], work.box.first[2] + work.box.count[2], &s):
+            if s.first < s.last:
+                tap, rows = z * height + y + s.first, Tap(c.taps[1][y + s.first].offset, s.low, s.high)
+                args.batch = list_rows(c, work, &c.taps[0][z], &rows, True)
+                multiply(c, work, args, tap * c.taps[2].size() * c.tap_size, work.ic * (s.last - s.first))
+        y += bands
+
+
+cdef void multiply(DirectCore c, const Work* work, BrgemmArgs* args, int64_t at, int64_t rows) noexcept nogil:
+    """All taps along x, of so many rows each."""
+    cdef int64_t width = c.taps[2].size(), origin = work.box.first[3], panel, tap, low
+    cdef Stretch s
+    for panel in range(panels_of(c, work) if args.batch else 0):
+        s = Stretch(0, origin, width, width)
+        while c.folds and next_stretch(c.taps[2].data(), origin + work.box.count[3], &s):
+            args.m, args.k = rows * (s.last - s.first), s.high - s.low
+            multiply_run(c, work, args, at, panel, s.first, s.low - origin)
+        for tap in range(0 if c.folds else width):
+            args.m, args.k = rows, clip(&c.taps[2][tap], &work.box, 3, &low)
+            multiply_run(c, work, args, at, panel, tap, low)
 
 
 cdef inline void multiply_run(
-    DirectCore c, const Work* work, BrgemmArgs* args, int64_t at, int64_t panel, int64_t tap, int64_t taps, int64_t low,
-    int64_t pixels,
+    DirectCore c, const Work* work, BrgemmArgs* args, int64_t at, int64_t panel, int64_t tap, int64_t low
 ) noexcept nogil:
-    args.m, args.k, args.prefetch = work.ic * taps, pixels, next_to_fetch(work)
-    if args.m > 0 and pixels > 0:
+    if args.m > 0 and args.k > 0:
         args.a = work.x + c.taps[2][tap].offset + low * c.x_steps[3]
         args.b = work.dy + panel * c.panel * c.size + low * c.dy_steps[3]
         args.output = adding_to(&work.sums, panel * c.panel_size + at + tap * c.tap_size)
+        args.prefetch = next_to_fetch(work)
         c.products[is_narrow(c, work, panel)].call(args)
 
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ..._core.dtypes import BF16, F64, S32
-from ..._core.kernels import BrgemmSpec, CorrelateTap, Dot, choose_dot, plain_store, tile_rows, uses_amx
-from ..._core.panels import ceil_div, part_sizes, round_up
+from ..._core.kernels import BrgemmSpec, Dot, choose_dot, plain_store, tile_rows, uses_amx
+from ..._core.panels import ceil_div, even_part, part_sizes, round_up
 from .. import staging
 from ..costs import CALL, gemm_cycles
 from ..problem import Box, Problem
@@ -31,20 +31,20 @@ class Calls(NamedTuple):
     column_sums: list[BrgemmSpec]  # for a whole part and for the last
     abreast: int  # pixels that the column sums take as one, so that narrow ones do not wait for each other
     folds: bool
+    bands: int
     multiplies_padding: bool
 
 
 class Method:
     """If it `folds`, the taps along x lie in one run with the channels, and so are more rows.
 
-    If it also `pads`, x is staged with its padding, and a tile that has room takes the taps along y too, as bands.
+    If it also `pads`, x is staged with its padding. Where no tap along x is skipped, a tile may take several taps along
+    y too, as `bands`.
     """
 
-    def __init__(self, r: Request, dot: Dot, folds: bool, pads: bool = False) -> None:
-        self.r, self.dot, self.folds, self.pads = r, dot, folds, pads
-        p, (_, height, width) = r.problem, r.problem.phases[0].kernel
-        self.bands = height if pads and _has_room_for_bands(r, dot) else 1
-        self.run_length = self.bands * width if folds else 1
+    def __init__(self, r: Request, dot: Dot, folds: bool = False, pads: bool = False, bands: int = 1) -> None:
+        self.r, self.dot, self.folds, self.pads, self.bands, p = r, dot, folds, pads, bands, r.problem
+        self.run_length = bands * p.phases[0].kernel[2] if folds else 1
         self.readers = self._reader(p, True), self._reader(dy_problem(p), False)
         self.windows = partial(reading.windows, self.readers)
         # What brgemm reads where it lies, and the pixels of padding that it must either skip or multiply.
@@ -85,8 +85,8 @@ class Method:
 
     def _skips(self, box: Box) -> list[bool]:
         """The axes on which taps leave out the padding."""
-        p = self.r.problem
-        return [p.pads(0), p.pads(1) and self.bands == 1, p.pads(2) and not self.multiplies_padding]
+        p, skips = self.r.problem, not self.multiplies_padding
+        return [p.pads(0), p.pads(1) and (self.bands == 1 or skips), p.pads(2) and skips]
 
     def _box_cycles(self, sums: Sums, part: Part, box: Box) -> float:
         (x, dy), (ic, oc) = self.readers, part.channels(sums)
@@ -100,7 +100,11 @@ class Method:
         """`share` of the products are not skipped."""
         r, vectors, m, rows = self.r, sums.panel // self.r.lanes, part.ic * self.run_length, math.prod(box[:3])
         steps = rows * (box[3] + 0.5) * share
-        call = gemm_cycles(r, self.dot, m, vectors, steps, r.machine.vector_bytes / 32) + 2 * m * vectors
+        zips = self.folds and self.bands == 1 and 2 * sums.oc <= r.lanes and r.sums != F64  # two rows share a vector
+        call = (
+            gemm_cycles(r, self.dot, ceil_div(m, 1 + zips), vectors, steps, r.machine.vector_bytes / 32)
+            + 2 * m * vectors
+        )
         if not self.multiplies_padding:
             edges = self.edges / r.problem.stride[2] * box[3] / r.problem.extent[3]
             call += edges * (3 * m * vectors + 4 * rows + 2 * CALL)
@@ -108,19 +112,15 @@ class Method:
 
     def core(self, plan: Plan) -> DirectCore:
         skips = self._skips(plan.box)
-        calls = self._calls(plan, plan.x, plan.dy, plan.box, skips[2])
-        return DirectCore(plan, plan.x, plan.dy, self._taps(plan.x, skips), calls)
+        calls = self._calls(plan, plan.x, plan.dy, plan.box, skips)
+        return DirectCore(plan, plan.x, plan.dy, reading.taps(self.r.problem, plan.x, skips), calls)
 
-    def _taps(self, window: Window, skips: list[bool]) -> list[list[CorrelateTap]]:
-        """Those of all bands count as taps along x."""
-        z, y, x = reading.taps(self.r.problem, window, skips)
-        return [z, y[:1], x * self.bands] if self.bands > 1 else [z, y, x]
-
-    def _calls(self, plan: Plan, x: Window, dy: Window, box: Box, skips: bool) -> Calls:
+    def _calls(self, plan: Plan, x: Window, dy: Window, box: Box, skips: list[bool]) -> Calls:
         """`box` counts steps of k, which may be pairs. If taps along x skip the padding, their k varies."""
         r, sums, part, size = self.r, plan.sums, plan.part, plan.sums.dtype.itemsize
         m, regular = part.ic * self.run_length, r.problem.extent[3] % plan.box[3] == 0
-        tall, k = min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m), box[3] if regular and not skips else 0
+        tall = m if self.bands > 1 else min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m)
+        k = box[3] if regular and not skips[2] else 0
         tiles = part.groups * part.panels * sums.taps / self.run_length * ceil_div(m, tall)
         lines = reading.prefetch_lines(reading.ahead(self.readers, plan), tiles * math.prod(box))
         a_strides, b_stride = (size if self.folds else x.image.c_stride * size, x.steps[3] * size), dy.steps[3] * size
@@ -129,9 +129,10 @@ class Method:
         )._replace(run_lines=lines)
         if self.bands > 1:
             band_stride = x.tap_offsets(r.problem.phases[0], 1)[1] * size
-            multiply = multiply._replace(m=m, a_band=m // self.bands, a_band_stride=band_stride)
+            always_all = not skips[1] and r.problem.phases[0].kernel[1] % self.bands == 0
+            multiply = multiply._replace(m=m * always_all, a_band=m // self.bands, a_band_stride=band_stride)
         oc, wide = part.oc(sums), r.lanes * (r.machine.registers // 4)
-        abreast = math.gcd(box[3], 4) if regular and dy.steps[3] == oc == sums.oc < 4 * r.lanes else 1
+        abreast = _abreast(box) if regular and dy.steps[3] == oc == sums.oc < 4 * r.lanes else 1
         store = plain_store(sums.dtype, sums.dtype, 0)
         total = BrgemmSpec(self.dot, 1, 0, 0, 1, wide, 0, 0, abreast * b_stride, wide * size, store, offsets=True)
         return Calls(
@@ -139,6 +140,7 @@ class Method:
             [total._replace(n=abreast * n) for n in part_sizes(sums.oc, oc)],
             abreast,
             self.folds,
+            self.bands,
             self.multiplies_padding,
         )
 
@@ -189,14 +191,28 @@ class PairedMethod(Method):
         (axis, half), skips = _halves(plan.box), self._skips(plan.box)
         x, dy = map(self._pairs, self.readers, (half, half), (plan.part.ic, plan.part.oc(plan.sums)))
         pairers = Pairer(self.readers[0].p, plan.x, *x), Pairer(self.readers[1].p, plan.dy, *dy)
-        calls = self._calls(plan, x[1], dy[1], half, skips[2])._replace(multiplies_padding=False)  # pairing checks
-        return PairedCore(plan, x[1], dy[1], self._taps(x[1], skips), calls, axis, *pairers)
+        calls = self._calls(plan, x[1], dy[1], half, skips)._replace(multiplies_padding=False)  # pairing checks
+        return PairedCore(plan, x[1], dy[1], reading.taps(self.r.problem, x[1], skips), calls, axis, *pairers)
 
 
-def _has_room_for_bands(r: Request, dot: Dot) -> bool:
+def _methods(r: Request, dot: Dot, merge: int) -> Iterator[Method]:
     p, (_, height, width) = r.problem, r.problem.phases[0].kernel
-    rows, most = p.ic * height * width, tile_rows(r.machine, dot, min(ceil_div(p.oc, r.lanes), 2))
-    return height > 1 and rows <= most and p.groups == 1 and not uses_amx(r.machine, dot, rows)
+    method, may_pad = partial(PairedMethod if dot == Dot.BF16 else Method, r, dot), p.pads(2) and dot != Dot.BF16
+    yield method()
+    if p.ic * merge >= 32 or p.dilation[2] > 1:
+        return
+    if width > 1:
+        yield from (method(True, pads) for pads in dict.fromkeys((False, may_pad)))
+    most_rows = (r.machine.registers - 1) // min(ceil_div(p.oc, r.lanes), 2) - 1
+    bands = even_part(height, max(most_rows // (p.ic * width), 1))
+    if bands > 1 and p.groups == 1 and not uses_amx(r.machine, dot, p.ic * width * bands):
+        yield method(True, may_pad, bands)
+
+
+def _abreast(box: Box) -> int:
+    """A sum waits four cycles for the one before, and ten for each of the pixels abreast in the end."""
+    counts = (count for count in range(1, 64) if box[3] % count == 0)
+    return min(counts, key=lambda count: 4 * math.prod(box) / min(count, 4) + 10 * count)
 
 
 def _halves(box: Box) -> tuple[int, Box]:
@@ -221,13 +237,10 @@ def _least_cycles(r: Request, dot: Dot) -> float:
 def candidates(r: Request, rivals: list[Plan]) -> list[Plan]:
     """Planning takes time too, so those are left unmade that could not beat the `rivals`, or each other."""
     p, merges = r.problem, split.merges(r.problem, r.lanes)
-    can_fold = p.ic * merges[-1] < 32 and p.phases[0].kernel[2] > 1 and p.dilation[2] == 1
     plans: list[Plan] = []
     for dot in dict.fromkeys((choose_dot(r.machine, p.src.dtype, p.dst.dtype, r.sums, 2, "strict"), _exact_dot(r))):
         if 0.8 * _least_cycles(r, dot) < min((plan.cycles for plan in rivals + plans), default=math.inf):
-            can_pad = _has_room_for_bands(r, dot) or (p.pads(2) and dot != Dot.BF16)
-            ways = [(False, False), (True, False), (True, True)][: 1 + can_fold * (1 + can_pad)]
-            methods = ((PairedMethod if dot == Dot.BF16 else Method)(r, dot, *way) for way in ways)
+            methods = _methods(r, dot, merges[-1])
             checkable = (method for method in methods if dot != Dot.F64 or not method.multiplies_padding)
             plans += [plan for method in checkable for merge in merges for plan in method.plans(merge)]
     return [plan for plan in plans if plan.cycles < math.inf]
@@ -235,5 +248,5 @@ def candidates(r: Request, rivals: list[Plan]) -> list[Plan]:
 
 def stand_in(plan: Plan) -> Plan:
     """Adds the boxes that the plan's own core refuses to the same sums. It multiplies no padding."""
-    method = Method(plan.request, _exact_dot(plan.request), False)
+    method = Method(plan.request, _exact_dot(plan.request))
     return replace(plan, windows=method.windows, core=method.core)

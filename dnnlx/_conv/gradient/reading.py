@@ -95,7 +95,9 @@ def windows(readers: Sequence[Reader], plan: Plan) -> list[Window]:
 
 
 def ahead(readers: Sequence[Reader], plan: Plan) -> int:
-    """The bytes of the next box that can be fetched."""
+    """The bytes of the next box that can be fetched, unless the whole job stays near."""
+    if plan.request.nbytes < plan.request.machine.l2_bytes:
+        return 0
     return sum(reader.ahead(plan.box, c) for reader, c in zip(readers, plan.part.channels(plan.sums), strict=True))
 
 
