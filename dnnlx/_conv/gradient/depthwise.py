@@ -22,6 +22,7 @@ from .split import Part, Plan, Sums
 
 WIDEST_PANEL = 1024  # channels
 STAGED_PANEL = 64
+PLANES = 8  # in a task whose vectors run along the rows
 LONGEST_WALK = 256  # pixels
 MOST_TAP_RANGES = 4096  # over all kernels, which bounds their code
 
@@ -49,7 +50,8 @@ def _has_few_kernels(p: Problem, walk: int, length: int) -> bool:
 def _call_rows(r: Request, plan: Plan) -> int:
     """Enough to pay for adding a call's sums to memory, and few enough for the next call's input to wait in L2."""
     pixel_bytes = plan.sums.panel * r.sums.itemsize * (1 + math.prod(r.problem.stride))
-    room = r.machine.l2_bytes // 4 if r.problem.ic == 1 else r.machine.l1_bytes * 2 // 3  # members share their input
+    room = r.machine.l2_bytes // (4 if r.is_large else 2)
+    room = room if r.problem.ic == 1 else r.machine.l1_bytes * 2 // 3  # members share their input
     pixels = min(max(room // pixel_bytes, 48), 2 * LONGEST_WALK)
     return min(max(pixels // plan.box[3], 1), plan.box[2])
 
@@ -87,8 +89,13 @@ def _along_rows(r: Request) -> Iterator[Plan]:
     if not (flat and planar) or max(p.overhang(p.phases[0], 2)) > p.src.size[2]:
         return
     height, width = even_part(height, LONGEST_WALK), even_part(width, 16 * r.lanes, r.lanes if width > 256 else 1)
-    box = (even_part(images, max(min(4 * LONGEST_WALK // height, images // 2), 1)), 1, height, width)
-    sums, channels = Sums(r.sums, 1, 1, p.groups, p.taps, r.lanes, depthwise=True), min(r.lanes, p.groups)
+    sums, channels = Sums(r.sums, 1, 1, p.groups, p.taps, PLANES, depthwise=True), min(PLANES, p.groups)
+    box = (
+        even_part(images, max(min(4 * LONGEST_WALK // height, images * sums.whole.panels // 16), 1)),
+        1,
+        height,
+        width,
+    )
     readers, block = [Reader(r, q) for q in (p, dy_problem(p))], bands * together
     strip = height * max(0.6 * block, 1.5 * bands * p.stride[1] + 1) + 3 * block + 20
     cycles = channels * (box[0] * p.taps / block * (ceil_div(width, r.lanes) * strip + CALL) + (p.taps + 1) * width)
@@ -130,7 +137,7 @@ def _tables(
 
 def _core(plan: Plan) -> DepthwiseCore:
     r, p, row = plan.request, plan.request.problem, plan.sums.ic * plan.sums.panel * plan.sums.dtype.itemsize
-    streams = not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == p.ic == 1
+    streams = r.is_large and not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == p.ic == 1
     prefetch = min(p.stride[1] * p.stride[2], 4) * streams, streams
     tables = _tables(plan, 2, (p.phases[0].kernel[2] * row, row), plan.sums.oc % r.lanes != 0, prefetch)
     return DepthwiseCore(plan, *tables, _call_rows(r, plan))
@@ -141,5 +148,5 @@ def _planar_core(plan: Plan) -> PlanarCore:
     row, streams = round_up(plan.box[3], r.lanes) * size, plan.box[2:] == p.extent[2:]
     tables = _tables(plan, 1, (row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams))
     dot = Dot.F64 if sums.dtype == F64 else Dot.F32
-    add = BrgemmSpec(dot, 0, 1, 0, 8, r.lanes, (p.taps + 1) * row, size, 0, 0, sums.adding(1))
+    add = BrgemmSpec(dot, 0, 1, 0, 8, r.lanes, (p.taps + 1) * row, size, 0, 0, sums.adding(1), fold=r.lanes // 2)
     return PlanarCore(plan, *tables, kernels.make(add), row)

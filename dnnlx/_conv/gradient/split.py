@@ -39,7 +39,7 @@ class Sums(NamedTuple):
     ic: int
     oc: int
     taps: int
-    panel: int  # output channels, in whole vectors
+    panel: int  # output channels, in whole vectors if those run across them
     merge: int = 1
     depthwise: bool = False  # all groups count as one, and each column has its own group's input channels
 
