@@ -70,6 +70,20 @@ def test_a_fill_value_under_zeros_of_dy_spoils_nothing(refusals, rng, hidden):
     assert worst_error(*pointwise(x, dy)) < 1e-6 and refusals
 
 
+@pytest.mark.parametrize("where", [np.s_[5], np.s_[1:], np.s_[::2]], ids=str)
+def test_a_fill_value_in_dy_stays_in_its_own_channel(refusals, rng, where):
+    """It needs no guard: each of that channel's sums holds it, and the other channels have scales of their own."""
+    x, dy = normal(rng, (40, 64), "f4"), normal(rng, (40, 64), "f4")
+    dy[where, 9] = 1e8
+    assert worst_error(*pointwise(x, dy), 1) < 2e-6 and not refusals
+
+
+def test_a_fill_value_under_zeros_of_x_spoils_nothing(refusals, rng):
+    x, dy = normal(rng, (40, 64), "f4"), normal(rng, (40, 64), "f4")
+    x[5], dy[5] = 0, 1e8
+    assert worst_error(*pointwise(x, dy)) < 1e-6 and refusals
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e38, 1e-42])
 @pytest.mark.parametrize("side", range(2))
 def test_values_out_of_range_are_summed_directly(refusals, value, side):
