@@ -49,7 +49,9 @@ cdef void pack_task(void* context, int64_t index, char* scratch) noexcept nogil:
 
 cdef void survey_task(void* context, int64_t panel, char* scratch) noexcept nogil:
     cdef Packing* job = <Packing*>context
-    if not survey_panel(<Packer>job.packer, job.packed, panel, scratch):
+    if (<Packer>job.packer).transforms:
+        correct_points(<Packer>job.packer, job.packed, panel, scratch)
+    elif not survey_panel(<Packer>job.packer, job.packed, panel, scratch):
         job.finite = False
 
 
@@ -115,7 +117,8 @@ cdef class Packer:
             if flushing:
                 set_flushing(True)
         if self.survey is not None:
-            parallel_for(survey_task, &job, panels, 8 * self.width, self.nbytes * 0.01)
+            scratch_bytes = 2 * self.depth if self.transforms else 8 * self.width
+            parallel_for(survey_task, &job, panels, scratch_bytes, self.nbytes * 0.01)
         if self.transforms and self.group == 1 and job.finite:
             job.finite = mask_faint_rows(self, packed.data)
         packed.finite = job.finite and (self.admits is None or self.admits(array))
@@ -197,6 +200,17 @@ cdef bint survey_panel(Packer p, char* packed, int64_t panel, char* scratch) noe
         if (<double*>scratch)[i] != 0 if p.size == 8 else (<float*>scratch)[i] != 0:
             return False
     return True
+
+
+cdef void correct_points(Packer p, char* packed, int64_t panel, char* scratch) noexcept nogil:
+    """A crossed product with zeros and no correction leaves the sum that needs correcting."""
+    cdef int64_t point
+    cdef BrgemmArgs args
+    args.a, args.batch = <char*>memset(scratch, 0, 2 * p.depth), 1
+    for point in range(p.points):
+        args.b = packed + panel * p.panel_bytes + point * p.point_bytes
+        args.output = Output(memset(<char*>args.b + p.point_bytes - p.step_bytes, 0, p.step_bytes), NULL, 0, 0, 0)
+        p.survey.native.call(&args)
 
 
 cdef int make_room(Weights w, int64_t needed) except -1:

@@ -73,7 +73,9 @@ class Panels(NamedTuple):
     transform: tuple[TransformAxis, ...] = ()
     zero_point: Spread | None = None  # int32, subtracted: SCALAR, PER_COLUMN (across matrices) or PER_ROW (of k)
     shared_zero_point: bool = False  # PER_COLUMN starts again in each matrix
-    survey: Dot | None = None  # finds whether floats are finite; for U8S8, appends each column's int32 sum
+    # Finds whether floats are finite. For U8S8 it appends each column's int32 sum; for S16 it puts the corrections of
+    # crossed products (balance.hpp) in the extra step of each point.
+    survey: Dot | None = None
     admits: Callable[[Any], bool] | None = None  # weights that it refuses count as not finite
     arrange: Callable[[Any], Any] | None = None  # rewrites w first, where no strides describe it
     crossed_slice: int = 0  # if not 0, the weights are balanced, and the terms of a panel's slices follow it
@@ -199,9 +201,15 @@ class Panels(NamedTuple):
         return PackSpec(self.dtype, self.dtype, self.group, self.width, self.width, stride, self.step_bytes)
 
     def survey_spec(self) -> BrgemmSpec | None:
-        """One row of A, the same at every k, times a panel."""
+        """One row of A, the same at every k, times a panel or a point."""
         if (dot := self.survey) is None:
             return None
+        if dot == Dot.S16:
+            sums = read(0, True)
+            negated = EpilogueSpec(lower([0 - sums], sums), (), S32, S32, 0)
+            return BrgemmSpec(
+                dot, 1, self.width, self.steps, 1, self.width, 0, 4, self.step_bytes, 0, negated, crossed=True
+            )
         store = plain_store(dot.sum_dtype, dot.sum_dtype, 0)
         steps, tile = self.points * self.steps, 128 // dot.sum_dtype.itemsize
         return BrgemmSpec(dot, 1, self.width, steps, 1, tile, 0, 0, self.step_bytes, 128, store)

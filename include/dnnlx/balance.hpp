@@ -6,6 +6,9 @@
 //
 // The last two terms belong to a row or a column alone. The additions use pipes that multiply-adds leave idle on some
 // CPUs. Sums keep their accuracy only if a and b are of like size, so both are first scaled by powers of two.
+//
+// Products of int16 need no scales, only sums a + b that fit. Their k is fixed, and the kernel finds the rows' terms
+// itself. Those of the columns, -sum(b0 * b1), follow each B of the batch as one more step.
 #pragma once
 
 #include <vector>

@@ -60,6 +60,19 @@ void unscale(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, int64_t c
     for (int i = 0; i < n; ++i) sums.f32[i] = sums.f32[i] * *scale * scales[column + i];
 }
 
+// Adds what crossed integer products would have: each column's pairs and its correction, which ought to cancel.
+void add_column_terms(const BrgemmSpec& s, const BrgemmArgs& args, const char* b, Lanes& sums, int n) {
+    const auto step = [&](int64_t i, int64_t k) {
+        return reinterpret_cast<const int16_t*>(b + (s.offsets ? args.offsets[2 * i + 1] : 0) + k * s.b_k_stride);
+    };
+    for (int64_t i = 0; i < args.batch; ++i) {
+        for (int64_t k = 0; k < s.k - s.k % CROSS_SPAN; ++k)
+            for (int j = 0; opens_pair(k) && j < 2 * n; ++j)
+                sums.as<uint32_t>()[j / 2] += step(i, k)[j] * step(i, k + 1)[j];
+        for (int j = 0; j < n; ++j) sums.as<uint32_t>()[j] += reinterpret_cast<const uint32_t*>(step(i, s.k))[j];
+    }
+}
+
 template <class A, class B, class Sum, int ROWS>
 void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
     for (int64_t column = 0; column < s.n;) {
@@ -68,7 +81,8 @@ void multiply_rows(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row) {
         const char* b = args.b + tile * s.b_tile_stride + column % s.tile_columns * s.b_lane_bytes();
         Lanes sums[ROWS];
         multiply_run<A, B, Sum, ROWS, BLOCK_BYTES / sizeof(Sum)>(s, args, row, b, sums, 0, n);
-        for (int m = 0; m < ROWS && s.crossed; ++m) unscale(s, args, row + m, column, sums[m], n);
+        for (int m = 0; m < ROWS && s.crossed; ++m)
+            s.dot == DOT_S16 ? add_column_terms(s, args, b, sums[m], n) : unscale(s, args, row + m, column, sums[m], n);
         for (int m = 0; m < ROWS; ++m) end_run<Sum>(s, args, row + m, column, sums[m], n);
         column += n;
     }

@@ -12,6 +12,7 @@ class Crossing {
 
     // acc[m][v] = the corrections of its row and its column.
     void correct(const Tile& acc, const Gpr& a_rows) {
+        if (s.dot == DOT_S16) return start_integers(acc, a_rows);
         for_terms(acc, a_rows, false,
                   [&](const Reg& sum, const Reg& row, const Reg& across) { vec.add(sum, row, across); });
     }
@@ -25,7 +26,8 @@ class Crossing {
         for (int m = 0; m < acc.rows; ++m) {
             for (int i = 0; i < 2; ++i) vec.broadcast_bits(a[i], a_k + m * s.a_row_stride + i * s.a_k_stride);
             for (int v = 0; v < acc.vectors; ++v) {
-                for (int i = 0; i < 2; ++i) vec.add(sum[i], a[i], b[1 - i][v]);
+                for (int i = 0; i < 2; ++i)
+                    s.dot == DOT_S16 ? g.vpaddw(sum[i], a[i], b[1 - i][v]) : vec.add(sum[i], a[i], b[1 - i][v]);
                 vec.dot(s.dot, acc(m, v), sum[0], sum[1]);
             }
         }
@@ -33,6 +35,7 @@ class Crossing {
 
     // Undoes the scales: the row's first, so that only the last product can leave the range.
     void unscale(const Tile& acc, const Gpr& a_rows) {
+        if (s.dot == DOT_S16) return finish_integers(acc);
         for_terms(acc, a_rows, true, [&](const Reg& sum, const Reg& row, const Reg& across) {
             vec.mul(sum, sum, row);
             vec.mul(sum, sum, across);
@@ -40,6 +43,71 @@ class Crossing {
     }
 
   private:
+    // The sums start as the columns' corrections. Those of the rows wait on the stack, since they take long to add up.
+    void start_integers(const Tile& acc, const Gpr& a_rows) {
+        if (!s.k || s.a_k_stride != 4) throw Unsupported();
+        const Generator::Scope scope(g);
+        const auto across = vec.take(acc.vectors);
+        const Reg other = g.reg();
+        const Gpr a = g.fetch(a_rows), b = g.fetch(g.arg(offsetof(BrgemmArgs, b)));
+        uint32_t opening = 0;
+        for (int k = 0; k < CROSS_SPAN; ++k) opening |= opens_pair(k) << k;
+        g.kmovw(g.k3, g.constant({opening}));
+        const auto add_term = [&] {
+            for (int v = 0; v < acc.vectors; ++v) {
+                const Address terms = g.ptr[b + s.k * s.b_k_stride + v * g.vector_bytes];
+                s.offsets ? vec.add(across[v], across[v], terms, true) : vec.move(across[v], terms);
+            }
+            for (int64_t at = 0; at < s.k / CROSS_SPAN * g.vector_bytes; at += g.vector_bytes)
+                for (int m = 0; m < acc.rows; ++m) {
+                    vec.load_bits(other, a + m * s.a_row_stride + at);
+                    vec.dot(s.dot, acc(m, 0) | g.k3, other, g.ptr[a + m * s.a_row_stride + at + 4]);
+                }
+        };
+        if (s.offsets) {
+            const Gpr pair = g.fetch(g.arg(offsetof(BrgemmArgs, offsets)));
+            for (const Reg& r : across) vec.zero(r);
+            g.repeat(g.fetch(g.arg(offsetof(BrgemmArgs, batch))), [&] {
+                g.mov(a, g.ptr[pair]);
+                g.mov(b, g.ptr[pair + 8]);
+                g.add(a, a_rows);
+                g.add(b, g.arg(offsetof(BrgemmArgs, b)));
+                add_term();
+                g.add(pair, 16);
+            });
+        } else {
+            add_term();
+        }
+        std::vector<Reg> rows;
+        for (int m = 0; m < acc.rows; ++m) rows.push_back(acc(m, 0));
+        vec.store_bits(row_terms, sum_lanes(rows, other));
+        for (int m = 0; m < acc.rows; ++m)
+            for (int v = 0; v < acc.vectors; ++v) vec.move(acc(m, v), across[v]);
+    }
+
+    void finish_integers(const Tile& acc) {
+        const Generator::Scope scope(g);
+        const Reg row = g.reg();
+        for (int m = 0; m < acc.rows; ++m) {
+            vec.broadcast_bits(row, row_terms + 4 * m);
+            for (int v = 0; v < acc.vectors; ++v) vec.sub(acc(m, v), acc(m, v), row, true);
+        }
+    }
+
+    // Lane i of the result is the sum of the lanes of rows[i]. Each round halves the lanes that a row has.
+    Reg sum_lanes(std::vector<Reg> rows, const Reg& odd) {
+        for (int round = 0; round < 4; ++round) {
+            for (size_t i = 0; i < rows.size(); i += 2) {
+                const Reg even = rows[i], next = rows[std::min(i + 1, rows.size() - 1)];
+                for (const auto& [to, picks] : {std::pair{odd, 0xdd}, {even, 0x88}})
+                    round < 2 ? g.vshufps(to, even, next, picks) : g.vshuff32x4(to, even, next, picks);
+                vec.add(rows[i / 2] = even, even, odd, true);
+            }
+            rows.resize((rows.size() + 1) / 2);
+        }
+        return rows[0];
+    }
+
     template <class Body>
     void for_terms(const Tile& acc, const Gpr& a_rows, bool scales, Body body) {
         const Generator::Scope scope(g);
@@ -57,6 +125,7 @@ class Crossing {
     Generator& g;
     Vec& vec;
     const BrgemmSpec& s;
+    const RegExp row_terms = g.local(g.vector_bytes);
 };
 
 }  // namespace dnnlx
