@@ -7,13 +7,14 @@ removes the odd factor and a shift the even one, which is exact if the result fi
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.kernels import TransformAxis
 from .._core.program import Value, lower, read
-from .toom_cook import Filter, Matrix, minimal_filter, toom_cook
+from .toom_cook import Filter, minimal_filter, toom_cook
 
 Step = Callable[[Value], Value]
 
@@ -22,23 +23,27 @@ _SCALES = {1: 1, 2: 2, 4: 24}
 
 
 @cache
-def integer_filter(size: int, taps: int, stride: int) -> Filter:
+def integer_filter(size: int, taps: int, stride: int, shrunk: bool) -> Filter:
+    """With two axes of F(4,3) the weights would outgrow int16, so one has them `shrunk`, and its outputs make up."""
     if size == 1:
         return minimal_filter(size, taps, stride)
-    f, scale = toom_cook(size, taps, (1, 2)[: size // 2]), _SCALES[size]
-    restored = 4 if size == 4 else 1  # the last weight would outgrow int16, so the output transform makes up the scale
-    scales = [scale] * (f.products - 1) + [scale // restored]
+    f = toom_cook(size, taps, (1, 2)[: size // 2])
+    restored = (1, 2, 2, 1, 1, 4) if shrunk and size == 4 else (1,) * f.products
+    scales = [_SCALES[size] // factor for factor in restored]
     weights = tuple(tuple(float(round(g * s)) for g in row) for row, s in zip(f.weights, scales, strict=True))
-    return Filter(f.inputs, weights, tuple((*row[:-1], row[-1] * restored) for row in f.outputs))
+    return Filter(f.inputs, weights, tuple(tuple(map(mul, row, restored)) for row in f.outputs))
 
 
-def _gain(matrices: Sequence[Matrix]) -> float:
-    return math.prod(max(sum(map(abs, row)) for row in matrix) for matrix in matrices)
-
-
-def fits_int16(filters: Sequence[Filter]) -> bool:
-    """For data that spans at most 255, and int8 weights."""
-    return max(255 * _gain([f.inputs for f in filters]), 128 * _gain([f.weights for f in filters])) < 2**15
+def fits_int16(filters: Sequence[Filter], crossed: bool = False) -> bool:
+    """At every point, for int8 weights and data that spans 255 at most, 0 included. Crossed products add the two."""
+    points = [(255.0, 0.0, 128.0)]  # the sums of the data's positive and negative factors, and the largest weight
+    for f in filters:
+        rows = {
+            (sum(x for x in row if x > 0), -sum(x for x in row if x < 0), sum(map(abs, w)))
+            for row, w in zip(f.inputs, f.weights, strict=True)
+        }
+        points = [(up * p + down * n, up * n + down * p, weight * w) for up, down, weight in points for p, n, w in rows]
+    return all((max(up, down) + weight if crossed else max(up, down, weight)) < 2**15 for up, down, weight in points)
 
 
 def _factors(sizes: Sequence[int]) -> tuple[int, int]:

@@ -52,7 +52,9 @@ cdef class Tiler:
     cdef bint transform(
         self, const char* src, const Cursor* tile, int64_t* table, const uint32_t* masks, char* to
     ) noexcept nogil
-    cdef int64_t place(self, const Cursor* tile, const int64_t* steps, int64_t* table, int* shape) noexcept nogil
+    cdef int64_t place(
+        self, const Cursor* tile, const bint* early, const int64_t* steps, int64_t* table, int* shape
+    ) noexcept nogil
 
 
 cdef bint is_loud(Tiler t, const char* pixel, int64_t channels, const uint32_t* masks, uint32_t least) noexcept nogil

@@ -91,9 +91,12 @@ cdef class Tiler:
             return magnitude == 0
         return is_even(self, args.src, args.src_offsets, s, masks, magnitude - OUTLIER)
 
-    cdef int64_t place(self, const Cursor* tile, const int64_t* steps, int64_t* table, int* shape) noexcept nogil:
+    cdef int64_t place(
+        self, const Cursor* tile, const bint* early, const int64_t* steps, int64_t* table, int* shape
+    ) noexcept nogil:
         """The offset of the tile's first output, given the `steps` along n, z, y and x. `table` gets the offsets of all
-        from there, -1 beyond the box, unless it already holds those of this `shape`.
+        from there, unless it already holds those of this `shape`: -1 beyond the box, and for the first along y or x
+        if the tile starts `early`.
         """
         cdef const Side* s = &tile.sides[0]
         cdef int64_t row, pixel = self.step[2] * steps[3]
@@ -101,9 +104,9 @@ cdef class Tiler:
         for z in range(0 if own == shape[0] else self.size[0]):
             for y in range(self.size[1]):
                 row = z * self.step[0] * steps[1] + y * self.step[1] * steps[2]
-                present = s[2].outputs if z < s[0].outputs and y < s[1].outputs else 0
+                present = s[2].outputs if z < s[0].outputs and early[0] <= y < s[1].outputs else 0
                 for x in range(self.size[2]):
-                    table[x] = row + x * pixel if x < present else -1
+                    table[x] = row + x * pixel if early[1] <= x < present else -1
                 table += self.size[2]
         shape[0] = own
         return tile.n * steps[0] + s[0].start * steps[1] + s[1].start * steps[2] + s[2].start * steps[3]

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product
 
 from .._core.dtypes import S32
-from .._core.kernels import Dot
+from .._core.kernels import CROSS_SPAN, Dot
 from .._core.panels import ceil_div, even_part
 from . import exact
 from .problem import Box, Phase
@@ -32,8 +32,17 @@ def product_dot(r: Request) -> Dot:
 
 
 def axis_filters(r: Request, phase: Phase, sizes: Sizes) -> list[Filter]:
-    make = exact.integer_filter if r.sums == S32 else minimal_filter
-    return [make(*axis) for axis in zip(sizes, phase.kernel, r.problem.stride, strict=True)]
+    axes = zip(sizes, phase.kernel, r.problem.stride, strict=True)
+    if r.sums != S32:
+        return [minimal_filter(*axis) for axis in axes]
+    return [exact.integer_filter(*axis, i < 2) for i, axis in enumerate(axes)]
+
+
+def crosses(r: Request, sizes: Sizes) -> bool:
+    """Whether the products are crossed (balance.hpp), which for integers is exact."""
+    p = r.problem
+    deep = r.sums == S32 and p.ic // 2 >= CROSS_SPAN
+    return deep and r.machine.crosses and exact.fits_int16(axis_filters(r, p.phases[0], sizes), crossed=True)
 
 
 def _tiles_along(extent: int, size: int, dilation: int) -> int:
@@ -43,6 +52,21 @@ def _tiles_along(extent: int, size: int, dilation: int) -> int:
 
 def tile_count(r: Request, box: Box, sizes: Sizes) -> int:
     return box[0] * math.prod(map(_tiles_along, box[1:], sizes, r.problem.dilation))
+
+
+def trimmed_sizes(r: Request, sizes: Sizes) -> list[int]:
+    """Along y and x: the tile's size if a short last tile leaves out the points that it does not need, or else 1."""
+    return [sizes[a] if r.problem.dilation[a] == summed_planes(r, sizes) == 1 else 1 for a in (1, 2)]
+
+
+def needed_share(r: Request, box: Box, sizes: Sizes, filters: list[Filter]) -> float:
+    """Of all the tiles' products."""
+    share = 1.0
+    for extent, count, size, f in zip(r.problem.extent[2:], box[2:], trimmed_sizes(r, sizes), filters[1:], strict=True):
+        if rest := extent % size:
+            wanted = (1 << rest) - 1 << (rest < size - 1 and (extent - 1) % count >= size)
+            share *= 1 - sum(not bits & wanted for bits in f.feeds) / (f.products * ceil_div(extent, size))
+    return share
 
 
 @cache

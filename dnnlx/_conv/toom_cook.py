@@ -5,6 +5,8 @@ from functools import cache
 from operator import mul
 from typing import NamedTuple
 
+from .._core.panels import ceil_div
+
 Matrix = tuple[tuple[float, ...], ...]
 
 # By the number of products. Each point comes with its negative; infinity is always one, and 0 makes up the count.
@@ -38,6 +40,11 @@ class Filter(NamedTuple):
     @property
     def distinct_weights(self) -> Matrix:
         return tuple(dict.fromkeys(self.weights))
+
+    @property
+    def feeds(self) -> list[int]:
+        """For each product, a bit for each output that needs it."""
+        return [sum([1 << o for o, x in enumerate(column) if x]) for column in zip(*self.outputs, strict=True)]
 
     @property
     def error(self) -> float:
@@ -86,7 +93,7 @@ def toom_cook(size: int, taps: int, positive_points: tuple[float, ...] = ()) -> 
 def shares(size: int, taps: int, stride: int) -> list[range]:
     """The taps of each filter in a sum: those at one position within the stride, in pieces that have enough points."""
     phases = [range(first, taps, stride) for first in range(min(stride, taps))]
-    counts = [-(-len(phase) // (max(POINTS) + 1 - size)) if size > 1 else 1 for phase in phases]
+    counts = [ceil_div(len(phase), max(POINTS) + 1 - size) if size > 1 else 1 for phase in phases]
     return [
         phase[i * len(phase) // n : (i + 1) * len(phase) // n]
         for phase, n in zip(phases, counts, strict=True)

@@ -16,7 +16,9 @@ from .staging import Window
 from .tiling import (
     Sizes,
     algorithm_name,
+    crosses,
     data_filters,
+    needed_share,
     product_dot,
     sum_check,
     summed_planes,
@@ -28,6 +30,7 @@ from .toom_cook import Filter
 from .winograd_specs import Detail, make_core
 
 SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alone
+CROSSED = 0.85  # of the time of plain integer products
 LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile
 
 
@@ -57,7 +60,7 @@ def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int)
         shared_out = max(r.task_pixels(tile_cycles / outputs) // outputs, 18)
         tiles = min(max((l2 * 3 // 4 - weight_bytes) // tile_bytes, 12), shared_out, 96)
     else:
-        tiles = 28 if weight_bytes < 16 * l2 else 48
+        tiles = 64 if crosses(r, sizes) else 28 if weight_bytes < 16 * l2 else 48
     z, y, x = (size * (dilation if size > 1 else 1) for size, dilation in zip(sizes, p.dilation, strict=True))
     tiles = max(min(tiles, 3 * l2 // tile_bytes), 6)
     if summed_planes(r, sizes) == 1:
@@ -115,7 +118,8 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     panel = vectors * r.lanes
     tile = results.tile(r, box, min(panel, p.oc), False, apart, panel)
     readers = r.readers(box, ceil_div(p.oc, panel))
-    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters) + points * products
+    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters)
+    per_box += points * products * needed_share(r, box, sizes, filters[0]) * (CROSSED if crosses(r, sizes) else 1)
     weights, late = _weight_cycles(r, weight_bytes, r.boxes(box))
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
     cycles = p.groups * (r.boxes(box) * per_box + weights + checking)

@@ -16,6 +16,7 @@ from .tiles import Tiler
 from .tiling import (
     Sizes,
     axis_filters,
+    crosses,
     data_filters,
     product_dot,
     sum_check,
@@ -23,6 +24,7 @@ from .tiling import (
     summed_planes,
     tile_count,
     transformed_tiles,
+    trimmed_sizes,
 )
 from .toom_cook import Filter, Matrix, minimal_filter
 from .winograd_core import WinogradCore
@@ -72,7 +74,16 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     distinct = [f.distinct_weights for f in filters]
     transform = (exact.pairing_axis(),) * (dot.group > 1) + transform_axes(r, distinct)
     packing = transform_axes(r, [minimal_filter(1, len(phase.taps), 1).weights]) if late else transform
-    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, transform=packing, admits=sum_check(r, sizes))
+    crossed = crosses(r, sizes)
+    panels = r.panels(
+        phase,
+        dot.b_dtype,
+        dot.group,
+        plan.panel,
+        transform=packing,
+        admits=sum_check(r, sizes),
+        survey=dot if crossed else None,
+    )
     slice_steps = steps if dot.group > 1 else even_part(steps, LATE_SLICE) if late else summed_channels(r, filters)
     rows = product(*([own.index(row) for row in f.weights] for f, own in zip(filters, distinct, strict=True)))
     point_bytes = (slice_steps + 1) * panels.step_bytes if late else panels.point_bytes
@@ -88,7 +99,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     v_point, m_point = (max(v_point, m_point),) * 2 if overlaid else (v_point, m_point)
     planes, on_data = summed_planes(r, sizes), data_filters(r, phase, sizes)
     points = len(weight_offsets) // planes
-    tall = tile_rows(r.machine, dot, vectors)
+    tall = tile_rows(r.machine, dot, vectors, crossed)
     streams = panels.nbytes > r.machine.l2_bytes // 8
     multiply = BrgemmSpec(
         dot,
@@ -106,6 +117,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         offsets=planes > 1,
         partial_stride=4 * plan.panel if slice_steps < steps else 0,
         prefetch_lines=ceil_div(4 * panels.step_bytes // 64, ceil_div(tiles, tall)) if streams else 0,
+        crossed=crossed,
     )
     widths = (round_up(n, r.lanes) for n in part_sizes(p.oc, plan.panel))
     specs = (
@@ -118,6 +130,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point)), r.sums == S32),
         [spec and kernels.make(spec) for spec in specs],
         weight_offsets[:points],
+        [bits for _, *point in product(*(f.feeds for f in on_data)) for bits in point],
+        trimmed_sizes(r, sizes),
         (4 * v_row, 4 * v_point, 4 * m_point),
         (planes, steps, slice_steps),
         overlaid,

@@ -1,0 +1,54 @@
+"""The corners of Winograd's tiles that random layers seldom reach."""
+
+import numpy as np
+import pytest
+from helpers import assert_same, full_range, guarded
+
+import dnnlx
+from dnnlx import Quant, Weights, reference
+from dnnlx._conv import exact, winograd
+from dnnlx._core import cpu
+
+from .cases import normal
+
+
+@pytest.fixture
+def tiles(isa, monkeypatch):
+    """Forces a tile's sizes, and crossed products on any CPU."""
+    monkeypatch.setattr(cpu.Machine, "crosses", True)
+    return lambda *sizes: monkeypatch.setattr(winograd, "tile_sizes", lambda _: [sizes]) or dnnlx.cache_clear()
+
+
+def extremes(matrix, low, high):
+    """For each point of a tile, the two patterns that drive it furthest, repeated over 34 channels."""
+    signs = np.einsum("ai,bj->abij", matrix, matrix).reshape(-1, 1, *[len(matrix[0])] * 2)
+    return np.where(np.concatenate([signs, -signs]) > 0, high, low).repeat(34, 1)
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [("u1", 0), ("u1", 255), ("i1", 0), ("i1", -128)])
+def test_crossed_integers_fit_at_every_point(tiles, dtype, zero_point):
+    tiles(1, 4, 4)
+    f, limits = exact.integer_filter(4, 3, 1, False), np.iinfo(dtype)
+    x, w = extremes(f.inputs, limits.min, limits.max).astype(dtype), extremes(f.weights, -128, 127).astype("i1")
+    quant = Quant(src_zero_point=zero_point)
+    assert_same(dnnlx.conv(x, w, quant=quant, algorithm="winograd"), reference.conv(x, w, quant=quant))
+
+
+@pytest.mark.parametrize(("ic", "oc", "depth"), [(32, 16, 1), (62, 35, 3), (98, 70, 1)])
+def test_crossed_integers_are_exact(tiles, rng, ic, oc, depth):
+    x, w = guarded(full_range(rng, (2, depth, 9, 22, ic), "u1")), full_range(rng, (oc, ic, depth, 3, 3), "i1")
+    options = {"padding": "same", "layout": "ndhwc"}
+    for sizes in [(1, 4, 4), (1, 2, 4), (1, 4, 1)]:
+        tiles(*sizes)
+        assert_same(dnnlx.conv(x, Weights(w), algorithm="winograd", **options), reference.conv(x, w, **options))
+
+
+@pytest.mark.parametrize(("dtype", "size", "stride"), [("u1", 4, 1), ("f4", 4, 1), ("f4", 5, 1), ("f4", 4, 2)])
+def test_short_tiles_leave_out_only_what_they_do_not_need(tiles, rng, dtype, size, stride):
+    tiles(1, size, size)
+    make, w_type = (normal, "f4") if dtype == "f4" else (full_range, "i1")
+    w, options = make(rng, (20, 16, 3, 3), w_type), {"padding": 1, "stride": stride, "layout": "nhwc"}
+    for height, width in zip(range(2, 2 * size + 2), rng.permutation(2 * size) + 2, strict=True):
+        x = guarded(make(rng, (2, height * stride, width * stride, 16), dtype))
+        with dnnlx.verify():
+            assert np.isfinite(dnnlx.conv(x, w, algorithm="winograd", **options)).all()
