@@ -15,7 +15,7 @@ from .._core.keys cimport key_array, key_option
 from .._core.native cimport NativeKernel, Output, ReorderArgs
 from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
-from .lines cimport ROUTES, SHARES, Box, Geometry, Grid, PoolArgs, PoolLine, Sweep, Task, list_lines, start_of, task_at
+from .lines cimport ROUTES, SHARES, Box, Geometry, Grid, PoolArgs, PoolLine, Sweep, Task, list_lines, task_at
 
 from .._core import cpu, kernels
 from . import sliding

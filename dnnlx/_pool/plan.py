@@ -141,9 +141,9 @@ class Planner:
         """For ROUTES: the ring of rows in a block's state, where they are, and the bytes of all blocks' states."""
         t = self.tiling
         ring = [t.spans()[n] if any(a.halo for a in looped[:n]) else axis.taps() for n, axis in enumerate(looped)]
-        parts = 0 if self.kind != Kind.ROUTES else 3 if variants[0][0].window > 1 else t.overlaps
+        parts = 3 * (self.kind == Kind.ROUTES and t.overlaps)
         vectors = max(block.holding(block.pixels, n, self.lanes) for _, n, block in variants)
-        blocks = max(block.in_row(row.windows, n, self.lanes) for row, n, block in variants) if t.overlaps else 1
+        blocks = max(block.in_row(row.windows, n, self.lanes) for row, n, block in variants)
         grid = _grid(1, ring, parts * vectors * self.machine.vector_bytes)
         return [*ring, 1][:3], grid, grid.strides[3] * blocks
 
@@ -182,7 +182,7 @@ class Planner:
         specs = []
         for row, n, block in variants:
             stored = epilogue._replace(stream=self.streams(block, dst))
-            ending: tuple[Any, ...] = states.strides[3] * t.overlaps, sum_block, fetches, self.fills, stored
+            ending: tuple[Any, ...] = states.strides[3], sum_block, fetches, self.fills, stored
             specs.append(PoolSpec(kind, row, *types, n, t.pitch, block.pixels, block.vectors, *moves, *ending))
         rows = t.slices * ceil_div(t.pitch, t.group) * ceil_div(t.outputs[2], t.tiles[2])
         rows *= math.prod(axis.cells if gathers else axis.outputs for axis in t.axes[:2])

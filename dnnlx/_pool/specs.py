@@ -135,17 +135,17 @@ def _cutting(block: Block, channels: int, lanes: int, machine: Machine) -> float
     return SHORT_RUN_CYCLES * min(whole * size / 512, 1) * size / 64 / block.vectors if 0 < block.vectors < whole else 0
 
 
-def _routing(row: Row, block: Block, channels: int, taps: int, rows: int, lanes: int, machine: Machine) -> float:
-    """Cycles for a block of a maximum's gradient, which searches and stores `rows` of its `taps`."""
+def _routing(row: Row, block: Block, channels: int, axes: list[Axis], lanes: int, machine: Machine) -> float:
+    """Cycles for a block of a maximum's gradient. It searches and stores only the rows that it visits first or last."""
+    taps, rows = math.prod(a.taps() for a in axes), math.prod(ceil_div(a.cells, a.outputs) for a in axes)
+    overlaps = any(axis.halo for axis in axes) or (row.window > row.stride and row.windows > 1)
     (_, pixels, vectors), window = block, min(row.window, row.cells)
     spans = [min(n, row.cells) for n in ((pixels - 1) * row.stride + window, pixels * row.stride)]
     chunks, cells, outputs = (block.holding(n, channels, lanes) for n in (*spans, pixels))
     sources = min(chunks, 2 if row.stride == 1 else row.stride + (lanes % channels > 0))
-    searching = (
-        2 * (vectors * min(pixels, ceil_div(window, row.stride)) if window > 1 else 1) if vectors else sources + 3
-    )
-    beside = (1 if row.window > 1 else 3) * outputs  # rows of windows one cell wide are searched again as they share
-    live = max(3 * outputs + machine.registers // 8 + (4 if vectors else 6), beside + searching + 5)
+    searching = (2 * vectors * min(pixels, ceil_div(window, row.stride)) if overlaps else 2) if vectors else sources + 3
+    storing = (2 + overlaps) * outputs + machine.registers // 8 + (4 if vectors else 6)
+    live = max(storing, (2 - overlaps) * outputs + searching + 5)
     if machine.isa == "portable":  # it takes up to 64 adjacent elements at once
         live = 0 if outputs <= 8 and (pixels == 1 or not vectors) else machine.registers + 1
     if live > machine.registers or max(chunks, cells) > MOST_CELLS or row.window > MOST_CELLS * lanes:
@@ -157,7 +157,7 @@ def _routing(row: Row, block: Block, channels: int, taps: int, rows: int, lanes:
     moved += cells * (
         pixels > 1 and rows * cells > 256 and vectors > 0
     )  # long bursts of loads and of stores do not overlap
-    return rows * (max(search, 2 * window) + spread + moved + 6) + taps * (2 * outputs + 6) + BLOCK_CYCLES
+    return rows * (max(search, 2 * window) + spread + moved + 6) + taps * (2 * outputs * overlaps + 6) + BLOCK_CYCLES
 
 
 def best_block(
@@ -165,12 +165,11 @@ def best_block(
 ) -> Block:
     """For lines that loop over `axes`. Only if `packs` may pixels share a vector. It has none if nothing fits."""
     taps, whole = math.prod(axis.taps(kind == Kind.SHARES) for axis in axes), ceil_div(channels, lanes)
-    rows = math.prod(ceil_div(axis.cells, axis.outputs) for axis in axes)
     found = [Block(math.inf, 0, 0)]
     for block in _shapes(kind, row, channels, packs, lanes) if row.steps(kind) > 0 else ():
         _, pixels, vectors = block
         if kind == Kind.ROUTES:
-            cycles = _routing(row, block, channels, taps, rows, lanes, machine)
+            cycles = _routing(row, block, channels, axes, lanes, machine)
         else:
             cycles = _reducing(kind, row, block, channels, taps, lanes, machine)
         ragged = bool((channels if vectors else pixels * channels) % lanes) * (pixels if vectors else 1)

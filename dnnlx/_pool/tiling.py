@@ -78,6 +78,9 @@ class Tiling:
         """Channels are cut last: whole pixels are read faster, and cores that write one pixel fight for its lines."""
         budget, l1, l2 = self.budget(), self.elements(self.machine.l1_bytes), self.elements(self.machine.l2_bytes)
         share = max(self.slices * self.cells * self.pitch * 5 // (4 * self.machine.cores), budget)
+        short = self.axes[2].cells * self.pitch < SHORTEST_ROW // 2  # listing such rows costs as much as pooling them
+        if short and self.slices >= 2 * self.machine.cores and self.task_size() <= 2 * l2:  # whole slices share a list
+            return self.gather_slices()
         searches = self.kind == Kind.ROUTES  # neighbours then repeat each other's work, and not only their reading
         column, flat = self.axes[1], not self.axes[0].halo
         if searches and self.overlaps:  # the state should stay in L1

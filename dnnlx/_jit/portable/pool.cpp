@@ -52,7 +52,6 @@ template <class Lane, class Count = int>
 class Block {
   public:
     static constexpr int PACKING = std::max<int>(4 / sizeof(Lane), 1);
-    static constexpr Lane ZEROS[RUN] = {};
 
     Block(const PoolSpec& s, const PoolArgs& args, const PoolLine& line, int64_t first, int pixels, int64_t column,
           Count n, int64_t width)
@@ -126,18 +125,18 @@ class Block {
 
     void route() {
         const int count = pixels * n;
-        Lane all_best[RUN], room[3 * RUN], *best = all_best;
+        Lane all_best[RUN], *best = all_best;
         Lanes gradient;
         const int64_t at = line.dst + first * s.pitch + column;
         load(gradient, LANE_TYPE<Lane>, args.dy + at * size_of(s.dy_type), s.dy_type, count);
         std::fill_n(best, count, -std::numeric_limits<Lane>::infinity());
+        Lane room[3 * RUN], *dy = gradient.as<Lane>();
         for (const bool shares : {false, true})
             for_taps(s, line, [&](int64_t offset, const char* entry) {
                 const PoolTap& tap = *reinterpret_cast<const PoolTap*>(entry);
-                const bool fresh = tap.first == &line, narrow = s.row.window == 1;
-                Lane* sum = narrow && fresh && tap.last == &line ? room + 2 * RUN : state_of(tap, first);
-                Lane *most = narrow ? room : sum + part, *dy = gradient.as<Lane>();
-                if (tap.first && (narrow || (fresh && !shares))) search(offset, most, most + (narrow ? RUN : part));
+                const bool fresh = tap.first == &line;
+                Lane *sum = s.state_stride ? state_of(tap, first) : room, *most = sum + part;
+                if (fresh && !(shares && s.state_stride)) search(offset, most, most + part);
                 if (tap.first && !shares) raise(best, most, count);
                 if (tap.first && shares) {
                     if (fresh) std::fill_n(sum, count, 0);
@@ -160,7 +159,7 @@ class Block {
             for (int64_t j = from; tap.first && j < to; ++j) {
                 const Lane* sum = j < first ? state_of(tap, j) : own + (j - first) * n;
                 const auto [begin, stop] = s.row.cells_of(j);
-                const Lane* places = s.row.window > 1 ? sum + 2 * part : ZEROS;
+                const Lane* places = sum + 2 * part;
                 for (int64_t cell = std::max(begin, low); cell < std::min(stop, low + count); ++cell) {
                     const Lane here = static_cast<Lane>(cell - s.row.start - j * s.row.stride);
                     each(n, [=, to = results + (cell - low) * n](int c) {
@@ -200,7 +199,7 @@ class Block {
     const int pixels;
     const int64_t column;
     const Count n;
-    const int64_t width, part = s.pixels * width;  // of the plan's blocks, which may be larger
+    const int64_t width, part = s.state_stride ? s.pixels * width : RUN;  // of the plan's blocks, which may be larger
     const int64_t origin = s.sources(first).first;
     const int span = static_cast<int>(s.sources(first + pixels - 1).second - origin);
     struct {

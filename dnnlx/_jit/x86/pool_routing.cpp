@@ -1,5 +1,4 @@
-// The gradient of a maximum, in one pass. A window's dy goes to the first of its rows that holds its maximum, and from
-// there to that row's first. So each row is searched once, and spread once, however many windows it lies in.
+// The gradient of a maximum, in one pass: each row of cells is searched once, and spread once.
 #include "pool_blocks.hpp"
 
 namespace dnnlx {
@@ -11,24 +10,19 @@ class RoutingGenerator : public PoolBlocks {
         emit([&](Tile& windows) {
             count = windows.rows * windows.vectors;
             full = (s.pixels * width + vec.lanes - 1) / vec.lanes;
-            const int idle = free_regs() - 3 * count - 2 - temporaries;
-            numbers = vec.take(s.vectors && evex && !narrow ? std::clamp<int64_t>(idle, 0, s.row.window) : 0);
+            const int idle = free_regs() - (s.state_stride ? 3 * count : 2 * count + 4) - 2 - temporaries;
+            numbers = vec.take(s.vectors && evex ? std::clamp<int64_t>(idle, 0, s.row.window) : 0);
             for (size_t n = 0; n < numbers.size(); ++n) vec.move(numbers[n], vec.int32(n));
             const Regs best = vec.take(count);
             for (const Reg& r : best) &r == &best[0] ? vec.move(r, lowest_key()) : vec.move(r, best[0]);
-            search(best);
-            const Regs dy = load_dy(windows);
-            for_alignments(source, nullptr, [&](Epilogue& epilogue) {
-                mov(origin, epilogue.offset);
-                for_rows(narrow, [&](const Gpr& src, Label& done) { share(src, best, dy, epilogue, done); });
-            });
-            advance(state, s.state_stride);
+            s.state_stride ? overlapping(windows, best) : apart(windows, best);
         });
     }
 
   private:
     static constexpr int STORES_AHEAD = 2048;  // bytes by which dx is fetched early, if it is far and does not stream
-    enum Part { SUMS, MOST, PLACES };          // of a row's state
+    static constexpr int NOWHERE = INT32_MIN;
+    enum Part { SUMS, MOST, PLACES };  // of a row's state
 
     // Of vector v, which is negative in the blocks before this one.
     Address at(Part part, int v) const {
@@ -46,38 +40,97 @@ class RoutingGenerator : public PoolBlocks {
 
     Address tap(size_t offset) const { return qword[table + offset]; }
 
-    // `body` starts with the zero flag set for a row in a gap.
-    void for_rows(bool reads, const std::function<void(const Gpr&, Label&)>& body) {
+    // Emits `body(src, done)` for the rows that lie in a window, and `gap()` for the others.
+    void for_rows(bool reads, const std::function<void(const Gpr&, Label&)>& body, const std::function<void()>& gap) {
         const auto visit = [&](const Gpr& src, bool) {
             const Scope scope(*this);
-            Label done;
-            mov(row_state, state);
-            add(row_state, tap(offsetof(PoolTap, state)));
-            cmp(tap(offsetof(PoolTap, first)), 0);
+            Label outside, done;
+            if (s.state_stride) mov(row_state, state), add(row_state, tap(offsetof(PoolTap, state)));
+            cmp(tap(offsetof(PoolTap, first)), 0), je(outside);
             body(src, done);
+            if (gap) jmp(done);
+            L(outside);
+            if (gap) cmp(line, tap(offsetof(PoolTap, last))), jne(done), gap();
             L(done);
         };
         for_taps(visit, reads);
     }
 
-    void search(const Regs& best) {
-        for_rows(true, [&](const Gpr& src, Label& done) {
-            Label known;
-            je(done);
-            if (revisits && !narrow) cmp(line, tap(offsetof(PoolTap, first))), jne(known);
-            search_row(src, [&](int r, const Reg& most, const Reg& place) {
-                take_greater(best[r], most);
-                if (!narrow) vmovups(at(MOST, r), most), vmovups(at(PLACES, r), place);
-            });
-            if (!revisits || narrow) return;
-            jmp(done);
-            L(known);
-            for (int r = 0; r < count; ++r) take_greater(best[r], at(MOST, r));
+    // Emits `body(epilogue, done)`, which stores a row that lies in a window.
+    void for_stores(const std::function<void(Epilogue&, Label&)>& body) {
+        for_alignments(source, nullptr, [&](Epilogue& epilogue) {
+            mov(origin, epilogue.offset);
+            const auto zeros = [&] { store_cells(epilogue, [&](const Reg& to, int) { vec.zero(to); }); };
+            for_rows(false, [&](const Gpr&, Label& done) { body(epilogue, done); }, zeros);
         });
     }
 
-    // Goes through the row's chunks in order, and calls `found(r, maxima, places)` as each vector of windows ends.
-    void search_row(const Gpr& src, const std::function<void(int, const Reg&, const Reg&)>& found) {
+    // Windows that share no cell keep their places in registers, counted from the start of the present row.
+    void apart(const Tile& windows, const Regs& best) {
+        if (s.strides[3] / s.pitch > INT32_MAX / 2) throw Unsupported();  // places have 32 bits
+        const Regs places = vec.take(count);
+        const Reg passed = reg();
+        Chunks most, found;
+        for (int r = 0; r < count; ++r) most[r] = best[r], found[r] = places[r], vec.zero(places[r]);
+        const auto next_row = [&] {
+            const Scope scope(*this);
+            const Reg step = reg();
+            vec.move(step, vec.int32(s.row.window));
+            for (const Reg& r : places) vec.sub(r, r, step, true);
+        };
+        vec.zero(passed);
+        const auto search = [&](const Gpr& src, Label&) {
+            search_row(src, most, found, nullptr);
+            next_row();
+            vec.add(passed, passed, vec.int32(s.row.window), true);
+        };
+        for_rows(true, search, nullptr);
+        for (const Reg& r : places) vec.add(r, r, passed, true);
+        release(passed);
+        load_dy(best, windows);
+        for_stores([&](Epilogue& epilogue, Label&) {
+            store_cells(epilogue, [&](const Reg& to, int v) { spread(to, v, best, places); });
+            next_row();
+        });
+    }
+
+    // A window's dy goes to the first of its rows that holds its maximum, and leaves zero for the rows below. Once a
+    // row's last window has passed, what it has won goes to its first maxima.
+    void overlapping(const Tile& windows, const Regs& best) {
+        const auto search = [&](const Gpr& src, Label& done) {
+            Label known;
+            cmp(line, tap(offsetof(PoolTap, first))), jne(known);
+            search_row(src, {}, {}, [&](int r, const Reg& most, const Reg& place) {
+                take_greater(best[r], most);
+                vmovups(at(MOST, r), most), vmovups(at(PLACES, r), place);
+            });
+            jmp(done);
+            L(known);
+            for (int r = 0; r < count; ++r) take_greater(best[r], at(MOST, r));
+        };
+        for_rows(true, search, nullptr);
+        const Regs dy = vec.take(count), sums = vec.take(count);
+        load_dy(dy, windows);
+        for_stores([&](Epilogue& epilogue, Label& done) {
+            Label fresh;
+            for (int r = 0; r < count; ++r) {
+                where_equal(sums[r], false, best[r], at(MOST, r), dy[r]);
+                vxorps(dy[r], dy[r], sums[r]);
+            }
+            cmp(line, tap(offsetof(PoolTap, first))), je(fresh);
+            for (int r = 0; r < count; ++r) vec.add(sums[r], sums[r], at(SUMS, r));
+            L(fresh);
+            for (int r = 0; r < count; ++r) vmovups(at(SUMS, r), sums[r]);
+            cmp(line, tap(offsetof(PoolTap, last))), jne(done);
+            store_cells(epilogue, [&](const Reg& to, int v) { spread(to, v, sums, {}); });
+        });
+        advance(state, s.state_stride);
+    }
+
+    // Goes through the row's chunks in order. It raises the given `most` and `places`; or else starts its own, and
+    // calls `found(r, maxima, places)` as each vector of windows ends.
+    void search_row(const Gpr& src, Chunks most, Chunks places,
+                    const std::function<void(int, const Reg&, const Reg&)>& found) {
         const Scope scope(*this);
         std::multimap<int, std::tuple<int, Lanes, bool>> steps;  // by their first chunk
         for (int r = 0; r < count; ++r) {
@@ -87,7 +140,7 @@ class RoutingGenerator : public PoolBlocks {
         }
         if (tail && !s.vectors) vec.set_tail(tail);
         prepare_keys();
-        Chunks keys, most, places;
+        Chunks keys;
         for (const auto& [first, step] : steps) {
             const auto& [r, lanes, last] = step;
             for (; !keys.empty() && keys.begin()->first < first; keys.erase(keys.begin()))
@@ -109,14 +162,13 @@ class RoutingGenerator : public PoolBlocks {
                 }
                 most[r] = reg(), places[r] = reg();
                 vec.move(most[r], pick(most[r], keys, lanes));
-                if (!narrow) vec.move(places[r], here);
+                vec.move(places[r], here);
             });
-            if (last) found(r, most[r], places[r]), release(most[r]), release(places[r]);
+            if (last && found) found(r, most[r], places[r]), release(most[r]), release(places[r]);
         }
     }
 
-    Regs load_dy(const Tile& windows) {
-        const Regs dy = vec.take(count);
+    void load_dy(const Regs& dy, const Tile& windows) {
         const Scope scope(*this);
         const Gpr from = corner(offsetof(PoolArgs, dy), field(offsetof(PoolLine, dst)), pixel, size_of(s.dy_type));
         if (windows.tail && !s.vectors) vec.set_tail(b.sources.size() * width % vec.lanes);
@@ -125,69 +177,39 @@ class RoutingGenerator : public PoolBlocks {
             fetch_ahead(from + e * size_of(s.dy_type), 1);
             vec.load(dy[r], from + e * size_of(s.dy_type), s.dy_type, false, windows.is_tail(v));
         }
-        return dy;
     }
 
-    // A row that holds a window's maximum takes its dy, and leaves zero for the rows below.
-    void share(const Gpr& src, const Regs& best, const Regs& dy, Epilogue& epilogue, Label& done) {
-        Label gap, fresh, finished;
-        je(gap);
-        const Regs sums = vec.take(count);
-        const auto take_share = [&](int r, const Vec::Source& most) {
-            where_equal(sums[r], false, best[r], most, dy[r]);
-            vxorps(dy[r], dy[r], sums[r]);
-        };
-        if (narrow) search_row(src, [&](int r, const Reg& most, const Reg&) { take_share(r, most); });
-        for (int r = 0; r < count && !narrow; ++r) take_share(r, at(MOST, r));
-        if (revisits) {
-            const bool overlaps = s.row.window > s.row.stride;  // then the next block needs the sums too
-            cmp(line, tap(offsetof(PoolTap, first))), je(fresh);
-            for (int r = 0; r < count; ++r) vec.add(sums[r], sums[r], at(SUMS, r));
-            L(fresh);
-            cmp(line, tap(offsetof(PoolTap, last)));
-            if (!overlaps) je(finished);
-            for (int r = 0; r < count; ++r) vmovups(at(SUMS, r), sums[r]);
-            jne(done);
-            L(finished);
-        }
-        store_cells(epilogue, [&](const Reg& to, int v) { spread(to, sums, v); });
-        jmp(done);
-        L(gap);
-        cmp(line, tap(offsetof(PoolTap, last))), jne(done);
-        store_cells(epilogue, [&](const Reg& to, int) { vec.zero(to); });
-    }
-
-    // Vector v of the cells takes the sums of the windows whose places they are.
-    void spread(const Reg& to, const Regs& sums, int v) {
-        const Scope scope(*this);
+    // Vector v of the cells takes the sums of the windows whose places they are. The state has what registers lack.
+    void spread(const Reg& to, int v, const Regs& sums, const Regs& places) {
         const auto taps = picks(v, b.targets, true);
         const int before = b.behind / s.pixels * full, elements = s.pixels * width;  // each block starts a vector
         if (taps.empty()) vec.zero(to);
         for (const Lanes& windows : taps) {
-            const Scope inner(*this);
+            const Scope scope(*this);
             Lanes lanes = windows;
-            for (int& e : lanes) e = e >= 0 ? e / elements * full * vec.lanes + e % elements : narrow ? e : UNUSED;
-            const auto fetch_part = [&](Part part, const Reg& room) {
+            for (int& e : lanes) e = e >= 0 ? e / elements * full * vec.lanes + e % elements : UNUSED;
+            const auto gather = [&](Part part, const Regs& held) {
+                const Reg room = reg();
                 const Scope chunks_scope(*this);
                 Chunks chunks;
                 for (const int c : chunks_of(lanes)) {
-                    const int r = c - before;
-                    chunks[c] = part == SUMS && r >= 0 ? sums[r] : s.vectors ? room : reg();
-                    if (part != SUMS || r < 0) vmovups(chunks[c], at(part, r));
+                    const bool holds = c >= before && !held.empty();
+                    chunks[c] = holds ? held[c - before] : s.vectors ? room : reg();
+                    if (!holds) vmovups(chunks[c], at(part, c - before));
                 }
                 const Reg picked = pick(room, chunks, lanes);
                 if (!s.vectors) vec.move(room, picked);
                 return s.vectors ? picked : room;
             };
-            if (narrow) return vec.move(to, fetch_part(SUMS, to));
             const auto place = [&](int e) {
                 const int window = windows[e % vec.lanes];
-                return window < 0 ? -1 : b.settled + e / width - b.start - (window / width - b.behind) * s.row.stride;
+                return window < 0 ? NOWHERE
+                                  : b.settled + e / width - b.start - (window / width - b.behind) * s.row.stride;
             };
-            const Reg amount = fetch_part(SUMS, reg());
+            const Reg amount = gather(SUMS, sums);
             const bool adds = &windows != &taps[0];
             with_places(v, place, [&](const Vec::Source& here) {
-                if (here.isMEM()) return where_equal(to, adds, fetch_part(PLACES, reg()), here, amount);
+                if (here.isMEM() || !places.empty()) return where_equal(to, adds, gather(PLACES, places), here, amount);
                 where_equal(to, adds, static_cast<const Reg&>(here), at(PLACES, lanes[0] / vec.lanes - before), amount);
             });
         }
@@ -218,8 +240,6 @@ class RoutingGenerator : public PoolBlocks {
             }
     }
 
-    const bool revisits = s.state_stride;
-    const bool narrow = s.row.window == 1;  // then a cell is its own maximum, and the state need not hold it
     const Gpr row_state = gpr();
     const Address origin = variable(), row_offset = variable();
     const int temporaries = std::max(size_of(s.epilogue.dst_type) < 4 ? 4 : 2, s.epilogue.program.slots);  // of a store
