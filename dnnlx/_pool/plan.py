@@ -114,12 +114,13 @@ class Planner:
         if self.packs:
             pitch, self.types = pitch // packing, [S32]
         self.moved = sum(tensor.nbytes for tensor in self.tensors)
+        self.far = machine.prefetches(self.moved)
         self.tiling = Tiling(axes, slices, pitch, self.kind, self.lanes, machine)
         self.scratch_bytes = 64  # the first bytes are the driver's own
 
     def best_block(self, row: Row, channels: int, axes: list[Axis]) -> Block:
         shared = channels == self.tiling.pitch and (channels == 1 or not self.per_channel)
-        return best_block(self.kind, row, channels, axes, shared, self.lanes, self.machine)
+        return best_block(self.kind, row, channels, axes, shared, self.far, self.lanes, self.machine)
 
     def reserve(self, size: int) -> int:
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)
@@ -151,7 +152,7 @@ class Planner:
         """Bytes by which loads prefetch: along long rows, or a line of short ones; or else 0, for the next task."""
         t, gathers = self.tiling, self.kind == Kind.SHARES
         row, column = t.axes[2], t.axes[1]
-        if self.machine.prefetches(self.moved) and t.overlaps and t.tiles[2] < row.outputs:
+        if self.far and t.overlaps and (t.tiles[2] < row.outputs or t.group < t.pitch):
             return 0
         line = (row.outputs if gathers else row.cells * column.stride) * t.pitch * self.types[0].itemsize
         if ROW_AHEAD < line < self.machine.l1_bytes // 2:
@@ -174,7 +175,7 @@ class Planner:
         strides = tuple(stride * (count > 1) for stride, count in zip(src.strides, [*taps, math.inf], strict=True))
         sum_block = math.isqrt(math.prod(taps)) * (kind == Kind.AVERAGES and math.prod(taps) > LONGEST_PLAIN_SUM)
         gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5
-        fetches = self.machine.prefetches(self.moved) and not gaps
+        fetches = self.far and not gaps
         channel = Spread.PER_COLUMN if t.pitch > 1 else Spread.PER_CALL
         epilogue = plain_store(S32, S32, t.pitch) if self.packs else self.epilogue.spec(t.pitch, channel=channel)
         types = self.types[0], self.packed if self.packs else self.types[0], self.types[-1]
@@ -199,8 +200,8 @@ class Planner:
             runs = [cells * t.pitch, shift * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
         # With little arithmetic to hide a miss it pays early, and most of all for the rows that ROUTES stores in turn.
-        far = self.machine.streams(self.moved * (3 if self.kind == Kind.ROUTES else 2) // 2)
-        return far and aligned and not self.epilogue.needs_out and not self.block
+        beyond = self.machine.streams(self.moved * (3 if self.kind == Kind.ROUTES else 2) // 2)
+        return beyond and aligned and not self.epilogue.needs_out and not self.block
 
     def whole_planes(self) -> Sweep:
         """The kernel sees planes as the channels of one pixel."""
@@ -211,7 +212,7 @@ class Planner:
         t.group = max(min(fitting // self.lanes * self.lanes or fitting, t.pitch), 1)
         block = max(math.isqrt(t.cells // self.lanes), LONGEST_PLAIN_SUM)
         epilogue = self.epilogue.spec(t.cells, channel=Spread.PER_ROW) if t.kind.backward else self.epilogue.spec(0)
-        ending = (t.cells, PLANES_AHEAD * self.machine.prefetches(self.moved), block, epilogue)
+        ending = (t.cells, PLANES_AHEAD * self.far, block, epilogue)
         groups = [n for n in part_sizes(t.pitch, t.group) for _ in range(4)]
         specs = [PoolPlanesSpec(self.kind, self.types[0], self.types[-1], n, *ending) for n in groups]
         sizes = [(self.types[0], t.cells), (self.types[-1], 1), (self.dst.dtype, t.cells if t.kind.backward else 1)]
@@ -244,7 +245,7 @@ class Planner:
         if whole and plain and t.pitch == 1 and t.slices and self.lanes <= t.cells < 2**30:
             algorithm, sweep = "planes", self.whole_planes()
         else:
-            t.gather_slices() if self.block else t.cut(self.machine.prefetches(self.moved))
+            t.gather_slices() if self.block else t.cut(self.far)
             sweep = self.sweep()
             algorithm = "transposed" if self.block else "rows" if sweep.fields["rows"] else "pixels"
         transpositions = self.transpositions()

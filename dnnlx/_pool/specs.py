@@ -135,7 +135,7 @@ def _cutting(block: Block, channels: int, lanes: int, machine: Machine) -> float
     return SHORT_RUN_CYCLES * min(whole * size / 512, 1) * size / 64 / block.vectors if 0 < block.vectors < whole else 0
 
 
-def _routing(row: Row, block: Block, channels: int, axes: list[Axis], lanes: int, machine: Machine) -> float:
+def _routing(row: Row, block: Block, channels: int, axes: list[Axis], far: bool, lanes: int, machine: Machine) -> float:
     """Cycles for a block of a maximum's gradient. It searches and stores only the rows that it visits first or last."""
     taps, rows = math.prod(a.taps() for a in axes), math.prod(ceil_div(a.cells, a.outputs) for a in axes)
     overlaps = any(axis.halo for axis in axes) or (row.window > row.stride and row.windows > 1)
@@ -154,14 +154,14 @@ def _routing(row: Row, block: Block, channels: int, axes: list[Axis], lanes: int
     search = chunks + outputs * (window * (0.8 + _picking(block, sources, machine)) + 1)
     spread = cells * (over * (0.9 + 2 * _picking(block, 2, machine)) + 0.5)
     moved = (chunks + cells) * _cutting(block, channels, lanes, machine) / 2
-    moved += cells * (
-        pixels > 1 and rows * cells > 256 and vectors > 0
-    )  # long bursts of loads and of stores do not overlap
+    # Long bursts of loads and of stores do not overlap, and least of all in far memory.
+    long = (pixels > 1 and rows * cells > 256) or (far and outputs > 4 and row.stride > 1 and row.windows > 1)
+    moved += 3 * cells * (long and vectors > 0)
     return rows * (max(search, 2 * window) + spread + moved + 6) + taps * (2 * outputs * overlaps + 6) + BLOCK_CYCLES
 
 
 def best_block(
-    kind: Kind, row: Row, channels: int, axes: list[Axis], packs: bool, lanes: int, machine: Machine
+    kind: Kind, row: Row, channels: int, axes: list[Axis], packs: bool, far: bool, lanes: int, machine: Machine
 ) -> Block:
     """For lines that loop over `axes`. Only if `packs` may pixels share a vector. It has none if nothing fits."""
     taps, whole = math.prod(axis.taps(kind == Kind.SHARES) for axis in axes), ceil_div(channels, lanes)
@@ -169,7 +169,7 @@ def best_block(
     for block in _shapes(kind, row, channels, packs, lanes) if row.steps(kind) > 0 else ():
         _, pixels, vectors = block
         if kind == Kind.ROUTES:
-            cycles = _routing(row, block, channels, axes, lanes, machine)
+            cycles = _routing(row, block, channels, axes, far, lanes, machine)
         else:
             cycles = _reducing(kind, row, block, channels, taps, lanes, machine)
         ragged = bool((channels if vectors else pixels * channels) % lanes) * (pixels if vectors else 1)

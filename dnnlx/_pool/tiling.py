@@ -6,6 +6,7 @@ task is some slices, a group of channels and a box of windows.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .._core.cpu import Machine
@@ -70,9 +71,14 @@ class Tiling:
         while too_large() and ceil_div(self.tiles[number], 2) >= least < self.tiles[number]:
             self.tiles[number] = ceil_div(self.tiles[number], 2)
 
-    def shrink(self, room: int, windows_per_halo: int) -> None:
-        for number in range(3):
-            self.halve(number, windows_per_halo, lambda: self.task_size() > room)
+    def shrink(self, room: int, windows_per_halo: int, room_for_rows: int) -> None:
+        """Whole rows are read fastest, so they may have more room."""
+        whole = self.tiles[2] == self.outputs[2] and self.group == self.pitch
+        for number, most in enumerate((room, room, max(room, room_for_rows * whole))):
+            self.halve(number, windows_per_halo, partial(self.exceeds, most))
+
+    def exceeds(self, room: int) -> bool:
+        return self.task_size() > room
 
     def cut(self, far: bool) -> None:
         """Channels are cut last: whole pixels are read faster, and cores that write one pixel fight for its lines."""
@@ -82,25 +88,28 @@ class Tiling:
         if short and self.slices >= 2 * self.machine.cores and self.task_size() <= 2 * l2:  # whole slices share a list
             return self.gather_slices()
         searches = self.kind == Kind.ROUTES  # neighbours then repeat each other's work, and not only their reading
-        column, flat = self.axes[1], not self.axes[0].halo
-        if searches and self.overlaps:  # the state should stay in L1
-            state = 3 * column.taps() * self.axes[0].taps()
+        column, flat, most = self.axes[1], not self.axes[0].halo, min(share, 4 * l2)
+        if searches and self.overlaps:
+            # The state should stay in L1 if most rows are visited again. Cutting channels repeats no work.
+            state = 3 * column.taps() * self.axes[0].taps() * (not far or column.halo > 1)
             unit = 64 if self.machine.isa == "portable" else 2 * self.lanes
-            while not far and self.group % (2 * unit) == 0:  # cutting channels repeats no work
-                if state * self.tiles[2] * self.group <= l1 and self.task_size() <= share:
+            while self.group % (2 * unit) == 0 or self.group == 3 * unit:
+                if state * self.tiles[2] * self.group <= l1 and (far or self.task_size() <= share):
                     break
-                self.group //= 2
+                self.group //= 2 + self.group // unit % 2
             self.halve(2, 6 if far else 12, lambda: flat and state * self.tiles[2] * self.group > l1 // (1 + far))
         elif column.halo > far and self.axes[0].taps() == 1:
             # So should the rows that lines share. From far memory, short rows pay only if most are shared.
             pixel = (column.window + 1) * self.axes[2].stride * self.group
             self.halve(2, 2, lambda: self.tiles[2] * pixel > l1 // 2)
-        rooms = [(budget, 12), (min(share, l2 // 3), 5)] if far else [(budget, 24)]  # the next task is fetched to L2
-        rooms = [*rooms, (min(share, 4 * l2), 2), (4 * l2, 1)] if searches else [(budget, 4), (budget, 0)]
+        rooms = [(budget, 12 if far else 24)]
+        if far and not (searches and flat and column.halo < 2):  # the next task is fetched to L2
+            rooms.append((min(share, l2 // 3), 5))
+        rooms = [*rooms, (most, 2), (4 * l2, 1)] if searches else [(budget, 4), (budget, 0)]
         for room, windows_per_halo in rooms:
-            self.shrink(room, windows_per_halo)
+            self.shrink(room, windows_per_halo, most * (flat or searches))
         least = 4 * self.lanes
-        while self.task_size() > min(share, 4 * l2) and self.group > least:
+        while self.exceeds(most) and self.group > least:
             self.group = ceil_div(self.group, 2 * least) * least
         if self.tiles == self.outputs:
             self.gather_slices()
