@@ -152,7 +152,8 @@ class Planner:
         """Bytes by which loads prefetch: along long rows, or a line of short ones; or else 0, for the next task."""
         t, gathers = self.tiling, self.kind == Kind.SHARES
         row, column = t.axes[2], t.axes[1]
-        if self.far and t.overlaps and (t.tiles[2] < row.outputs or t.group < t.pitch):
+        run = t.tiles[2] * row.stride * t.pitch * self.types[0].itemsize
+        if self.far and t.overlaps and (t.group < t.pitch or (t.tiles[2] < row.outputs and run < 16 * ROW_AHEAD)):
             return 0
         line = (row.outputs if gathers else row.cells * column.stride) * t.pitch * self.types[0].itemsize
         if ROW_AHEAD < line < self.machine.l1_bytes // 2:
@@ -175,7 +176,8 @@ class Planner:
         strides = tuple(stride * (count > 1) for stride, count in zip(src.strides, [*taps, math.inf], strict=True))
         sum_block = math.isqrt(math.prod(taps)) * (kind == Kind.AVERAGES and math.prod(taps) > LONGEST_PLAIN_SUM)
         gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5
-        fetches = self.far and not gaps
+        repeats = kind != Kind.ROUTES and t.axes[1].halo > 1  # most prefetches are then idle, and pay only from memory
+        fetches = (self.machine.streams(self.moved) if repeats else self.far) and not gaps
         channel = Spread.PER_COLUMN if t.pitch > 1 else Spread.PER_CALL
         epilogue = plain_store(S32, S32, t.pitch) if self.packs else self.epilogue.spec(t.pitch, channel=channel)
         types = self.types[0], self.packed if self.packs else self.types[0], self.types[-1]
@@ -200,7 +202,7 @@ class Planner:
             runs = [cells * t.pitch, shift * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
         # With little arithmetic to hide a miss it pays early, and most of all for the rows that ROUTES stores in turn.
-        beyond = self.machine.streams(self.moved * (3 if self.kind == Kind.ROUTES else 2) // 2)
+        beyond = self.machine.streams(self.moved * (3 if self.kind == Kind.ROUTES and t.overlaps else 2) // 2)
         return beyond and aligned and not self.epilogue.needs_out and not self.block
 
     def whole_planes(self) -> Sweep:
@@ -235,7 +237,8 @@ class Planner:
         """Larger planes are slower, as they leave L1 and then crowd L2."""
         size, cells = transposition.spec.src_type.itemsize, round_up(transposition.cells, self.lanes)
         levels = math.log2(max(cells * self.block * size / (self.machine.l1_bytes / 4), 1))
-        weight = 0.6 if self.kind == Kind.ROUTES else 1  # against the estimate of the sweep
+        # Against the estimate of the sweep, which runs while far memory is fetched.
+        weight = (0.6 if self.kind == Kind.ROUTES else 1) * (2 if self.far else 1)
         return self.tiling.slices * cells * self.block / self.lanes * size * (1 + 0.25 * levels) * weight
 
     def plan(self) -> Plan:

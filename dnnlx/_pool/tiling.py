@@ -84,8 +84,9 @@ class Tiling:
         """Channels are cut last: whole pixels are read faster, and cores that write one pixel fight for its lines."""
         budget, l1, l2 = self.budget(), self.elements(self.machine.l1_bytes), self.elements(self.machine.l2_bytes)
         share = max(self.slices * self.cells * self.pitch * 5 // (4 * self.machine.cores), budget)
-        short = self.axes[2].cells * self.pitch < SHORTEST_ROW // 2  # listing such rows costs as much as pooling them
-        if short and self.slices >= 2 * self.machine.cores and self.task_size() <= 2 * l2:  # whole slices share a list
+        row = self.axes[2].cells * self.pitch
+        if 2 * row < SHORTEST_ROW and self.slices >= 2 * self.machine.cores and not self.exceeds(2 * l2):
+            # Listing such rows costs as much as pooling them, and whole slices share one list.
             return self.gather_slices()
         searches = self.kind == Kind.ROUTES  # neighbours then repeat each other's work, and not only their reading
         column, flat, most = self.axes[1], not self.axes[0].halo, min(share, 4 * l2)
@@ -107,7 +108,7 @@ class Tiling:
             rooms.append((min(share, l2 // 3), 5))
         rooms = [*rooms, (most, 2), (4 * l2, 1)] if searches else [(budget, 4), (budget, 0)]
         for room, windows_per_halo in rooms:
-            self.shrink(room, windows_per_halo, most * (flat or searches))
+            self.shrink(room, windows_per_halo, most * (row <= l2 // 4 and (flat or searches)))
         least = 4 * self.lanes
         while self.exceeds(most) and self.group > least:
             self.group = ceil_div(self.group, 2 * least) * least

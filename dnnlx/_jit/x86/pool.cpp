@@ -8,21 +8,8 @@ class PoolGenerator : public PoolBlocks {
   public:
     PoolGenerator(Isa isa, const PoolSpec& spec) : PoolBlocks(isa, spec) {
         emit([&](Tile& results) {
-            Chunks chunks;
-            std::map<int, int> last_use;
-            for (int r = 0; r < results.rows * results.vectors; ++r)
-                for (const Lanes& lanes : picks(r, b.sources, adds))
-                    for (const int c : chunks_of(lanes)) {
-                        if (!chunks.count(c)) chunks[c] = reg();
-                        last_use[c] = r;
-                    }
-            s.kind == SHARES ? weigh_taps(chunks) : reduce_taps(chunks);
-            for (int r = 0; r < results.rows * results.vectors; ++r) {  // results take the registers of idle chunks
-                reduce_row(results.regs.emplace_back(reg()), chunks, r);
-                for (const auto& [c, chunk] : chunks)
-                    if (last_use[c] == r) release(chunk);
-            }
-            if (s.kind == AVERAGES) divide(results);
+            const auto make = [&](double scale) { return reduce(results, scale); };
+            results.regs = s.kind == AVERAGES ? without_overflow(s.type, make) : make(1);
             if (results.tail && !s.vectors) vec.set_tail(b.sources.size() * width % vec.lanes);
             const Address offset = field(offsetof(PoolLine, dst));
             for_alignments(pixel, &offset, [&](Epilogue& end) { end.store(results); });
@@ -30,6 +17,25 @@ class PoolGenerator : public PoolBlocks {
     }
 
   private:
+    Regs reduce(Tile results, double scale) {
+        Chunks chunks;
+        std::map<int, int> last_use;
+        for (int r = 0; r < results.rows * results.vectors; ++r)
+            for (const Lanes& lanes : picks(r, b.sources, adds))
+                for (const int c : chunks_of(lanes)) {
+                    if (!chunks.count(c)) chunks[c] = reg();
+                    last_use[c] = r;
+                }
+        s.kind == SHARES ? weigh_taps(chunks) : reduce_taps(chunks, scale);
+        for (int r = 0; r < results.rows * results.vectors; ++r) {  // results take the registers of idle chunks
+            reduce_row(results.regs.emplace_back(reg()), chunks, r);
+            for (const auto& [c, chunk] : chunks)
+                if (last_use[c] == r) release(chunk);
+        }
+        if (s.kind == AVERAGES) divide(results, scale);
+        return results.regs;
+    }
+
     double divisor_of(size_t element) const { return b.divisors[std::min(element / width, b.divisors.size() - 1)]; }
 
     void merge(const Reg& acc, const Reg& x) {
@@ -45,7 +51,7 @@ class PoolGenerator : public PoolBlocks {
             t ? merge(to, pick(x, chunks, taps[t])) : vec.move(to, pick(to, chunks, taps[t]));
     }
 
-    void reduce_taps(const Chunks& chunks) {
+    void reduce_taps(const Chunks& chunks, double scale) {
         const Scope scope(*this);
         const Reg x = reg();
         const Gpr left = gpr();
@@ -58,6 +64,7 @@ class PoolGenerator : public PoolBlocks {
         for_taps([&](const Gpr& src, bool first) {
             for (const auto& [c, chunk] : chunks) {
                 load_chunk(first ? chunk : x, src, c, counts);
+                rescale(first ? chunk : x, scale);
                 if (!first) counts ? vec.add(chunk, chunk, x, true) : merge(chunk, x);
             }
             if (first || !s.sum_block) return;
@@ -91,18 +98,21 @@ class PoolGenerator : public PoolBlocks {
             vec.mul(chunk, chunk, by_element(c, [&](int e) { return 1 / divisor_of(e); }));
     }
 
-    void divide(const Tile& results) {
+    void divide(const Tile& results, double scale) {
         const Scope scope(*this);
         const Reg taps = reg(), divisor = reg();
         vec.broadcast_double(taps, line + offsetof(PoolLine, divisor));
         for (int r = 0; r < results.rows * results.vectors; ++r) {
-            vec.mul(divisor, taps, by_element(r, [&](int e) { return divisor_of(e); }));
-            if (s.fills) add_padding(results, r, divisor);
+            bool same = r > 0;
+            for (int e = r * vec.lanes; same && e < (r + 1) * vec.lanes; ++e)
+                same = divisor_of(e) == divisor_of(e - vec.lanes);
+            if (!same) vec.mul(divisor, taps, by_element(r, [&](int e) { return divisor_of(e); }));
+            if (s.fills) add_padding(results, r, divisor, scale);
             vec.div(results.regs[r], results.regs[r], divisor);
         }
     }
 
-    void add_padding(const Tile& results, int r, const Reg& divisor) {
+    void add_padding(const Tile& results, int r, const Reg& divisor, double scale) {
         const Scope scope(*this);
         const Reg padded = reg(), fill = reg();
         const int v = r % results.vectors;
@@ -115,6 +125,7 @@ class PoolGenerator : public PoolBlocks {
         mov(spare, arg(offsetof(PoolArgs, fill)));
         s.vectors ? vec.load_bits(fill, spare + column * size_of(real) + v * vector_bytes, results.is_tail(v))
                   : vec.broadcast_bits(fill, spare);
+        rescale(fill, scale);
         vec.fma(results.regs[r], fill, padded, results.regs[r]);
     }
 

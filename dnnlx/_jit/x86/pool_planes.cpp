@@ -116,35 +116,43 @@ class PoolPlanesGenerator : public Reducer {
 
     void planes(int count) {
         const Scope scope(*this);
+        const auto make = [&](double scale) {
+            if (scale != 1) advance(src, -count * s.cells * size_of(s.type));
+            const Reg results = side_by_side(count, [&](const Gpr&) { return plane(scale); });
+            const Scope inner(*this);
+            const Reg divisor = reg();
+            if (adds) {
+                mov(spare, arg(offsetof(PoolArgs, lines)));
+                vec.broadcast_double(divisor, spare + offsetof(PoolLine, divisor));
+                vec.div(results, results, divisor);
+            }
+            return std::vector{results};
+        };
         if (adds && s.cells % vec.lanes) vec.set_tail(static_cast<int>(s.cells % vec.lanes));
-        const Reg results = side_by_side(count, [&](const Gpr&) { return plane(); }), divisor = reg();
-        if (adds) {
-            mov(spare, arg(offsetof(PoolArgs, lines)));
-            vec.broadcast_double(divisor, spare + offsetof(PoolLine, divisor));
-            vec.div(results, results, divisor);
-        }
+        const Reg results = (adds ? without_overflow(s.type, make) : make(1))[0];
         if (count < vec.lanes) vec.set_tail(count);
         Epilogue(*this, vec, s.epilogue, offsetof(PoolArgs, output), row, column)
             .store(results, 0, 0, count < vec.lanes);
         add(column, count);
     }
 
-    Reg plane() {
+    Reg plane(double scale) {
         const Reg total = reg(), x = reg();
         const int64_t vectors = s.cells / vec.lanes, rest = s.cells % vec.lanes * size_of(s.type);
         vec.set(total, adds ? 0 : integer ? INT32_MIN : -HUGE_VAL, integer);
-        repeat(vectors / s.sum_block, [&] { add_block(total, s.sum_block); });
-        if (vectors % s.sum_block) add_block(total, vectors % s.sum_block);
+        repeat(vectors / s.sum_block, [&] { add_block(total, s.sum_block, scale); });
+        if (vectors % s.sum_block) add_block(total, vectors % s.sum_block, scale);
         if (rest) {  // a maximum may see a cell twice
             fetch_ahead(0);
             vec.load(x, adds ? src + 0 : src + rest - vec.lanes * size_of(s.type), s.type, integer, adds);
+            rescale(x, scale);
             combine(total, x);
             advance(src, rest);
         }
         return total;
     }
 
-    void add_block(const Reg& total, int64_t vectors) {
+    void add_block(const Reg& total, int64_t vectors, double scale) {
         const Scope scope(*this);
         const auto partial = vec.take(static_cast<int>(std::min<int64_t>(vectors, 4)));
         const int chains = static_cast<int>(partial.size());
@@ -153,6 +161,7 @@ class PoolPlanesGenerator : public Reducer {
             for (int v = 0; v < count; ++v) {
                 fetch_ahead(v * vec.lanes * size_of(s.type));
                 vec.load(first ? partial[v] : x, src + v * vec.lanes * size_of(s.type), s.type, integer);
+                rescale(first ? partial[v] : x, scale);
                 if (!first) combine(partial[v], x);
             }
             advance(src, count * vec.lanes * size_of(s.type));

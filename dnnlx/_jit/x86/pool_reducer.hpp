@@ -25,6 +25,39 @@ class Reducer : public Generator {
         vorps(acc, acc, nan);
     }
 
+    void rescale(const Reg& x, double scale) {
+        if (scale != 1) vec.mul(x, x, vec.real(scale));
+    }
+
+    // `average(scale)` makes averages of cells times `scale`, in the same registers each time. Those that are not
+    // finite are made again of cells so small that no sum overflows.
+    std::vector<Reg> without_overflow(Type type, const std::function<std::vector<Reg>(double)>& average) {
+        const auto results = average(1);
+        if (vec.wide || (type != F32 && type != BF16)) return results;
+        const Scope scope(*this);
+        const RegExp plain = local(results.size() * vector_bytes);
+        Label done;
+        Reg x = reg();
+        for (size_t i = 1; i < results.size(); ++i) vec.add(x, i > 1 ? x : results[0], results[i]);
+        const Reg total = results.size() > 1 ? x : results[0];
+        vec.sub(x, total, total);  // 0, or else NaN
+        evex ? (vptestmd(k2, x, x), kortestw(k2, k2)) : vptest(x, x);
+        jz(done);
+        release(x);
+        for (size_t i = 0; i < results.size(); ++i)
+            vec.store_bits(plain + i * vector_bytes, results[i]), release(results[i]);
+        average(0x1p-64);
+        const Reg first = reg(), difference = reg();
+        for (size_t i = 0; i < results.size(); ++i) {
+            vec.load_bits(first, plain + i * vector_bytes);
+            vec.sub(difference, first, first);
+            rescale(results[i], 0x1p64);
+            vec.select(results[i], difference, Vec::UNORDERED, difference, results[i], first);
+        }
+        L(done);
+        return results;
+    }
+
     // A key is an integer that is ordered as the float is. Both zeros have one key, and every NaN has the greatest.
     void prepare_keys() {
         vec.move(top_key = reg(), vec.wide ? constant({~0u, INT32_MAX}) : vec.int32(INT32_MAX));
