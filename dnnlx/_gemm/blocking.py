@@ -10,6 +10,7 @@ from .._core.panels import STREAMS, ceil_div, even_part, round_up
 from .staging import MOST_TERMS
 
 WIDEST_TILE = 4  # vectors
+MOST_SHARING = 4  # rows, of a last vector that each would leave mostly empty
 LATENCY = 4  # of a dot instruction: fewer than 8 sums in a tile leave the units idle
 LOAD_CYCLES = 0.6  # two a cycle, less what stores and split cache lines take
 LONGEST_RUN = 1024  # steps added one after another; a longer sum has two levels, which keeps it accurate
@@ -100,7 +101,7 @@ def step_cycles(m: int, n: int, tile: Tile, lanes: int) -> float:
     folded = tile.folded if tile.folds(n, lanes) else 0
     panels, rest = divmod(n - folded, tile.columns)
     wide, narrow = tile.columns // lanes, ceil_div(rest, lanes)
-    shared = 0.5 * (narrow > 1 and m > 1 and (rest - 1) % lanes < lanes // 2)  # two rows to a half-empty vector
+    shared = (narrow > 1) * (1 - 1 / min(lanes // ((rest - 1) % lanes + 1), MOST_SHARING, m))
     cycles = panels * _panel_cycles(m, tile.rows, wide, wide) + _panel_cycles(m, tile.rows, narrow - shared, narrow)
     return cycles + _fold_cycles(m, folded, tile, lanes) / tile.fold
 

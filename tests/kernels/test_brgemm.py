@@ -34,9 +34,9 @@ def test_every_row_tail(dot, vectors):
 
 @every_dot
 @pytest.mark.parametrize("vectors", [2, 3, 4])
-def test_two_rows_share_a_half_empty_vector(dot, vectors):
+def test_rows_share_a_mostly_empty_vector(dot, vectors):
     most, width = tile_rows(cpu.machine(), dot, vectors), lanes(dot.sum_dtype)
-    for m, last in [(most, width // 2), (most + 1, 1), (2 * most - 1, width // 2 - 1)]:
+    for m, last in [(most, width // 2), (most + 1, 1), (2 * most - 1, width // 2 - 1), (most, width // 3)]:
         product = Product(dot, m, (vectors - 1) * width + last, 5, batch=2, vectors=vectors)
         assert_same(product.run(), product.sums)
 

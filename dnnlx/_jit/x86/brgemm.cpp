@@ -39,10 +39,10 @@ class BrgemmGenerator : public Generator {
 
     // All rows of one tile's width of columns.
     void panel(int columns) {
-        const bool half_empty = (columns - 1) % vec.lanes < vec.lanes / 2 && s.present.empty() && !s.crossed;
-        pairs_rows = half_empty && columns > vec.lanes;
+        const int fitting = s.present.empty() && !s.crossed ? vec.lanes / ((columns - 1) % vec.lanes + 1) : 1;
+        sharing = columns > vec.lanes ? std::min(fitting, Vec::MOST_PARTS) : 1;
         const bool adjacent_rows = s.a_row_stride == 4 && !s.a_band && !vec.wide && !s.last_bytes;
-        zips_rows = half_empty && !pairs_rows && !fold && adjacent_rows;
+        zips_rows = fitting > 1 && sharing == 1 && !fold && adjacent_rows;
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
         if (s.prefetch_b) mov(ahead, s.b_tile_stride);
@@ -62,14 +62,14 @@ class BrgemmGenerator : public Generator {
             Epilogue(*this, vec, s.epilogue, offsetof(BrgemmArgs, output), row, column).prefetch(rows, columns);
         }
         const Tile acc = fold ? fold->take_tile(rows) : vec.take_tile(rows, columns);
-        if (pairs_rows) vec.prepare_halves();
+        vec.prepare_parts(sharing);
         if (s.crossed) crossing.correct(acc, a_rows);
         first == INNER ? reduce_batch(acc) : reduce_present(acc, first);
         if (s.crossed) crossing.unscale(acc, a_rows);
         for (int m = 0; zips_rows && m < rows; m += 2)
             vec.shuffle(acc(m, 0), acc(m, 0), [&](int i) { return 2 * i % vec.lanes + 2 * i / vec.lanes; });
-        for (int m = 1; (pairs_rows || zips_rows) && m < rows; m += 2)
-            vec.repeat_half(acc(m, acc.vectors - 1), acc(m - 1, acc.vectors - 1), true);
+        for (int m = 0, parts = zips_rows ? 2 : sharing, last = acc.vectors - 1; m < rows; ++m)
+            if (m % parts) vec.repeat_part(acc(m, last), acc(m - m % parts, last), m % parts, parts);
         const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
                             offsetof(BrgemmArgs, output)};
         end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
@@ -195,13 +195,16 @@ class BrgemmGenerator : public Generator {
             for (int m = 0; m < acc.rows; ++m) vec.dot(s.dot, acc(m, 0), b[0], ptr_b[a_k + s.a_row(m)]);
             return;
         }
+        const int last = acc.vectors - 1;
+        if (sharing > 1 && acc.rows > 1) vec.repeat_part(b[last], b[last], 0, sharing);
         const Reg a = reg();
-        const int paired = pairs_rows ? acc.rows / 2 * 2 : 0;
-        if (paired) vec.repeat_half(b.back(), b.back(), false);
-        for (int m = 0; m < paired; m += 2) multiply_pair(acc, m, a, a_k, b, partial);
-        for (int m = paired; m < acc.rows; ++m) {
-            broadcast_a(a, a_k + s.a_row(m), partial);
-            for (int v = 0; v < acc.vectors; ++v) vec.dot(s.dot, acc(m, v), a, b[v]);
+        for (int m = 0; m < acc.rows; ++m) {
+            const int part = m % sharing;
+            const Reg& factor = part ? acc(m, last) : a;  // a row that shares leaves its own register free
+            broadcast_a(factor, a_k + s.a_row(m), partial);
+            for (int v = 0; v < last; ++v) vec.dot(s.dot, acc(m, v), factor, b[v]);
+            if (part) vec.take_part(a, factor, part, sharing);
+            if (part == sharing - 1 || m == acc.rows - 1) vec.dot(s.dot, acc(m - part, last), a, b[last]);
         }
     }
 
@@ -212,19 +215,6 @@ class BrgemmGenerator : public Generator {
         if (s.last_bytes == 2) return vpbroadcastw(to | k4 | T_z, ptr[from]);
         vmovdqu8(Xbyak::Xmm(to.getIdx()) | k4 | T_z, ptr[from]);
         vpbroadcastd(to, Xbyak::Xmm(to.getIdx()));
-    }
-
-    // Rows m and m + 1 share their last vector, half each; the register that this frees holds the second row's A.
-    void multiply_pair(const Tile& acc, int m, const Reg& a, const RegExp& a_k, const std::vector<Reg>& b,
-                       bool partial) {
-        const int last = acc.vectors - 1;
-        const Reg factors[] = {a, acc(m + 1, last)};
-        for (int i = 0; i < 2; ++i) {
-            broadcast_a(factors[i], a_k + s.a_row(m + i), partial);
-            for (int v = 0; v < last; ++v) vec.dot(s.dot, acc(m + i, v), factors[i], b[v]);
-        }
-        vec.take_high_half(a, factors[1]);
-        vec.dot(s.dot, acc(m, last), a, b[last]);
     }
 
     // Rows m and m + 1 take turns in the lanes of one vector, so one load brings both their elements of A.
@@ -240,8 +230,8 @@ class BrgemmGenerator : public Generator {
     const BrgemmSpec& s;
     Vec vec;
     Crossing crossing{*this, vec, s};
-    bool pairs_rows = false;   // the panel's last vector is at most half full
-    bool zips_rows = false;    // its only vector is, and A's rows are adjacent
+    int sharing = 1;  // rows that share the panel's last vector, a part each
+    bool zips_rows = false;    // its only vector is at most half full, and A's rows are adjacent
     std::optional<Fold> fold;  // while the last columns are emitted
     const Gpr a_rows = gpr(), b_panel = gpr(), ahead = gpr();
     const Address row = variable(), column = variable();

@@ -258,18 +258,28 @@ void Vec::shuffle(const Reg& to, const Reg& from, const std::function<int(int)>&
     permute(to, from, sources);
 }
 
-void Vec::repeat_half(const Reg& to, const Reg& from, bool high) {
-    evex ? g.vshuff32x4(to, from, from, high ? 0xee : 0x44) : g.vperm2f128(to, from, from, high ? 0x11 : 0x00);
+void Vec::repeat_part(const Reg& to, const Reg& from, int part, int parts) {
+    const int width = lanes / parts;
+    if (parts > 2) return shuffle(to, from, [&](int i) { return part * width + i % width; });
+    evex ? g.vshuff32x4(to, from, from, part ? 0xee : 0x44) : g.vperm2f128(to, from, from, part ? 0x11 : 0x00);
 }
 
-void Vec::prepare_halves() {
-    if (!evex) return;
-    g.mov(g.spare, 0xff00);
-    g.kmovw(g.k2, g.spare.cvt32());
+// A bit for each 32 bits.
+int Vec::words_of_part(int part, int parts) const {
+    const int words = lanes / parts << wide;
+    return ((1 << words) - 1) << part * words;
 }
 
-void Vec::take_high_half(const Reg& to, const Reg& from) {
-    evex ? g.vblendmps(to | g.k2, to, from) : g.vblendps(to, to, from, 0xf0);
+void Vec::prepare_parts(int parts) {
+    for (int part = 1; evex && part < parts; ++part) {
+        g.mov(g.spare, words_of_part(part, parts));
+        g.kmovw(Xbyak::Opmask(4 + part), g.spare.cvt32());
+    }
+}
+
+void Vec::take_part(const Reg& to, const Reg& from, int part, int parts) {
+    if (evex) return g.vblendmps(to | Xbyak::Opmask(4 + part), to, from);
+    g.vblendps(to, to, from, static_cast<uint8_t>(words_of_part(part, parts)));
 }
 
 Vec::Picks Vec::take_picks(const RegExp& bytes) {

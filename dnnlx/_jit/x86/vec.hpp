@@ -93,9 +93,11 @@ class Vec {
     // to[i] = from[sources[i]] where that index is not negative; other lanes keep their value.
     void permute(const Reg& to, const Reg& from, const std::vector<int>& sources);
     void shuffle(const Reg& to, const Reg& from, const std::function<int(int)>& source_of_lane);
-    void repeat_half(const Reg& to, const Reg& from, bool high);
-    void prepare_halves();  // for take_high_half; valid until the next select, permute or store
-    void take_high_half(const Reg& to, const Reg& from);
+    // For up to MOST_PARTS equal parts of a vector, each of lanes / parts.
+    static constexpr int MOST_PARTS = 4;
+    void repeat_part(const Reg& to, const Reg& from, int part, int parts);
+    void prepare_parts(int parts);  // for take_part
+    void take_part(const Reg& to, const Reg& from, int part, int parts);
     // A permutation known at run time: a byte for each 32 bits, 128 + the word to take, or else below 128 for a zero.
     struct Picks {
         Reg words, present;
@@ -121,7 +123,9 @@ class Vec {
     void store_bfloat16(const RegExp& to, const Reg& from, bool tail);
     void store_low_bits(const RegExp& to, const Reg& from, int size, bool tail);
     void store_part(const RegExp& to, const Reg& from, int size, bool tail);
-    int whole_tail_bytes() const;
+    Xbyak::Xmm moved_part(const Reg& r, bool tail) const;
+    bool tail_fills(const Xbyak::Xmm& r) const;
+    int words_of_part(int part, int parts) const;
     void for_tail_lanes(const std::function<void(int)>& body);
 
     Generator& g;

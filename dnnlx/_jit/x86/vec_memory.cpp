@@ -5,28 +5,31 @@ namespace dnnlx {
 
 constexpr int DENORMAL = 0x20;  // a class of vfpclassps
 
-// A tail that is a whole narrower register needs no mask, and then touches no cache line beyond it.
-int Vec::whole_tail_bytes() const {
-    const int bytes = static_tail_ * g.vector_bytes / lanes;
-    return bytes == 16 || bytes == 32 ? bytes : 0;
+// The narrowest register that holds the tail, so that its moves straddle the fewest cache lines.
+Xbyak::Xmm Vec::moved_part(const Reg& r, bool tail) const {
+    const int bytes = tail ? static_tail_ * g.vector_bytes / lanes : 0;
+    if (bytes <= 0 || bytes > 32) return r;
+    return part(r, bytes > 16 ? 32 : 16);
 }
 
+bool Vec::tail_fills(const Xbyak::Xmm& r) const { return static_tail_ * g.vector_bytes / lanes == (r.isXMM() ? 16 : 32); }
+
 void Vec::load_bits(const Reg& to, const RegExp& from, bool tail) {
-    if (tail && whole_tail_bytes()) return g.vmovups(part(to, whole_tail_bytes()), g.ptr[from]);
-    if (!tail || evex)
-        return wide ? g.vmovupd(masked(to, tail), g.ptr[from]) : g.vmovups(masked(to, tail), g.ptr[from]);
+    const Xbyak::Xmm x = moved_part(to, tail);
+    if (!tail || tail_fills(x)) return g.vmovups(x, g.ptr[from]);
+    if (evex) return wide ? g.vmovupd(x | g.k1 | g.T_z, g.ptr[from]) : g.vmovups(x | g.k1 | g.T_z, g.ptr[from]);
     load_bits(to, tail_mask_);
-    g.vmaskmovps(to, to, g.ptr[from]);
+    g.vmaskmovps(x, x, g.ptr[from]);
 }
 
 void Vec::store_bits(const RegExp& to, const Reg& from, bool tail) {
-    if (!tail) return g.vmovups(g.ptr[to], from);
-    if (whole_tail_bytes()) return g.vmovups(g.ptr[to], part(from, whole_tail_bytes()));
-    if (evex) return wide ? g.vmovupd(g.ptr[to] | g.k1, from) : g.vmovups(g.ptr[to] | g.k1, from);
+    const Xbyak::Xmm x = moved_part(from, tail);
+    if (!tail || tail_fills(x)) return g.vmovups(g.ptr[to], x);
+    if (evex) return wide ? g.vmovupd(g.ptr[to] | g.k1, x) : g.vmovups(g.ptr[to] | g.k1, x);
     const Generator::Scope scope(g);
     const Reg mask = g.reg();
     load_bits(mask, tail_mask_);
-    g.vmaskmovps(g.ptr[to], mask, from);
+    g.vmaskmovps(g.ptr[to], moved_part(mask, tail), x);
 }
 
 void Vec::broadcast_bits(const Reg& to, const RegExp& from) {
