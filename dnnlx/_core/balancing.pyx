@@ -175,8 +175,8 @@ cdef bint balance(const Blocks* b) except -1:
             if not share < 2:  # a weight is not finite
                 return False
             if share:
-                gains[k] = max(power_below(<float>ldexp(share, GREATEST_GAIN)), <float>1e-30)
-                gains[k] = power_below(gains[k]) * (-1 if <uint32_t>(k * k * k) * 0x9e3779b1u >> 31 else 1)
+                gains[k] = power_below(max(<float>ldexp(share, GREATEST_GAIN), <float>1e-30))
+                gains[k] *= -1 if <uint32_t>(k * k * k) * 0x9e3779b1u >> 31 else 1
                 inverses[matrix * b.steps + k] = 1 / gains[k]
     memset(rows.data(), 0, 4 * rows.size())
     parallel_for(scale_block, &job, blocks, 0, 0.2 * blocks * b.pitch)

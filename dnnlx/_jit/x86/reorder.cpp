@@ -170,6 +170,7 @@ class ReorderGenerator : public Generator {
                 jle(done);
             }
             vec.load(lines[n], from, s.src_type, integer, partial);
+            if (!sides.to_planes) prefetcht1(ptr[from + 2 * vector_bytes]);  // too many for the CPU to follow
             add(from, step);
         }
         L(done);
