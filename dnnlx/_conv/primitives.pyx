@@ -158,27 +158,32 @@ cdef class Product(Primitive):
         if sweep.guarded:
             refused.resize(sweep.regions)
             call.refused = refused.data()
-        if sweep.repeats_channels > 1 and not variant & UNCROSSED:  # the crossed attempt has repeated them
-            _kept = self.repeat_channel_operands(call.binding, sweep.repeats_channels)
-        cdef int outcome = sweep.run(call, w, weight_zero_point)
+        cdef int outcome = self.run_sweep(sweep, call, w, weight_zero_point)
         if outcome == UNEVEN:
             self.run_variant(call, variant | UNCROSSED, src, w, weight_zero_point)
         elif outcome == WOULD_SPREAD:
-            self.sweep(variant | NOT_FINITE | UNALIGNED).run(call, w, weight_zero_point)
+            self.run_sweep(self.sweep(variant | NOT_FINITE | UNALIGNED), call, w, weight_zero_point)
         elif sweep.guarded and memchr(call.refused, True, refused.size()):
             call.redo = True
-            self.sweep(variant | REDO | UNALIGNED).run(call, w, weight_zero_point)
+            self.run_sweep(self.sweep(variant | REDO | UNALIGNED), call, w, weight_zero_point)
         return 0
 
-    cdef list repeat_channel_operands(self, Binding* binding, int64_t times):
-        cdef int64_t number, size, item
-        cdef bint one_by_one = self.request.problem.dst.blocked
+    @cython.final
+    cdef int run_sweep(self, Sweep sweep, Call* call, object w, object weight_zero_point) except -1:
+        """Where kernels see several pixels as one, they get the per-channel operands repeated."""
+        if sweep.repeats_channels <= 1:
+            return sweep.run(call, w, weight_zero_point)
+        cdef Binding binding = call.binding[0]
+        cdef Call repeated = call[0]
+        cdef int64_t times = sweep.repeats_channels, number, size, item
+        cdef bint one_by_one = self.channel_operands and self.request.problem.dst.blocked
         cdef list keep = []
         for number, size, item in self.channel_operands:
             values = (<const char*>binding.operands[number])[:size]
             keep.append(np.frombuffer(values, f"u{item}").repeat(times).tobytes() if one_by_one else values * times)
             binding.operands[number] = <const char*><bytes>keep[-1]
-        return keep
+        repeated.binding = &binding
+        return sweep.run(&repeated, w, weight_zero_point)
 
 
 cdef object per_channel(object zero_point, cnp.npy_intp channels, str name):

@@ -281,3 +281,11 @@ def test_pixels_that_share_a_vector_keep_a_nan_to_themselves(isa, rng, channels)
         x[0, 4, 7], x[1, 0, -1] = np.nan, np.inf
         options = {"padding": "same", "layout": "nhwc", "post_ops": [post.add(np.arange(channels))]}
         assert_same(dnnlx.conv(x, w, **options), reference.conv(x, w, **options))
+
+
+def test_the_plan_for_infinite_weights_gets_its_own_bias(isa, rng):
+    """It sees a row of pixels as one, where the plan that refused the weights did not."""
+    x, w = small_integers(rng, (1, 40, 70, 3), "f4"), small_integers(rng, (3, 1, 3, 3), "f4")
+    w[0, 0, 0, 0], bias = np.inf, guarded(np.float32([1, 2, 3]))
+    options = {"padding": 1, "padding_mode": "reflect", "groups": 3, "layout": "nhwc"}
+    assert_same(dnnlx.conv(x, w, bias, algorithm="winograd", **options), reference.conv(x, w, bias, **options))
