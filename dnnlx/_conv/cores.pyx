@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
+from .._core.boxes cimport pieces
 from .._core.dnnlx_jit cimport Kernel
 from .._core.native cimport BrdgmmArgs, BrgemmArgs, NativeKernel
 
@@ -22,7 +23,7 @@ cdef class Core:
     def __init__(self, request, plan, phase, Packer packer, pairs, places, skips, int64_t scratch_bytes):
         p, window, size = request.problem, plan.window, plan.window.image.dtype.itemsize
         self.packer, self.ic, self.oc, self.panel = packer, p.ic, p.oc, plan.panel
-        self.panels_in_group, self.offset = (p.oc + plan.panel - 1) // plan.panel, plan.tile.offset(phase)
+        self.panels_in_group, self.offset = pieces(p.oc, plan.panel), plan.tile.offset(phase)
         dst, self.src_channel_bytes = plan.tile.image, window.image.c_stride * size
         whole_blocks = dst.blocked and p.oc % dst.block * (p.groups - 1) == plan.panel % dst.block == 0
         self.dst_channel = dst.block_stride // dst.block if whole_blocks else dst.c_stride
@@ -46,9 +47,9 @@ cdef inline void find_taps(Core c, int axis, int64_t output, Taps* taps) noexcep
     if not c.skips[axis]:
         return
     if start < 0:
-        taps.low[axis] = min((step - 1 - start) // step, c.kernel[axis])
+        taps.low[axis] = min(pieces(-start, step), c.kernel[axis])
     if start + (c.kernel[axis] - 1) * step >= c.src_size[axis]:
-        taps.high[axis] = max((c.src_size[axis] - start + step - 1) // step, 0)
+        taps.high[axis] = max(pieces(c.src_size[axis] - start, step), 0)
 
 
 cdef inline int64_t same_taps(Core c, int64_t x, const Taps* taps) noexcept nogil:

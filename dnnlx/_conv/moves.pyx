@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy, memset
 
+from .._core.boxes cimport pieces
 from .._core.native cimport Output, ReorderArgs
 
 from .._core import kernels
@@ -161,7 +162,7 @@ cdef class Source:
                                     pixel + first * self.image.axes[3] * self.src_size, channel, buffer,
                                     offset + x_offset(self, x.place + first), 0, <const void* const*>&zero_points,
                                     channel, channels, y.length,
-                                    x.length if self.x_phases == 1 else (x.length - first - 1) // self.x_phases + 1,
+                                    x.length if self.x_phases == 1 else pieces(x.length - first, self.x_phases),
                                 )
 
 
@@ -254,7 +255,7 @@ cdef class Sink:
                 for first in range(min(self.x_phases, count[2])):
                     self.mover.copy(
                         plane + first * self.phase_stride * self.size, 0, dst, offset + first * self.image.axes[3],
-                        channel, operands, channel, channels, count[1], (count[2] - first - 1) // self.x_phases + 1,
+                        channel, operands, channel, channels, count[1], pieces(count[2] - first, self.x_phases),
                     )
 
 

@@ -100,7 +100,7 @@ def staged(base: Window, box: Box, dtype: DType, channels: int, planar: bool, pa
     ):
         span = (count - 1) * stride + 1
         strip.append(span if strips and padded and span < dilation else 0)
-        whole = span * ((reach - 1) // dilation + 1) if strip[-1] else span + reach - 1
+        whole = span * ceil_div(reach, dilation) if strip[-1] else span + reach - 1
         extent.append(whole if padded else min(whole, size))
     x_phases = base.stride[2] if planar else 1
     pitch = ceil_div(extent[2], x_phases)

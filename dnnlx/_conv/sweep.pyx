@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
+from .._core.boxes cimport pieces
 from .._core.dnnlx_jit cimport parallel_for
 from .._core.native cimport Output
 from .._core.packing cimport Packed
@@ -57,10 +58,10 @@ cdef class Sweep:
         cdef int64_t at
         p = request.problem
         self.plan, self.extent, self.box, self.has_gaps = plan, p.extent, plan.box, p.has_gaps
-        self.boxes = [(extent + size - 1) // size for extent, size in zip(p.extent, plan.box)]
+        self.boxes = [pieces(extent, size) for extent, size in zip(p.extent, plan.box)]
         self.ic, self.oc, self.groups, self.panel, self.per_task = p.ic, p.oc, p.groups, plan.panel, plan.per_task
-        self.panels_in_group = (p.oc + plan.panel - 1) // plan.panel
-        self.parts = (p.groups * self.panels_in_group + plan.per_task - 1) // plan.per_task
+        self.panels_in_group = pieces(p.oc, plan.panel)
+        self.parts = pieces(p.groups * self.panels_in_group, plan.per_task)
         self.tasks, self.regions = request.tasks(plan), request.boxes(plan.box) * p.groups
         self.nanoseconds, self.compensated = request.machine.nanoseconds(plan.cycles), plan.compensated
         self.guarded, self.repeats_channels = plan.guarded, plan.repeats_channels or p.joined

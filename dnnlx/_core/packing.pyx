@@ -11,6 +11,7 @@ import numpy as np
 
 from .arrays cimport Weights, data_of
 from .balancing cimport Blocks, balance
+from .boxes cimport pieces
 from .dnnlx_jit cimport allocate, borrow, parallel_for
 from .native cimport BrgemmArgs, Output, PackArgs, ReorderArgs, TransformArgs
 
@@ -70,9 +71,9 @@ cdef class Packer:
         self.panel_count, self.sums_at, self.nbytes = panels.panels, panels.sums_at, panels.nbytes
         self.rows_of_k, self.transforms = panels.fetches_rows_of_k, bool(panels.transform)
         self.sums_columns, self.fetch_depth = panels.survey == kernels.Dot.U8S8, max(panels.fetch_depth, 1)
-        self.fetches = (self.depth + self.fetch_depth - 1) // self.fetch_depth if self.points else 0
+        self.fetches = pieces(self.depth, self.fetch_depth) if self.points else 0
         self.word, self.band, self.slice_steps = panels.word, panels.band, panels.crossed_slice
-        self.bands = (self.panel_count + self.band - 1) // self.band
+        self.bands = pieces(self.panel_count, self.band)
         # Fetched rows, those of one merged point, and a table of rows.
         rows = self.fetch_depth * (self.stored_taps + self.merge)
         in_place = panels.reads_rows or panels.fetches_to_points

@@ -6,6 +6,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
+from .._core.boxes cimport pieces
 from .._core.dnnlx_jit cimport Kernel, Memory, borrow, parallel_for
 from .._core.native cimport BrdgmmArgs, BrgemmArgs, Output, ReorderArgs, Task, TinyGemmArgs
 from .._core.primitive cimport MOST_OPERANDS
@@ -41,7 +42,7 @@ cdef class Driver:
         self.packer, self.packs_ahead = specs.panels and Packer(specs.panels), specs.packed is not None
         self.loops = specs.loops(0 if self.packer is None else self.packer.scratch_bytes)
         self.stack, self.streams = specs.axes(), specs.may_stream
-        self.runs = (self.stack[0].extent + self.loops.run - 1) // self.loops.run
+        self.runs = pieces(self.stack[0].extent, self.loops.run)
         self.blocks = plan.copies // self.stack[0].extent * self.runs * self.loops.a.count * self.loops.b.count
         self.slices_bytes = self.blocks * self.loops.slices * self.loops.partial_bytes if self.loops.slices > 1 else 0
         widths = sorted(set(specs.widths), reverse=True)
@@ -312,7 +313,7 @@ cdef void add_rows(
         arguments = &diagonal
     else:
         args.a, args.b, args.offsets, args.batch, args.m = a, b, offsets, terms, bottom - top
-        args.k = chunk.depth if loops.group == 1 else (chunk.depth + loops.group - 1) // loops.group
+        args.k = chunk.depth if loops.group == 1 else pieces(chunk.depth, loops.group)
         args.resume, args.suspend, args.stack, args.output = resume, suspend, block.matrices, output
         args.prefetch = <const char*>offsets[1] + chunk.depth * loops.b.k_stride if terms else b
     cdef bint full = block.columns.count == loops.b.step

@@ -4,6 +4,7 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint16_t, uintptr_t
 
+from .._core.boxes cimport pieces
 from .._core.native cimport BrgemmArgs, Output, PackArgs, ReorderArgs
 from .._core.packing cimport Region
 
@@ -81,7 +82,7 @@ cdef void stage_b(Stager s, const Call* call, const Block* block, const Chunk* c
     cdef Region region = Region(
         NULL, &chunk.offsets[1], chunk.terms, call.zero_point[not loops.swapped], chunk.k, chunk.depth,
         block.columns.stored_block * s.packer.panel_count + block.columns.within // loops.width,
-        (block.columns.count + loops.width - 1) // loops.width, block.scratch + loops.staged_b_at, loops.panel_bytes,
+        pieces(block.columns.count, loops.width), block.scratch + loops.staged_b_at, loops.panel_bytes,
         loops.b.staged_bytes,
     )
     s.packer.pack_region(&region, block.scratch + loops.packer_at)
@@ -91,7 +92,7 @@ cdef void add_columns(Stager s, const Block* block, const Chunk* chunk, const ch
     cdef const Loops* loops = s.loops
     cdef int32_t ones = 0x01010101
     cdef BrgemmArgs args
-    args.a, args.b, args.batch, args.k = <char*>&ones, b, 1, (chunk.depth + loops.group - 1) // loops.group
+    args.a, args.b, args.batch, args.k = <char*>&ones, b, 1, pieces(chunk.depth, loops.group)
     args.resume = args.suspend = block.partial
     if block.columns.count == loops.b.step:
         s.full_adder.native.call(&args)

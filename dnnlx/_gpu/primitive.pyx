@@ -46,6 +46,8 @@ cdef object latest_type = None, latest_library, latest_queue = object(), latest_
 
 
 def cache_clear():
+    global latest_queue
+    latest_queue = object()
     primitives.clear()
     constants.clear()
 
