@@ -143,8 +143,8 @@ cdef class Primitive:
         """`inputs` maps names to the forms that `compute` reads; `dst` is the form that it writes."""
         self.names, self.inputs = tuple(inputs), tuple(inputs.values())
         self.result, self.needs_out, self.has_bias = epilogue.dst, epilogue.needs_out, epilogue.bias is not None
-        same = dst.byte_strides == self.result.byte_strides and dst.dtype == self.result.dtype
-        self.dst = self.result if same else dst
+        same = all([n == 1 or a == b for n, a, b in zip(dst.shape, dst.strides, self.result.strides)])
+        self.dst = self.result if same and dst.dtype == self.result.dtype else dst
         self.operands = tuple([OperandBinder(slot, dst, epilogue.bias) for slot in epilogue.slots])
         self.only_bias = [slot.step for slot in epilogue.slots] == [BIAS] * self.has_bias
 
