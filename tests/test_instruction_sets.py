@@ -41,6 +41,7 @@ CONVOLUTIONS = {
     "first": ((1, 3, 9, 37), (17, 3, 7, 7), {"stride": 2, "padding": 3}),
     "depthwise": ((1, 17, 5, 9), (17, 1, 3, 3), {"padding": 1, "groups": 17}),
     "grouped": ((1, 12, 21), (12, 4, 3), {"dilation": 2, "groups": 3}),
+    "signal": ((1, 1, 150), (1, 1, 35), {"padding": "same"}),
     "filter": ((1, 1, 3, 5, 37), (1, 1, 2, 3, 3), {"padding": "same"}),
 }
 

@@ -184,19 +184,21 @@ cdef class DirectCore(Core):
 @cython.final
 cdef class DepthwiseCore(Core):
     # Kernels for the first box along the sliding axis, the middle ones, and the last two; each in two widths.
+    # Then the same for the lines that are left at the bottom.
     cdef list owned
-    cdef const NativeKernel* kernels[8]
-    cdef int64_t skipped_bytes[8]
+    cdef const NativeKernel* kernels[16]
+    cdef int64_t skipped_bytes[16]
     cdef int axis
     cdef bint by_plane
-    cdef int64_t boxes, weight_size, channels, row_channels
+    cdef int64_t boxes, weight_size, channels, row_channels, lines, terms
     cdef vector[int64_t] shifts  # the same for each plane of taps, so leaving some planes out keeps them valid
 
-    def finish(self, kernels, int axis, bint by_plane, int64_t boxes, int64_t channels, shifts, int row_channels):
+    def finish(self, kernels, int axis, spec, int64_t boxes, int64_t channels, shifts, int row_channels):
         cdef Kernel kernel
-        self.owned, self.axis, self.by_plane, self.boxes = kernels, axis, by_plane, boxes
+        self.owned, self.axis, self.by_plane, self.boxes = kernels, axis, spec.b_period == 1, boxes
         self.weight_size, self.channels = self.packer.size * self.packer.group, channels
-        self.shifts, self.row_channels = shifts, row_channels
+        self.shifts, self.row_channels, self.lines = shifts, row_channels, spec.lines.outputs
+        self.terms = self.pairs.size() // 2 - spec.short_terms
         for i, (kernel, skipped) in enumerate(kernels):
             self.kernels[i], self.skipped_bytes[i] = &kernel.native, skipped
         return self
@@ -216,16 +218,17 @@ cdef class DepthwiseCore(Core):
             for n in range(work.box.count[0]):
                 for z in range(work.box.count[1]):
                     find_taps(self, 0, work.box.first[1] + z, &taps)
-                    for y in range(work.box.count[2] if self.axis == 2 else 1):
+                    y = 0
+                    while y < (work.box.count[2] if self.axis == 2 else 1):
+                        args.first_line = (work.box.first[2] + y) * self.stride[1] - self.before[1]
                         find_taps(self, 1, work.box.first[2] + y, &taps)
-                        args.offsets = select_taps(
-                            self, &taps, 0, self.pairs.size() // 2, <int64_t*>work.scratch, &args.batch
-                        )
+                        args.offsets = select_taps(self, &taps, 0, self.terms, <int64_t*>work.scratch, &args.batch)
                         args.a = work.src + self.skipped_bytes[which] + plane * self.src_channel_bytes + (
                             n * self.src_steps[0] + z * self.src_steps[1] + y * self.src_steps[2]
                         )
                         args.output.offset = work.output.offset + plane * self.dst_channel + (
                             n * self.dst_steps[0] + z * self.dst_steps[1] + y * self.dst_steps[2]
                         )
-                        self.kernels[which].call(&args)
+                        y += self.lines
+                        self.kernels[which + 8 * (y > work.box.count[2])].call(&args)
         return True

@@ -124,6 +124,17 @@ class BalanceColumnsSpec(NamedTuple):
     block_stride: int
 
 
+class BrdgmmLines(NamedTuple):
+    outputs: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    present: int = 0
+    a_step: int = 0
+    b_step: int = 0
+    dst_step: int = 0
+
+
 class BrdgmmSpec(NamedTuple):
     a_type: DType
     b_type: DType
@@ -143,6 +154,9 @@ class BrdgmmSpec(NamedTuple):
     zero_points: bool = False
     byte_taps: bool = False
     word_groups: bool = False
+    short_terms: int = 0
+    lines: BrdgmmLines = BrdgmmLines()
+    strips: int = 1
     partial_stride: int = 0
     a_ahead: int = 0
     dst_ahead: int = 0

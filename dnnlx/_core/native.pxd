@@ -131,6 +131,10 @@ cdef extern from "dnnlx/balance_columns.hpp" namespace "dnnlx" nogil:
 
 
 cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
+    struct BrdgmmLines:
+        int outputs, taps
+        int64_t stride, dilation, present, a_step, b_step, dst_step
+
     struct BrdgmmSpec:
         Type a_type, b_type
         int64_t m, n
@@ -138,7 +142,9 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int64_t stride, dilation, padding, a_rows, a_columns, a_row_stride, b_tap_stride, b_period
         int group
         flag zero_points, byte_taps, word_groups
-        int64_t partial_stride, a_ahead, dst_ahead
+        BrdgmmLines lines
+        int strips
+        int64_t short_terms, partial_stride, a_ahead, dst_ahead
         EpilogueDesc epilogue
 
     struct BrdgmmArgs:
@@ -150,7 +156,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         void* suspend
         const int32_t* zero_points
         const int64_t* shifts
-        int64_t first_column
+        int64_t first_column, first_line
         Output output
 
 

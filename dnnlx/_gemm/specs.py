@@ -181,7 +181,10 @@ class Specs:
                 plan.dot.a_dtype if plan.stages_a else a.dtype,
                 plan.dot.b_dtype if self.panels else b.dtype,
             )
-            return BrdgmmSpec(a_type, b_type, m, n, self.a_row_bytes, epilogue, partial_stride=partial_stride)
+            strips = plan.tile.columns // plan.lanes
+            return BrdgmmSpec(
+                a_type, b_type, m, n, self.a_row_bytes, epilogue, strips=strips, partial_stride=partial_stride
+            )
         k = 0 if plan.steps % blocks.depth else min(blocks.depth, plan.steps)
         # While a piece of a panel serves all the tiles of rows, the next piece is fetched.
         lines = ceil_div(4 * plan.tile.columns * self.b_size // 64, ceil_div(blocks.rows, plan.tile.rows))

@@ -5,6 +5,15 @@
 
 namespace dnnlx {
 
+// A second axis to slide along. A call makes `outputs` results, and each term adds, for each k < taps, line
+// h * stride + k * dilation of its A times line k of its B to result h.
+struct BrdgmmLines {
+    int outputs, taps;
+    int64_t stride, dilation;
+    int64_t present;  // if not 0, line r of A is absent and never read unless 0 <= BrdgmmArgs::first_line + r < present
+    int64_t a_step, b_step, dst_step;  // from line to line: in bytes, and for the result in elements
+};
+
 // Strides are in bytes. Integer elements, less their zero points, must fit 16 bits.
 //
 // With `byte_taps`, B is S32 with four int8 taps in each element: taps / 4 + 1 rows of them, and then as many with a
@@ -24,7 +33,10 @@ struct BrdgmmSpec {
     int group;         // a power of two; column n sums its group's columns j, each times B_i[t * group + j][n]
     bool zero_points;  // BrdgmmArgs::zero_points[n] is subtracted from A
     bool byte_taps, word_groups;
-    int64_t partial_stride;
+    int64_t short_terms;  // so many terms follow the batch that lack the last tap; not with byte_taps
+    BrdgmmLines lines;
+    int strips;                  // loads side by side in a tile; with a period above 1, one or whole periods
+    int64_t partial_stride;      // only for one line
     int64_t a_ahead, dst_ahead;  // if not 0, the last A or the result is fetched this many bytes further on
     EpilogueDesc epilogue;
 };
@@ -39,7 +51,7 @@ struct BrdgmmArgs {
     void* suspend;
     const int32_t* zero_points;
     const int64_t* shifts;  // with a_columns: term i's column n is column first_column + shifts[i] + n of A
-    int64_t first_column;
+    int64_t first_column, first_line;
     Output output;
 };
 

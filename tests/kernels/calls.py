@@ -18,7 +18,7 @@ def _words(names):
 Output = _struct("Output", **_words("dst operands offset row column"))
 ARGS = {
     kernels.BrgemmSpec: _words("a b offsets batch m k resume suspend prefetch stack"),
-    kernels.BrdgmmSpec: _words("a b offsets batch m resume suspend zero_points shifts first_column"),
+    kernels.BrdgmmSpec: _words("a b offsets batch m resume suspend zero_points shifts first_column first_line"),
     kernels.ReorderSpec: _words("src m n"),
     kernels.TransformSpec: _words("src src_offsets dst_offsets n magnitude"),
 }

@@ -5,7 +5,7 @@ from helpers import assert_same, full_range, guarded, poisoned, small_integers, 
 from dnnlx._conv.arrangements import TapsInWords
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8
-from dnnlx._core.kernels import BrdgmmSpec, plain_store
+from dnnlx._core.kernels import BrdgmmLines, BrdgmmSpec, plain_store
 
 from .calls import call, lanes
 
@@ -17,35 +17,51 @@ every_sum = pytest.mark.parametrize("types", [TYPES[0], TYPES[1], TYPES[5]], ids
 
 
 def check(
-    types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split=False, in_words=False, pitch=0, **fields
+    types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split=False, in_words=False, first_line=0, **fields
 ):
     a_type, b_type, sums = types
-    s = BrdgmmSpec(a_type, b_type, m, n, (pitch or n) * a_type.itemsize, plain_store(sums, dst or sums, n), **fields)
-    rng, draw = np.random.default_rng([m, n]), full_range if sums == S32 else small_integers
+    s = BrdgmmSpec(a_type, b_type, m, n, n * a_type.itemsize, plain_store(sums, dst or sums, n), **fields)
+    rng, draw, terms = (
+        np.random.default_rng([m, n]),
+        full_range if sums == S32 else small_integers,
+        batch + s.short_terms,
+    )
     rows = np.add.outer(np.arange(m) * s.stride, np.arange(s.taps) * s.dilation) - s.padding
-    a = guarded(draw(rng, (batch, s.a_rows or rows.max() + 1, pitch or n), a_type), side)[..., -n:]
-    b = guarded(draw(rng, (batch, s.taps, s.group, s.b_period or n), b_type), side)
+    lines = np.add.outer(np.arange(s.lines.outputs) * s.lines.stride, np.arange(s.lines.taps) * s.lines.dilation)
+    lines += first_line
+    a = guarded(draw(rng, (terms, s.lines.present or lines.max() + 1, s.a_rows or rows.max() + 1, n), a_type), side)
+    b = guarded(draw(rng, (terms, s.lines.taps, s.taps, s.group, s.b_period or n), b_type), side)
     zero_points = guarded(full_range(rng, n, a_type).astype(S32) if s.zero_points else np.zeros(n, S32), side)
     zero_points[:] = zero_points[0] if in_words else zero_points
 
-    present = (rows >= 0) & (rows < a.shape[1])
-    windows = (a.astype(np.int64) - zero_points)[:, rows * present] * present[..., None]
+    windows = a.astype(np.int64) - zero_points
+    for axis, places in ((2, rows), (1, lines)):
+        present = (places >= 0) & (places < a.shape[axis])
+        windows = np.pad(windows, [(0, int(other == axis)) for other in range(windows.ndim)])
+        windows = windows.take(np.where(present, places, -1), axis)
     members = np.add.outer(np.arange(s.group), np.arange(n) // s.group * s.group)
     weights = b.astype(np.int64)[..., np.arange(n) % b.shape[-1]]
-    expected = np.einsum("imtjn,itjn->mn", windows[..., members], weights)
+    weights[batch:, :, -1] = 0
+    expected = np.einsum("ihkmtjn,iktjn->hmn", windows[..., members], weights)
 
     if in_words and s.group > 1:
-        words = np.moveaxis(b.reshape(batch, s.taps, -1, 4 // b.itemsize, n), 3, -1)
+        words = np.moveaxis(b.reshape(*b.shape[:3], -1, 4 // b.itemsize, n), 4, -1)
         s, b = s._replace(b_type=S32, word_groups=True), guarded(np.ascontiguousarray(words).view(S32)[..., 0], side)
     elif in_words:
-        words = TapsInWords(tuple(range(batch * s.taps)), s.taps)(b.reshape(-1, n).T).reshape(n, batch, -1, 1)
-        b = np.pad(np.moveaxis(words, 0, -1), [(0, 0)] * 3 + [(0, -n % 16)]).copy()
+        words = TapsInWords(tuple(range(b.size // n)), s.taps)(b.reshape(-1, n).T).reshape(n, *b.shape[:2], -1, 1)
+        b = np.pad(np.moveaxis(words, 0, -1), [(0, 0)] * 4 + [(0, -n % 16)]).copy()
         s = s._replace(b_type=S32, byte_taps=True)
     s = s._replace(
-        m=0 if run_time_m else m, b_tap_stride=b.strides[1] // b.shape[2], partial_stride=split * n * sums.itemsize
+        m=0 if run_time_m else m,
+        b_tap_stride=b.strides[2] // b.shape[3],
+        lines=s.lines._replace(a_step=a.strides[1], b_step=b.strides[1], dst_step=m * n),
+        partial_stride=split * n * sums.itemsize,
     )
-    offsets = guarded(np.outer(np.arange(batch), [a.strides[0], b.strides[0]]))
+    offsets = guarded(
+        np.outer(np.arange(terms), [a.strides[0], b.strides[0]]) + np.array([first_line * a.strides[1], 0])
+    )
     args = {"a": a, "b": b, "offsets": offsets, "batch": batch, "m": m, "zero_points": zero_points}
+    args["first_line"] = first_line
     args["generated"] = s.group <= lanes(sums) and (
         cpu.machine().has("avx512_vnni" if sums == S32 else "avx512_bf16") or not in_words
     )
@@ -53,7 +69,7 @@ def check(
         partial = poisoned((m, n), sums, side)
         call(s, 0, **args | {"batch": 1, "suspend": partial})
         args |= {"offsets": offsets[1:], "batch": batch - 1, "resume": partial}
-    assert_same(call(s, poisoned((m, n), dst or sums, side), **args), stored(expected, dst or sums))
+    assert_same(call(s, poisoned(expected.shape, dst or sums, side), **args), stored(expected, dst or sums))
 
 
 @every_type
@@ -112,6 +128,7 @@ def test_columns_beyond_a_row_are_zeros_and_never_read(dtype, side):
         padded = np.pad(a, ((0, 0), (32, 32)))
         terms = [padded[t : t + 3, 32 + first + s :][:, :n] * b[i, t] for i, s in enumerate(shifts) for t in (0, 1)]
         spec = BrdgmmSpec(dtype, sums, 3, n, width * size, plain_store(sums, sums, n), taps=2, a_columns=width)
+        spec = spec._replace(strips=4 if width == 1024 else 1)
         offsets = np.stack([(first + shifts) * size, np.arange(5) * b.strides[0]], axis=1)
         args = {"a": a, "b": b, "offsets": offsets, "batch": 5, "shifts": shifts, "first_column": first}
         args["generated"] = dtype != BF16 or cpu.machine().has("avx512")
@@ -133,9 +150,36 @@ def test_periodic_b(types):
 
 
 @every_type
-def test_rows_that_share_cache_sets(types):
-    for n in (3, 33, 64, 117):
-        check(types, 13, n, pitch=2048 // types[0].itemsize, taps=5, padding=2, a_rows=13, b_period=1, a_ahead=4096)
+def test_wide_tiles(types):
+    for n, period in [(3, 1), (33, 1), (64, 0), (117, 0), (117, 1), (117, 3 * lanes(types[2]))]:
+        check(types, 9, n, strips=3, taps=3, stride=1 + n % 2, padding=2, a_rows=13, b_period=period, a_ahead=4096)
+
+
+@every_sum
+def test_short_terms_lack_the_last_tap(types):
+    for taps, batch in [(2, 3), (9, 1), (5, 0)]:
+        check(types, 19, 5, taps=taps, dilation=2, batch=batch, short_terms=2, b_period=1)
+
+
+@pytest.mark.parametrize(
+    ("types", "options"),
+    [
+        *((types, {}) for types in TYPES[:3]),
+        (TYPES[0], {"group": 2, "dst": BF16}),
+        (TYPES[5], {"zero_points": True}),
+        (TYPES[5], {"in_words": True}),
+        (TYPES[5], {"in_words": True, "zero_points": True}),
+        (TYPES[5], {"in_words": True, "group": 4}),
+        ((S8, S8, S32), {"in_words": True}),
+    ],
+)
+def test_lines_share_their_loads_and_absent_ones_are_never_read(types, options):
+    rng = np.random.default_rng(0)
+    for side in ["start", "end"] * 2:
+        taps, stride, dilation, present, first_line, m = rng.integers([1, 1, 1, 1, -3, 1], [4, 3, 3, 6, 1, 9]).tolist()
+        lines = BrdgmmLines(3 if lanes(F32) > 8 else 2, taps, stride, dilation, present)
+        geometry = {"taps": 3, "padding": 1, "a_rows": m, "lines": lines, "first_line": first_line}
+        check(types, m, 84 if "in_words" in options else 20, side=side, **geometry, **options)
 
 
 @every_sum
@@ -157,8 +201,3 @@ def test_full_tiles_leave_registers_for_any_store(types, dst):
 def test_groups_in_words(types, group, side):
     for groups in (1, 3, 5):
         check(types, 19, group * groups, taps=3, padding=1, a_rows=19, group=group, in_words=True, side=side)
-
-
-@pytest.mark.parametrize(("n", "stride"), [(128, 1), (64, 2), (91, 2), (7, 3)])
-def test_wide_tiles_with_weights_for_each_column(n, stride):
-    check(TYPES[0], 9, n, taps=3, stride=stride, padding=1, a_rows=9 * stride)

@@ -41,38 +41,47 @@ void multiply(const BrdgmmSpec& s, const char* a_run, const char* b_run, const i
     }
 }
 
+// Adds one line of term i to the sums of a run of n columns.
 template <class Sum>
-void sum_row(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t row) {
+void add_line(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t i, const char* a, const char* b, int64_t row,
+              int64_t column, int n, Sum* sums) {
+    const int64_t first = s.a_columns ? args.first_column + args.shifts[i] + column : 0;
+    const int64_t low = std::max<int64_t>(-first, 0);
+    const int64_t high = s.a_columns ? std::min<int64_t>(n, s.a_columns - first) : n;
+    a += args.offsets[2 * i] + (column + low) * size_of(s.a_type);
+    b += args.offsets[2 * i + 1] + (s.b_period ? (column + low) % s.b_period : column) * size_of(s.b_type);
+    for (int t = 0; low < high && t < s.taps - (i >= args.batch); ++t) {
+        const int64_t r = row * s.stride + t * s.dilation - s.padding;
+        if (s.a_rows && (r < 0 || r >= s.a_rows)) continue;
+        const int64_t tap = s.byte_taps ? t / 4 * s.b_tap_stride + t % 4 : t * rows_per_tap(s) * s.b_tap_stride;
+        multiply(s, a + r * s.a_row_stride, b + tap, s.zero_points ? args.zero_points + column : nullptr,
+                 static_cast<int>(high - low), sums + low);
+    }
+}
+
+template <class Sum>
+void sum_row(const BrdgmmSpec& s, const BrdgmmArgs& args, int line, int64_t row) {
     for (int64_t column = 0; column < s.n;) {
         const int n = run_length(column, s.b_period > 1 ? std::min(s.n, (column / s.b_period + 1) * s.b_period) : s.n);
-        const char* a = args.a + column * size_of(s.a_type);
-        const char* b = args.b + (s.b_period ? column % s.b_period : column) * size_of(s.b_type);
-        const int32_t* zero_points = s.zero_points ? args.zero_points + column : nullptr;
         Lanes sums;
         std::fill_n(sums.as<Sum>(), n, 0);
-        for (int64_t i = 0; i < args.batch; ++i) {
-            const int64_t first = s.a_columns ? args.first_column + args.shifts[i] + column : 0;
-            const int64_t low = std::max<int64_t>(-first, 0);
-            const int64_t high = s.a_columns ? std::min<int64_t>(n, s.a_columns - first) : n;
-            for (int t = 0; t < s.taps; ++t) {
-                const int64_t r = row * s.stride + t * s.dilation - s.padding;
-                if (low >= high || (s.a_rows && (r < 0 || r >= s.a_rows))) continue;
-                const char* b_run =
-                    b + args.offsets[2 * i + 1] +
-                    (s.byte_taps ? t / 4 * s.b_tap_stride + t % 4 : t * rows_per_tap(s) * s.b_tap_stride);
-                multiply(s, a + args.offsets[2 * i] + r * s.a_row_stride + low * size_of(s.a_type),
-                         b_run + (s.b_period == 1 ? 0 : low * size_of(s.b_type)), zero_points,
-                         static_cast<int>(high - low), sums.as<Sum>() + low);
+        for (int64_t i = 0; i < args.batch + s.short_terms; ++i)
+            for (int k = 0; k < s.lines.taps; ++k) {
+                const int64_t r = line * s.lines.stride + k * s.lines.dilation;
+                if (s.lines.present && (args.first_line + r < 0 || args.first_line + r >= s.lines.present)) continue;
+                add_line(s, args, i, args.a + r * s.lines.a_step, args.b + k * s.lines.b_step, row, column, n,
+                         sums.as<Sum>());
             }
-        }
         end_run<Sum>(s, args, row, column, sums, n);
         column += n;
     }
 }
 
-void brdgmm(const BrdgmmArgs& args, const BrdgmmSpec& s) {
+void brdgmm(const BrdgmmArgs& first, const BrdgmmSpec& s) {
     with_sum_type(s.epilogue.sum_type, [&](auto sum) {
-        for (int64_t row = 0; row < (s.m ? s.m : args.m); ++row) sum_row<decltype(sum)>(s, args, row);
+        BrdgmmArgs args = first;
+        for (int line = 0; line < s.lines.outputs; ++line, args.output.offset += s.lines.dst_step)
+            for (int64_t row = 0; row < (s.m ? s.m : args.m); ++row) sum_row<decltype(sum)>(s, args, line, row);
     });
 }
 

@@ -9,78 +9,93 @@
 namespace dnnlx {
 namespace {
 
-// The vectors that one load fills. Narrow elements are cheapest to widen a whole register at a time.
-int loaded_vectors(Isa isa, const BrdgmmSpec& s) {
-    if (s.byte_taps) return ByteTaps::VECTORS;
-    const bool bfloat16 = s.a_type == BF16 && s.epilogue.sum_type == F32 && isa >= AVX512 && s.group == 1;
-    return bfloat16 && (s.b_period == 1 || (s.b_type == BF16 && !s.b_period)) && s.n > (s.a_columns ? 16 : 31) ? 2 : 1;
+// In an order in which neighbours share their lines of B.
+std::vector<Line> lines_of(const BrdgmmLines& s) {
+    std::map<std::pair<int64_t, int64_t>, Line> sorted;
+    for (int h = 0; h < s.outputs; ++h)
+        for (int k = 0; k < s.taps; ++k) {
+            const int64_t index = h * s.stride + k * s.dilation;
+            sorted.try_emplace({index % (s.stride * s.dilation), index}, Line{index, {}})
+                .first->second.users.emplace_back(h, k);
+        }
+    std::vector<Line> lines;
+    for (const auto& [place, line] : sorted) lines.push_back(line);
+    return lines;
 }
 
-// The loads side by side in a tile. Terms read the same lines again, which a tall tile would lose from L1 if its rows
-// share cache sets. With weights for each column, only the lightest sums can afford a low tile.
-int tile_strips(Isa isa, const BrdgmmSpec& s) {
-    const bool light = s.taps <= 3 && s.group == 1 && s.a_type == F32 && isa >= AVX512;
-    const bool collides = s.b_period ? s.b_period == 1 && s.a_row_stride % 2048 == 0 && !is_integer(s.a_type)
-                                     : light && (s.a_row_stride % 512 == 0 || s.stride > 1);
-    return !collides || loaded_vectors(isa, s) > 1 ? 1 : isa >= AVX512 ? 4 : 2;
-}
-
-// A tile is many rows tall, so that each row of A is loaded once for all the taps that use it.
+// A tile spans many rows and lines, so that each vector of A is loaded once for all the taps that use it.
 class BrdgmmGenerator : public Generator {
   public:
     BrdgmmGenerator(Isa isa, const BrdgmmSpec& spec)
         : Generator(isa),
           s(spec),
           vec(*this, s.epilogue.sum_type == F64),
-          vectors(loaded_vectors(isa, s)),
-          strips(tile_strips(isa, s)),
           integer(s.epilogue.sum_type == S32),
-          taps_at_once(std::min(s.taps, free_regs() / vectors > 16 ? 8 : 4 + (s.taps == 5))) {
+          taps_at_once(std::min(s.taps, isa >= AVX512 ? 8 : 4 + (s.taps == 5))),
+          lines(lines_of(s.lines)) {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
         if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512)) throw Unsupported();
         if ((s.byte_taps || s.word_groups) && isa < AVX512_VNNI) throw Unsupported();
-        const int others =
-            (s.b_period == 1 ? 1 : vectors) * taps_at_once + vectors + integer + s.zero_points + (s.group > 1);
-        const int fitting = (free_regs() - std::max(others + (s.a_columns && vectors == 1), 4)) / (vectors * strips);
-        const int most = s.byte_taps ? ByteTaps::ROWS : std::min(fitting, s.m ? 16 : 8);
-        mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
-        mov(row, 0);
-        if (!s.a_rows) {
-            for_row_tiles(s.m, arg(offsetof(BrdgmmArgs, m)), most, [&](int rows) { row_tile(rows, INNER); });
-            return;
-        }
-        const int64_t room = s.a_rows + s.padding - (s.taps - 1) * s.dilation;  // for the first tap
-        const RowRange with_all_taps{(s.padding + s.stride - 1) / s.stride, (room + s.stride - 1) / s.stride};
-        for_row_tiles(s.m, most, with_all_taps, [&](int rows, int64_t first) { row_tile(rows, first); });
+        if (s.a_type == BF16 && !vec.wide && isa >= AVX512 && !s.word_groups) prepare_widening();
+        // The columns that bytes leave over get their own pass, in which narrower tiles are taller.
+        const int64_t left = s.byte_taps ? s.n % vector_bytes : 0;
+        if (s.n > left) all_rows(0, s.n - left);
+        if (left) all_rows(s.n - left, left);
     }
 
   private:
-    void row_tile(int rows, int64_t first) {
-        xor_(column, column);
-        xor_(b_column, b_column);
-        const int width = vec.lanes * vectors * strips,
-                  step = s.byte_taps || s.a_columns || strips > 1 ? width : vec.lanes;
-        repeat(s.n / width, [&] { tile(rows, width, first); });
-        for (int left = static_cast<int>(s.n % width); left > 0; left -= step) tile(rows, std::min(left, step), first);
-        advance(a_rows, rows * s.stride * s.a_row_stride);
-        add(row, rows);
+    int most_rows(int vectors) const {
+        if (s.byte_taps) return ByteTaps::SUMS / (vectors * s.lines.outputs);
+        int shared = 0;
+        for (const Line& line : lines) shared = std::max(shared, static_cast<int>(line.users.size()));
+        const int others = taps_at_once * shared + 1 + integer + s.zero_points + (s.group > 1) + (s.a_columns > 0);
+        return (free_regs() - std::max(others, 4)) / (vectors * s.lines.outputs);
+    }
+
+    void all_rows(int64_t first_column, int64_t columns) {
+        const int width = s.byte_taps ? vector_bytes : s.strips * vec.lanes;
+        const int vectors = static_cast<int>((std::min<int64_t>(columns, width) + vec.lanes - 1) / vec.lanes);
+        const int most = std::min(most_rows(std::max(vectors, 1)), s.m ? 16 : 8);
+        if (most < 1) throw Unsupported();
+        const auto row_tile = [&](int rows, int64_t first) {
+            mov(column, first_column);
+            mov(b_column, first_column);
+            repeat(columns / width, [&] { tile(rows, width, first); });
+            if (columns % width) tile(rows, static_cast<int>(columns % width), first);
+            advance(a_rows, rows * s.stride * s.a_row_stride);
+            add(row, rows);
+        };
+        mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
+        mov(row, 0);
+        if (!s.a_rows)
+            return for_row_tiles(s.m, arg(offsetof(BrdgmmArgs, m)), most, [&](int rows) { row_tile(rows, INNER); });
+        const int64_t room = s.a_rows + s.padding - (s.taps - 1) * s.dilation;  // for the first tap
+        const RowRange with_all_taps{(s.padding + s.stride - 1) / s.stride, (room + s.stride - 1) / s.stride};
+        for_row_tiles(s.m, most, with_all_taps, row_tile);
     }
 
     void tile(int rows, int columns, int64_t first) {
         const Scope scope(*this);
+        const TileLines in_result{rows, s.lines.dst_step};
         if (s.dst_ahead) {
             const Scope inner(*this);
-            Epilogue(*this, vec, s.epilogue, offsetof(BrdgmmArgs, output), row, column)
-                .prefetch(rows, columns, s.dst_ahead);
+            Epilogue result(*this, vec, s.epilogue, offsetof(BrdgmmArgs, output), row, column);
+            result.lines = in_result;
+            result.prefetch(s.lines.outputs * rows, columns, s.dst_ahead);
         }
-        const Tile acc = vec.take_tile(rows, columns);
+        const Tile acc = vec.take_tile(s.lines.outputs * rows, columns);
         reduce_batch(acc, columns, first);
-        const Ending ending{s.epilogue, s.partial_stride, offsetof(BrdgmmArgs, resume), offsetof(BrdgmmArgs, suspend),
-                            offsetof(BrdgmmArgs, output)};
+        const Ending ending{s.epilogue,
+                            s.partial_stride,
+                            offsetof(BrdgmmArgs, resume),
+                            offsetof(BrdgmmArgs, suspend),
+                            offsetof(BrdgmmArgs, output),
+                            in_result};
         end_tile(*this, vec, ending, acc, row, column);
         add(column, columns);
-        if (s.b_period != 1) add(b_column, columns);
-        if (s.b_period <= 1) return;
+        if (s.b_period == 1 || (s.b_period && s.strips > 1)) return;
+        add(b_column, columns);
+        if (!s.b_period) return;
         xor_(spare, spare);
         cmp(b_column, static_cast<uint32_t>(s.b_period));
         cmove(b_column, spare);
@@ -100,26 +115,57 @@ class BrdgmmGenerator : public Generator {
         std::optional<ByteTaps> bytes;
         if (s.byte_taps) bytes.emplace(*this, vec, s, acc, columns);
         const Gpr shift = s.a_columns ? fetch(arg(offsetof(BrdgmmArgs, shifts))) : Gpr();
-        repeat(batch, [&] {
+        const auto add_term = [&](int taps) {
             mov(a, ptr[pair]);
             mov(b, ptr[pair + 8]);
             add(a, a_tile);
             add(b, b_tile);
             add(pair, 16);
-            if (bytes) return bytes->multiply(a, b, [&](int64_t r) { return is_present(first, r); });
+            if (bytes) return multiply_bytes(*bytes, a, b, first);
             const auto term = [&](const Gpr* window) {
                 for (int member = 0; member < rows_per_tap(s); ++member)
-                    for (int tap = 0; tap < s.taps; tap += taps_at_once)
-                        multiply(acc, a, b, first, tap, member, window);
+                    for (int tap = 0; tap < taps; tap += taps_at_once)
+                        multiply(acc, {a, b, window, first, member, tap, std::min(taps_at_once, taps - tap)});
             };
             s.a_columns ? with_window(shift, acc.vectors * vec.lanes, term) : term(nullptr);
-        });
+        };
+        repeat(batch, [&] { add_term(s.taps); });
+        if (s.short_terms) mov(batch, s.short_terms), repeat(batch, [&] { add_term(s.taps - 1); });
         if (bytes) bytes->compensate();
-        for (int m = 0; vectors == 2 && acc.vectors == 2 && m < acc.rows; ++m) interleave(acc(m, 0), acc(m, 1));
         if (s.a_columns && acc.tail) vec.set_tail(columns % vec.lanes);
-        for (int64_t r = 0; s.a_ahead && r < acc.rows * s.stride; ++r)
-            for (int byte = 0; byte < columns * size_of(s.a_type) && (!byte || strips > 1); byte += 64)
-                prefetcht1(ptr[a + r * s.a_row_stride + s.a_ahead + byte]);
+        if (s.a_ahead) prefetch(a, acc.rows / s.lines.outputs, columns);
+    }
+
+    // As much of A as a tile reads that its neighbours do not.
+    void prefetch(const Gpr& a, int rows, int columns) {
+        for (int64_t line = 0; line < (s.lines.taps > 1 ? s.lines.outputs * s.lines.stride : 1); ++line)
+            for (int64_t r = 0; r < rows * s.stride; ++r)
+                for (int byte = 0; byte < columns * size_of(s.a_type); byte += 64)
+                    prefetcht1(ptr[a + line * s.lines.a_step + r * s.a_row_stride + s.a_ahead + byte]);
+    }
+
+    // Emits `body` for a line that is present, and `otherwise`, if given, for one that is not.
+    void if_present(const Line& line, const std::function<void()>& body, const std::function<void()>& otherwise = {}) {
+        if (!s.lines.present) return body();
+        Label absent, done;
+        mov(spare, arg(offsetof(BrdgmmArgs, first_line)));
+        add(spare, static_cast<uint32_t>(line.index));
+        cmp(spare, static_cast<uint32_t>(s.lines.present));
+        jae(absent);
+        body();
+        if (otherwise) jmp(done);
+        L(absent);
+        if (otherwise) otherwise();
+        L(done);
+    }
+
+    void multiply_bytes(ByteTaps& bytes, const Gpr& a, const Gpr& b, int64_t first) {
+        for (const Line& line : lines) {
+            const std::function<void()> zeros = [&] { bytes.multiply(a, b, line, nullptr); };
+            const auto data = [&] { bytes.multiply(a, b, line, [&](int64_t r) { return is_present(first, r); }); };
+            if_present(line, data, bytes.shifted ? zeros : nullptr);
+        }
+        bytes.count_zeros(b);
     }
 
     // Emits a term twice: for columns that all exist, and for a window whose first column is in a register.
@@ -140,15 +186,6 @@ class BrdgmmGenerator : public Generator {
         L(done);
     }
 
-    // For `count` vectors from vector `first` on. The window of two is k4.
-    void select_columns(const Gpr& window, int first, int count) {
-        for (int v = first + count - 1; v >= first; --v) {
-            lea(spare, ptr[window + v * vec.lanes]);
-            vec.set_window(spare, s.a_columns);
-            if (count > 1) kunpckwd(k4, k4, k1);
-        }
-    }
-
     Dot product() const {
         if (s.word_groups) return integer ? DOT_U8S8 : DOT_BF16;
         return integer ? DOT_S16 : vec.wide ? DOT_F64 : DOT_F32;
@@ -159,72 +196,97 @@ class BrdgmmGenerator : public Generator {
         return first == INNER || (first * s.stride + r >= 0 && first * s.stride + r < s.a_rows);
     }
 
-    // acc[m] += A[m * stride + t * dilation - padding] * B[t], for some taps t and one member of each group.
-    void multiply(const Tile& acc, const Gpr& a_i, const Gpr& b_i, int64_t first, int first_tap, int member,
-                  const Gpr* window) {
+    // Some taps of a term, and one member of each group.
+    struct Part {
+        const Gpr &a, &b;
+        const Gpr* window;
+        int64_t first;  // output of the tile
+        int member, first_tap, taps;
+    };
+
+    // acc[h][m] += A[line][m * stride + t * dilation - padding] * B[k][t], for each line and its users (h, k).
+    void multiply(const Tile& acc, const Part& part) {
         const Scope scope(*this);
-        const int count = std::min(vectors, acc.vectors), taps = std::min(taps_at_once, s.taps - first_tap);
-        std::vector<std::vector<Reg>> b;
+        const int rows = acc.rows / s.lines.outputs;
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
-        for (int t = 0; t < taps; ++t) {
-            b.push_back(s.b_period == 1 ? std::vector<Reg>(count, reg()) : vec.take(count));
-            for (int m = 0; m < acc.rows; ++m) {
-                const int64_t r = m * s.stride + (first_tap + t) * s.dilation - s.padding;
-                if (is_present(first, r)) uses[r].emplace_back(m, t);
+        for (int t = 0; t < part.taps; ++t)
+            for (int m = 0; m < rows; ++m) {
+                const int64_t r = m * s.stride + (part.first_tap + t) * s.dilation - s.padding;
+                if (is_present(part.first, r)) uses[r].emplace_back(m, t);
             }
-        }
         const bool crosses_quads = s.group > 4 && !vec.wide;
-        const Reg order = s.word_groups || crosses_quads ? member_words(member) : Reg();
+        const Reg order = s.word_groups || crosses_quads ? member_words(part.member) : Reg();
         const Dot kind = product();
-        for (int start = 0; start < acc.vectors; start += count) {
-            const Scope strip(*this);
-            for (int t = 0; t < taps && (!start || !s.b_period); ++t) {
-                const int64_t at = ((first_tap + t) * rows_per_tap(s) + member) * s.b_tap_stride;
-                load_b(b[t], b_i + at + start * vec.lanes * size_of(s.b_type), acc.is_tail(start) && !s.a_columns);
+        Weights b;
+        for (int v = 0; v < acc.vectors; ++v) {
+            const bool tail = acc.is_tail(v) && !s.a_columns, masked = tail || part.window;
+            if (s.b_period != 1) keep_weights(b, {});
+            if (part.window) {
+                lea(spare, ptr[*part.window + v * vec.lanes]);
+                vec.set_window(spare, s.a_columns);
             }
-            if (window) select_columns(*window, start, count);
-            const auto a = vec.take(count);
-            const bool masked = window || (acc.is_tail(start) && !s.a_columns);
-            for (const auto& [r, users] : uses) {
-                const RegExp a_r = a_i + r * s.a_row_stride + start * vec.lanes * size_of(s.a_type);
-                s.word_groups ? load_words(a[0], a_r, order, member, masked) : load(a, a_r, s.a_type, masked);
-                if (s.zero_points) vec.sub(a[0], a[0], zero_point, true);
-                if (s.group > 1 && !s.word_groups)
-                    crosses_quads ? vpermps(a[0], order, a[0]) : spread_member(a[0], member);
-                for (const auto& [m, t] : users)
-                    for (int v = 0; v < count; ++v) vec.dot(kind, acc(m, start + v), a[v], b[t][v]);
+            for (const Line& line : lines) {
+                keep_weights(b, line);
+                load_weights(b, line, part, v, tail);
+                const Scope inner(*this);
+                const Reg a = reg();
+                const RegExp a_line = part.a + line.index * s.lines.a_step + v * vec.lanes * size_of(s.a_type);
+                if_present(line, [&] {
+                    for (const auto& [r, users] : uses) {
+                        const RegExp at = a_line + r * s.a_row_stride;
+                        s.word_groups ? load_words(a, at, order, part.member, masked) : load(a, at, masked);
+                        if (s.zero_points) vec.sub(a, a, zero_point, true);
+                        if (s.group > 1 && !s.word_groups)
+                            crosses_quads ? vpermps(a, order, a) : spread_member(a, part.member);
+                        for (const auto& [h, k] : line.users)
+                            for (const auto& [m, t] : users) vec.dot(kind, acc(h * rows + m, v), a, b[k][t]);
+                    }
+                });
             }
         }
     }
 
-    // Two registers get the even and the odd columns of bfloat16.
-    void load(const std::vector<Reg>& to, const RegExp& from, Type type, bool tail) {
-        if (to.size() == 1) return vec.load(to[0], from, type, integer, tail);
-        tail ? vmovdqu16(to[1] | k4 | T_z, ptr[from]) : vec.load_bits(to[1], from);
-        vpslld(to[0], to[1], 16);
-        vandps(to[1], to[1], vec.int32(0xffff0000));
+    // The registers that hold B: by its line and tap.
+    using Weights = std::map<int, std::vector<Reg>>;
+
+    // Gives back those that `line` does not use.
+    void keep_weights(Weights& b, const Line& line) {
+        Weights kept;
+        for (const auto& [h, k] : line.users) kept.insert(b.extract(k));
+        for (const auto& [k, taps] : b)
+            for (const Reg& r : taps) release(r);
+        b.swap(kept);
     }
 
-    void load_b(const std::vector<Reg>& b, const RegExp& from, bool tail) {
-        if (s.word_groups) return vec.load_bits(b[0], from, tail);
-        s.b_period == 1 ? vec.broadcast(b[0], from, s.b_type, integer) : load(b, from, s.b_type, tail);
-        if (integer)
-            vandps(b[0], b[0], vec.int32(0xffff));  // a lane is a pair of int16: only the low product may count
+    void load_weights(Weights& b, const Line& line, const Part& part, int v, bool tail) {
+        const int64_t column = s.b_period ? v * vec.lanes % s.b_period : v * vec.lanes;
+        for (const auto& [h, k] : line.users)
+            for (int t = static_cast<int>(b[k].size()); t < part.taps; ++t) {
+                const int64_t tap = ((part.first_tap + t) * rows_per_tap(s) + part.member) * s.b_tap_stride;
+                load_b(b[k].emplace_back(reg()), part.b + k * s.lines.b_step + tap + column * size_of(s.b_type), tail);
+            }
     }
 
-    void interleave(const Reg& even, const Reg& odd) {
-        const Scope scope(*this);
-        const auto order = [&](uint32_t first) {
-            std::vector<uint32_t> sources(vec.lanes);
-            for (int i = 0; i < vec.lanes; ++i) sources[i] = first + i / 2 + i % 2 * vec.lanes;
-            const Reg r = reg();
-            vec.move(r, constant(sources));
-            vpermi2ps(r, even, odd);
-            return r;
-        };
-        const Reg low = order(0), high = order(vec.lanes / 2);
-        vec.move(even, low);
-        vec.move(odd, high);
+    // One permutation moves bfloat16 to the high halves of the lanes, and k5 clears the low ones.
+    void prepare_widening() {
+        std::vector<uint32_t> sources(vec.lanes);
+        for (int i = 0; i < vec.lanes; ++i) sources[i] = i << 16;
+        vec.move(widening.emplace(reg()), constant(sources));
+        mov(spare, 0xaaaaaaaa);
+        kmovd(k5, spare.cvt32());
+    }
+
+    void load(const Reg& to, const RegExp& from, bool tail) {
+        if (!widening) return vec.load(to, from, s.a_type, integer, tail);
+        const Xbyak::Ymm half(to.getIdx());
+        vmovdqu16(tail ? half | k1 | T_z : half, ptr[from]);
+        vpermw(to | k5 | T_z, *widening, to);
+    }
+
+    void load_b(const Reg& b, const RegExp& from, bool tail) {
+        if (s.word_groups) return vec.load_bits(b, from, tail);
+        s.b_period == 1 ? vec.broadcast(b, from, s.b_type, integer) : vec.load(b, from, s.b_type, integer, tail);
+        if (integer) vandps(b, b, vec.int32(0xffff));  // a lane is a pair of int16: only the low product may count
     }
 
     // For each column, which word of A holds these members of its group.
@@ -252,12 +314,13 @@ class BrdgmmGenerator : public Generator {
 
     const BrdgmmSpec& s;
     Vec vec;
-    const int vectors, strips;
     const bool integer;
     const int taps_at_once;
+    const std::vector<Line> lines;
     const Gpr a_rows = gpr(), column = gpr(), b_column = gpr();
     const Address row = variable();
     Reg zero_point;
+    std::optional<Reg> widening;
 };
 
 }  // namespace

@@ -6,30 +6,39 @@
 
 namespace dnnlx {
 
+// A line of A, and the lines of the result that it adds to, each with its line of B.
+struct Line {
+    int64_t index;
+    std::vector<std::pair<int, int>> users;
+};
+
 // A whole vector of bytes gives a tile four vectors wide. Quads of rows start at every second row, and an output that
 // starts between them takes weights that are moved up by one byte.
 class ByteTaps {
   public:
-    static constexpr int VECTORS = 4, ROWS = 6;  // of a tile
+    static constexpr int VECTORS = 4, SUMS = 24;  // of a tile
 
     // Holds registers until the enclosing scope ends.
     ByteTaps(Generator& g, Vec& vec, const BrdgmmSpec& spec, const Tile& acc, int columns);
 
     using Presence = std::function<bool(int64_t row)>;
-    // Adds one term of the batch.
-    void multiply(const Gpr& a, const Gpr& b, const Presence& is_present);
-    // Subtracts what the zero point added to all terms.
+    // Adds one line of a term. If `is_present` is null, the line is absent.
+    void multiply(const Gpr& a, const Gpr& b, const Line& line, const Presence& is_present);
+    // Notes what the zero point adds to a term; `compensate` subtracts that for all terms.
+    void count_zeros(const Gpr& b);
     void compensate();
 
+    const bool shifted;  // zero is not the byte 0
+
   private:
-    void load_row(const Reg& to, const Gpr& a, int64_t row, const Presence& is_present);
-    Address weights(const Gpr& b, int word, int v) const;
+    void load_row(const Reg& to, const RegExp& from, bool present);
+    Address weights(const Gpr& b, int line, int word, int v) const;
 
     Generator& g;
     Vec& vec;
     const BrdgmmSpec& s;
     const Tile& acc;
-    const bool whole, shifted;  // shifted: zero is not the byte 0
+    const int columns;
     const RegExp zero, excess;
     const Reg order;
 };

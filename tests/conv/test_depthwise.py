@@ -1,0 +1,107 @@
+"""Every depthwise plan against the reference, whether or not it is the cheapest."""
+
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import assert_same, full_range, guarded, small_integers
+
+import dnnlx
+from dnnlx import Quant, post, reference
+from dnnlx._conv import depthwise, plan
+from dnnlx._core import cpu, kernels
+
+from .cases import BYTE_PAIRS, FLOAT_PAIRS, Case, exact_epilogue, normal, operands, pick, random_case, zero_points
+
+
+@pytest.fixture
+def chosen(isa, rng, monkeypatch):
+    """The plans that ran: any depthwise one, on a CPU whose caches may be tiny. All their kernels must be generated."""
+
+    def choose(r, algorithm):
+        if not (offered := list(depthwise.candidates(r))):
+            return cheapest(r, algorithm)
+        plans.append(next((offer for offer in offered if offer.detail.fold), pick(rng, offered[:1] * 2 + offered)))
+        return plans[-1]
+
+    def make(spec):
+        kernel = usual(spec)
+        if type(spec) is kernels.BrdgmmSpec and spec.a_type != "f8":  # which meets narrow types only in portable code
+            assert kernel.code_bytes or isa == "portable", spec
+        return kernel
+
+    plans, cheapest, usual = [], plan.choose, kernels.make
+    monkeypatch.setattr(plan, "choose", choose)
+    monkeypatch.setattr(kernels, "make", make)
+    caches = pick(rng, [{}, {"l1_bytes": 4 << 10, "l2_bytes": 16 << 10, "l3_bytes": 16 << 10}])
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(**caches))
+    return plans
+
+
+def depthwise_case(rng):
+    """A random geometry, with other channels."""
+    case = random_case(rng, channels=16, work=3e4, layouts=False, kernels=(1, 2, 3, 3, 3, 3, 5, 7))
+    group = pick(rng, [1, 1, 1, 1, 2, 4])
+    channels = group * pick(rng, [3, 16, 20, 33, 64, 83, 208 // group])
+    case = replace(
+        case,
+        src_shape=(case.src_shape[0], channels, *case.src_shape[2:]),
+        w_shape=(channels, group, *case.w_shape[2:]),
+        dst_shape=(case.dst_shape[0], channels, *case.dst_shape[2:]),
+        options=case.options | {"groups": channels // group},
+    )
+    spatial = "dhw"[5 - len(case.src_shape) :]
+    return replace(case, layout=pick(rng, [None, f"nC{spatial}16c", *[f"n{spatial}c"] * 3]))
+
+
+def assert_exact(rng, case):
+    types = pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
+    draw, (options, out) = small_integers, exact_epilogue(rng, case, types)
+    if types in BYTE_PAIRS and rng.random() < 0.7:
+        quant = pick(rng, [None, Quant(src_zero_point=7), Quant(**zero_points(rng, case, types))])
+        draw, options, out = full_range, {"quant": quant}, None
+    src, w = operands(rng, case, types, draw)
+    print(case, src.dtype, options)
+    outs = [None if out is None else guarded(out, case.side) for _ in range(2)]
+    assert_same(case.run(dnnlx, src, w, out=outs[0], **options), case.run(reference, src, w, out=outs[1], **options))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_layers_are_exact(chosen, rng, seed):
+    assert_exact(rng, depthwise_case(rng))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_long_rows_of_taps_are_folded(chosen, rng, seed):
+    channels, height, width = pick(rng, [1, 3]), pick(rng, [1, 1, 2]), pick(rng, [17, 25, 32, 63, 530])
+    size = pick(rng, [1, 3]), pick(rng, [5, 64, 333, 4800])
+    options = {"padding": "same", "groups": channels, "padding_mode": pick(rng, ["zeros", "zeros", "edge"])}
+    shape, layout = (2, channels, *size), pick(rng, [None, "nhwc"])
+    assert_exact(rng, Case("conv", shape, (channels, 1, height, width), shape, options, layout))
+    assert chosen[0].detail.fold
+
+
+def test_a_nan_spoils_only_its_windows_in_a_folded_row(chosen, rng):
+    x, w = small_integers(rng, (1, 1, 700), "f4"), small_integers(rng, (1, 1, 37), "f4")
+    x[..., 300] = np.nan
+    assert_same(dnnlx.conv(x, w), reference.conv(x, w))
+
+
+def test_a_new_result_of_one_channel_is_written_in_place():
+    x = np.moveaxis(np.zeros((1, 600, 700, 1), "f4"), -1, 1)
+    dnnlx.cache_clear()
+    tracemalloc.start()
+    try:
+        y = dnnlx.conv(x, np.ones((1, 1, 1, 9), "f4"))
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * y.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("step", [post.gelu(), post.mish(), post.hardswish()], ids=str)
+def test_a_long_epilogue_follows_a_tile_from_line_to_line(isa, rng, step):
+    x, w, skip = (normal(rng, shape, "f4") for shape in ((1, 11, 9, 40), (40, 1, 3, 3), (1, 11, 9, 40)))
+    with dnnlx.verify():
+        y = dnnlx.conv(x, w, padding=1, groups=40, layout="nhwc", post_ops=[post.add(skip), step])
+    assert np.isfinite(y).all()
