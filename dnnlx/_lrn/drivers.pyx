@@ -20,6 +20,7 @@ from .rows cimport (
 )
 
 from .._core import cpu, kernels
+from .._core.dtypes import F32
 from . import sliding
 from .descriptor import LrnDesc
 from .passes import Taps
@@ -30,6 +31,12 @@ cnp.import_array()
 
 cdef extern from * nogil:
     void prefetch "__builtin_prefetch" (const void*)
+
+cdef extern from "<fenv.h>" nogil:
+    enum:
+        FE_OVERFLOW
+    int feclearexcept(int)
+    int fetestexcept(int)
 
 
 cdef enum:
@@ -47,6 +54,7 @@ cdef struct Recipe:
 cdef struct Job:
     Recipe* recipe
     char* tensors[3]
+    bint overflowed
 
 
 cdef inline void aim_at_row(Task* task, int tensor, const Rows* rows, int64_t row) noexcept nogil:
@@ -70,10 +78,11 @@ cdef inline void aim_at_row(Task* task, int tensor, const Rows* rows, int64_t ro
 cdef void run_band(Recipe* recipe, Task* task, Rows* tensors, int64_t row, int64_t end) noexcept nogil:
     cdef Geometry* g = &recipe.geometry
     cdef int64_t ready = max(row - g.rows.after, 0), stop, needed
+    cdef bint staged = recipe.stages[1].count
     cdef Rows first[4]
     cdef Rows second[3]
     first[0], first[1] = tensors[X], tensors[DY if recipe.backward else DST]
-    first[2] = Rows(task.scratch + g.g, g.real_size, g.pitch, ready, g.ring)
+    first[2] = Rows(task.scratch + g.g, g.real_size, g.pitch, ready, g.ring) if staged else tensors[DST]
     first[3] = Rows(task.scratch + g.t, g.real_size, g.pitch, ready, g.ring)
     second[0], second[1], second[2] = tensors[X], first[2], tensors[DST]
     while row < end:
@@ -83,13 +92,14 @@ cdef void run_band(Recipe* recipe, Task* task, Rows* tensors, int64_t row, int64
         aim_at_row(task, DST, &tensors[DST], stop)
         if recipe.backward:
             aim_at_row(task, DY, &tensors[DY], needed)
+        if staged:
             needed = min(needed, g.rows.length)
             while ready < needed:
                 run_stage(task, &recipe.stages[0], first, first, 4, ready, min(ready + g.step, needed))
                 ready = min(ready + g.step, needed)
             run_stage(task, &recipe.stages[1], &first[3], second, 3, row, stop)
         else:
-            run_stage(task, &recipe.stages[0], first, first, 2, row, stop)
+            run_stage(task, &recipe.stages[0], first, first, 2 + recipe.backward, row, stop)
         row = stop
 
 
@@ -147,12 +157,12 @@ cdef void run_piece(Job* job, int64_t index, char* scratch) noexcept nogil:
     cdef int64_t bands = pieces(g.rows.length, g.band), strips = pieces(g.rows.inner, g.width)
     cdef int64_t row = index % bands * g.band, end = min(row + g.band, g.rows.length)
     cdef int64_t column = index // bands % strips * g.width, outer = index // bands // strips
-    cdef int64_t start = outer * g.rows.length * g.rows.inner + column
+    cdef int64_t period = g.rows.length * g.rows.inner, start = outer * g.strands * period + column
     cdef Task task
     cdef Rows tensors[TENSORS]
     cdef int i
     task.geometry, task.scratch, task.width = g, scratch, min(g.width, g.rows.inner - column)
-    task.to_next_strip = g.width - g.rows.length * g.rows.inner if column + g.width < g.rows.inner else -column
+    task.to_next_strip = g.width - period if column + g.width < g.rows.inner else (g.strands - 1) * period - column
     task.aligned = g.realigns or not unaligned_bytes(job.tensors[<int>DST])
     for i in range(TENSORS):
         if not g.block:
@@ -162,7 +172,7 @@ cdef void run_piece(Job* job, int64_t index, char* scratch) noexcept nogil:
         task.cursors[i] = job.tensors[i] + later_pixels(g, outer, row) * g.sizes[i]
         if i == X or (i == DY and job.recipe.backward):
             copy_blocks(job, i, outer, row, end - row, tensors[i].data)
-    if job.recipe.backward and not job.recipe.stages[1].count:
+    if g.stacks and job.recipe.backward and not job.recipe.stages[1].count:
         run_both_stages(job.recipe, &task, tensors, row, end)
     else:
         run_band(job.recipe, &task, tensors, row, end)
@@ -178,8 +188,12 @@ cdef void normalize(void* context, int64_t index, char* scratch) noexcept nogil:
     for row in range(g.step + 1 if margin else 0):
         memset(scratch + g.partial[0] - margin + row * (g.width * g.real_size + margin), 0, margin)
     memset(scratch + g.zeros, 0, 2 * (g.discarded - g.zeros))
+    if fetestexcept(FE_OVERFLOW):  # testing is quicker than clearing
+        feclearexcept(FE_OVERFLOW)
     for piece in range(index * g.batch, min((index + 1) * g.batch, g.pieces)):
         run_piece(job, piece, scratch)
+    if fetestexcept(FE_OVERFLOW):
+        job.overflowed = True
     if job.recipe.streaming:
         memset(&fence, 0, sizeof(fence))
         job.recipe.streaming.call(&fence)
@@ -207,6 +221,7 @@ cdef class LrnPrimitive(Primitive):
                 kernel = kernels.make(spec)
                 target.axis, target.kernel = axis._asdict(), &kernel.native
                 target.unit, target.stacked = spec.length if spec.taps == Taps.BLOCKED else 1, spec.taps == Taps.STACKED
+                target.periodic = positions is not None or spec.taps == Taps.UNROLLED
                 if positions is not None:
                     target.positions = data_of(positions)
                     self.tables.append(positions)
@@ -221,12 +236,14 @@ cdef class LrnPrimitive(Primitive):
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
         cdef Geometry* g = &self.recipe.geometry
         cdef Job job
-        if not self.recipe.stages[0].count:
-            sliding.normalize(self.desc, arrays[: len(self.inputs)], dst)
-            return 0
-        job.recipe = &self.recipe
+        cdef bint slides = not self.recipe.stages[0].count
+        job.recipe, job.overflowed = &self.recipe, False
         job.tensors = [data_of(arrays[0]), data_of(arrays[self.recipe.backward]), binding.dst]
-        return parallel_for(normalize, &job, pieces(g.pieces, g.batch), self.scratch_bytes, self.nanoseconds)
+        if not slides:
+            parallel_for(normalize, &job, pieces(g.pieces, g.batch), self.scratch_bytes, self.nanoseconds)
+        if slides or (job.overflowed and self.desc.epilogue.sums == F32):
+            sliding.normalize(self.desc, arrays[: len(self.inputs)], dst, mends=not slides)
+        return 0
 
 
 @cython.final

@@ -3,6 +3,7 @@
 A tensor is seen as (outer, rows, width). Windows are separable, so each of their axes is one pass; the last pass also
 runs a formula. Forward is one such stage. Backward is two, and the second follows the first through a ring of rows.
 A pass down the rows takes a stack of them at once, and if it is the only pass, it can run both stages.
+So can a pass that is unrolled over a whole period of vectors, such as all the channels of a pixel.
 """
 
 import math
@@ -15,10 +16,10 @@ from numpy.typing import NDArray
 
 from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
-from .._core.dtypes import DType, readable
+from .._core.dtypes import BF16, DType, readable
 from .._core.panels import ceil_div, round_up
 from .._core.program import Program, lower, read
-from . import formulas, programs
+from . import formulas, programs, unrolled
 from .descriptor import LrnDesc
 from .programs import Formula
 
@@ -29,6 +30,10 @@ NARROWEST_ROW = 128  # elements that repay a call of their own
 PASS_OPERATIONS = 4  # for a vector that goes through a buffer
 WIDEST_STACKED = 1000  # taps, which are unrolled
 WIDEST_IN_ONE_PASS = 24  # taps of a gradient; beyond, the taller stacks that separate stages allow save more
+LONGEST_UNROLLED = 30  # vectors in a period; longer code is slow to fetch while data streams through L2
+UNROLLED_VECTORS = 6  # in a round of a pipeline, at least; more do worse outside L2
+MOST_STRANDS = 16  # that prefetching keeps up with
+LARGEST_STRANDED = 2**28  # elements in an image: a kernel reaches its strands by 32-bit displacements
 # Rows, and whether x stays in registers; best first.
 STACKS = ((16, False), (12, False), (8, False), (6, True), (4, True), (4, False), (3, True), (3, False), (2, False))
 
@@ -39,6 +44,7 @@ class Taps(IntEnum):
     SHIFTED = 2
     BLOCKED = 3
     STACKED = 4
+    UNROLLED = 5
 
 
 class LrnSpec(NamedTuple):
@@ -105,11 +111,17 @@ class Passes:
         self.dy = desc.dy.stored_as(readable(desc.dy.dtype, self.real), self.x.order)
         self.dst = desc.epilogue.dst.stored_as(order=self.x.order)
         self.image = desc.layout.image(self.x)
+
+    def arrange(self, unrolls: bool) -> None:
+        desc = self.desc
         self.block = 0 if desc.within_channel else desc.layout.block
-        self.stack, self.keeps = 0, False
+        self.stack, self.keeps, self.strands, self.unrolls = 0, False, 1, unrolls
         axes, size = self.window_axes(), max(self.x.size, 1)
         self.across_blocks: Axis | None = None
-        if self.block and axes and axes[0].reach < min(self.lanes, self.block):
+        if 0 < self.block < self.image.channels and axes and self.makes_strands(axes[0]):
+            self.strands = self.image.channels // self.block
+            self.rows, self.block = Axis(math.prod(self.image.size), self.block), 0
+        elif self.block and axes and axes[0].reach < min(self.lanes, self.block):
             self.across_blocks = window = axes.pop()._replace(length=self.block)
             blocks, self.block = self.image.channels // self.block, 0
             self.rows = Axis(blocks, size // self.image.n // blocks, min(window.before, 1), min(window.after, 1))
@@ -120,7 +132,7 @@ class Passes:
         else:
             period = axes[0].period if axes else 1
             self.rows = Axis(size // period, period)
-        self.others, self.outer = axes, size // self.rows.period
+        self.others, self.outer = axes, size // self.rows.period // self.strands
 
     def window_axes(self) -> list[Axis]:
         """Outermost first, without those along which a window holds one cell."""
@@ -138,8 +150,21 @@ class Passes:
         vectors = ceil_div(axis.period, self.lanes) + ceil_div(axis.reach, self.lanes)
         return 2 * (size.bit_length() + size.bit_count() - 1) * vectors * self.lanes / axis.period
 
+    def can_unroll(self, axis: Axis, group: int) -> bool:
+        longest = LONGEST_UNROLLED * (1 if axis.reach < group else 2)  # a wide window has no other way as quick
+        return self.unrolls and axis.period % group == 0 and axis.period <= longest * group
+
+    def makes_strands(self, window: Axis) -> bool:
+        """Whether to take all the blocks of a pixel at once. Narrow windows can also take a block at a time."""
+        group, far = min(self.lanes, self.block), self.machine.prefetches(2 * self.x.nbytes)
+        suits_memory = window.length <= MOST_STRANDS * self.block and (self.block >= self.lanes or not far)
+        possible = self.can_unroll(window, group) and self.x.size // self.image.n < LARGEST_STRANDED
+        return possible and (suits_memory or window.reach >= group)
+
     def taps_for(self, axis: Axis) -> Taps:
         """The cheapest way along an axis within the rows."""
+        if self.strands > 1 or self.can_unroll(axis, self.lanes):
+            return Taps.UNROLLED
         doubles = axis.period <= LONGEST_DOUBLED and axis.halo * axis.inner <= WIDEST_DOUBLED
         costs = {Taps.DOUBLED: self.doubling_operations(axis) + PASS_OPERATIONS if doubles else math.inf}
         if axis.period > LONGEST_SHIFTED or self.has_margins(axis):
@@ -189,11 +214,30 @@ class Passes:
         ending = (len(arrays) - len(formula), programs.along_row(formula, 1), vectors, program, self.desc.beta)
         return Pass(axis, LrnSpec(self.real, source, squares, taps, *window, arrays, *ending), positions)
 
+    def unrolled_pass(
+        self, axis: Axis, source: DType, squares: bool, stages: list[Formula], arrays: tuple[DType, ...]
+    ) -> Pass:
+        def program(periods: int, loops: bool) -> tuple[int, Program]:
+            window, unit = (axis.before, axis.after, axis.inner), unrolled.Unit(periods, self.strands, parts, group)
+            for choice, units in unrolled.choices(stages, squares, window, unit, pairs, loops):
+                if self.fits(choice, arrays[-1], pairs + (source == BF16)):
+                    return units * unit.strands * unit.run, choice
+            raise ValueError("too few registers")
+
+        length, pairs = axis.period // self.strands, arrays[-1].itemsize == 2
+        parts, group = ceil_div(length, self.lanes), min(length, self.lanes)
+        periods = ceil_div(UNROLLED_VECTORS, parts * self.strands)
+        periods += pairs and periods * parts % 2
+        shape = (length, self.rows.period, periods * parts, self.strands - 1, group)
+        ending = (len(arrays) - len(stages[-1]), program(1, False)[1], *program(periods, True), self.desc.beta)
+        spec = LrnSpec(self.real, source, squares, Taps.UNROLLED, *shape, arrays, *ending)
+        return Pass(axis, spec, None)
+
     def stacked_pass(self, axis: Axis, program: Program, inputs: list[DType], outputs: list[DType]) -> Pass:
-        if not self.fits(program, outputs[-1]):
+        if not self.fits(program, outputs[-1], inputs[0] == BF16 and self.machine.has("avx512")):
             raise ValueError("too few registers")
         ending = ((*inputs, *outputs), len(inputs), program, self.stack, lower([]), self.desc.beta)
-        return Pass(axis, LrnSpec(self.real, self.real, False, Taps.STACKED, 0, 0, 0, 0, 0, *ending), None)
+        return Pass(axis, LrnSpec(self.real, inputs[0], False, Taps.STACKED, 0, 0, 0, self.stack - 1, 0, *ending), None)
 
     def stage(self, source: DType, formula: Formula, arrays: tuple[DType, ...], mirrored: bool = False) -> list[Pass]:
         """The first pass reads the rows. Given taps within them need a pass before, and doubled ones a pass after."""
@@ -211,6 +255,9 @@ class Passes:
             axis = axis.mirrored() if mirrored else axis
             if taps == Taps.GIVEN and self.has_margins(axis):
                 axis = axis._replace(length=0)
+            if taps == Taps.UNROLLED:
+                passes.append(self.unrolled_pass(axis, *reading, [ending], types))
+                continue
             if taps != Taps.STACKED:
                 passes.append(self.one_pass(axis, taps, *reading, ending, types))
                 continue
@@ -230,19 +277,16 @@ class Passes:
         if not self.backward:
             return [self.stage(x, formulas.normalized(desc, self.machine), (x, dst))]
         first, second = formulas.gradient_terms(desc, self.machine), formulas.gradient()
+        if not self.rows.halo and [*map(self.taps_for, self.others)] == [Taps.UNROLLED]:
+            return [[self.unrolled_pass(self.others[0], x, True, [first, second], (x, dy, dst))]]
         if not self.stack or self.others or self.rows.halo > WIDEST_IN_ONE_PASS or not formulas.vanishes_on_zeros(desc):
             return [self.stage(x, first, (x, dy, real, real)), self.stage(real, second, (x, real, dst), mirrored=True)]
         # One pass does it all, where zeros in the rows beyond the tensor give a t of zero.
         rows, n = self.rows, self.stack
         inputs = [x] * (2 * n + rows.halo) + [dy] * n + [real] * (rows.halo + rows.before)
         outputs = [real] * (min(rows.halo, n) + min(rows.before, n)) + [dst] * n
-        return [
-            [
-                self.stacked_pass(
-                    rows, programs.both_stages(first, second, n, rows.before, rows.after, self.keeps), inputs, outputs
-                )
-            ]
-        ]
+        program = programs.both_stages(first, second, n, rows.before, rows.after, self.keeps)
+        return [[self.stacked_pass(rows, program, inputs, outputs)]]
 
     def stacked_stages(self) -> list[list[Pass]]:
         """With as many rows in a stack as the registers allow."""
@@ -254,3 +298,12 @@ class Passes:
                 return self.stages()
         self.stack = 0
         return self.stages()
+
+    def best_stages(self) -> list[list[Pass]]:
+        """Unrolled, if the registers allow."""
+        if self.machine.has("avx512"):
+            with suppress(ValueError):
+                self.arrange(True)
+                return self.stacked_stages()
+        self.arrange(False)
+        return self.stacked_stages()

@@ -24,6 +24,7 @@ class Geometry(NamedTuple):
 
     pieces: int
     batch: int  # pieces in a task
+    strands: int  # blocks of channels that go along the rows together
     rows: dict[str, int]
     band: int
     step: int
@@ -65,8 +66,8 @@ class Planner(Passes):
     def operations(self, each: Pass) -> float:
         """For one vector."""
         spec = each.spec
-        if spec.taps == Taps.STACKED:
-            return len(spec.program.code) // spec.vectors
+        if spec.taps in (Taps.STACKED, Taps.UNROLLED):
+            return len(spec.interleaved.code or spec.program.code) // spec.vectors
         if spec.taps == Taps.DOUBLED and self.machine.isa != "portable":
             return self.doubling_operations(each.axis)
         return len(spec.program.code) + 2 * (spec.before + spec.after)
@@ -76,9 +77,13 @@ class Planner(Passes):
         rows, elements = self.rows, self.machine.l1_bytes // self.real.itemsize
         least_band = max(ROWS_PER_HALO * rows.halo, 1)
         if not rows.halo:
-            block = math.lcm(*(each.spec.vectors for each in passes if each.spec.taps != Taps.DOUBLED)) * self.lanes
+            vectors = math.lcm(*(each.spec.vectors for each in passes if each.spec.taps != Taps.DOUBLED))
+            block = vectors // self.strands * self.lanes
             whole_blocks = block // math.gcd(rows.inner, block)
-            step = max(elements // (8 if len(passes) > 1 or self.block else 1) // rows.inner, 1)  # buffers stay in L1
+            lone = min(max(self.x.size // TASKS, elements), 4 * elements) // self.strands  # few fillings of a pipeline
+            step = max(
+                (elements // 8 if len(passes) > 1 or self.block else lone) // rows.inner, 1
+            )  # buffers stay in L1
             step = min(step // whole_blocks * whole_blocks or step, rows.length)
             return step, step, rows.inner, step
         if rows.inner < NARROWEST_ROW:
@@ -99,8 +104,8 @@ class Planner(Passes):
         """Each pass fetches its share of the next step's rows, so that memory is busy all the time."""
         total = sum(self.operations(each) for passes in stages for each in passes)
         sizes = (self.x.dtype.itemsize, self.dy.dtype.itemsize * self.backward, self.dst.dtype.itemsize * (not streams))
-        rows = self.stack if self.stack and not self.others else 1  # that lie apart
-        row_bytes = tuple(self.rows.inner * size for size in sizes if rows > 1)
+        rows = self.stack if self.stack and not self.others else self.strands  # that lie apart
+        row_bytes = tuple((self.rows.inner if self.stack else self.rows.period) * size for size in sizes if rows > 1)
 
         def sharing(each: Pass) -> Pass:
             elements = each.spec.vectors * self.lanes * self.operations(each)
@@ -112,17 +117,16 @@ class Planner(Passes):
     def streams(self, last: Pass, elements: int) -> bool:
         """Whether the result, stored in runs of so many elements, should bypass the cache."""
         size, taps = self.dst.dtype.itemsize, last.spec.taps
-        whole_vectors = self.dst.dtype == self.real or (
-            size == 2 and taps != Taps.STACKED and last.spec.vectors % 2 == 0
-        )
+        pairs = size == 2 and taps != Taps.STACKED and last.spec.vectors // self.strands % 2 == 0
+        whole_vectors = self.dst.dtype == self.real or pairs
         if taps == Taps.STACKED:
             elements //= self.stack
         realigns = taps in (Taps.GIVEN, Taps.BLOCKED) or (taps == Taps.STACKED and self.machine.has("avx512"))
         aligned = (self.rows.inner if self.rows.halo else elements) * size % 64 == 0
         aligned |= realigns and elements * size >= RAGGED_STREAM_BYTES
-        straddles = taps == Taps.STACKED and self.rows.inner * size % 64  # plain stores then cost more
+        aligned &= self.strands == 1 or self.rows.period * size % 64 == 0
         return (
-            self.machine.streams(self.moved * 5 // 4 if straddles else self.moved)
+            self.machine.streams(self.moved * 2 // 3)  # until then, enough of it would stay in the cache
             and aligned
             and whole_vectors
             and not self.block
@@ -143,7 +147,7 @@ class Planner(Passes):
 
     def plan(self) -> Plan:
         real, tensors = self.real, (self.x, self.dy, self.dst)
-        stages = self.stacked_stages()
+        stages = self.best_stages()
         passes = [each for stage in stages for each in stage]
         band, step, width, ring = self.cut(passes)
         streaming = None
@@ -163,14 +167,14 @@ class Planner(Passes):
             copies = [ReorderSpec(given.dtype, self.block, 1, plain_store(real, real, width)) for given in tensors[:2]]
             copies.append(ReorderSpec(real, width, 1, plain_store(real, self.dst.dtype, self.block)))
         sizes = [tensor.dtype.itemsize for tensor in tensors]
-        lead = LEAD_BYTES // (width * real.itemsize)
+        lead = LEAD_BYTES // (width * real.itemsize * self.strands)
         if step > 1:  # a step ahead is far enough, and for the long steps of a lone pass it is too far
             lead = 2 * lead + 1 - step if len(passes) == 1 and not self.rows.halo else 0
         rows, places = self.rows._asdict(), (partial, g, t, gathered, zeros, discarded)
         pieces = self.outer * ceil_div(self.rows.length, band) * ceil_div(self.rows.inner, width)
-        batch = max(min(TASK_BYTES // (band * width * real.itemsize), pieces // TASKS), 1)
+        batch = max(min(TASK_BYTES // (band * width * self.strands * real.itemsize), pieces // TASKS), 1)
         cuts = (band, step, width, ring, pitch, margin, bool(self.stack), self.machine.has("avx512"), lead)
-        geometry = Geometry(pieces, batch, rows, *cuts, self.block, real.itemsize, sizes, *places)
+        geometry = Geometry(pieces, batch, self.strands, rows, *cuts, self.block, real.itemsize, sizes, *places)
         nanoseconds = self.nanoseconds(passes)
         slides = nanoseconds > sliding.nanoseconds(self.desc, self.backward)
         return Plan(

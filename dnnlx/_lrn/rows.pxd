@@ -20,7 +20,8 @@ cdef struct Pass:
     NativeKernel* streaming  # may be NULL
     int64_t unit  # elements that a call must not split
     bint stacked
-    char* positions  # NULL if the kernel's taps are given
+    bint periodic  # the kernel takes whole periods of the axis
+    char* positions
 
 
 cdef struct Stage:
@@ -30,7 +31,8 @@ cdef struct Stage:
 
 cdef struct Geometry:
     Axis rows
-    int64_t pieces, batch, band, step, width, ring, pitch, margin, lead, block, real_size, g, t, zeros, discarded
+    int64_t pieces, batch, strands, band, step, width, ring, pitch, margin, lead, block, real_size
+    int64_t g, t, zeros, discarded
     bint stacks, realigns
     int64_t sizes[3]
     int64_t partial[3]
@@ -161,7 +163,7 @@ cdef inline void sum_within_rows(
         args.first, args.ring = -along.axis.before * args.stride, INT64_MAX
         call_with_given_taps(along, &args, source, arrays, count)
         return
-    if along.positions:
+    if along.periodic:
         streams = along.streaming != NULL and unaligned_bytes(args.arrays[count - 1]) == 0
         (along.streaming if streams else along.kernel).call(&args)
         return
@@ -190,7 +192,7 @@ cdef inline void run_stage(
         if number and stage.passes[0].stacked:  # rings may wrap within a step
             for r in range(row, end):
                 sum_within_rows(task, &stage.passes[number], source, targets, used, r, task.width, slack)
-        elif number or stage.passes[0].positions:
+        elif number or stage.passes[0].periodic:
             sum_within_rows(task, &stage.passes[number], source, targets, used, row, (end - row) * task.width, slack)
         elif stage.passes[0].stacked:
             sum_stacked_rows(task, &stage.passes[0], source, targets, used, row, end)

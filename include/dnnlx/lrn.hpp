@@ -11,10 +11,20 @@ enum Taps {
     SHIFTED_TAPS,  // within a vector's length, so that they come from registers
     BLOCKED_TAPS,  // shifted, across blocks of `length` channels; the given taps are this block's row and its
                    // neighbours'
-    STACKED_TAPS,  // the program sums by itself, for `vectors` rows at once; `src` lists the address of each array
+    STACKED_TAPS,  // the program sums by itself, for 1 + `after` rows at once; `src` lists the address of each array
+    // The program sums by itself, over whole periods, and its input 0 is the source. A period is `length` elements in
+    // each of 1 + `after` strands, which lie `inner` elements apart. Vectors are numbered strand by strand.
+    UNROLLED_TAPS,
 };
 
 constexpr int LRN_ARRAYS = 4;
+
+// A program's inputs with negative numbers are worked out from their arguments.
+constexpr int TABLE_POWER = -1;  // u ** -beta, for a normal float32 u and a beta between -1 and 1
+// TABLE_POWER - n takes groups of `cycle` lanes: lane i + n of the first argument's group followed by the second's.
+// The part of `interleaved` between these may repeat, `before` vectors further on. They pass on their arguments, in the
+// same slots: first all the values that a round needs from earlier ones, and then the same for the next round.
+constexpr int LOOP_START = -100, LOOP_END = -101;
 
 struct LrnSpec {
     Type real, src_type;
@@ -30,13 +40,12 @@ struct LrnSpec {
     // The same for `vectors` at once: number i of vector v is i * vectors + v, and its sum is in slot v.
     int vectors;
     Program interleaved;
-    // Input -1 is u ** -beta, for the normal float32 u that is its argument. Beta is between -1 and 1.
     double beta;
     // The last array (if stacked, the last `vectors`) is aligned, and its whole vectors bypass the cache. A fence is
     // slow: only a call with no elements has one, and other threads need not see the stores before that.
     bool stream;
     std::vector<int64_t> ahead;      // bytes that each block of `vectors` fetches at each cursor
-    std::vector<int64_t> row_bytes;  // if not empty, it fetches that much in each of `vectors` rows, this far apart
+    std::vector<int64_t> row_bytes;  // if not empty, it fetches that much in each row or strand, this far apart
 };
 
 struct LrnArgs {

@@ -85,7 +85,8 @@ def test_streaming_and_fetching_ahead_change_nothing(isa, monkeypatch, name, arr
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("layout", "shape"), [("ncw", (2, 13, 1111)), ("nwc", (1, 300, 96)), ("nCw16c", (1, 3, 140, 16))]
+    ("layout", "shape"),
+    [("ncw", (2, 13, 1111)), ("nwc", (1, 300, 96)), ("nCw16c", (1, 3, 140, 16)), ("nCw16c", (1, 17, 140, 16))],
 )
 def test_streamed_results_at_any_alignment(isa, monkeypatch, dtype, layout, shape):
     x = np.random.default_rng(8).standard_normal(shape).astype(dtype)
@@ -100,17 +101,31 @@ def test_streamed_results_at_any_alignment(isa, monkeypatch, dtype, layout, shap
         assert not memory[:start].any() and not memory[start + x.size :].any()
 
 
-@pytest.mark.parametrize("channels", [16, 32, 80, 96, 256])
-def test_every_window_that_is_shifted_in_registers(isa, channels):
-    rng = np.random.default_rng(channels)
-    for size in range(2, 32):
-        check_both_directions(rng, rng.standard_normal((7, channels), np.float32), size=size, alpha=9.0, layout="wc")
+@pytest.mark.parametrize("channels", [16, 32, 77, 96, 256, 560])
+def test_windows_that_are_shifted_in_registers(isa, channels):
+    rng = np.random.default_rng(list(f"{isa}{channels}".encode()))
+    for size in rng.permutation([*range(2, 34), 41, 64, 101, 600])[:12]:
+        check_both_directions(rng, rng.standard_normal((15, channels), np.float32), size=size, alpha=9.0, layout="wc")
+
+
+@pytest.mark.parametrize(("dtype", "out"), [*zip(FLOATS, FLOATS, strict=True), (np.float32, np.float64)])
+def test_unrolled_periods(any_isa, dtype, out):
+    """The last pair of types takes the portable kernel."""
+    rng = np.random.default_rng(9)
+    for layout, shape, size in (("nwc", (1, 19, 48), 6), ("nCw16c", (2, 3, 19, 16), 21), ("nCw8c", (2, 3, 37, 8), 5)):
+        x, dy = (guarded(rng.standard_normal(shape).astype(dtype)) for _ in range(2))
+        x[0, 1, 2], x[-1, -1, -1] = np.nan, np.inf
+        desc = dnnlx.LrnDesc(x, size, alpha=9.0, layout=layout, out=np.empty(shape, out))
+        for primitive, inputs in (dnnlx.Lrn(desc), [x]), (dnnlx.LrnBackward(desc), [x, dy]):
+            assert primitive.impl.startswith("unrolled") or not cpu.machine().has("avx512")
+            with dnnlx.verify():
+                primitive(*inputs, out=guarded(np.empty(shape, out)))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_windows_that_are_summed_by_doubling(isa, dtype):
     rng = np.random.default_rng(list(f"{isa}{dtype}".encode()))
-    for length, inner, size in ((96, 1, 41), (100, 1, 64), (333, 1, 255), (5000, 1, 130), (30, 21, 6), (50, 48, 15)):
+    for length, inner, size in ((1056, 1, 41), (101, 1, 64), (333, 1, 255), (5000, 1, 130), (30, 21, 6), (50, 48, 15)):
         x = rng.standard_normal((3, length, inner)).astype(dtype)
         x[0, -1, 0], x[2, 0, -1] = np.nan, np.inf
         check_both_directions(rng, x, size=size, alpha=9.0)
@@ -183,6 +198,14 @@ def test_every_power_is_accurate_element_by_element(isa, dtype, k):
         assert not np.isnan(y).any()
 
 
+@pytest.mark.parametrize("beta", [0.25, 0.5, 0.75, 1.75])
+def test_bfloat16_results_are_within_0_53_of_their_last_place(isa, beta):
+    x = (2.0 ** np.random.default_rng(1).uniform(-20, 20, (1, 1, 5000))).astype(bfloat16)
+    exact = x.astype(float) * (1 + x.astype(float) ** 2) ** -beta
+    errors = abs(dnnlx.lrn(x, 1, alpha=1.0, beta=beta).astype(float) - exact)
+    assert (errors <= 0.53 * 2.0 ** (np.floor(np.log2(exact)) - 7)).all()
+
+
 def test_negative_bases_follow_pow(isa):
     rng = np.random.default_rng(2)
     for beta in (2, 3, 0.75):
@@ -206,6 +229,30 @@ def test_a_fill_value_leaves_its_distant_neighbours_alone(isa, layout, size):
     clean = dnnlx.lrn(x, size, alpha=1.0, layout=layout)
     x[40, 40] = 1e8
     assert np.count_nonzero(dnnlx.lrn(x, size, alpha=1.0, layout=layout) != clean) == size
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_squares_beyond_float32_give_right_results_and_leave_the_rest_alone(isa, dtype):
+    rng = np.random.default_rng(10)
+    for _ in range(8):
+        x, options = random_problem(rng, dtype)
+        options |= {"beta": rng.choice([0.5, 0.6, 0.75]), "alpha": rng.choice([1e-4, 1e4])}
+        huge, dy, place = x.copy("K"), np.ones_like(x), tuple(rng.integers(x.shape))
+        huge[place], x[place] = rng.choice([1e20, -1e25]), np.nan
+        for name, more in ("lrn", ()), ("lrn_backward", (dy,)):
+            found, spoilt = (getattr(dnnlx, name)(each, *more, **options).astype(float) for each in (huge, x))
+            exact, reached = getattr(dnnlx.reference, name)(huge, *more, **options).astype(float), np.isnan(spoilt)
+            np.testing.assert_allclose(found[reached], exact[reached], rtol=1e-6 if dtype == np.float32 else 2**-7)
+            assert_same(found[~reached], spoilt[~reached])
+
+
+def test_ordinary_data_and_infinities_are_not_worked_out_again(isa, monkeypatch):
+    monkeypatch.delattr("dnnlx._lrn.sliding.normalize")
+    rng = np.random.default_rng(11)
+    for _ in range(10):
+        x, options = random_problem(rng, np.float32)
+        x.flat[0], x.flat[-1] = np.inf, np.nan
+        check_both_directions(rng, x, **options)
 
 
 @pytest.mark.parametrize("within", [False, True])

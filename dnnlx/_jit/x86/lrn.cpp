@@ -1,5 +1,6 @@
 #include "lrn.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -15,12 +16,29 @@ namespace {
 class LrnGenerator : public Generator {
   public:
     LrnGenerator(Isa isa, const LrnSpec& spec) : Generator(isa), s(spec), vec(*this, s.real == F64) {
+        if (unrolled && isa < AVX512) throw Unsupported();
         Label empty, done;
         test(left, left);
         jz(empty);
         for (size_t i = 0; !stacked && i < s.arrays.size(); ++i)
             arrays.push_back(fetch(arg(offsetof(LrnArgs, arrays) + 8 * i)));
         xor_(column, column);
+        if ((unrolled || stacked) && s.src_type == BF16 && isa >= AVX512 && !vec.wide) {
+            std::vector<uint32_t> order;
+            for (uint32_t i = 0; i < 16; ++i) order.push_back(i << 16 | 16);
+            vec.move(widening.emplace(reg()), constant(order));
+        }
+        unrolled || stacked ? run_pipelined() : run_vectors();
+        jmp(done);
+        L(empty);
+        if (std::exchange(streamed, false)) sfence();
+        L(done);
+    }
+
+  private:
+    static constexpr int64_t ANYWHERE = -1;  // a block whose place in the period is known only from the positions
+
+    void run_vectors() {
         xor_(phase, phase);
         if (s.taps == SHIFTED_TAPS) {
             carried = vec.take(2);
@@ -35,7 +53,7 @@ class LrnGenerator : public Generator {
             whole_period = period;
         if (several_pixels) whole_period = 1;
         const int64_t blocks = std::max<int64_t>(whole_period / s.vectors, 1);
-        const int64_t width = (stacked ? 1 : blocks * s.vectors) * vec.lanes;
+        const int64_t width = blocks * s.vectors * vec.lanes;
         const Gpr enough = gpr();
         mov(enough, width);
         if (s.taps == SHIFTED_TAPS) {  // a block reads the vector after it
@@ -43,30 +61,20 @@ class LrnGenerator : public Generator {
             cmp(arg(offsetof(LrnArgs, slack)), vec.lanes);
             cmovl(enough, spare);
         }
-        waiting = vec.take(s.vectors * !stacked);
-        const RegExp results = src + 8 * (s.arrays.size() - s.vectors);
-        if (stacked && s.stream && isa >= AVX512) realigner.emplace(*this, results, s.vectors, column);
+        waiting = vec.take(s.vectors);
         while_left(enough, [&] {
             whole_block(0);
             repeat(blocks - 2, [&] { whole_block(s.vectors); });
             if (blocks > 1) whole_block((blocks - 1) * s.vectors);
         });
-        if (!stacked) finish_waiting();
-        if (realigner) realigner->finish(size_of(s.real));
+        finish_waiting();
         for (const Reg& r : waiting) release(r);
         mov(enough, 1);
         while_left(enough, [&] {
             if (s.taps != BLOCKED_TAPS) return single_vector(true, ANYWHERE);
             for (int64_t place = 0; place < whole_period; ++place) single_vector(several_pixels, place);
         });
-        jmp(done);
-        L(empty);
-        if (std::exchange(streamed, false)) sfence();
-        L(done);
     }
-
-  private:
-    static constexpr int64_t ANYWHERE = -1;  // a block whose place in the period is known only from the positions
 
     void while_left(const Gpr& enough, const std::function<void()>& body) {
         Label test;
@@ -89,7 +97,6 @@ class LrnGenerator : public Generator {
 
     // Its program runs after the next block's sums, so that fewer instructions wait for their operands at once.
     void whole_block(int64_t place) {
-        if (stacked) return single_vector(false, ANYWHERE);
         const Scope scope(*this);
         const auto sums = sum_windows(s.vectors, false, whole_period ? place : ANYWHERE);
         finish_waiting();
@@ -101,28 +108,30 @@ class LrnGenerator : public Generator {
         Label none;
         test(column, column);
         jz(none);
-        run_program(s.interleaved, waiting, false, -s.vectors);
+        run_program(s.interleaved, waiting, s.vectors, false, -s.vectors);
         L(none);
     }
 
     void single_vector(bool tail, int64_t place) {
         const Scope scope(*this);
-        run_program(s.program, sum_windows(1, tail, place), tail, 0);
+        run_program(s.program, sum_windows(1, tail, place), 1, tail);
         move_on(1);
     }
 
     void move_on(int vectors) {
+        for (size_t i = 0; i < cursors.size(); ++i) advance(cursors[i], fetched_before(i, vectors * turns));
         add(column, vectors * vec.lanes);
         sub(left, vectors * vec.lanes);
     }
 
     std::vector<Reg> sum_windows(int vectors, bool tail, int64_t place) {
-        fetch_ahead(*this, s, stacked ? s.vectors : vectors);
+        fetch_ahead(*this, s, vectors);
         const auto sums = vec.take(vectors);
         if (tail && s.taps != SHIFTED_TAPS) vec.set_tail(left);
         switch (s.taps) {
             case GIVEN_TAPS: sum_given(sums, tail); break;
             case STACKED_TAPS:
+            case UNROLLED_TAPS:
             case DOUBLED_TAPS: break;
             case SHIFTED_TAPS: sum_shifted(sums, tail, place); break;
             case BLOCKED_TAPS:
@@ -133,33 +142,119 @@ class LrnGenerator : public Generator {
         return sums;
     }
 
-    // `slots` holds the sums of the vectors from `first` on.
-    void run_program(const Program& program, std::vector<Reg> slots, bool tail, int first) {
+    // `slots` holds the sums, if any, of the vectors from `first` on.
+    void run_program(const Program& program, std::vector<Reg> slots, int vectors, bool tail, int first = 0) {
         const Scope scope(*this);
-        const int vectors = static_cast<int>(slots.size());
-        for (const Reg& r : vec.take(program.slots - vectors)) slots.push_back(r);
-        const auto type = [&](int number) { return s.arrays[number / vectors - 1]; };
+        for (const Reg& r : vec.take(program.slots - static_cast<int>(slots.size()))) slots.push_back(r);
+        const int run = unrolled ? vectors / strands : vectors;
+        const auto type = [&](int number) { return number < vectors ? s.src_type : s.arrays[number / vectors - 1]; };
         const auto at = [&](int number) {
-            if (stacked) mov(row, ptr[src + 8 * (number - 1)]);
-            return element(stacked ? row : arrays[number / vectors - 1], type(number), first + number % vectors);
+            if (stacked) mov(row, ptr[src + 8 * (number / vectors - 1)]);
+            const Gpr& base = stacked ? row : number < vectors ? src : arrays[number / vectors - 1];
+            const int64_t strand = number % vectors / run;
+            return element(base, type(number), first + number % run) + strand * s.inner * size_of(type(number));
         };
-        const bool pairs = vectors % 2 == 0 && vec.packed_count(s.arrays.back()) == 2;
+        const bool pairs = run % 2 == 0 && vec.packed_count(s.arrays.back()) == 2;
         const Reg even = pairs ? reg() : Reg();
-        Reg base;
+        Reg a, b;
+        Label top;
+        std::vector<Reg> needed, handed;
         const auto input = [&](int number, const Reg& to, bool) {
-            if (number < 0) power(to, base);
-            if (number >= vectors) vec.load(to, at(number), type(number), false, tail);
+            if (number == LOOP_START && needed.empty()) L(top);
+            if (number <= LOOP_START) (number == LOOP_START ? needed : handed).push_back(to);
+            if (number == LOOP_END && handed.size() == needed.size()) go_round(top, run, needed, handed);
+            if (number <= LOOP_START) return;
+            if (number < 0) return number == TABLE_POWER ? power(to, b) : shift(to, a, b, TABLE_POWER - number);
+            if (number >= vectors || unrolled) load(to, at(number), type(number), tail);
         };
         const auto output = [&](int number, const Reg& r, bool) {
-            if (number < 0) return void(base = r);
+            if (number < 0) return void(a = std::exchange(b, r));
             number += (1 + s.inputs) * vectors;
-            const int result = number / vectors + (stacked ? s.vectors : 1) - static_cast<int>(s.arrays.size()) - 1;
+            const int result = number / vectors + (stacked ? strands : 1) - static_cast<int>(s.arrays.size()) - 1;
+            if (result >= 0) fetch_share(result + number % vectors / run, number % run);
             if (result >= 0 && realigner && !tail) return realigner->store(result, at(number), r);
             if (result < 0 || !pairs)
                 return vec.store(at(number), r, type(number), false, tail, s.stream && result >= 0);
             number % 2 ? vec.store_packed(at(number - 1), {even, r}, type(number), false, s.stream) : vec.move(even, r);
         };
         emit_program(*this, vec, program, slots, input, output);
+    }
+
+    // The program does everything, its prefetches spread among its results.
+    void run_pipelined() {
+        const Gpr enough = gpr(), list = fetch(arg(offsetof(LrnArgs, cursors)));
+        for (size_t i = 0; i < s.ahead.size(); ++i) cursors.push_back(fetch(ptr[list + 8 * i]));
+        const auto blocks = [&](const Program& program, int run, bool tail) {
+            mov(enough, tail ? 1 : run * vec.lanes);
+            while_left(enough, [&] {
+                if (tail) vec.set_tail(left);
+                run_program(program, {}, unrolled ? run * strands : run, tail);
+                move_on(run);
+            });
+        };
+        const RegExp results = src + 8 * (s.arrays.size() - strands);
+        if (stacked && s.stream && isa >= AVX512 && s.arrays.back() == s.real)
+            realigner.emplace(*this, results, strands, column);
+        const int run = s.vectors / strands, least = unrolled ? std::max<int>(s.length / vec.lanes, 1) : 1;
+        if (run > least) blocks(s.interleaved, run, false);
+        blocks(s.program, least, false);
+        if (realigner) realigner->finish(size_of(s.real));
+        if (stacked || several_pixels) blocks(s.program, 1, true);
+        for (size_t i = 0; i < cursors.size(); ++i) mov(ptr[list + 8 * i], cursors[i]);
+    }
+
+    // If another round is left beyond this `run` of vectors: to[i] = from[i] all at once, and back to the top.
+    void go_round(const Label& top, int run, const std::vector<Reg>& to, std::vector<Reg> from) {
+        const Scope scope(*this);
+        const Reg saved = reg();
+        Label last;
+        cmp(left, static_cast<uint32_t>((run + s.before) * vec.lanes));
+        jl(last);
+        const auto wanted = [&](size_t i) { return std::count(from.begin(), from.end(), to[i]); };
+        while (from != to) {
+            size_t next = 0;
+            for (size_t i = 0; i < to.size(); ++i)
+                if (from[i] != to[i] && (from[next] == to[next] || !wanted(i))) next = i;
+            if (wanted(next)) vec.move(saved, to[next]);
+            std::replace(from.begin(), from.end(), to[next], saved);
+            vec.move(to[next], std::exchange(from[next], to[next]));
+        }
+        move_on(static_cast<int>(s.before));
+        jmp(top);
+        L(last);
+    }
+
+    int64_t fetched_before(size_t cursor, int turn) const {
+        return s.ahead[cursor] * turn * strands / (s.vectors * turns);
+    }
+
+    void fetch_share(int strand, int v) {
+        const int turn = v * turns + strand % turns;
+        for (size_t i = 0; i < cursors.size(); ++i) {
+            const int64_t start = turns < strands ? strand * s.row_bytes[i] : 0, end = fetched_before(i, turn + 1);
+            for (int64_t line = (fetched_before(i, turn) + 63) / 64 * 64; line < end && start + line <= INT32_MAX;
+                 line += 64)
+                prefetcht0(ptr[cursors[i] + start + line]);
+        }
+    }
+
+    // As Vec::shift, within each block where a vector holds two.
+    void shift(const Reg& to, const Reg& low, const Reg& high, int count) {
+        if (!several_pixels) return vec.shift(to, low, high, count);
+        const Scope scope(*this);
+        const Reg result = to == low || to == high ? reg() : to;
+        std::vector<uint32_t> order;
+        for (int i = 0; i < 16; ++i) order.push_back((i & 8) + (i + count) % 8 + 16 * (i % 8 + count >= 8));
+        vec.move(result, constant(order));
+        vpermi2ps(result, low, high);
+        vec.move(to, result);
+    }
+
+    // One permutation widens bfloat16, taking its zeros from the register's empty half.
+    void load(const Reg& to, const RegExp& from, Type type, bool tail) {
+        if (type != BF16 || !widening || tail) return vec.load(to, from, type, false, tail);
+        vmovups(Xbyak::Ymm(to.getIdx()), ptr[from]);
+        vpermw(to, *widening, to);
     }
 
     Address table(const std::function<double(int)>& entry) {
@@ -259,15 +354,8 @@ class LrnGenerator : public Generator {
 
     Reg shift_to_tap(const Reg& to, const Reg& own, const Reg& neighbour, int64_t tap) {
         const int distance = static_cast<int>(tap * s.inner);
-        if (several_pixels) {
-            std::vector<uint32_t> order;
-            for (int i = 0; i < 16; ++i)
-                order.push_back((i & 8) + ((i + distance) & 7) + 16 * bool((i % 8 + distance) & 8));
-            vec.move(to, constant(order));
-            vpermi2ps(to, own, neighbour);
-            return to;
-        }
-        tap > 0 ? vec.shift(to, own, neighbour, distance) : vec.shift(to, neighbour, own, vec.lanes + distance);
+        tap > 0 ? shift(to, own, neighbour, distance)
+                : shift(to, neighbour, own, (several_pixels ? 8 : vec.lanes) + distance);
         return to;
     }
 
@@ -373,14 +461,18 @@ class LrnGenerator : public Generator {
     }
 
     const LrnSpec& s;
-    const bool stacked = s.taps == STACKED_TAPS;
+    const bool stacked = s.taps == STACKED_TAPS, unrolled = s.taps == UNROLLED_TAPS;
+    const int strands = unrolled || stacked ? static_cast<int>(1 + s.after) : 1;
+    const int turns = s.row_bytes.empty() ? strands : 1;  // strands that share each cursor
     Vec vec;
-    const bool several_pixels = s.taps == BLOCKED_TAPS && s.length < vec.lanes;  // two blocks of 8 in a vector
+    const bool several_pixels =
+        (s.taps == BLOCKED_TAPS || unrolled) && s.length < vec.lanes;  // two blocks of 8 in a vector
     const Gpr src = fetch(arg(offsetof(LrnArgs, src))), left = fetch(arg(offsetof(LrnArgs, n)));
-    const Gpr column = gpr(), phase = gpr(), row = stacked ? gpr() : Gpr();
+    const Gpr column = gpr(), phase = unrolled || stacked ? Gpr() : gpr(), row = stacked ? gpr() : Gpr();
     int64_t whole_period = 0;  // its vectors, if blocks keep step with it
     std::optional<Realigner> realigner;
-    std::vector<Gpr> arrays, neighbours;
+    std::optional<Reg> widening;
+    std::vector<Gpr> arrays, neighbours, cursors;
     std::vector<Reg> waiting;  // the sums of the block before `column`
     std::vector<Reg> carried;  // the terms of the vector before `column`, and of the one at it
 };
@@ -394,10 +486,7 @@ void fetch_ahead(Generator& g, const LrnSpec& s, double vectors) {
         const auto bytes = static_cast<int64_t>(std::ceil(s.ahead[i] * vectors / s.vectors));
         if (!bytes) continue;
         g.mov(g.spare, g.ptr[cursors + 8 * i]);
-        const int64_t apart = s.row_bytes.empty() ? 0 : s.row_bytes[i];
-        for (int row = 0; row < (apart ? s.vectors : 1); ++row)
-            for (int64_t line = 0; line < bytes && row * apart + line <= INT32_MAX; line += 64)
-                g.prefetcht0(g.ptr[g.spare + row * apart + line]);
+        for (int64_t line = 0; line < bytes; line += 64) g.prefetcht0(g.ptr[g.spare + line]);
         g.advance(g.spare, bytes);
         g.mov(g.ptr[cursors + 8 * i], g.spare);
     }
