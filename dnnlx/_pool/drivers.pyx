@@ -41,6 +41,10 @@ cdef struct Job:
     const void** operands
 
 
+cdef struct Offsets:
+    int64_t src, dy, dst  # the first two in bytes
+
+
 cdef struct Listed:
     # Starts scratch memory. A thread's next task often has the same lines, in other slices or for other windows.
     int64_t key
@@ -53,46 +57,39 @@ cdef inline int64_t offset_of(const Grid& grid, int64_t slice, int64_t channel, 
     return offset + shift[0] * grid.strides[0] + shift[1] * grid.strides[1] + shift[2] * grid.strides[2]
 
 
+cdef Offsets offsets_of(const Job* job, int64_t slice, int64_t channel, const Box& to, const Box& base) noexcept nogil:
+    """Of a slice and a channel, moved from one box of windows to another."""
+    cdef const Sweep* sweep = job.sweep
+    cdef int64_t windows[3]
+    cdef int64_t cells[3]
+    cdef int a
+    for a in range(3):
+        windows[a] = to.low[a] - base.low[a]
+        cells[a] = windows[a] * job.geometry.axes[a].stride
+    return Offsets(
+        offset_of(sweep.src, slice, channel, &windows[0] if sweep.kind == SHARES else &cells[0]) * sweep.src.itemsize,
+        offset_of(sweep.dy, slice, channel, windows) * sweep.dy.itemsize,
+        offset_of(sweep.dst, slice, channel, &cells[0] if sweep.kind >= ROUTES else &windows[0]),
+    )
+
+
 cdef void run_sweep(const Job* job, const Task& task, char* scratch, PoolArgs* args) noexcept nogil:
     """Each slice needs a call of its own if the epilogue tells channels apart."""
     cdef const Geometry* g = job.geometry
-    cdef const Sweep* sweep = job.sweep
     cdef Listed* listed = <Listed*>scratch
     cdef int64_t step = 1 if g.per_channel else task.slices, first = task.slice, channel
-    cdef int64_t windows[3]
-    cdef int64_t cells[3]
-    cdef const int64_t* src = &windows[0] if sweep.kind == SHARES else &cells[0]
-    cdef const int64_t* dst = &cells[0] if sweep.kind >= ROUTES else &windows[0]
-    cdef int a
+    cdef Offsets at
     if listed.key != task.key:
-        listed.key, listed.end, listed.windows = task.key, list_lines(g, sweep, task, scratch), task.windows
-    for a in range(3):
-        windows[a] = task.windows.low[a] - listed.windows.low[a]
-        cells[a] = windows[a] * g.axes[a].stride
-    args.lines, args.end, args.state = <PoolLine*>(scratch + sweep.lines), listed.end, scratch + sweep.state
+        listed.key, listed.end, listed.windows = task.key, list_lines(g, job.sweep, task, scratch), task.windows
+    args.lines, args.end, args.state = <PoolLine*>(scratch + job.sweep.lines), listed.end, scratch + job.sweep.state
     while first < task.slice + task.slices and args.lines < args.end:
         channel = first % g.slices_per_image * g.pitch + task.channel
-        args.src = job.tensors[0] + offset_of(sweep.src, first, task.channel, src) * sweep.src.itemsize
-        args.dy = job.tensors[job.count - 1] + offset_of(sweep.dy, first, task.channel, windows) * sweep.dy.itemsize
+        at = offsets_of(job, first, task.channel, task.windows, listed.windows)
+        args.src, args.dy = job.tensors[0] + at.src, job.tensors[job.count - 1] + at.dy
         args.fill, args.slices = job.fill + channel * g.real_size, step
-        args.output = Output(
-            job.tensors[job.count], job.operands, offset_of(sweep.dst, first, task.channel, dst), channel, channel
-        )
+        args.output = Output(job.tensors[job.count], job.operands, at.dst, channel, channel)
         job.kernels[task.kernel].call(args)
         first += step
-
-
-cdef void aim_at(const Sweep* sweep, const Task& task, const Task& next, PoolArgs* args) noexcept nogil:
-    """Makes each load prefetch its counterpart in the next task."""
-    cdef int64_t slices = next.slice - task.slice, channels = next.channel - task.channel
-    cdef int64_t windows[3]
-    cdef int64_t cells[3]
-    cdef const int64_t* src = &windows[0] if sweep.kind == SHARES else &cells[0]
-    cdef int a
-    for a in range(3):
-        windows[a], cells[a] = next.windows.low[a] - task.windows.low[a], next.cells.low[a] - task.cells.low[a]
-    args.ahead[0] = offset_of(sweep.src, slices, channels, src) * sweep.src.itemsize
-    args.ahead[1] = offset_of(sweep.dy, slices, channels, windows) * sweep.dy.itemsize
 
 
 cdef inline char* planes_at(const Job* job, int number, int64_t slice) noexcept nogil:
@@ -132,11 +129,13 @@ cdef void run_transposed(const Job* job, Task task, char* scratch, PoolArgs* arg
 cdef void run_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef const Geometry* g = job.geometry
-    cdef Task task = task_at(g, index, job.sweep.kind >= ROUTES)
+    cdef Task task = task_at(g, index, job.sweep.kind >= ROUTES), after
+    cdef Offsets ahead = Offsets(g.ahead, g.ahead, 0)
     cdef PoolArgs args
-    args.ahead[0] = args.ahead[1] = g.ahead
-    if not g.ahead:
-        aim_at(job.sweep, task, task_at(g, min(index + 1, g.tasks - 1), job.sweep.kind >= ROUTES), &args)
+    if not g.ahead:  # each load prefetches its counterpart in the next task
+        after = task_at(g, min(index + 1, g.tasks - 1), job.sweep.kind >= ROUTES)
+        ahead = offsets_of(job, after.slice - task.slice, after.channel - task.channel, after.windows, task.windows)
+    args.ahead[0], args.ahead[1] = ahead.src, ahead.dy
     if g.block:
         run_transposed(job, task, scratch, &args)
     else:

@@ -120,7 +120,8 @@ class Planner:
 
     def best_block(self, row: Row, channels: int, axes: list[Axis]) -> Block:
         shared = channels == self.tiling.pitch and (channels == 1 or not self.per_channel)
-        return best_block(self.kind, row, channels, axes, shared, self.far, self.lanes, self.machine)
+        far = self.far or (not self.tiling.overlaps and self.moved > 2 * self.machine.cores * self.machine.l2_bytes)
+        return best_block(self.kind, row, channels, axes, shared, far, self.lanes, self.machine)
 
     def reserve(self, size: int) -> int:
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)
@@ -176,8 +177,9 @@ class Planner:
         strides = tuple(stride * (count > 1) for stride, count in zip(src.strides, [*taps, math.inf], strict=True))
         sum_block = math.isqrt(math.prod(taps)) * (kind == Kind.AVERAGES and math.prod(taps) > LONGEST_PLAIN_SUM)
         gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5
-        repeats = kind != Kind.ROUTES and t.axes[1].halo > 1  # most prefetches are then idle, and pay only from memory
-        fetches = (self.machine.streams(self.moved) if repeats else self.far) and not gaps
+        # If most prefetches find their line, they pay only from memory.
+        repeats = gathers or (kind != Kind.ROUTES and math.prod(axis.window / axis.stride for axis in looped) > 2)
+        fetches = (self.machine.streams(self.moved) if repeats and t.overlaps else self.far) and not gaps
         channel = Spread.PER_COLUMN if t.pitch > 1 else Spread.PER_CALL
         epilogue = plain_store(S32, S32, t.pitch) if self.packs else self.epilogue.spec(t.pitch, channel=channel)
         types = self.types[0], self.packed if self.packs else self.types[0], self.types[-1]

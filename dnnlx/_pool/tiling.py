@@ -6,7 +6,6 @@ task is some slices, a group of channels and a box of windows.
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from .._core.cpu import Machine
@@ -16,6 +15,7 @@ from .specs import Kind, Row
 
 TASKS_PER_CORE = 4  # enough to share out evenly
 SMALLEST_TASK = 48 << 10  # bytes
+MOST_ROWS = 4096  # of a slice that is not cut although it is over the budget
 SHORTEST_ROW, FEWEST_WINDOWS = 1024, 6  # of a row that is cut; the first in elements
 
 
@@ -74,20 +74,18 @@ class Tiling:
     def shrink(self, room: int, windows_per_halo: int, room_for_rows: int) -> None:
         """Whole rows are read fastest, so they may have more room."""
         whole = self.tiles[2] == self.outputs[2] and self.group == self.pitch
-        for number, most in enumerate((room, room, max(room, room_for_rows * whole))):
-            self.halve(number, windows_per_halo, partial(self.exceeds, most))
-
-    def exceeds(self, room: int) -> bool:
-        return self.task_size() > room
+        for number in range(2):
+            self.halve(number, windows_per_halo, lambda: self.task_size() > room)
+        self.halve(2, windows_per_halo, lambda: self.task_size() > max(room, room_for_rows * whole))
 
     def cut(self, far: bool) -> None:
         """Channels are cut last: whole pixels are read faster, and cores that write one pixel fight for its lines."""
         budget, l1, l2 = self.budget(), self.elements(self.machine.l1_bytes), self.elements(self.machine.l2_bytes)
         share = max(self.slices * self.cells * self.pitch * 5 // (4 * self.machine.cores), budget)
         row = self.axes[2].cells * self.pitch
-        if 2 * row < SHORTEST_ROW and self.slices >= 2 * self.machine.cores and not self.exceeds(2 * l2):
-            # Listing such rows costs as much as pooling them, and whole slices share one list.
-            return self.gather_slices()
+        small = self.axes[0].cells * self.axes[1].cells <= MOST_ROWS and self.task_size() <= 2 * l2
+        if small and 2 * row < SHORTEST_ROW and self.axes[2].window <= 16 and self.slices >= 2 * self.machine.cores:
+            return self.gather_slices()  # listing short rows costs as much as pooling them, and slices share one list
         searches = self.kind == Kind.ROUTES  # neighbours then repeat each other's work, and not only their reading
         column, flat, most = self.axes[1], not self.axes[0].halo, min(share, 4 * l2)
         if searches and self.overlaps:
@@ -97,20 +95,18 @@ class Tiling:
             while self.group % (2 * unit) == 0 or self.group == 3 * unit:
                 if state * self.tiles[2] * self.group <= l1 and (far or self.task_size() <= share):
                     break
-                self.group //= 2 + self.group // unit % 2
+                self.group = max(self.group // (2 * unit), 1) * unit
             self.halve(2, 6 if far else 12, lambda: flat and state * self.tiles[2] * self.group > l1 // (1 + far))
         elif column.halo > far and self.axes[0].taps() == 1:
             # So should the rows that lines share. From far memory, short rows pay only if most are shared.
             pixel = (column.window + 1) * self.axes[2].stride * self.group
             self.halve(2, 2, lambda: self.tiles[2] * pixel > l1 // 2)
-        rooms = [(budget, 12 if far else 24)]
-        if far and not (searches and flat and column.halo < 2):  # the next task is fetched to L2
-            rooms.append((min(share, l2 // 3), 5))
-        rooms = [*rooms, (most, 2), (4 * l2, 1)] if searches else [(budget, 4), (budget, 0)]
-        for room, windows_per_halo in rooms:
+        fetched = [(min(share, l2 // 3), 5)] * (far and (column.halo > 1 or not flat))  # L2 also holds the next task
+        rooms = [(budget, 12 if far else 24), *fetched, (most, 2), (4 * l2, 1)]
+        for room, windows_per_halo in rooms if searches else [(budget, 4), (budget, 0)]:
             self.shrink(room, windows_per_halo, most * (row <= l2 // 4 and (flat or searches)))
         least = 4 * self.lanes
-        while self.exceeds(most) and self.group > least:
+        while self.task_size() > most and self.group > least:
             self.group = ceil_div(self.group, 2 * least) * least
         if self.tiles == self.outputs:
             self.gather_slices()

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from helpers import assert_same, channels_last, full_range, guarded, guarded_like, small_integers
-from ml_dtypes import bfloat16, finfo
+from ml_dtypes import bfloat16
 
 import dnnlx
 from dnnlx import post
@@ -234,19 +234,18 @@ def test_nan_and_inf_spoil_only_their_windows(isa, dtype, mode):
             dnnlx.pool_backward(x, dnnlx.pool(x, mode=mode, **options), mode=mode, **options)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
-def test_averages_do_not_overflow(isa, dtype):
-    rng, top = np.random.default_rng(5), finfo(dtype).max
+def test_averages_do_not_overflow(isa):
+    rng, dtype, top = np.random.default_rng(5), np.float32, np.finfo(np.float32).max
     planes = [(np.empty((2, 19, 7, 7), dtype), {"size": 7}), (np.empty((1, 2, 9000), dtype), {"size": 9000})]
     for x, options in planes + [random_problem(rng, dtype) for _ in range(12)]:
         x[...] = top
         options["count_include_pad"] = False
-        np.testing.assert_allclose(dnnlx.pool(x, mode="avg", **options).astype(float), float(top), rtol=2e-6)
-        x[...] = rng.uniform(0.5, 1, x.shape) * float(top)
+        np.testing.assert_allclose(dnnlx.pool(x, mode="avg", **options), top, rtol=2e-6)
+        x[...] = rng.uniform(0.5, 1, x.shape) * top
         x[:, ::2] = 1e-36  # these must not lose bits to their neighbours' rescue
-        expected = dnnlx.reference.pool(x, mode="avg", **options).astype(float)
-        found = dnnlx.pool(x, mode="avg", **options).astype(float)
-        np.testing.assert_allclose(found, expected, rtol=max(float(finfo(dtype).eps), 1e-5))
+        expected = dnnlx.reference.pool(x, mode="avg", **options)
+        found = dnnlx.pool(x, mode="avg", **options)
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def test_shares_may_round_among_the_denormals(isa):

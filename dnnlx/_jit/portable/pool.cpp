@@ -130,22 +130,48 @@ class Block {
         const int64_t at = line.dst + first * s.pitch + column;
         load(gradient, LANE_TYPE<Lane>, args.dy + at * size_of(s.dy_type), s.dy_type, count);
         std::fill_n(best, count, -std::numeric_limits<Lane>::infinity());
-        Lane room[3 * RUN], *dy = gradient.as<Lane>();
+        s.state_stride ? overlapping(best, gradient.as<Lane>()) : apart(best, gradient.as<Lane>());
+    }
+
+    // Each window remembers which row has won so far.
+    void apart(Lane* best, const Lane* dy) {
+        Lane room[3 * RUN] = {}, *sum = room, *most = room + RUN, *places = room + 2 * RUN;
+        int32_t all_winners[RUN] = {}, *winners = all_winners, row = 0;
+        for_taps(s, line, [&](int64_t offset, const char* entry) {
+            if (!reinterpret_cast<const PoolTap*>(entry)->first) return;
+            search(offset, most, sum);
+            each(pixels * n, [=](int j) {
+                const bool wins = !row | beats(most[j], best[j]);
+                const Lane here = sum[j], place = places[j];
+                const int32_t winner = winners[j];
+                places[j] = wins ? here : place, winners[j] = wins ? row : winner;
+            });
+            raise(best, most, pixels * n), ++row;
+        });
+        row = 0;
+        for_taps(s, line, [&](int64_t, const char* entry) {
+            const PoolTap& tap = *reinterpret_cast<const PoolTap*>(entry);
+            each(pixels * n, [=](int j) {
+                const Lane amount = dy[j];
+                sum[j] = winners[j] == row ? amount : 0;
+            });
+            spread(tap, sum), row += tap.first != nullptr;
+        });
+    }
+
+    void overlapping(Lane* best, Lane* dy) {
         for (const bool shares : {false, true})
             for_taps(s, line, [&](int64_t offset, const char* entry) {
                 const PoolTap& tap = *reinterpret_cast<const PoolTap*>(entry);
-                const bool fresh = tap.first == &line;
-                Lane *sum = s.state_stride ? state_of(tap, first) : room, *most = sum + part;
-                if (fresh && !(shares && s.state_stride)) search(offset, most, most + part);
-                if (tap.first && !shares) raise(best, most, count);
-                if (tap.first && shares) {
-                    if (fresh) std::fill_n(sum, count, 0);
-                    each(count, [=](int j) {
+                Lane *sum = state_of(tap, first), *most = sum + part;
+                if (tap.first == &line && !shares) search(offset, most, most + part), std::fill_n(sum, pixels * n, 0);
+                if (tap.first && !shares) raise(best, most, pixels * n);
+                if (tap.first && shares)
+                    each(pixels * n, [=](int j) {
                         const Lane amount = dy[j], none = 0;
                         const bool loses = beats(best[j], most[j]);
                         sum[j] += loses ? none : amount, dy[j] = loses ? amount : none;
                     });
-                }
                 if (shares && tap.last == &line) spread(tap, sum);
             });
     }
@@ -264,40 +290,34 @@ Lane pool_plane(const PoolPlanesSpec& s, const char* plane, double divisor) {
         for (int j = 0; s.kind == AVERAGES && j < n; ++j) sums[j] += x[j];
         if (s.kind != AVERAGES) raise(maxima, x, n);
     }
-    for (int j = 1; j < run_length(0, s.cells); ++j) {
-        sums[0] += sums[j];
-        if (beats(maxima[j], maxima[0])) maxima[0] = maxima[j];
-    }
+    for (int j = 1; j < run_length(0, s.cells); ++j) sums[0] += sums[j], raise(maxima, maxima + j, 1);
     return s.kind == AVERAGES ? static_cast<Lane>(sums[0] / divisor) : maxima[0];
 }
 
-void route_plane(const PoolArgs& args, const PoolPlanesSpec& s, int64_t plane) {
-    Lanes dy, room;
-    float best = -HUGE_VALF;
-    int64_t place = 0;
-    for (int64_t cell = 0; cell < s.cells; cell += RUN) {
+void route_plane(const PoolArgs& args, const PoolPlanesSpec& s, int64_t number) {
+    const char* plane = args.src + number * s.cells * size_of(s.type);
+    const float best = pool_plane<float>(s, plane, 1);
+    Lanes dy, room, dx;
+    load(dy, F32, args.dy + number * size_of(s.dy_type), s.dy_type, 1);
+    for (int64_t cell = 0, open = true; cell < s.cells; cell += RUN) {
         const int n = run_length(cell, s.cells);
-        const float* x = view<float>(room, F32, args.src + (plane * s.cells + cell) * size_of(s.type), s.type, n);
-        for (int j = 0; j < n; ++j)
-            if (beats(x[j], best)) best = x[j], place = cell + j;
-    }
-    load(dy, F32, args.dy + plane * size_of(s.dy_type), s.dy_type, 1);
-    for (int64_t cell = 0; cell < s.cells; cell += RUN) {
-        for (int j = 0; j < RUN; ++j) room.f32[j] = cell + j == place ? dy.f32[0] : 0;
-        finish(s.epilogue, args.output, plane, cell, room, run_length(cell, s.cells));
+        const float* x = open ? view<float>(room, F32, plane + cell * size_of(s.type), s.type, n) : nullptr;
+        std::fill_n(dx.f32, n, 0);
+        for (int j = 0; open && j < n; ++j)
+            if (!beats(best, x[j])) dx.f32[j] = dy.f32[0], open = false;
+        finish(s.epilogue, args.output, number, cell, dx, n);
     }
 }
 
+// No plan has float64 sums here.
 void pool_planes(const PoolArgs& args, const PoolPlanesSpec& s) {
     for (int64_t plane = 0; s.kind == ROUTES && plane < s.n; ++plane) route_plane(args, s, plane);
     for (int64_t first = 0; s.kind != ROUTES && first < s.n; first += RUN) {
         Lanes results;
         for (int i = 0; i < run_length(first, s.n); ++i) {
             const char* plane = args.src + (first + i) * s.cells * size_of(s.type);
-            const double divisor = args.lines->divisor;
-            if (s.epilogue.sum_type == F32) results.f32[i] = pool_plane<float>(s, plane, divisor);
-            if (s.epilogue.sum_type == F64) results.f64[i] = pool_plane<double>(s, plane, divisor);
-            if (s.epilogue.sum_type == S32) results.s32[i] = pool_plane<int32_t>(s, plane, divisor);
+            if (s.epilogue.sum_type == F32) results.f32[i] = pool_plane<float>(s, plane, args.lines->divisor);
+            if (s.epilogue.sum_type == S32) results.s32[i] = pool_plane<int32_t>(s, plane, 1);
         }
         finish(s.epilogue, args.output, 0, first, results, run_length(first, s.n));
     }

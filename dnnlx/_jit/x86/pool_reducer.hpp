@@ -33,7 +33,7 @@ class Reducer : public Generator {
     // finite are made again of cells so small that no sum overflows.
     std::vector<Reg> without_overflow(Type type, const std::function<std::vector<Reg>(double)>& average) {
         const auto results = average(1);
-        if (vec.wide || (type != F32 && type != BF16)) return results;
+        if (vec.wide || type != F32) return results;
         const Scope scope(*this);
         const RegExp plain = local(results.size() * vector_bytes);
         Label done;

@@ -21,8 +21,7 @@ class RoutingGenerator : public PoolBlocks {
 
   private:
     static constexpr int STORES_AHEAD = 2048;  // bytes by which dx is fetched early, if it is far and does not stream
-    static constexpr int NOWHERE = INT32_MIN;
-    enum Part { SUMS, MOST, PLACES };  // of a row's state
+    enum Part { SUMS, MOST, PLACES };          // of a row's state
 
     // Of vector v, which is negative in the blocks before this one.
     Address at(Part part, int v) const {
@@ -72,18 +71,14 @@ class RoutingGenerator : public PoolBlocks {
         const Reg passed = reg();
         Chunks most, found;
         for (int r = 0; r < count; ++r) most[r] = best[r], found[r] = places[r], vec.zero(places[r]);
+        const Address step = vec.int32(std::min(s.row.window, s.row.cells));
         const auto next_row = [&] {
-            const Scope scope(*this);
-            const Reg step = reg();
-            vec.move(step, vec.int32(s.row.window));
             for (const Reg& r : places) vec.sub(r, r, step, true);
         };
-        vec.zero(passed);
         const auto search = [&](const Gpr& src, Label&) {
-            search_row(src, most, found, nullptr);
-            next_row();
-            vec.add(passed, passed, vec.int32(s.row.window), true);
+            search_row(src, most, found, nullptr), next_row(), vec.add(passed, passed, step, true);
         };
+        vec.zero(passed);
         for_rows(true, search, nullptr);
         for (const Reg& r : places) vec.add(r, r, passed, true);
         release(passed);
@@ -203,8 +198,8 @@ class RoutingGenerator : public PoolBlocks {
             };
             const auto place = [&](int e) {
                 const int window = windows[e % vec.lanes];
-                return window < 0 ? NOWHERE
-                                  : b.settled + e / width - b.start - (window / width - b.behind) * s.row.stride;
+                const int64_t start = b.start + (window / width - b.behind) * s.row.stride;
+                return window < 0 ? INT32_MIN : b.settled + e / width - start;  // the first is no window's place
             };
             const Reg amount = gather(SUMS, sums);
             const bool adds = &windows != &taps[0];
