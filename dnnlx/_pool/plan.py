@@ -27,8 +27,7 @@ from .specs import Block, Kind, PoolPlanesSpec, PoolSpec, Row, best_block
 from .tiling import Tiling
 
 LONGEST_PLAIN_SUM = 512
-PLANES_AHEAD = 12288  # bytes by which whole planes are fetched early
-ROW_AHEAD = 3072  # and each of a few rows
+AHEAD = 12288  # bytes that are prefetched, over all streams of loads
 LINE_CYCLES = 100  # to list one, and to start on it
 LINE_BYTES, TAP_BYTES = 64, 32  # of a PoolLine and a PoolTap
 
@@ -150,16 +149,16 @@ class Planner:
         return [*ring, 1][:3], grid, grid.strides[3] * blocks
 
     def ahead(self) -> int:
-        """Bytes by which loads prefetch: along long rows, or a line of short ones; or else 0, for the next task."""
+        """Bytes by which loads prefetch, where 0 stands for the next task. Short rows make one stream."""
         t, gathers = self.tiling, self.kind == Kind.SHARES
         row, column = t.axes[2], t.axes[1]
         run = t.tiles[2] * row.stride * t.pitch * self.types[0].itemsize
-        if self.far and t.overlaps and (t.group < t.pitch or (t.tiles[2] < row.outputs and run < 16 * ROW_AHEAD)):
+        if self.far and t.overlaps and (t.group < t.pitch or (t.tiles[2] < row.outputs and run < 4 * AHEAD)):
             return 0
         line = (row.outputs if gathers else row.cells * column.stride) * t.pitch * self.types[0].itemsize
-        if ROW_AHEAD < line < self.machine.l1_bytes // 2:
-            return line
-        return min(ROW_AHEAD, self.machine.l1_bytes // math.prod(axis.taps(gathers) for axis in t.axes) * 3 // 2)
+        short = line < self.machine.l1_bytes // 2
+        streams = math.prod(axis.taps(gathers) for axis in t.axes[: 2 - short])
+        return round_up(max(AHEAD // streams, line * short, 1024), 64)
 
     def sweep(self) -> Sweep:
         t, kind, gathers = self.tiling, self.kind, self.kind == Kind.SHARES
@@ -179,7 +178,7 @@ class Planner:
         gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5
         # If most prefetches find their line, they pay only from memory.
         repeats = gathers or (kind != Kind.ROUTES and math.prod(axis.window / axis.stride for axis in looped) > 2)
-        fetches = (self.machine.streams(self.moved) if repeats and t.overlaps else self.far) and not gaps
+        fetches = not gaps and (self.machine.streams(self.moved) if repeats and t.pitch > 1 else self.far)
         channel = Spread.PER_COLUMN if t.pitch > 1 else Spread.PER_CALL
         epilogue = plain_store(S32, S32, t.pitch) if self.packs else self.epilogue.spec(t.pitch, channel=channel)
         types = self.types[0], self.packed if self.packs else self.types[0], self.types[-1]
@@ -216,7 +215,7 @@ class Planner:
         t.group = max(min(fitting // self.lanes * self.lanes or fitting, t.pitch), 1)
         block = max(math.isqrt(t.cells // self.lanes), LONGEST_PLAIN_SUM)
         epilogue = self.epilogue.spec(t.cells, channel=Spread.PER_ROW) if t.kind.backward else self.epilogue.spec(0)
-        ending = (t.cells, PLANES_AHEAD * self.far, block, epilogue)
+        ending = (t.cells, AHEAD * self.far, block, epilogue)
         groups = [n for n in part_sizes(t.pitch, t.group) for _ in range(4)]
         specs = [PoolPlanesSpec(self.kind, self.types[0], self.types[-1], n, *ending) for n in groups]
         sizes = [(self.types[0], t.cells), (self.types[-1], 1), (self.dst.dtype, t.cells if t.kind.backward else 1)]
