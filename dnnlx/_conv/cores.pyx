@@ -98,10 +98,11 @@ cdef class DirectCore(Core):
     cdef Kernel whole, last  # the last panel or, along rows, the last box may be narrower
     cdef bint along_rows, stacks  # a kernel that stacks does all the rows of a plane
     cdef int64_t steps, slice_steps, chunk_taps, src_k_bytes, partial_row_bytes, partial_stride
+    cdef int64_t src_ahead  # if not 0, kernels prefetch the source from so many bytes on, and not the weights
     cdef int64_t row_share  # of a box that one call does, in 65536ths
 
-    def finish(self, kernels, spec, along_rows, chunks, partial_row_bytes):
-        self.whole, self.last = kernels
+    def finish(self, kernels, spec, along_rows, chunks, partial_row_bytes, src_ahead):
+        (self.whole, self.last), self.src_ahead = kernels, src_ahead
         self.steps, self.slice_steps, self.chunk_taps = chunks
         self.along_rows, self.stacks, self.partial_stride = along_rows, spec.dst_stack_stride != 0, spec.partial_stride
         self.src_k_bytes, self.partial_row_bytes = spec.b_k_stride if along_rows else spec.a_k_stride, partial_row_bytes
@@ -175,6 +176,7 @@ cdef class DirectCore(Core):
                         args.output.offset = offset + x * self.dst_steps[3]
                         args.resume = partial + x * self.partial_stride if chunk.resumes else NULL
                         args.suspend = partial + x * self.partial_stride if chunk.suspends else NULL
+                        args.prefetch = args.a + self.src_ahead if self.src_ahead else args.prefetch
                         chunk.kernel.call(&args)
                         x += width
                     partial += self.partial_row_bytes

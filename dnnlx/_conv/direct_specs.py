@@ -14,6 +14,7 @@ from .cores import DirectCore
 from .problem import Phase
 from .request import Plan, Request
 
+AHEAD = 4096  # bytes, by which prefetching leads along a row
 LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
 
 
@@ -59,6 +60,20 @@ def _prefetched_lines(r: Request, plan: Plan, panels: Panels, tiles: int) -> int
         return min(lines, 8) if panels.nbytes > l2 // 8 else 0
     scattered = not plan.window.staged and p.ic > 16 and p.oc >= 16 and r.is_large
     return 4 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
+
+
+def _source_ahead(r: Request, plan: Plan, spec: BrgemmSpec, pairs: list[tuple[int, int]], steps: int) -> tuple[int, int]:
+    """For light sums on a source in memory, which a tile reads in an order that the CPU does not foresee.
+
+    The bytes from a row's input to what the next row adds, and the lines to fetch from there for 4 steps of k.
+    """
+    p, window, size = r.problem, plan.window, spec.dot.a_dtype.itemsize
+    in_place = not (window.staged or window.image.blocked or plan.detail.along_rows) and p.groups == 1
+    if spec.prefetch_lines or not (in_place and r.is_large and pairs):
+        return 0, spec.prefetch_lines
+    lines = spec.tile_rows * window.steps[3] * p.stride[1] * size / 64 * 4 / (len(pairs) * steps)
+    next_row = window.image.strides[1] * size if p.src.size[1] > 1 else AHEAD
+    return (pairs[-1][0] + next_row, min(math.ceil(lines), 16)) if lines > 0.25 else (0, 0)
 
 
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
@@ -135,6 +150,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     all_rows, rows = (p.oc, plan.panel) if along_rows else (phase.size[2], min(plan.box[3], phase.size[2]))
     known = all_rows % rows == 0 and not (skips[2] and p.pads(2))
     spec = _spec(r, plan, panels, chunks)._replace(m=rows * known, present=present, last_bytes=last_bytes)
+    src_ahead, lines = _source_ahead(r, plan, spec, pairs, steps)
+    spec = spec._replace(prefetch_lines=lines)
     if not spec.partial_stride and not any(skips[axis] and p.pads(axis) for axis in (1, 2)) and plan.box[2] > 1:
         step = window.steps[2] * dot.a_dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)
@@ -147,4 +164,4 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride
     scratch = math.prod(plan.box[:3]) * partial_row_bytes
     core = DirectCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=scratch)
-    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes)
+    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes, src_ahead)
