@@ -20,6 +20,7 @@ from .request import Plan, Request
 from .staging import Window
 
 WIDEST_TILE = 5  # vectors, with 32 registers
+WIDEST_MARGIN = 1.02  # by which that must win, since it measures a little worse than is estimated
 MOST_CLIPPED = 7  # taps along x, each of which then has code of its own
 
 
@@ -140,7 +141,7 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
     widths = list(range(r.widest(WIDEST_TILE), 0, -1))
     widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
-    vectors = min(widths, key=lambda v: _panel_cycles(r, dot, box[3], v, steps))
+    vectors = min(widths, key=lambda v: _panel_cycles(r, dot, box[3], v, steps) * (WIDEST_MARGIN if v > 4 else 1))
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
     per_task = max(results.panels_per_task(r, box, panel), groups)

@@ -62,7 +62,9 @@ def _prefetched_lines(r: Request, plan: Plan, panels: Panels, tiles: int) -> int
     return 4 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
 
 
-def _source_ahead(r: Request, plan: Plan, spec: BrgemmSpec, pairs: list[tuple[int, int]], steps: int) -> tuple[int, int]:
+def _source_ahead(
+    r: Request, plan: Plan, spec: BrgemmSpec, pairs: list[tuple[int, int]], steps: int
+) -> tuple[int, int]:
     """For light sums on a source in memory, which a tile reads in an order that the CPU does not foresee.
 
     The bytes from a row's input to what the next row adds, and the lines to fetch from there for 4 steps of k.

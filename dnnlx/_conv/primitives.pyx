@@ -46,6 +46,7 @@ cdef class Product(Primitive):
 
     cdef object request
     cdef list sweeps
+    cdef Sweep margins
     cdef int64_t src_channels, unused_channels, byte_shift
     cdef bint has_zero_points
     cdef list channel_operands
@@ -71,7 +72,17 @@ cdef class Product(Primitive):
         self.request = Request(problem.simplified(phases), cpu.machine(), epilogue, w.dtype, desc.fpmath)
         if "src_zero_point" in epilogue.given:
             self.request = self.request._replace(src_zero_point=Spread.SCALAR)
+        if desc.backward and may_join and phases.joined == 1 and not self.request.reads_result_sized_operand:
+            self.leave_out_margins(problem.reached(g, *images))
         self.sweep(desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, []))
+
+    cdef int leave_out_margins(self, inner) except -1:
+        """Where they alone keep phases from joining. The whole result is then first filled as they must be."""
+        if inner.joined > 1:
+            empty = self.request._replace(problem=problem.without_sums(self.request.problem), aligned=False)
+            self.margins = Sweep(empty, plan.choose(empty, "direct"))
+            self.request = self.request._replace(problem=problem.simplified(inner))
+        return 0
 
     @cython.final
     cdef inline Sweep sweep(self, size_t variant):
@@ -149,6 +160,8 @@ cdef class Product(Primitive):
         cdef vector[uint8_t] refused
         variant |= 0 if type(w) is Weights else FRESH_WEIGHTS
         cdef Sweep sweep = self.sweep(variant)
+        if self.margins is not None:
+            self.margins.run(call, w, None)
         if sweep.flushes and would_flush(src, w):
             variant |= DENORMALS
             sweep = self.sweep(variant)

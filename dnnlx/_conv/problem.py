@@ -139,6 +139,19 @@ def backward(g: Geometry, dy: Image, dx: Image, may_join: bool) -> Problem:
     )
 
 
+def reached(g: Geometry, dy: Image, dx: Image) -> Problem:
+    """The data gradient without the far ends of dx, which no window holds."""
+    axes = zip(g.x_size, g.y_size, g.kernel, g.stride, g.dilation, g.padding, strict=True)
+    size = tuple(max(min(x, (y - 1) * s + (k - 1) * d + 1 - before), 1) for x, y, k, s, d, (before, _) in axes)
+    return backward(g._replace(x_size=size), dy, dx._replace(size=triple(size)), True)
+
+
+def without_sums(p: Problem) -> Problem:
+    """The epilogue alone, on all of the result."""
+    nothing = Phase((0, 0, 0), p.dst.size, (0, 0, 0), (0, 0, 0), ())
+    return p._replace(interleave=(1, 1, 1), phases=(nothing,))
+
+
 def simplified(p: Problem) -> Problem:
     """The same sums with rows as long as they can be, and with no input that no tap reads."""
     if 0 in (p.src.channels, *p.src.size):

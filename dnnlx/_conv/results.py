@@ -16,7 +16,7 @@ from .staging import Tile
 def _stores_blocks(r: Request) -> bool:
     """Whether an epilogue can step from one block of the result to the next."""
     dst = r.problem.dst
-    return dst.blocked and dst.block % r.lanes == 0 and dst.block.bit_count() == 1
+    return dst.blocked and dst.block % r.lanes == dst.block_stride % dst.block == 0 and dst.block.bit_count() == 1
 
 
 def tile(r: Request, box: Box, channels: int, planar: bool, apart: bool = False, panel: int = 0) -> Tile:
@@ -43,8 +43,9 @@ def streams(r: Request, tile: Tile, panel: int = 0) -> bool:
     Only whole, aligned vectors can be; those of a narrow type are packed from a `panel`'s.
     """
     p, size = r.problem, r.problem.dst.dtype.itemsize
+    pitch = math.gcd(p.dst.block, p.dst.block_stride, p.dst.n_stride, *p.dst.strides)
     run = math.gcd(panel, p.oc) if panel else r.lanes
-    whole_lines = run * size % r.machine.vector_bytes == p.dst.block * size % 64 == 0 and r.aligned
+    whole_lines = run * size % r.machine.vector_bytes == pitch * size % 64 == 0 and r.aligned
     beyond_l3 = p.dst.n * p.dst.n_stride * p.dst.dtype.itemsize > r.machine.l3_bytes
     light = p.taps * p.ic <= 64 and (len(p.phases) == 1 or beyond_l3)  # phases stream more slowly
     large = r.machine.streams(r.nbytes * 3 // 2)  # such sums gain from it well before a copy would

@@ -224,14 +224,15 @@ def test_integer_winograd_shares_the_planes_of_a_volume(any_plan, rng):
     assert_same(dnnlx.conv(x, w, algorithm="winograd", **options), reference.conv(x, w, **options))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(32))
 def test_phases_of_few_channels_are_exact_as_one(any_plan, rng):
     """All positions within the stride of a transposed convolution read the same pixels of a row."""
     channels, stride, height, taps, before = rng.integers([1, 2, 1, 1, 0], [6, 15, 4, 4, 2]).tolist()
     stride, layout = pick(rng, [stride, stride, 16, 32, 48]), pick(rng, ["nhwc", "nchw", "nchw"])
     options = {"stride": [pick(rng, [1, height]), stride], "padding": [(pick(rng, [0, 1]), 0), (before * stride, 0)]}
     size = 4 * options["stride"][0] + height - options["padding"][0][0], (2 + taps - before) * stride
-    w_shape = (9, channels, height, taps * stride)
+    options["output_padding"] = pick(rng, [[0, 0], rng.integers(options["stride"]).tolist()])
+    w_shape, size = (9, channels, height, taps * stride), np.add(size, options["output_padding"]).tolist()
     case = Case("conv_transpose", (2, 9, 5, 3), w_shape, (2, channels, *size), options, layout)
     types = pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
     epilogue, out = exact_epilogue(rng, case, types)

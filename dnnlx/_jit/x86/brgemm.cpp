@@ -230,7 +230,7 @@ class BrgemmGenerator : public Generator {
     const BrgemmSpec& s;
     Vec vec;
     Crossing crossing{*this, vec, s};
-    int sharing = 1;  // rows that share the panel's last vector, a part each
+    int sharing = 1;           // rows that share the panel's last vector, a part each
     bool zips_rows = false;    // its only vector is at most half full, and A's rows are adjacent
     std::optional<Fold> fold;  // while the last columns are emitted
     const Gpr a_rows = gpr(), b_panel = gpr(), ahead = gpr();

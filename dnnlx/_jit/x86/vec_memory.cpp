@@ -12,7 +12,9 @@ Xbyak::Xmm Vec::moved_part(const Reg& r, bool tail) const {
     return part(r, bytes > 16 ? 32 : 16);
 }
 
-bool Vec::tail_fills(const Xbyak::Xmm& r) const { return static_tail_ * g.vector_bytes / lanes == (r.isXMM() ? 16 : 32); }
+bool Vec::tail_fills(const Xbyak::Xmm& r) const {
+    return static_tail_ * g.vector_bytes / lanes == (r.isXMM() ? 16 : 32);
+}
 
 void Vec::load_bits(const Reg& to, const RegExp& from, bool tail) {
     const Xbyak::Xmm x = moved_part(to, tail);
