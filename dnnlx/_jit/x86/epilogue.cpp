@@ -81,9 +81,7 @@ Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t outp
       steps(link_steps(desc)),
       held(steps.size()),
       dst(g.fetch(g.arg(output + offsetof(Output, dst)))) {
-    const auto has = [&](Spread spread) {
-        return std::any_of(desc.operands.begin(), desc.operands.end(), [&](auto& o) { return o.spread == spread; });
-    };
+    const auto has = [&](Spread spread) { return reads(whole(), spread); };
     g.mov(offset, desc.row_stride);
     g.imul(offset, row);
     g.add(offset, column);
@@ -105,6 +103,13 @@ Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t outp
         column_index = g.fetch(g.arg(output + offsetof(Output, column)));
         g.add(column_index, column);
     }
+}
+
+bool Epilogue::reads(Stage stage, Spread spread) const {
+    const auto code = desc.program.code.begin();
+    return std::any_of(code + stage.start + 1, code + stage.end + 1, [&](const Instruction& i) {
+        return i.op == OP_INPUT && desc.operands[static_cast<size_t>(i.value) - 1].spread == spread;
+    });
 }
 
 // With blocks, a tile that is wider than a vector must start where one does.
@@ -195,13 +200,16 @@ void Epilogue::store_values(const Tile& values, int m) {
 
 // Stage by stage, so that neighbouring instructions do not wait for each other; column by column, so that rows share.
 void Epilogue::run_stages(const Tile& sums) {
-    const int spare = sums.rows > 1 ? g.free_regs() - desc.program.slots : 0;
-    for (const Stage stage : cut_stages(steps))
-        for (int v = 0; v < sums.vectors; ++v) {
+    const int spare = g.free_regs() - desc.program.slots;
+    for (const Stage stage : cut_stages(steps)) {
+        const int together = reads(stage, PER_COLUMN) ? 1 : sums.vectors;
+        for (int first = 0; first < sums.vectors; first += together) {
             const Generator::Scope scope(g);
-            hold(stage, v * vec.lanes, sums.is_tail(v), spare);
-            for (int m = 0; m < sums.rows; ++m) run(stage, sums(m, v), m, v * vec.lanes, sums.is_tail(v));
+            hold(stage, first * vec.lanes, sums.is_tail(first), sums.rows * together > 1 ? spare : 0);
+            for (int v = first; v < first + together; ++v)
+                for (int m = 0; m < sums.rows; ++m) run(stage, sums(m, v), m, v * vec.lanes, sums.is_tail(v));
         }
+    }
     choose_held(steps, whole(), 0);
 }
 
@@ -247,8 +255,7 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
         g.advance(offset, lines.stride - lines.rows * desc.row_stride);
         g.L(same_line);
     }
-    if (std::any_of(desc.operands.begin(), desc.operands.end(), [](auto& o) { return o.spread == PER_ROW; }))
-        g.inc(row_index);
+    if (reads(whole(), PER_ROW)) g.inc(row_index);
     g.add(next, sums.vectors * g.vector_bytes);
     g.lea(g.spare, g.ptr[spilled + g.vector_bytes * sums.regs.size()]);
     g.cmp(next, g.spare);
@@ -258,8 +265,7 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
 
 void Epilogue::advance(int columns) {
     g.add(offset, columns);
-    if (std::any_of(desc.operands.begin(), desc.operands.end(), [](auto& o) { return o.spread == PER_COLUMN; }))
-        g.add(column_index, columns);
+    if (reads(whole(), PER_COLUMN)) g.add(column_index, columns);
 }
 
 void Epilogue::prefetch(int rows, int columns, int64_t ahead) {

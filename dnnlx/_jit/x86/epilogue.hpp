@@ -46,6 +46,7 @@ class Epilogue {
     TileLines lines;
 
   private:
+    bool reads(Stage stage, Spread spread) const;
     int64_t place(int64_t m, int64_t n) const;
     RegExp address(const Gpr& base, const Gpr& index, int64_t more, Type type) const;
     void make_steady(int step, const Reg& to, int64_t n, bool tail);
