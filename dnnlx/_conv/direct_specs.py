@@ -17,6 +17,8 @@ from .request import Plan, Request
 AHEAD = 4096  # bytes, by which prefetching leads along a row
 LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
 
+LONGEST_UNROLLED = 24  # instructions of an epilogue
+
 
 class Detail(NamedTuple):
     dot: Dot
@@ -137,6 +139,15 @@ def _present_rows(r: Request, phase: Phase) -> tuple[RowRange, ...]:
     return tuple(RowRange(ceil_div(at, p.stride[2]), ceil_div(at + p.src.size[2], p.stride[2])) for at in starts)
 
 
+def _lags(r: Request, plan: Plan, spec: BrgemmSpec, panels: Panels) -> bool:
+    """Whether each epilogue runs among the next tile's products. Tiles are then half as tall, so B must stay in L1."""
+    program, plain = spec.epilogue.program, not (spec.present or spec.partial_stride or r.problem.oc % r.lanes)
+    light = 2 < len(program.code) <= LONGEST_UNROLLED and program.slots <= 6
+    shallow = spec.dot == Dot.U8S8 and 16 * panels.step_bytes <= panels.panel_bytes <= r.machine.l1_bytes // 2
+    several_tiles = plan.detail.vectors == 4 and plan.box[3] >= 2 * spec.tile_rows
+    return r.machine.crosses and plain and light and shallow and several_tiles
+
+
 def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     p, window, (dot, along_rows, _, merged, skips_rows, clips) = r.problem, plan.window, plan.detail
     merge = phase.kernel[2] if merged and phase.taps else 1
@@ -158,6 +169,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
         step = window.steps[2] * dot.a_dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)
         spec = spec._replace(a_stack_stride=a, b_stack_stride=b, dst_stack_stride=plan.tile.steps[2])
+    if _lags(r, plan, spec, panels):
+        spec = spec._replace(lags=True, tile_rows=spec.tile_rows // 2)
     total, folds = phase.size[2] if along_rows else p.oc, not (along_rows or clips or last_bytes)
     specs = [
         spec._replace(n=n, fold=fold_steps(r, n, chunks.slice_steps, chunks.taps) if folds else 1)

@@ -44,6 +44,8 @@ struct BrgemmSpec {
     std::vector<RowRange> present;
     int last_bytes;  // if not 0, A has only so many bytes in its last group of k, which must be fixed
     bool crossed;    // see balance.hpp; for one term of F32 and one padded tile of columns
+    // See x86/backlog.hpp. Needs `offsets`, one tile of columns, room for two, and a short epilogue with no PER_ROW.
+    bool lags;
     EpilogueDesc epilogue;
 
     int b_lane_bytes() const { return dot == DOT_F64 ? 8 : size_of(b_type); }

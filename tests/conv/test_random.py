@@ -290,3 +290,15 @@ def test_the_plan_for_infinite_weights_gets_its_own_bias(isa, rng):
     w[0, 0, 0, 0], bias = np.inf, guarded(np.float32([1, 2, 3]))
     options = {"padding": 1, "padding_mode": "reflect", "groups": 3, "layout": "nhwc"}
     assert_same(dnnlx.conv(x, w, bias, algorithm="winograd", **options), reference.conv(x, w, bias, **options))
+
+
+@pytest.mark.parametrize(("ic", "taps", "layout"), [(64, 1, "nhwc"), (70, 1, "nchw"), (3, 7, "nhwc")])
+def test_epilogues_may_lag_behind_byte_products(isa, rng, monkeypatch, ic, taps, layout):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(spare_adders=True, cores=1))
+    dnnlx.cache_clear()
+    x, w = full_range(rng, (2, 5, 29, ic), "u1"), full_range(rng, (128, ic, taps, taps), "i1")
+    x = guarded(x if layout == "nhwc" else np.moveaxis(x, -1, 1).copy())
+    quant = Quant(0.5, 3, 2.0 ** -rng.integers(7, 10, 128), dst_scale=2, dst_zero_point=9)
+    skip = reference.conv(x, w, padding="same", layout=layout, quant=quant, dtype="u1")
+    options = {"padding": "same", "layout": layout, "quant": quant, "post_ops": [post.add(skip, scale=1), post.relu()]}
+    assert_same(dnnlx.conv(x, w, dtype="u1", **options), reference.conv(x, w, dtype="u1", **options))

@@ -137,6 +137,7 @@ def test_the_generator_knows_every_field_of_the_spec():
         "a_band_stride",
         "crossed",
         "b_type",
+        "lags",
     }
 
 

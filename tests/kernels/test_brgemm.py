@@ -67,6 +67,21 @@ def test_nothing_to_do(dot):
     assert_same(product.run({"m": 0}, a=0, b=0, m=0), poisoned(zeros.shape, zeros.dtype))
 
 
+@pytest.mark.parametrize(("k", "batch"), [(1, 1), (3, 2), (16, 1), (21, 3), (5, 0)])
+def test_a_lagging_epilogue_finishes_every_row(k, batch):
+    vectors = cpu.machine().registers // 8
+    sums, n = read(0, True), (vectors + 1) * lanes(S32)
+    program, operands = lower([sums + read(1, True) - read(2, True)], sums), [Spread.PER_COLUMN, Spread.FULL]
+    epilogue = EpilogueSpec(program, tuple(Operand(S32, spread) for spread in operands), S32, S32, n)
+    for m in (1, 3, 4, 11):
+        product = Product(Dot.S16, m, n, k, batch or 1, vectors)
+        offsets = guarded(np.outer(np.arange(batch or 1), [product.a.strides[0], product.b.strides[0]]))
+        across, full = guarded(np.arange(n, dtype=S32)), guarded(np.arange(m * n, dtype=S32).reshape(m, n) * 3)
+        changes = {"lags": True, "tile_rows": vectors - 1, "offsets": True, "epilogue": epilogue, "m": m % 2 * m}
+        result = product.run(changes, operands=[across, full], offsets=offsets, batch=batch, m=m)
+        assert_same(result, product.sums * bool(batch) + across - full)
+
+
 @every_dot
 def test_offset_batch(dot):
     product, order = Product(dot, 9, 37, 5, batch=4), np.array([3, 0, 3])

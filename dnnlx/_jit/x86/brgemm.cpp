@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "amx.hpp"
+#include "backlog.hpp"
 #include "crossing.hpp"
 #include "epilogue.hpp"
 #include "fold.hpp"
@@ -46,12 +47,16 @@ class BrgemmGenerator : public Generator {
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
         if (s.prefetch_b) mov(ahead, s.b_tile_stride);
+        const Scope scope(*this);
+        if (s.lags && !s.partial_stride && !fold && columns % vec.lanes == 0)
+            backlog.emplace(*this, vec, s, columns, row, column);
         RowRange in_every_term{0, s.m};
         for (const auto [first, end] : s.present)
             in_every_term = {std::max(in_every_term.first, first), std::min(in_every_term.end, end)};
         const int most = fold ? fold->most_rows() : zips_rows && s.m ? free_regs() - 4 : s.tile_rows;
         if (s.m) for_row_tiles(s.m, most, in_every_term, [&](int rows, int64_t first) { tile(rows, columns, first); });
         if (!s.m) for_row_tiles(0, arg(offsetof(BrgemmArgs, m)), most, [&](int rows) { tile(rows, columns, INNER); });
+        if (backlog) backlog->finish(true), backlog.reset();
         advance(b_panel, s.b_tile_stride);
         add(column, columns);
     }
@@ -72,7 +77,7 @@ class BrgemmGenerator : public Generator {
             if (m % parts) vec.repeat_part(acc(m, last), acc(m - m % parts, last), m % parts, parts);
         const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
                             offsetof(BrgemmArgs, output)};
-        end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
+        backlog ? backlog->add(acc) : end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
         advance(a_rows, rows * s.a_row_stride);
         if (s.prefetch_b) add(ahead, 64 * s.prefetch_lines / UNROLL);
         add(row, rows);
@@ -148,6 +153,7 @@ class BrgemmGenerator : public Generator {
     void reduce_k(const Tile& acc, const Gpr& a, const Gpr& b) {
         const int at_once = fold ? fold->steps : s.crossed ? CROSS_SPAN : 1, unroll = std::max(UNROLL, at_once);
         const auto steps = [&](int count, bool then_advance) {
+            if (backlog && count > 1) backlog->finish(false);
             for (int k = 0; k < count; ++k) {
                 const RegExp a_k = a + k * s.a_k_stride, b_k = b + k * s.b_k_stride;
                 const bool whole = k < count - count % at_once;
@@ -233,6 +239,7 @@ class BrgemmGenerator : public Generator {
     int sharing = 1;           // rows that share the panel's last vector, a part each
     bool zips_rows = false;    // its only vector is at most half full, and A's rows are adjacent
     std::optional<Fold> fold;  // while the last columns are emitted
+    std::optional<Backlog> backlog;
     const Gpr a_rows = gpr(), b_panel = gpr(), ahead = gpr();
     const Address row = variable(), column = variable();
 };
