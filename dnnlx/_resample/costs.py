@@ -12,6 +12,7 @@ CALL_CYCLES = 25
 TILE_CYCLES = 150
 TAP_WRITING_CYCLES = 40
 SPARE_TASKS = 2  # threads end about this many tasks apart
+UNSHARED_CYCLES = 6000  # a shorter job stays on one thread
 
 
 class Memory(NamedTuple):
@@ -82,9 +83,11 @@ class Costs(Geometry):
         step, before, after = route[number], sizes[number], sizes[number + 1]
         outside = MAIN if self.far else L3
         if number == 0:
-            share = self.share(step, D) * self.share(step, H)
-            lines = self.nbytes(before, self.p.src_type) * share / LINE
-            cycles = lines * outside.read + self.run_count(before, self.source, step, share < 1) * share * outside.run
+            reading = self.nbytes(before, self.p.src_type) / LINE * outside.read
+            cycles = self.share(step, D) * min(  # short gaps between rows cost no more than reading them
+                share * (reading + self.run_count(before, self.source, step, share < 1) * outside.run)
+                for share in (1, self.share(step, H))
+            )
         else:
             cycles = self.buffer_bytes(before) / LINE * buffers.read
         cycles += self.rereading(step, before, after, self.p.sum_type if number else self.p.src_type)
@@ -110,7 +113,8 @@ class Costs(Geometry):
         task = TILE_CYCLES + self.passes(route, sizes, L1 if hot <= self.machine.l1_bytes / 2 else L2)
         written = 0 if self.can_stream(route[-1], tile) else self.nbytes(tile, self.p.dst_type)
         held = buffer_bytes + 2 * self.far * (self.nbytes(sizes[0], self.p.src_type) + written)  # with the next tile
-        task *= 1 + 0.08 * max(held / (self.machine.l2_bytes * 0.7) - 1, 0)
+        room, penalty = (0.5, 0.25) if self.far else (0.7, 0.08)  # what is fetched too early must be fetched again
+        task *= 1 + penalty * max(held / (self.machine.l2_bytes * room) - 1, 0)
         for step, after in zip(route, sizes[1:], strict=True):
             task += CALL_CYCLES * (
                 after[D] if W in step.axes and tile[H] < self.whole[H] else ceil_div(after[D], sheets)
@@ -119,4 +123,5 @@ class Costs(Geometry):
                 if not self.keeps(axis, tile[axis], step):
                     spill = sum(self.table_bytes(axis, tile[axis], step)) / self.machine.l2_bytes
                     task += tile[axis] * self.taps[axis] * TAP_WRITING_CYCLES * (1 + spill)
-        return task * (self.p.planes * math.prod(w / t for w, t in zip(self.whole, tile, strict=True)) + SPARE_TASKS)
+        total = task * self.p.planes * math.prod(w / t for w, t in zip(self.whole, tile, strict=True))
+        return total + SPARE_TASKS * task * (total > UNSHARED_CYCLES)

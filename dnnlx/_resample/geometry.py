@@ -39,13 +39,15 @@ class Geometry:
         self.source = tuple(band.reads for band in problem.bands)
         self.whole = tuple(band.writes for band in problem.bands)
         self.taps = tuple(band.mean_taps for band in problem.bands)
-        src_bytes = problem.planes * self.nbytes(self.source, problem.src_type)
+        read = self.share(Pass((D, H)), D) * self.share(Pass((D, H)), H)
+        src_bytes = int(problem.planes * self.nbytes(self.source, problem.src_type) * read)
         dst_bytes = problem.planes * self.nbytes(self.whole, problem.dst_type)
         self.longest_row = max(
             self.nbytes(self.source[W:], problem.src_type), self.nbytes(self.whole[W:], problem.dst_type)
         )
-        self.far = machine.prefetches((src_bytes + dst_bytes) // 2)  # fetching results too only pays for twice as much
-        self.streams = machine.streams(src_bytes + dst_bytes) and 3 * dst_bytes > src_bytes
+        self.far = machine.prefetches((src_bytes + dst_bytes) * 5 // 8)  # fetching results too only pays later
+        # Streaming sends all of the result to memory, which pays soonest where that leaves the source in the cache.
+        self.streams = machine.streams(src_bytes + dst_bytes * 3 // 5)
 
     def nbytes(self, extents: Extents, dtype: DType) -> int:
         return math.prod(extents) * self.p.channels * dtype.itemsize

@@ -7,7 +7,7 @@ from libc.string cimport memcpy, memset
 from libcpp.string cimport string
 
 from .._core.arrays cimport as_array, data_of
-from .._core.boxes cimport Run, add_runs, close_runs, open_runs
+from .._core.boxes cimport Run, add_runs, close_runs, open_runs, pieces as count_pieces
 from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
 from .._core.keys cimport key_array, key_option
@@ -304,7 +304,8 @@ cdef class Resampler(Primitive):
             memory = self.repeat_operand(<const char*>binding.operands[number], itemsize)
             binding.operands[number] = memory.data
             arrays.append(memory)
-        return parallel_for(tiles_task, &call, (self.tiles - 1) // self.batch + 1, self.scratch_bytes, self.nanoseconds)
+        cdef int64_t tasks = count_pieces(self.tiles, self.batch)
+        return parallel_for(tiles_task, &call, tasks, self.scratch_bytes, self.nanoseconds)
 
 
 cdef class Resample(Resampler):
