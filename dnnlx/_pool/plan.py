@@ -203,7 +203,8 @@ class Planner:
             runs = [cells * t.pitch, shift * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
         # With little arithmetic to hide a miss it pays early, and most of all for the rows that ROUTES stores in turn.
-        beyond = self.machine.streams(self.moved * (3 if self.kind == Kind.ROUTES and t.overlaps else 2) // 2)
+        in_turn = self.kind == Kind.ROUTES and (t.overlaps or t.axes[0].taps() * t.axes[1].taps() > 2)
+        beyond = self.machine.streams(self.moved * (2 + in_turn) // 2)
         return beyond and aligned and not self.epilogue.needs_out and not self.block
 
     def whole_planes(self) -> Sweep:
