@@ -134,7 +134,9 @@ class Planner:
         by_rows = {variant: self.best_block(*variant, t.axes[:2]) for variant in set(variants)}
         by_pixels = {n: self.best_block(Row(), n, t.axes) for n in {n for _, n in variants}}
         cycles = (by_pixels[t.group].cycles + LINE_CYCLES) * rows[0].steps(self.kind)
-        if by_rows[variants[0]].cycles <= cycles and all(block.pixels for block in by_rows.values()):
+        # Hardware prefetchers follow a load that steps from one long pixel to the next, but not a row of such loads.
+        steps = self.kind == Kind.ROUTES and t.outputs[2] == 1 and t.group >= 16 * self.lanes
+        if not steps and by_rows[variants[0]].cycles <= cycles and all(block.pixels for block in by_rows.values()):
             return True, [(*variant, by_rows[variant]) for variant in variants]
         return False, [(Row(), n, by_pixels[n]._replace(cycles=cycles)) for _, n in variants]
 

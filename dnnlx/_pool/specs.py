@@ -155,7 +155,7 @@ def _routing(row: Row, block: Block, channels: int, axes: list[Axis], far: bool,
     spread = cells * (over * (0.9 + 2 * _picking(block, 2, machine)) + 0.5)
     moved = (chunks + cells) * _cutting(block, channels, lanes, machine) / 2
     # Long bursts of loads and of stores do not overlap, and least of all in far memory.
-    long = (pixels > 1 and rows * cells > 256) or (far and outputs > (4 if row.stride > 1 < row.windows else 8))
+    long = (pixels > 1 and rows * cells > 256) or (far and outputs > 4 and row.stride > 1 < row.windows)
     halves = far and overlaps and vectors * machine.vector_bytes % 64  # of cache lines, which cannot stream
     moved += 3 * cells * (bool(long and vectors) + bool(halves))
     return rows * (max(search, 2 * window) + spread + moved + 6) + taps * (2 * outputs * overlaps + 6) + BLOCK_CYCLES

@@ -267,6 +267,15 @@ def test_first_maximum_takes_the_gradient(isa):
     assert_same(dx, np.float32([[0, np.inf, 0], [2, 0, 0], [0, 3, 0]]))
 
 
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("options", [{"size": 3, "padding": 2}, {"size": 2, "stride": 3, "padding": 1}, {"size": 7}])
+def test_windows_of_the_lowest_value_give_their_gradient_to_a_cell(isa, layout, options):
+    x = np.full([300 if axis == "c" else 7 for axis in layout], -np.inf, np.float32)
+    dy = np.ones(dnnlx.PoolDesc(x, layout=layout, **options).dst_shape, np.float32)
+    with dnnlx.verify():
+        assert dnnlx.pool_backward(x, dy, layout=layout, **options).sum() == dy.size
+
+
 def test_integer_averages_round_half_to_even(isa):
     x = np.zeros((6, 6), np.int8)
     x[:, 0] = [3, 9, 15, -3, -9, -15]

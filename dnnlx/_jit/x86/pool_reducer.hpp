@@ -10,12 +10,17 @@ class Reducer : public Generator {
   protected:
     Reducer(Isa isa, Type lane_type, Pooling kind)
         : Generator(isa), vec(*this, lane_type == F64), integer(lane_type == S32), adds(kind != MAXIMA) {
-        if (!adds && !integer && evex) vec.move(fixes = reg(), vec.int32(0x33));  // NaN gives the default NaN
+        if (!adds && !integer) prepare_maxima();
     }
 
-    // A maximum is NaN if either is, and always the same NaN.
-    void combine(const Reg& acc, const Reg& x) {
-        if (adds) return vec.add(acc, acc, x);
+    void prepare_maxima() {
+        if (evex) vec.move(fixes = reg(), vec.int32(0x33));  // NaN gives the default NaN
+    }
+
+    void combine(const Reg& acc, const Reg& x) { adds ? vec.add(acc, acc, x) : raise(acc, x); }
+
+    // A maximum is NaN if either is, and always the same NaN. Its bits change only if x is greater, or the first NaN.
+    void raise(const Reg& acc, const Reg& x) {
         vec.max(acc, x, acc, integer);
         if (integer) return;
         if (evex) return vec.wide ? vfixupimmpd(acc, x, fixes, 0) : vfixupimmps(acc, x, fixes, 0);
@@ -23,6 +28,22 @@ class Reducer : public Generator {
         const Reg nan = reg();  // all ones, which is a NaN
         vec.wide ? vcmpunordpd(nan, x, x) : vcmpunordps(nan, x, x);
         vorps(acc, acc, nan);
+    }
+
+    // Where that changes the maximum, `place` becomes `here`. It is cheaper than keys, if no maxima are compared later.
+    void raise(const Reg& acc, const Reg& x, const Reg& place, const Vec::Source& here) {
+        const Scope scope(*this);
+        const Reg before = reg();
+        vec.move(before, acc);
+        raise(acc, x);
+        if (evex) {
+            vec.wide ? vpcmpq(k2, before, acc, 4) : vpcmpd(k2, before, acc, 4);  // not equal
+            return vec.wide ? vpblendmq(place | k2, place, here) : vpblendmd(place | k2, place, here);
+        }
+        const Reg other = reg();
+        vec.wide ? vpcmpeqq(before, before, acc) : vpcmpeqd(before, before, acc);
+        vec.move(other, here);
+        vblendvps(place, other, place, before);
     }
 
     void rescale(const Reg& x, double scale) {

@@ -1,4 +1,6 @@
 // The gradient of a maximum, in one pass: each row of cells is searched once, and spread once.
+#include <cmath>
+
 #include "pool_blocks.hpp"
 
 namespace dnnlx {
@@ -14,7 +16,8 @@ class RoutingGenerator : public PoolBlocks {
             numbers = vec.take(s.vectors && evex ? std::clamp<int64_t>(idle, 0, s.row.window) : 0);
             for (size_t n = 0; n < numbers.size(); ++n) vec.move(numbers[n], vec.int32(n));
             const Regs best = vec.take(count);
-            for (const Reg& r : best) &r == &best[0] ? vec.move(r, lowest_key()) : vec.move(r, best[0]);
+            s.state_stride ? vec.move(best[0], lowest_key()) : vec.set(best[0], -HUGE_VAL);
+            for (const Reg& r : best) vec.move(r, best[0]);
             s.state_stride ? overlapping(windows, best) : apart(windows, best);
         });
     }
@@ -35,6 +38,11 @@ class RoutingGenerator : public PoolBlocks {
                      const std::function<void(const Vec::Source&)>& use) {
         const size_t n = place(v * vec.lanes);
         n < numbers.size() ? use(numbers[n]) : use(by_element(v, place, true));
+    }
+
+    // Those of the cells that the windows of vector r pick.
+    void with_places(int r, const Lanes& lanes, const std::function<void(const Vec::Source&)>& use) {
+        with_places(r, [&](int e) { return lanes[e % vec.lanes] / width - b.start - e / width * s.row.stride; }, use);
     }
 
     Address tap(size_t offset) const { return qword[table + offset]; }
@@ -70,7 +78,11 @@ class RoutingGenerator : public PoolBlocks {
         const Regs places = vec.take(count);
         const Reg passed = reg();
         Chunks most, found;
-        for (int r = 0; r < count; ++r) most[r] = best[r], found[r] = places[r], vec.zero(places[r]);
+        for (int r = 0; r < count; ++r) {
+            most[r] = best[r], found[r] = places[r];
+            with_places(r, picks(r, b.sources, false)[0],
+                        [&](const Vec::Source& first) { vec.move(places[r], first); });
+        }
         const Address step = vec.int32(std::min(s.row.window, s.row.cells));
         const auto next_row = [&] {
             for (const Reg& r : places) vec.sub(r, r, step, true);
@@ -122,8 +134,8 @@ class RoutingGenerator : public PoolBlocks {
         advance(state, s.state_stride);
     }
 
-    // Goes through the row's chunks in order. It raises the given `most` and `places`; or else starts its own, and
-    // calls `found(r, maxima, places)` as each vector of windows ends.
+    // Goes through the row's chunks in order. It raises the given `most` and `places`; or else starts its own, of keys,
+    // and calls `found(r, maxima, places)` as each vector of windows ends.
     void search_row(const Gpr& src, Chunks most, Chunks places,
                     const std::function<void(int, const Reg&, const Reg&)>& found) {
         const Scope scope(*this);
@@ -134,7 +146,7 @@ class RoutingGenerator : public PoolBlocks {
                 steps.insert({*chunks_of(lanes).begin(), {r, lanes, &lanes == &taps.back()}});
         }
         if (tail && !s.vectors) vec.set_tail(tail);
-        prepare_keys();
+        found ? prepare_keys() : prepare_maxima();
         Chunks keys;
         for (const auto& [first, step] : steps) {
             const auto& [r, lanes, last] = step;
@@ -142,18 +154,15 @@ class RoutingGenerator : public PoolBlocks {
                 release(keys.begin()->second);
             for (const int c : chunks_of(lanes)) {
                 if (keys.count(c)) continue;
-                const Reg x = reg();
+                const Reg x = keys[c] = reg();
                 load_chunk(x, src, c);
-                to_key(keys[c] = reg(), x);
-                release(x);
+                if (found) to_key(keys[c] = reg(), x), release(x);
             }
-            const auto place = [&, &lanes = lanes](int e) {
-                return lanes[e % vec.lanes] / width - b.start - e / width * s.row.stride;
-            };
-            with_places(r, place, [&, r = r, &lanes = lanes](const Vec::Source& here) {
+            with_places(r, lanes, [&, r = r, &lanes = lanes](const Vec::Source& here) {
                 if (most.count(r)) {
                     const Scope inner(*this);
-                    return take_greater(most[r], pick(reg(), keys, lanes), &places[r], &here);
+                    const Reg x = pick(reg(), keys, lanes);
+                    return found ? take_greater(most[r], x, &places[r], &here) : raise(most[r], x, places[r], here);
                 }
                 most[r] = reg(), places[r] = reg();
                 vec.move(most[r], pick(most[r], keys, lanes));
