@@ -12,8 +12,8 @@ enum Taps {
     BLOCKED_TAPS,  // shifted, across blocks of `length` channels; the given taps are this block's row and its
                    // neighbours'
     STACKED_TAPS,  // the program sums by itself, for 1 + `after` rows at once; `src` lists the address of each array
-    // With AVX-512. The program sums by itself, over whole periods, and its input 0 is the source. A period is `length` elements in
-    // each of 1 + `after` strands, which lie `inner` elements apart. Vectors are numbered strand by strand.
+    // With AVX-512. The program sums by itself, over whole periods, and its input 0 is the source. A period is `length`
+    // elements in each of 1 + `after` strands, which lie `inner` elements apart. Vectors are numbered strand by strand.
     UNROLLED_TAPS,
 };
 
