@@ -73,6 +73,7 @@ class TransformGenerator : public Generator {
         if (!s.src_point_stride) mov(spare, ptr[table + 8 * point]);
         const RegExp at = s.src_point_stride ? src + point * s.src_point_stride : src + spare;
         if (s.src_ahead) prefetcht1(ptr[at + s.src_ahead]);
+        if (s.halves && s.src_type == U16 && !tail) return vpmovzxbw(to, ptr[at]);
         vec.load(to, at, s.src_type, integer, tail);
         if (s.halves && s.src_type == U16) vpshufb(to, to, constant({0x80018000, 0x80058004, 0x80098008, 0x800d800c}));
         if (!s.measure) return;
