@@ -30,6 +30,7 @@ from .toom_cook import Filter
 from .winograd_specs import Detail, make_core
 
 SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alone
+MANY_PIXELS = 2000  # from which the count of products ranks a small kernel's tile sizes well
 CROSSED = 0.85  # of the time of plain integer products
 LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile
 
@@ -44,10 +45,12 @@ def applies(r: Request) -> bool:
 
 def transform_cycles(ins: list[int], outs: list[int]) -> float:
     """For one vector of channels: about a cycle for each point that an axis reads or writes, more in a large tile."""
-    passes = (
-        math.prod(ins[:a]) * math.prod(outs[a + 1 :]) * (ins[a] + outs[a]) for a in range(3) if ins[a] * outs[a] > 1
-    )
-    return (0.7 * sum(passes) + math.prod(ins) + math.prod(outs)) * (1 + max(math.prod(ins), math.prod(outs)) / 600)
+    read = written = math.prod(ins)
+    passes = 0
+    for before, after in zip(ins[::-1], outs[::-1], strict=True):
+        lines = written // before
+        passes, written = passes + lines * (before + after) * (before * after > 1), lines * after
+    return (0.7 * passes + read + written) * (1 + max(read, written) / 600)
 
 
 def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int) -> Box:
@@ -117,12 +120,12 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     products, vectors = min(((product_cycles(v), v) for v in range(widest, widest // 2, -1)), key=itemgetter(0))
     panel = vectors * r.lanes
     tile = results.tile(r, box, min(panel, p.oc), False, apart, panel)
-    readers = r.readers(box, ceil_div(p.oc, panel))
+    boxes, readers = r.boxes(box), r.readers(box, ceil_div(p.oc, panel))
     per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters)
     per_box += points * products * needed_share(r, box, sizes, filters[0]) * (CROSSED if crosses(r, sizes) else 1)
-    weights, late = _weight_cycles(r, weight_bytes, r.boxes(box))
+    weights, late = _weight_cycles(r, weight_bytes, boxes)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
-    cycles = p.groups * (r.boxes(box) * per_box + weights + checking)
+    cycles = p.groups * (boxes * per_box + weights + checking)
     cycles += moving_cycles(r, box, window, tile, p.groups * readers)
     name = algorithm_name(sizes)
     return Plan(
@@ -134,4 +137,5 @@ def candidates(r: Request) -> Iterator[Plan]:
     program = r.epilogue.spec(0).program if r.epilogue.steps else None
     long = program is not None and (len(program.code) > LONGEST_EPILOGUE or program.slots > r.machine.registers // 5)
     apart = long or results.may_store_twice(r)
-    yield from filter(None, (_plan(r, sizes, apart) for sizes in islice(tile_sizes(r), 4)))
+    tries = 2 if r.problem.taps <= 9 and r.problem.pixels > MANY_PIXELS else 4  # planning takes time too
+    yield from filter(None, (_plan(r, sizes, apart) for sizes in islice(tile_sizes(r), tries)))

@@ -1,6 +1,6 @@
 """Turns a Winograd plan into the kernels and packed weights of one phase."""
 
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 from .._core import kernels
@@ -72,7 +72,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     p, dot, (sizes, vectors, late) = r.problem, product_dot(r), plan.detail
     filters, tiles, steps = axis_filters(r, phase, sizes), tile_count(r, plan.box, sizes), p.ic // dot.group
     distinct = [f.distinct_weights for f in filters]
-    transform = (exact.pairing_axis(),) * (dot.group > 1) + transform_axes(r, distinct)
+    transform = ((exact.pairing_axis(),) if dot.group > 1 else ()) + transform_axes(r, distinct)
     packing = transform_axes(r, [minimal_filter(1, len(phase.taps), 1).weights]) if late else transform
     crossed = crosses(r, sizes)
     panels = r.panels(
@@ -85,7 +85,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         survey=dot if crossed else None,
     )
     slice_steps = steps if dot.group > 1 else even_part(steps, LATE_SLICE) if late else summed_channels(r, filters)
-    rows = product(*([own.index(row) for row in f.weights] for f, own in zip(filters, distinct, strict=True)))
+    rows = product(*[map(own.index, f.weights) for f, own in zip(filters, distinct, strict=True)])
     point_bytes = (slice_steps + 1) * panels.step_bytes if late else panels.point_bytes
     _, height, width = map(len, distinct)
     weight_offsets = [((z * height + y) * width + x) * point_bytes for z, y, x in rows]
@@ -130,7 +130,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point)), r.sums == S32),
         [spec and kernels.make(spec) for spec in specs],
         weight_offsets[:points],
-        [bits for _, *point in product(*(f.feeds for f in on_data)) for bits in point],
+        [*chain(*product(on_data[1].feeds, on_data[2].feeds))] * on_data[0].products,
         trimmed_sizes(r, sizes),
         (4 * v_row, 4 * v_point, 4 * m_point),
         (planes, steps, slice_steps),

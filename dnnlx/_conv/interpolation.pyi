@@ -1,0 +1,6 @@
+from collections.abc import Sequence
+
+_Matrix = tuple[tuple[float, ...], ...]
+
+def interpolation(points: Sequence[float], size: int, taps: int) -> tuple[_Matrix, _Matrix, _Matrix]: ...
+def rounding_error(inputs: _Matrix, weights: _Matrix, outputs: _Matrix) -> float: ...
