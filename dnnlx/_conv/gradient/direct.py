@@ -78,7 +78,8 @@ class Method:
             part = part._replace(groups=1) if self.folds else part
             x_channels, dy_channels = part.channels(sums)
             pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * self.dot.a_dtype.itemsize
-            cached = max(r.machine.l2_bytes * 3 // 10 // pixel_bytes, shortest)
+            copies = 2 + (self.dot == Dot.BF16 and p.dst.channels_last)  # this box, the next, and the pairs
+            cached = max(r.machine.l2_bytes * 3 // 5 // (copies * pixel_bytes), shortest)
             box = r.fit(max(min(cached, longest, ceil_div(p.pixels * part.count(sums), 8) + 128), 1))
             cycles = self._box_cycles(sums, part, box) * p.pixels / math.prod(box) * part.count(sums)
             yield Plan("direct", r, sums, part, box, cycles, self.windows, self.core)

@@ -107,6 +107,7 @@ cdef void sum_slice(Sweep s, Call* call, int64_t index, char* scratch) noexcept 
     cdef int64_t slice = index // s.shape.part_count, part = index % s.shape.part_count, number
     cdef int64_t first = slice * s.box_count // s.shape.slices + call.round * s.round_boxes
     cdef int64_t end = min(first + s.round_boxes, (slice + 1) * s.box_count // s.shape.slices)
+    cdef int64_t fetched = s.box_count if s.shape.part_count == 1 else end  # a thread mostly goes on to the next slice
     cdef Box box = box_at(s, first), following
     cdef Task task
     memset(&task, 0, sizeof(Task))
@@ -121,7 +122,7 @@ cdef void sum_slice(Sweep s, Call* call, int64_t index, char* scratch) noexcept 
         if call.refused:
             return
         following = box_at(s, number + 1)
-        sum_box(s, call, &task, &box, &following if number + 1 < end and s.adder.core.fetches else <Box*>NULL)
+        sum_box(s, call, &task, &box, &following if number + 1 < fetched and s.adder.core.fetches else <Box*>NULL)
         box, task.fresh = following, False
     for number in range(0 if call.sums or call.refused or s.stores else s.reduction.chunks):
         s.reduction.reduce(task.sums, call.results, part, number, scratch + s.adder_at)

@@ -14,6 +14,7 @@ from ..staging import buffer_bytes
 from .cores import byte_steps
 
 cdef uint32_t LARGEST = HUGE - (4 << 23)  # leaves room for the sum over the tiles
+cdef uint32_t ALIKE = 1 << 23  # a tile within this factor, 2, of the latest even one needs no probes
 
 
 cdef struct Guard:
@@ -169,6 +170,8 @@ cdef class WinogradCore(Core):
         if work.totals and o == &self.dy:
             args.output = adding_to(&work.scratch, 0)
             self.total.native.call(&args)
+        if guard.even and <uint32_t>(largest + ALIKE - guard.even) <= 2 * ALIKE and TINY <= largest < LARGEST:
+            return True
         cdef bint even = whole and largest >= TINY and is_even(tiler, o, &args, tile.sides, largest - OUTLIER)
         return admits(guard, largest, even)
 

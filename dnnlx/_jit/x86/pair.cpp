@@ -66,15 +66,17 @@ class PairGenerator : public Generator {
             vpermt2w(words, orders[half], b);
             vmovups(tail ? to | (half ? k2 : k1) : to, words);
         }
+        for (const Reg& r : {a, b}) vpaddw(r, r, r);
+        vpmaxuw(words, a, b);
+        vpmaxuw(greatest, greatest, words);
+        for (const Reg& r : {a, b}) vpaddw(r, r, minus_one);
+        vpminuw(words, a, b);
+        vpminuw(least, least, words);
     }
 
     Reg load(const Gpr& src, bool present, bool tail) {
-        const Reg value = reg(), rank = reg();
+        const Reg value = reg();
         present ? vmovdqu16(tail ? value | k1 | T_z : value, ptr[src + at]) : vxorps(value, value, value);
-        vpaddw(rank, value, value);
-        vpmaxuw(greatest, greatest, rank);
-        vpaddw(rank, rank, minus_one);
-        vpminuw(least, least, rank);
         return value;
     }
 
