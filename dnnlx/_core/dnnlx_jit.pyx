@@ -44,6 +44,7 @@ cdef extern from * namespace "dnnlx":
     NativeKernel make_kernel(Isa, native.BrdgmmSpec) except +
     NativeKernel make_kernel(Isa, native.CorrelateSpec) except +
     NativeKernel make_kernel(Isa, native.PairSpec) except +
+    NativeKernel make_kernel(Isa, native.RowDotsSpec) except +
     NativeKernel make_kernel(Isa, native.PoolSpec) except +
     NativeKernel make_kernel(Isa, native.LrnSpec) except +
     NativeKernel make_kernel(Isa, native.PoolPlanesSpec) except +
@@ -80,6 +81,8 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.CorrelateSpec>fields)
         elif family == "PairSpec":
             self.native = make_kernel(<Isa>isa, <native.PairSpec>fields)
+        elif family == "RowDotsSpec":
+            self.native = make_kernel(<Isa>isa, <native.RowDotsSpec>fields)
         elif family == "PoolSpec":
             self.native = make_kernel(<Isa>isa, <native.PoolSpec>fields)
         elif family == "LrnSpec":

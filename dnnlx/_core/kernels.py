@@ -194,6 +194,15 @@ class PairSpec(NamedTuple):
     has_second: bool
 
 
+class RowDotsSpec(NamedTuple):
+    a_type: DType
+    b_type: DType
+    n: int
+    a_stride: int
+    b_stride: int
+    c_stride: int
+
+
 class ReorderSpec(NamedTuple):
     src_type: DType
     row_stride: int

@@ -200,6 +200,13 @@ cdef extern from "dnnlx/pair.hpp" namespace "dnnlx" nogil:
         PairExtremes* extremes
 
 
+cdef extern from "dnnlx/row_dots.hpp" namespace "dnnlx" nogil:
+    struct RowDotsSpec:
+        Type a_type, b_type
+        int n
+        int64_t a_stride, b_stride, c_stride
+
+
 cdef extern from "dnnlx/reorder.hpp" namespace "dnnlx" nogil:
     struct ReorderSpec:
         Type src_type

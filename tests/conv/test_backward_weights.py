@@ -161,6 +161,21 @@ def test_planes_are_read_within_the_arrays_and_their_rows(isa, rng, seed, monkey
 
 
 @pytest.mark.parametrize("seed", range(16))
+def test_vectors_along_rows_keep_to_their_pixels(isa, rng, seed, monkeypatch):
+    if not cpu.machine().has("avx2"):
+        pytest.skip("portable kernels take other plans")
+    chosen = force(monkeypatch, lambda candidate: candidate.name == "direct_rows")
+    kernel, groups = rng.integers(1, pick(rng, [2, 4]), 2).tolist(), pick(rng, [1, 1, 3])
+    options = {"padding": random_padding(rng, kernel), "stride": (pick(rng, [1, 2]), 1), "groups": groups}
+    ic, oc, dtype = rng.integers(2, 21), pick(rng, [1, 2, 7, 16, 70]), pick(rng, ["f4", "f4", "f2", BF16])
+    x = small_integers(rng, (2, groups * ic, 5, pick(rng, [3, 16, 37, 300])), dtype)
+    dy = gradient_for(rng, x, w_shape := (groups * oc, ic, *kernel), small_integers, **options)
+    pick(rng, [x, dy])[0, 0, 1, pick(rng, [0, -1])] = np.inf
+    assert_as_reference(*(guarded(array, ("start", "end")[seed % 2]) for array in (x, dy)), w_shape, **options)
+    assert chosen
+
+
+@pytest.mark.parametrize("seed", range(16))
 def test_x_and_dy_may_change_places(isa, rng, seed, monkeypatch):
     chosen = force(monkeypatch, lambda candidate: candidate.swapped)
     kernel, hold = rng.integers(1, 4, rng.integers(1, 4)).tolist(), pick(rng, [channels_last, np.asarray])

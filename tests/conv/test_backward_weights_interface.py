@@ -146,7 +146,7 @@ def test_out_may_overlap_the_inputs(arrays):
 def test_a_primitive_is_built_from_the_forward_descriptor(arrays):
     desc = ConvDesc(arrays[0], TensorDesc(W_SHAPE, "f4"), TensorDesc((4,), "f4"), post_ops=[dnnlx.post.relu()])
     primitive, expected = ConvBackwardWeights(desc), reference.conv_backward_weights(*arrays, W_SHAPE)
-    assert primitive.impl == f"direct:{dnnlx.isa()}"
+    assert primitive.impl in (f"direct:{dnnlx.isa()}", f"direct_rows:{dnnlx.isa()}")
     assert primitive.desc == ConvBackwardWeightsDesc(*arrays, W_SHAPE)
     assert_pairs(pickle.loads(pickle.dumps(primitive))(*arrays), expected)
     with ThreadPoolExecutor(4) as pool:

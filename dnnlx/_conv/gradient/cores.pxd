@@ -47,7 +47,7 @@ cdef class TapCore(Core):
 cdef class DirectCore(TapCore):
     cdef NativeKernel products[2]  # for a whole panel and for a narrow one
     cdef NativeKernel column_sums[2]  # for a whole part and for a narrow one
-    cdef int64_t part_oc, bands, table_at
+    cdef int64_t part_oc, dy_panel, bands, table_at
     cdef bint folds, multiplies_padding
     cdef string one
 

@@ -3,8 +3,6 @@
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t
 
-import numpy as np
-
 from ..._core.native cimport BrgemmArgs, ReorderArgs
 
 from ..._core import kernels
@@ -62,13 +60,12 @@ cdef class DirectCore(TapCore):
     """One brgemm call for each tap and panel, whose batch is the rows of the box."""
 
     def __init__(self, plan, x, dy, taps, calls):
-        TapCore.__init__(self, plan, x, dy, taps, calls.products[0].run_lines, calls.abreast)
+        TapCore.__init__(self, plan, x, dy, taps, calls.fetches, calls.abreast)
         for i in range(2):
             self.products[i] = (<Kernel>kernels.make(calls.products[i])).native
             self.column_sums[i] = (<Kernel>kernels.make(calls.column_sums[i])).native
         self.folds, self.bands, self.multiplies_padding = calls.folds, calls.bands, calls.multiplies_padding
-        self.part_oc = plan.part.oc(plan.sums)
-        self.one = np.ones(calls.products[0].dot.group, calls.products[0].dot.a_dtype).tobytes()
+        self.part_oc, self.one, self.dy_panel = plan.part.oc(plan.sums), calls.one, self.panel * byte_steps(dy.image)[4]
         self.table_at = self.reserve(16 * plan.box[0] * plan.box[1] * plan.box[2])
 
     cdef bint run(self, const Work* work) noexcept nogil:
@@ -154,7 +151,7 @@ cdef inline void multiply_run(
 ) noexcept nogil:
     if args.m > 0 and args.k > 0:
         args.a = work.x + c.taps[2][tap].offset + low * c.x_steps[3]
-        args.b = work.dy + panel * c.panel * c.size + low * c.dy_steps[3]
+        args.b = work.dy + panel * c.dy_panel + low * c.dy_steps[3]
         args.output = adding_to(&work.sums, panel * c.panel_size + at + tap * c.tap_size)
         args.prefetch = next_to_fetch(work)
         c.products[is_narrow(c, work, panel)].call(args)

@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..._core.dtypes import BF16, F64, S32
 from ..._core.kernels import BrgemmSpec, Dot, choose_dot, plain_store, tile_rows, uses_amx
@@ -25,14 +27,16 @@ STRIDED_LINE = 3.2  # cycles for a cache line of dy from L2, if a panel takes on
 
 
 class Calls(NamedTuple):
-    """How a core calls brgemm."""
+    """How a core calls brgemm, or a kernel that takes the same arguments."""
 
-    products: list[BrgemmSpec]  # for a whole panel and for the last
-    column_sums: list[BrgemmSpec]  # for a whole part and for the last
-    abreast: int  # pixels that the column sums take as one, so that narrow ones do not wait for each other
-    folds: bool
-    bands: int
-    multiplies_padding: bool
+    products: list[Any]  # the specs for a whole panel and for the last
+    column_sums: list[Any]  # for a whole part and for the last
+    one: bytes = b""  # their A
+    abreast: int = 1  # pixels that they take as one, so that narrow ones do not wait for each other
+    folds: bool = False
+    bands: int = 1
+    multiplies_padding: bool = False
+    fetches: bool = False  # the next box
 
 
 class Method:
@@ -74,13 +78,14 @@ class Method:
         apart = (math.gcd(side.base.steps[3] * r.sums.itemsize or 1, 1 << 16) for side in self.in_place)
         longest = min(LONGEST_SUM, r.machine.l2_bytes * 3 // 4 // max(apart, default=1))
         shortest = SHORTEST_SUM if len(self.in_place) == 2 else 1
+        unit = r.lanes if not p.dst.channels_last and p.extent[3] > LONGEST_SUM else 1  # pieces of planes stay aligned
         for part in split.parts(sums, r.lanes, 32, 512):
             part = part._replace(groups=1) if self.folds else part
             x_channels, dy_channels = part.channels(sums)
             pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * self.dot.a_dtype.itemsize
             copies = 2 + (self.dot == Dot.BF16 and p.dst.channels_last)  # this box, the next, and the pairs
             cached = max(r.machine.l2_bytes * 3 // 5 // (copies * pixel_bytes), shortest)
-            box = r.fit(max(min(cached, longest, ceil_div(p.pixels * part.count(sums), 8) + 128), 1))
+            box = r.fit(max(min(cached, longest, ceil_div(p.pixels * part.count(sums), 8) + 128), 1), (1, 1, 1, unit))
             cycles = self._box_cycles(sums, part, box) * p.pixels / math.prod(box) * part.count(sums)
             yield Plan("direct", r, sums, part, box, cycles, self.windows, self.core)
 
@@ -139,10 +144,12 @@ class Method:
         return Calls(
             [multiply._replace(n=n) for n in sums.widths],
             [total._replace(n=abreast * n) for n in part_sizes(sums.oc, oc)],
+            np.ones(self.dot.group, self.dot.a_dtype).tobytes(),
             abreast,
             self.folds,
             self.bands,
             self.multiplies_padding,
+            lines > 0,
         )
 
 

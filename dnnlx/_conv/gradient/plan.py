@@ -7,7 +7,7 @@ from ..._core.panels import round_up
 from .. import staging
 from ..problem import Phase
 from ..request import Request
-from . import crossed, depthwise, direct, split, winograd
+from . import crossed, depthwise, direct, rows, split, winograd
 from .split import Plan
 
 SECOND_PASS = 8000  # cycles to begin the pass for the bias
@@ -39,7 +39,7 @@ def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
     plans = [] if algorithm == "direct" else list(winograd.candidates(r, algorithm == "winograd"))
     if algorithm != "winograd":
-        plans += depthwise.candidates(r)
+        plans += [*depthwise.candidates(r), *rows.candidates(r)]
         plans += _products(r, algorithm, plans)
         plans += _swapped(r, algorithm, plans)
     if not plans:
