@@ -60,11 +60,6 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
     struct RowRange:
         int64_t first, end
 
-    struct PrefetchRun:
-        const char* at
-        const char* end
-        PrefetchRun* next
-
     struct BrgemmSpec:
         Dot dot
         int64_t m, n, k

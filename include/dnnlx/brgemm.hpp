@@ -13,12 +13,6 @@ struct RowRange {
     int64_t first, end;
 };
 
-// What is left to fetch of some adjacent bytes. The last run is empty and leads to itself.
-struct PrefetchRun {
-    const char *at, *end;
-    PrefetchRun* next;
-};
-
 // Strides are in bytes, and k counts groups.
 struct BrgemmSpec {
     Dot dot;
@@ -33,7 +27,7 @@ struct BrgemmSpec {
     int64_t a_batch_stride, b_batch_stride;
     int64_t partial_stride;  // between rows of partial sums; 0 if there are none
     int prefetch_lines;      // cache lines fetched from BrgemmArgs::prefetch for every 4 steps of k
-    int run_lines;           // as many, if that points at a PrefetchRun instead
+    int run_lines;           // as many, if that points at a Run (lookahead.hpp) instead
     bool prefetch_dst;
     bool prefetch_b;   // those lines, a multiple of 4, come instead from the next columns of B, tile after tile
     int batch_unroll;  // terms in each round of the loop over the batch

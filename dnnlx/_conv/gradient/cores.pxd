@@ -2,8 +2,9 @@ from libc.stdint cimport int64_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
+from ..._core.boxes cimport Run
 from ..._core.dnnlx_jit cimport Kernel
-from ..._core.native cimport NativeKernel, Output, PrefetchRun
+from ..._core.native cimport NativeKernel, Output
 from ..moves cimport Box
 
 
@@ -16,7 +17,7 @@ cdef struct Work:
     char* sums  # of the first panel, tap and input channel
     char* totals  # of dy, for the bias; null if another task sums them
     char* scratch
-    PrefetchRun** ahead  # what is left to fetch of the next box
+    const Run** ahead  # what is left to fetch of the next box
     bint fresh  # the scratch holds another task's leavings
     bint flushes  # the caller does not mind losing denormals
 
@@ -68,8 +69,8 @@ cdef inline Output adding_to(char* const* sums, int64_t offset) noexcept nogil:
 
 
 cdef inline const char* next_to_fetch(const Work* work) noexcept nogil:
-    cdef PrefetchRun* run = work.ahead[0]
-    while run.at == run.end and run.next != run:
+    cdef const Run* run = work.ahead[0]
+    while run.start == run.end and run.next != run:
         run = work.ahead[0] = run.next
     return <const char*>run
 

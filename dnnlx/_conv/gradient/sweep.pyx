@@ -5,8 +5,8 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
+from ..._core.boxes cimport Range, Run, add_runs, close_runs, open_runs
 from ..._core.dnnlx_jit cimport Memory, borrow, parallel_for
-from ..._core.native cimport PrefetchRun
 from ..moves cimport Box, Held
 from .cores cimport Work
 from .reduction cimport Block, Results, block_of
@@ -55,7 +55,7 @@ cdef class Adder:
         self.x_channel_bytes, self.dy_channel_bytes = byte_steps(plan.x.image)[4], byte_steps(plan.dy.image)[4]
         self.x_at, self.dy_at, self.core_at = at, at + self.x.nbytes, at + self.x.nbytes + self.dy.nbytes
         self.runs_at, self.table_bytes = self.core_at + self.core.scratch_bytes, self.core.table_bytes + 4096
-        self.end = self.runs_at + round_up((2 * RUNS * self.core.fetches + 1) * sizeof(PrefetchRun), 64)
+        self.end = self.runs_at + round_up((2 * RUNS * self.core.fetches + 2) * sizeof(Run), 64)
 
 
 @cython.final
@@ -143,8 +143,9 @@ cdef void sum_box(Sweep s, Call* call, Task* task, const Box* box, const Box* fo
     cdef const Block* block = &task.block
     cdef int64_t group, first_oc = block.first[2] * shape.panel, dy_channel = block.first[0] * shape.oc + first_oc
     cdef bint stood_in = False
-    cdef PrefetchRun* ahead = <PrefetchRun*>(task.scratch + s.adder.runs_at)
-    cdef PrefetchRun* last = ahead
+    cdef Run* runs = <Run*>(task.scratch + s.adder.runs_at)
+    cdef Run* last = open_runs(runs)
+    cdef const Run* ahead = runs
     cdef Work work
     work.box, work.ahead, work.flushes, work.fresh = box[0], &ahead, call.flushes, task.fresh
     work.channel = dy_channel if s.depthwise else block.first[0] * shape.ic + block.first[1]
@@ -153,7 +154,7 @@ cdef void sum_box(Sweep s, Call* call, Task* task, const Box* box, const Box* fo
     if following:
         last = list_runs(s.adder.x, call.x, following, work.channel, block.count[0] * work.ic, last)
         last = list_runs(s.adder.dy, call.dy, following, dy_channel, block.count[0] * work.oc, last)
-    last[0] = PrefetchRun(task.scratch, task.scratch, last)
+    close_runs(runs, last)
     for group in range(block.count[0]):
         work.sums = task.sums + group * shape.group_bytes
         work.totals = <char*>NULL if block.first[1] or shape.swapped else work.sums + shape.totals_at
@@ -185,32 +186,28 @@ cdef bint add(
     return a.core.run(work)
 
 
-cdef PrefetchRun* list_runs(
-    Source s, const char* src, const Box* box, int64_t channel, int64_t channels, PrefetchRun* runs
+cdef Run* list_runs(
+    Source s, const char* src, const Box* box, int64_t channel, int64_t channels, Run* last
 ) noexcept nogil:
-    """Of what the box reads, unless they are too many. Returns their end."""
-    cdef int64_t[5] counts = [box.count[0], 0, 0, 0, channels]
-    cdef int[5] order = [3, 2, 1, 4, 0]  # adjacent elements first
-    cdef int64_t first, step, length = s.src_size, total = 1, i
+    """Appends what the box reads, unless its runs could be too many."""
+    cdef Range[4] spans  # along c, z, y and x
+    cdef int[3] order = [0, 2, 3]  # adjacent elements last
+    cdef int64_t[3] strides
+    cdef int64_t first, end, n, z, count
     cdef int axis
-    src += (box.first[0] * s.image.axes[0] + channel * s.image.channel) * s.src_size
+    if s.image.channel == 1:
+        order = [2, 3, 0]
+    spans[0] = Range(channel, channels)
     for axis in range(3):
         first = box.first[1 + axis] * s.stride[axis] - s.before[axis]
-        counts[1 + axis] = min(first + (box.count[1 + axis] - 1) * s.stride[axis] + s.reach[axis], s.extent[axis])
-        counts[1 + axis] -= max(first, 0)
-        src += max(first, 0) * s.image.axes[1 + axis] * s.src_size
-    if s.image.channel == 1:
-        order = [4, 3, 2, 1, 0]
-    runs[0] = PrefetchRun(src, src + length, runs + 1)
-    for axis in order:
-        step = (s.image.channel if axis == 4 else s.image.axes[axis]) * s.src_size
-        if total == 1 and 0 < step < length + 64 and counts[axis] > 0:
-            length += (counts[axis] - 1) * step
-            runs.end = src + length
-            continue
-        if s.image.block_stride or not 0 < total * counts[axis] <= RUNS:
-            return runs
-        for i in range(total, total * counts[axis]):
-            runs[i] = PrefetchRun(runs[i - total].at + step, runs[i - total].end + step, runs + i + 1)
-        total *= counts[axis]
-    return runs + total
+        end = min(first + (box.count[1 + axis] - 1) * s.stride[axis] + s.reach[axis], s.extent[axis])
+        spans[1 + axis] = Range(max(first, 0), max(end - max(first, 0), 0))
+        strides[axis] = (s.image.axes[order[axis]] if order[axis] else s.image.channel) * s.src_size
+    cdef Range outer = spans[order[0]], middle = spans[order[1]], inner = spans[order[2]]
+    count = 1 if inner.count * strides[2] == strides[1] else middle.count
+    count *= box.count[0] * spans[1].count * outer.count
+    for n in range(box.first[0], box.first[0] + (0 if s.image.block_stride or count > RUNS else box.count[0])):
+        for z in range(spans[1].first, spans[1].first + spans[1].count):
+            first = (n * s.image.axes[0] + z * s.image.axes[1]) * s.src_size
+            last = add_runs(last, src + first, outer, middle, inner, strides)
+    return last

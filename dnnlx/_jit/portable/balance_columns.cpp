@@ -1,18 +1,13 @@
 #include "dnnlx/balance_columns.hpp"
 
-#include <cstring>
-
+#include "floats.hpp"
 #include "lanes.hpp"
 
 namespace dnnlx {
 namespace portable {
 namespace {
 
-uint32_t magnitude_of(float value) {
-    uint32_t bits;
-    std::memcpy(&bits, &value, 4);
-    return bits & 0x7fffffff;
-}
+uint32_t magnitude_of(float value) { return bit_cast<uint32_t>(value) & 0x7fffffff; }
 
 void balance_columns(const BalanceColumnsArgs& args, const BalanceColumnsSpec& s) {
     const auto at = [&](int64_t k, int n) -> float& {
