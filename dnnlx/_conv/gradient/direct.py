@@ -98,7 +98,7 @@ class Method:
         (x, dy), (ic, oc) = self.readers, part.channels(sums)
         fetching = x.cycles(box, ic, True) + dy.cycles(box, oc, True)
         nbytes = part.nbytes(sums) * (self.r.boxes(box) > 1)
-        keeping = nbytes * reading.FAR_BYTE * min(nbytes / self.r.machine.l2_bytes, 1)
+        keeping = nbytes * reading.FAR_BYTE / 2 * min(nbytes / self.r.machine.l2_bytes, 1)
         shares = (reading.present_share(self.r.problem, axis) for axis, skip in enumerate(self._skips(box)) if skip)
         return fetching + keeping + self._product_cycles(sums, part, box, math.prod(shares))
 
@@ -179,7 +179,7 @@ class PairedMethod(Method):
         cycles = super()._product_cycles(sums, part, half, share)
         for reader, c in zip(self.readers, channels, strict=True):
             (made, wanted), (rows, width) = self._planar(reader), reader.extent(half)
-            pairing = 3.5 * c * (ceil_div(width, lanes) if made else width / lanes) + 20 * part.groups
+            pairing = 7 * c * (ceil_div(width, lanes) if made else width / lanes) + 20 * part.groups
             cycles += rows * (pairing + (made != wanted) * 3 * round_up(c, lanes) * ceil_div(width, lanes))
         return cycles
 
