@@ -21,6 +21,7 @@ from .staging import Window
 MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
 MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
+LIGHT_TAPS = 9
 CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to fetch ahead
 
 
@@ -58,29 +59,36 @@ def _vector_cycles(r: Request, detail: Detail, rows: int) -> float:
     return cycles
 
 
+def _strips(r: Request) -> int:
+    """The vectors side by side in a tile across channels. Only the lightest sums can afford more than one."""
+    p = r.problem
+    if p.ic > 1 or p.taps > LIGHT_TAPS or p.dst.blocked or r.machine.registers == 16:
+        return 1
+    pairs = p.src.dtype == BF16 and p.dilation[2] == 1  # share the test for denormals as they are stored
+    wanted = 4 if len(p.phases) > 1 else 2 if pairs else 1  # a phase skips pixels, so it writes long runs of each
+    return min(wanted, ceil_div(p.dst.channels, r.lanes))
+
+
 def _with_tile(r: Request, detail: Detail) -> Detail:
-    """Adds the tile that loads least for each sum. Every load that misses L1 delays light sums by over a cycle."""
-    p, wide = r.problem, r.machine.registers > 16
+    """Adds the tile that loads least for each sum. Lines come from beyond L1, which costs twice as much again."""
+    p, strips = r.problem, _strips(r)
     height, width = (max(phase.kernel[axis] for phase in p.phases) for axis in (1, 2))
-    light = p.ic == 1 and height * width <= 9 and not detail.byte_taps
-    pairs = light and wide and p.src.dtype == BF16 and p.dilation[2] == 1  # which share the test for denormals
-    strips = 2 if pairs and not p.dst.blocked and p.dst.channels >= 2 * r.lanes else 1
+    unrolls = height * width * p.ic <= MOST_IN_LINES
     if detail.byte_taps:
-        return detail._replace(lines=even_part(p.extent[2], 3 if height * width <= MOST_IN_LINES else 1))
+        return detail._replace(lines=even_part(p.extent[2], 3 if unrolls else 1))
 
     def loads(lines: int) -> float:
         read = [h * p.stride[1] + k * p.dilation[1] for h in range(lines) for k in range(height)]
         held = width * max(map(read.count, read), default=0)
         free = r.machine.registers - max(held + 2 + 2 * (r.sums == S32) + (p.ic > 1), 5)
-        if free < 2 * lines * strips:
+        if free < 3 * lines * strips:
             return math.inf
         rows = even_part(p.extent[3], min(free // (lines * strips), 16))
         across = len({m * p.stride[2] + t * p.dilation[2] for m in range(rows) for t in range(width)})
-        return (len(set(read)) * across + height * width) / (lines * rows)
+        return (len(set(read)) * (across + 2 * rows) + height * width) / (lines * rows)
 
-    unrolls = height * width * p.ic <= MOST_IN_LINES and width <= (8 if wide else 5)
-    choices = [even_part(p.extent[2], lines) for lines in range(1, 5 if unrolls else 2)]
-    return detail._replace(lines=min(choices, key=loads), strips=strips)
+    most = 4 if unrolls and width <= 8 and strips < 4 else 1
+    return detail._replace(lines=min((even_part(p.extent[2], n + 1) for n in range(most)), key=loads), strips=strips)
 
 
 def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:
