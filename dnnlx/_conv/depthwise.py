@@ -47,7 +47,7 @@ def _group_dot(r: Request) -> Dot | None:
 def _vector_cycles(r: Request, detail: Detail, rows: int) -> float:
     """For one vector of each phase's output, if the kernel may slide over `rows` outputs."""
     p, axis, cycles = r.problem, detail.axis, 0.0
-    rows = min(rows, tallest(r) // detail.strips)
+    rows = min(rows, tallest(r) // detail.strips or 1)
     sums = rows * detail.strips
     for phase in p.phases:
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
@@ -131,7 +131,9 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     row = box[3] * ceil_div(channels, r.lanes) * per_vector + CALL * len(p.phases)
     cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + moving_cycles(r, box, window, tile, parts)
     plan = Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, core, detail)
-    return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=results.streams(r, tile))
+    run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
+    streams = results.streams(r, tile, run) and r.machine.streams(r.nbytes * 9 // 8)  # until then, L3 keeps up
+    return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=streams)
 
 
 def _reads_rows(r: Request, flat: bool) -> bool:
@@ -139,7 +141,7 @@ def _reads_rows(r: Request, flat: bool) -> bool:
     src = r.problem.src
     widens = src.dtype == BF16 and r.sums == F32 and r.machine.has("avx512") and not flat
     dense = src.channels_last and src.strides[2] == src.channels if flat else src.planar and not src.blocked
-    return dense and (src.dtype == r.sums or widens) and r.problem.stride[2] == 1 and r.problem.padding_mode == "zeros"
+    return dense and (src.dtype == r.sums or widens) and r.problem.stride[2] <= 2 and r.problem.padding_mode == "zeros"
 
 
 def _row_strips(r: Request, rows: int, window: Window, period: int) -> int:
@@ -166,12 +168,12 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     masks = _reads_rows(r, flat) and _can_skip_padding(r, box, 1)
     window = base if masks else staging.staged(base, box, staged_dtype(r), channels, not flat, True, len(p.phases) == 1)
     tile = results.tile(r, box, channels, not flat)
-    period = math.lcm(channels, r.lanes) if flat else 1
-    detail = Detail(1, period, strips=_row_strips(r, height, window, period), masks=masks)
-    vectors = ceil_div(box[3] * row_channels, r.lanes)
+    period, step = math.lcm(channels, r.lanes) if flat else 1, p.stride[2] if masks else 1
+    detail = Detail(1, period, strips=ceil_div(_row_strips(r, height, window, period), step), masks=masks)
+    vectors = ceil_div((box[3] * row_channels - 1) * step + 1, r.lanes)
     calls = p.dst.channels // row_channels * r.boxes(box) * box[0] * box[1]
     cycles = calls * (
-        box[2] * vectors * _vector_cycles(r, detail._replace(strips=min(detail.strips, vectors)), box[2])
+        box[2] * vectors * _vector_cycles(r, detail._replace(strips=min(detail.strips * step, vectors)), box[2])
         + CALL * len(p.phases)
     )
     cycles += moving_cycles(r, box, window, tile, p.dst.channels / channels)

@@ -114,6 +114,7 @@ def _sliding(r: Request, plan: Plan, phase: Phase, panels: Panels) -> BrdgmmSpec
         byte_taps=isinstance(panels.arrange, TapsInWords),
         word_groups=panels.group > 1,
         zero_points=r.src_zero_point is not None and not (window.staged or plan.compensated),
+        column_step=p.stride[2] if detail.masks else 1,
         strips=detail.strips,
     )
     if fold := detail.fold:
@@ -158,4 +159,5 @@ def core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
     zeros = p.padding_mode == "zeros" and not plan.compensated and not detail.fold
     skips = (zeros and (axis == 2 or detail.masks), zeros and axis == 2 and detail.lines == 1, False)
     loops = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=0)
-    return loops.finish([made[s] for s in specs], axis, spec, boxes, plan.per_task * p.oc, shifts, row_channels)
+    pixel_columns = row_channels * spec.column_step
+    return loops.finish([made[s] for s in specs], axis, spec, boxes, plan.per_task * p.oc, shifts, pixel_columns)

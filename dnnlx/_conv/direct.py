@@ -151,7 +151,7 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     stagings = p.groups / groups * r.readers(box, ceil_div(p.oc, panel * per_task))
     needs: dict[str, Any] = {
         "compensated": _compensates(r, dot),
-        "streams": results.streams(r, tile, panel),
+        "streams": results.streams(r, tile, math.gcd(panel, p.oc)),
         "flushes": dot == Dot.BF16 and r.fpmath == "strict",
     }
     for window in _windows(r, dot, base, box, groups):

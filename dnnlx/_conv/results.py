@@ -37,14 +37,13 @@ def tile(r: Request, box: Box, channels: int, planar: bool, apart: bool = False,
     return staging.tile(p, box, r.sums if raw else p.dst.dtype, channels, planar, raw)
 
 
-def streams(r: Request, tile: Tile, panel: int = 0) -> bool:
+def streams(r: Request, tile: Tile, run: int) -> bool:
     """Whether to store past the caches: for light sums over tensors that no cache would hold.
 
-    Only whole, aligned vectors can be; those of a narrow type are packed from a `panel`'s.
+    Only whole, aligned vectors can be; those of a narrow type are packed from a `run` of channels.
     """
     p, size = r.problem, r.problem.dst.dtype.itemsize
     pitch = math.gcd(p.dst.block, p.dst.block_stride, p.dst.n_stride, *p.dst.strides)
-    run = math.gcd(panel, p.oc) if panel else r.lanes
     whole_lines = run * size % r.machine.vector_bytes == pitch * size % 64 == 0 and r.aligned
     beyond_l3 = p.dst.n * p.dst.n_stride * p.dst.dtype.itemsize > r.machine.l3_bytes
     light = p.taps * p.ic <= 64 and (len(p.phases) == 1 or beyond_l3)  # phases stream more slowly

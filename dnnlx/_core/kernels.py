@@ -156,6 +156,7 @@ class BrdgmmSpec(NamedTuple):
     byte_taps: bool = False
     word_groups: bool = False
     short_terms: int = 0
+    column_step: int = 1
     lines: BrdgmmLines = BrdgmmLines()
     strips: int = 1
     partial_stride: int = 0

@@ -138,7 +138,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int group
         flag zero_points, byte_taps, word_groups
         BrdgmmLines lines
-        int strips
+        int column_step, strips
         int64_t short_terms, partial_stride, a_ahead, dst_ahead
         EpilogueDesc epilogue
 

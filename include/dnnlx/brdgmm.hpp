@@ -34,6 +34,7 @@ struct BrdgmmSpec {
     bool zero_points;  // BrdgmmArgs::zero_points[n] is subtracted from A
     bool byte_taps, word_groups;
     int64_t short_terms;  // so many terms follow the batch that lack the last tap; not with byte_taps
+    int column_step;      // 1, or with a period of 1 also 2: column n of the result sums column n * column_step of A
     BrdgmmLines lines;
     int strips;                  // loads side by side in a tile; with a period above 1, one or whole periods
     int64_t partial_stride;      // only for one line
@@ -50,7 +51,7 @@ struct BrdgmmArgs {
     const void* resume;  // as in BrgemmArgs
     void* suspend;
     const int32_t* zero_points;
-    const int64_t* shifts;  // with a_columns: term i's column n is column first_column + shifts[i] + n of A
+    const int64_t* shifts;  // with a_columns: term i's column n is column first_column + shifts[i] + n of its row
     int64_t first_column, first_line;
     Output output;
 };

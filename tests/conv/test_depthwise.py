@@ -12,7 +12,7 @@ from dnnlx import Quant, post, reference
 from dnnlx._conv import depthwise, plan
 from dnnlx._core import cpu, kernels
 
-from .cases import BYTE_PAIRS, FLOAT_PAIRS, Case, exact_epilogue, normal, operands, pick, random_case, zero_points
+from .cases import BF16, BYTE_PAIRS, FLOAT_PAIRS, Case, exact_epilogue, normal, operands, pick, random_case, zero_points
 
 
 @pytest.fixture
@@ -72,6 +72,19 @@ def test_layers_are_exact(chosen, rng, seed):
     assert_exact(rng, depthwise_case(rng))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_planes_with_a_stride_of_two_are_read_in_place(isa, rng, seed):
+    taps, (height, width) = pick(rng, [3, 5]), rng.integers([9, 56], [20, 150]).tolist()
+    x, w = (
+        small_integers(rng, shape, "f8" if seed % 4 == 0 else "f4")
+        for shape in ((1, 3, height, width), (3, 1, taps, taps))
+    )
+    x, options = guarded(x, pick(rng, ["start", "end"])), {"stride": 2, "padding": pick(rng, ["same", 0]), "groups": 3}
+    primitive = dnnlx.Conv(dnnlx.ConvDesc(x, w, **options))
+    assert_same(primitive(x, w), reference.conv(x, w, **options))
+    assert primitive.scratch_bytes < 1024
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_long_rows_of_taps_are_folded(chosen, rng, seed):
     channels, height, width = pick(rng, [1, 3]), pick(rng, [1, 1, 2]), pick(rng, [17, 25, 32, 63, 530])
@@ -86,6 +99,18 @@ def test_a_nan_spoils_only_its_windows_in_a_folded_row(chosen, rng):
     x, w = small_integers(rng, (1, 1, 700), "f4"), small_integers(rng, (1, 1, 37), "f4")
     x[..., 300] = np.nan
     assert_same(dnnlx.conv(x, w), reference.conv(x, w))
+
+
+@pytest.mark.parametrize("channels", [32, 48, 96, 128])
+@pytest.mark.parametrize(
+    "types", [("u1", "i1", "u1"), ("u1", "i1", BF16), (BF16, BF16, BF16)], ids=["u8", "mix", "bf16"]
+)
+def test_narrow_results_stream_only_whole_lines(isa, rng, monkeypatch, channels, types):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))
+    x, w = small_integers(rng, (1, 7, 9, channels), types[0]), small_integers(rng, (channels, 1, 3, 3), types[1])
+    for mode in ("zeros", "edge"):
+        options = {"padding": 1, "padding_mode": mode, "groups": channels, "layout": "nhwc", "dtype": types[2]}
+        assert_same(dnnlx.conv(x, w, **options), reference.conv(x, w, **options))
 
 
 def test_a_new_result_of_one_channel_is_written_in_place():

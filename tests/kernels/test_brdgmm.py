@@ -109,7 +109,8 @@ def test_taps_of_bytes(a_type, zero_points):
 
 @pytest.mark.parametrize("dtype", [F32, F64, BF16], ids=str)
 @pytest.mark.parametrize("side", ["start", "end"])
-def test_columns_beyond_a_row_are_zeros_and_never_read(dtype, side):
+@pytest.mark.parametrize("step", [1, 2])
+def test_columns_beyond_a_row_are_zeros_and_never_read(dtype, side, step):
     rng, shifts, sums = np.random.default_rng(0), np.array([-19, -2, 0, 1, 23]), F32 if dtype == BF16 else dtype
     for width, first in [
         (1, 0),
@@ -123,12 +124,14 @@ def test_columns_beyond_a_row_are_zeros_and_never_read(dtype, side):
         (1024, 0),
         (1024, 941),
     ]:
-        n, size = width - first, dtype.itemsize
+        n, size = len(range(first, width, step)), dtype.itemsize
         a, b = guarded(small_integers(rng, (4, width), dtype), side), small_integers(rng, (5, 2), sums)
         padded = np.pad(a, ((0, 0), (32, 32)))
-        terms = [padded[t : t + 3, 32 + first + s :][:, :n] * b[i, t] for i, s in enumerate(shifts) for t in (0, 1)]
+        terms = [
+            padded[t : t + 3, 32 + first + s :: step][:, :n] * b[i, t] for i, s in enumerate(shifts) for t in (0, 1)
+        ]
         spec = BrdgmmSpec(dtype, sums, 3, n, width * size, plain_store(sums, sums, n), taps=2, a_columns=width)
-        spec = spec._replace(strips=4 if width == 1024 else 1)
+        spec = spec._replace(strips=4 // step if width == 1024 else 1, column_step=step)
         offsets = np.stack([(first + shifts) * size, np.arange(5) * b.strides[0]], axis=1)
         args = {"a": a, "b": b, "offsets": offsets, "batch": 5, "shifts": shifts, "first_column": first}
         args["generated"] = dtype != BF16 or cpu.machine().has("avx512")

@@ -19,7 +19,8 @@ template <class Sum>
 void multiply(const BrdgmmSpec& s, const char* a_run, const char* b_run, const int32_t* zero_points, int n, Sum* sums) {
     const Type lane_type = s.epilogue.sum_type;
     Lanes a_room, b_room, members;
-    const Sum* a = view<Sum>(a_room, lane_type, a_run, s.a_type, n);
+    if (s.column_step > 1) load(a_room, lane_type, a_run, s.a_type, n, s.column_step);
+    const Sum* a = s.column_step > 1 ? a_room.as<Sum>() : view<Sum>(a_room, lane_type, a_run, s.a_type, n);
     if (zero_points) {
 #pragma omp simd
         for (int j = 0; j < n; ++j) a_room.as<Sum>()[j] = a[j] - zero_points[j];
@@ -45,10 +46,11 @@ void multiply(const BrdgmmSpec& s, const char* a_run, const char* b_run, const i
 template <class Sum>
 void add_line(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t i, const char* a, const char* b, int64_t row,
               int64_t column, int n, Sum* sums) {
-    const int64_t first = s.a_columns ? args.first_column + args.shifts[i] + column : 0;
-    const int64_t low = std::max<int64_t>(-first, 0);
-    const int64_t high = s.a_columns ? std::min<int64_t>(n, s.a_columns - first) : n;
-    a += args.offsets[2 * i] + (column + low) * size_of(s.a_type);
+    const int step = s.column_step;
+    const int64_t first = s.a_columns ? args.first_column + args.shifts[i] + column * step : 0;
+    const int64_t low = std::max<int64_t>((step - 1 - first) / step, 0);
+    const int64_t high = s.a_columns ? std::min<int64_t>(n, (s.a_columns - first + step - 1) / step) : n;
+    a += args.offsets[2 * i] + (column + low) * step * size_of(s.a_type);
     b += args.offsets[2 * i + 1] + (s.b_period ? (column + low) % s.b_period : column) * size_of(s.b_type);
     for (int t = 0; low < high && t < s.taps - (i >= args.batch); ++t) {
         const int64_t r = row * s.stride + t * s.dilation - s.padding;

@@ -44,6 +44,9 @@ class BrdgmmGenerator : public Generator {
     }
 
   private:
+    // The columns of A between those of the result are summed too, which costs less than leaving them out of each load.
+    int spanned(int columns) const { return (columns - 1) * s.column_step + 1; }
+
     int most_rows(int vectors) const {
         if (s.byte_taps) return ByteTaps::SUMS / (vectors * s.lines.outputs);
         int shared = 0;
@@ -54,7 +57,7 @@ class BrdgmmGenerator : public Generator {
 
     void all_rows(int64_t first_column, int64_t columns) {
         const int width = s.byte_taps ? vector_bytes : s.strips * vec.lanes;
-        const int vectors = static_cast<int>((std::min<int64_t>(columns, width) + vec.lanes - 1) / vec.lanes);
+        const int vectors = (spanned(static_cast<int>(std::min<int64_t>(columns, width))) + vec.lanes - 1) / vec.lanes;
         const int most = std::min(most_rows(std::max(vectors, 1)), s.m ? 16 : 8);
         if (most < 1) throw Unsupported();
         const auto row_tile = [&](int rows, int64_t first) {
@@ -83,8 +86,10 @@ class BrdgmmGenerator : public Generator {
             result.lines = in_result;
             result.prefetch(s.lines.outputs * rows, columns, s.dst_ahead);
         }
-        const Tile acc = vec.take_tile(s.lines.outputs * rows, columns);
-        reduce_batch(acc, columns, first);
+        Tile acc = vec.take_tile(s.lines.outputs * rows, spanned(columns));
+        reduce_batch(acc, spanned(columns), first);
+        if (s.column_step > 1) acc = even_columns(acc, columns);
+        if ((s.a_columns || s.column_step > 1) && acc.tail) vec.set_tail(columns % vec.lanes);
         const Ending ending{s.epilogue,
                             s.partial_stride,
                             offsetof(BrdgmmArgs, resume),
@@ -105,7 +110,8 @@ class BrdgmmGenerator : public Generator {
         const Scope scope(*this);
         const Gpr a = gpr(), b = gpr(), a_tile = gpr(), b_tile = fetch(arg(offsetof(BrdgmmArgs, b)));
         const Gpr batch = fetch(arg(offsetof(BrdgmmArgs, batch))), pair = fetch(arg(offsetof(BrdgmmArgs, offsets)));
-        lea(a_tile, ptr[a_rows + column * size_of(s.a_type)]);
+        imul(a_tile, column, s.column_step * size_of(s.a_type));
+        add(a_tile, a_rows);
         lea(b_tile, ptr[b_tile + b_column * size_of(s.b_type)]);
         if (s.zero_points && !s.byte_taps) {
             zero_point = reg();
@@ -132,8 +138,27 @@ class BrdgmmGenerator : public Generator {
         repeat(batch, [&] { add_term(s.taps); });
         if (s.short_terms) mov(batch, s.short_terms), repeat(batch, [&] { add_term(s.taps - 1); });
         if (bytes) bytes->compensate();
-        if (s.a_columns && acc.tail) vec.set_tail(columns % vec.lanes);
         if (s.a_ahead) prefetch(a, acc.rows / s.lines.outputs, columns);
+    }
+
+    Tile even_columns(const Tile& all, int columns) {
+        const Scope scope(*this);
+        Tile even{all.rows, (all.vectors + 1) / 2, columns % vec.lanes != 0, {}};
+        std::vector<uint32_t> words(vector_bytes / 4);
+        for (uint32_t i = 0; i < words.size(); ++i) words[i] = 2 * i - (vec.wide ? i % 2 : 0);
+        const Reg order = reg();
+        if (isa >= AVX512) vec.move(order, constant(words));
+        for (int m = 0; m < all.rows; ++m)
+            for (int v = 0; v < all.vectors; v += 2) {
+                const Reg &low = even.regs.emplace_back(all(m, v)), &high = all(m, std::min(v + 1, all.vectors - 1));
+                if (isa >= AVX512) {
+                    vpermt2ps(low, order, high);
+                } else {
+                    vshufps(low, low, high, vec.wide ? 0x44 : 0x88);
+                    vpermpd(low, low, 0xd8);
+                }
+            }
+        return even;
     }
 
     // As much of A as a tile reads that its neighbours do not.
@@ -172,7 +197,7 @@ class BrdgmmGenerator : public Generator {
     void with_window(const Gpr& shift, int columns, const std::function<void(const Gpr*)>& term) {
         const Gpr window = fetch(arg(offsetof(BrdgmmArgs, first_column)));
         add(window, ptr[shift]);
-        add(window, column);
+        lea(window, ptr[window + column * s.column_step]);
         add(shift, 8);
         Label partial, done;
         if (s.a_columns >= 3 * columns) {
