@@ -155,7 +155,8 @@ def test_periodic_b(types):
 @every_type
 def test_wide_tiles(types):
     for n, period in [(3, 1), (33, 1), (64, 0), (117, 0), (117, 1), (117, 3 * lanes(types[2]))]:
-        check(types, 9, n, strips=3, taps=3, stride=1 + n % 2, padding=2, a_rows=13, b_period=period, a_ahead=4096)
+        geometry = {"taps": 3, "stride": 1 + n % 2, "padding": 2, "a_rows": 13, "b_period": period}
+        check(types, 9, n, strips=3, a_ahead=4096, zero_points=types[2] == S32, **geometry)
 
 
 @every_sum

@@ -113,11 +113,6 @@ class BrdgmmGenerator : public Generator {
         imul(a_tile, column, s.column_step * size_of(s.a_type));
         add(a_tile, a_rows);
         lea(b_tile, ptr[b_tile + b_column * size_of(s.b_type)]);
-        if (s.zero_points && !s.byte_taps) {
-            zero_point = reg();
-            mov(a, arg(offsetof(BrdgmmArgs, zero_points)));
-            vec.load_bits(zero_point, a + column * 4, acc.tail);
-        }
         std::optional<ByteTaps> bytes;
         if (s.byte_taps) bytes.emplace(*this, vec, s, acc, columns);
         const Gpr shift = s.a_columns ? fetch(arg(offsetof(BrdgmmArgs, shifts))) : Gpr();
@@ -242,10 +237,15 @@ class BrdgmmGenerator : public Generator {
         const bool crosses_quads = s.group > 4 && !vec.wide;
         const Reg order = s.word_groups || crosses_quads ? member_words(part.member) : Reg();
         const Dot kind = product();
+        const Reg zero_point = s.zero_points ? reg() : Reg();
         Weights b;
         for (int v = 0; v < acc.vectors; ++v) {
             const bool tail = acc.is_tail(v) && !s.a_columns, masked = tail || part.window;
             if (s.b_period != 1) keep_weights(b, {});
+            if (s.zero_points) {
+                mov(spare, arg(offsetof(BrdgmmArgs, zero_points)));
+                vec.load_bits(zero_point, spare + column * 4 + v * vector_bytes, tail);
+            }
             if (part.window) {
                 lea(spare, ptr[*part.window + v * vec.lanes]);
                 vec.set_window(spare, s.a_columns);
@@ -344,7 +344,6 @@ class BrdgmmGenerator : public Generator {
     const std::vector<Line> lines;
     const Gpr a_rows = gpr(), column = gpr(), b_column = gpr();
     const Address row = variable();
-    Reg zero_point;
     std::optional<Reg> widening;
 };
 
