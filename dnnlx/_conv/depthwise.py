@@ -21,7 +21,7 @@ from .staging import Window
 MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
 MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
-LIGHT_TAPS = 9
+LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores
 CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to fetch ahead
 
 
@@ -49,13 +49,17 @@ def _vector_cycles(r: Request, detail: Detail, rows: int) -> float:
     p, axis, cycles = r.problem, detail.axis, 0.0
     rows = min(rows, tallest(r) // detail.strips or 1)
     sums = rows * detail.strips
+    sharing = sums if detail.period == 1 else rows  # a vector of weights
+    term, store = 6 if detail.masks else 2, 1 + 1.5 * (axis == 1) + 2 * (detail.period > 1)  # rows are not aligned
     for phase in p.phases:
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
-        loads = min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (2 if axis == 1 else 1) + taps / sums
-        sliding = max(taps, loads, 8 * taps / sums / 2) / 2 + 2 / sums + (0.15 * loads if p.ic > 1 else 0)
+        loads = (
+            min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (2 if axis == 1 else 1) + taps / sharing
+        )
+        sliding = max(taps, loads, 8 * taps / sums / 2) / 2 + term / sums + (0.15 * loads if p.ic > 1 else 0)
         sliding /= detail.dot.group if detail.dot else 1
         sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if detail.byte_taps else sliding
-        cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + 1 + 12 / sums
+        cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + store + 12 / sums
     return cycles
 
 
@@ -87,8 +91,12 @@ def _with_tile(r: Request, detail: Detail) -> Detail:
         across = len({m * p.stride[2] + t * p.dilation[2] for m in range(rows) for t in range(width)})
         return (len(set(read)) * (across + 2 * rows) + height * width) / (lines * rows)
 
-    most = 4 if unrolls and width <= 8 and strips < 4 else 1
-    return detail._replace(lines=min((even_part(p.extent[2], n + 1) for n in range(most)), key=loads), strips=strips)
+    most = (
+        1 if not unrolls or width > 8 or strips == 4 else 4 if len(p.phases) == 1 else 2
+    )  # each phase has its own code
+    return detail._replace(
+        lines=min(sorted({even_part(p.extent[2], n + 1) for n in range(most)}), key=loads), strips=strips
+    )
 
 
 def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:
@@ -150,7 +158,7 @@ def _row_strips(r: Request, rows: int, window: Window, period: int) -> int:
         collides = window.image.strides[1] * window.image.dtype.itemsize % 2048 == 0 and period == 1
         return 1 if not collides or r.sums == S32 else tallest(r) // 4
     whole = ceil_div(period, r.lanes)
-    return tallest(r) // min(rows, 4) // whole * whole or 1
+    return r.machine.registers // 2 // min(rows, 4) // whole * whole or 1
 
 
 def _along_rows(r: Request, base: Window, flat: bool) -> Plan:

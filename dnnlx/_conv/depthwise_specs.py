@@ -1,6 +1,7 @@
 """The weights and kernels of a depthwise plan."""
 
 import math
+from itertools import product
 from typing import Any, NamedTuple
 
 from .._core import kernels
@@ -150,14 +151,16 @@ def core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
         spec = spec._replace(a_columns=p.src.size[2] * row_channels)
         shifts = [(x * p.dilation[2] - phase.before[2]) * row_channels for _, _, x in places]
     boxes = ceil_div(phase.size[axis], plan.box[1 + axis])
-    by_box = [_for_box(r, plan, phase, spec, i) for i in (0, min(1, boxes - 1), max(boxes - 2, 0), boxes - 1)]
     part, total = (plan.per_task * p.oc, p.dst.channels) if axis == 2 else (plan.box[3], phase.size[2])
-    columns = [r.lanes if detail.fold else n * row_channels for n in part_sizes(total, part)]
-    heights = [spec.lines._replace(outputs=count) for count in part_sizes(phase.size[1], detail.lines)]
-    specs = [s._replace(n=n, lines=lines) for lines in heights for s in by_box for n in columns]
-    made = {s: (kernels.make(s), s.padding * s.a_row_stride) for s in dict.fromkeys(specs)}
+    indices = 0, min(1, boxes - 1), max(boxes - 2, 0), boxes - 1
+    forms = list(product(part_sizes(phase.size[1], detail.lines), indices, part_sizes(total, part)))
+    made = {}
+    for lines, index, n in set(forms):
+        s = _for_box(r, plan, phase, spec, index)
+        s = s._replace(n=r.lanes if detail.fold else n * row_channels, lines=s.lines._replace(outputs=lines))
+        made[lines, index, n] = kernels.make(s), s.padding * s.a_row_stride
     zeros = p.padding_mode == "zeros" and not plan.compensated and not detail.fold
     skips = (zeros and (axis == 2 or detail.masks), zeros and axis == 2 and detail.lines == 1, False)
     loops = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=0)
     pixel_columns = row_channels * spec.column_step
-    return loops.finish([made[s] for s in specs], axis, spec, boxes, plan.per_task * p.oc, shifts, pixel_columns)
+    return loops.finish([made[form] for form in forms], axis, spec, boxes, plan.per_task * p.oc, shifts, pixel_columns)

@@ -36,7 +36,7 @@ struct BrdgmmSpec {
     int64_t short_terms;  // so many terms follow the batch that lack the last tap; not with byte_taps
     int column_step;      // 1, or with a period of 1 also 2: column n of the result sums column n * column_step of A
     BrdgmmLines lines;
-    int strips;                  // loads side by side in a tile; with a period above 1, one or whole periods
+    int strips;                  // vectors side by side in a tile; with a period above 1, one or whole periods
     int64_t partial_stride;      // only for one line
     int64_t a_ahead, dst_ahead;  // if not 0, the last A or the result is fetched this many bytes further on
     EpilogueDesc epilogue;

@@ -95,6 +95,16 @@ def test_long_rows_of_taps_are_folded(chosen, rng, seed):
     assert chosen[0].detail.fold
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_one_long_row_of_results_fits_the_registers(isa, rng, stride):
+    x, w = small_integers(rng, (1, 1, 9, 700), "f4"), small_integers(rng, (1, 1, 9, 3), "f4")
+    for taps in (5, 9):
+        arrays, options = (x[:, :, :taps], w[:, :, :taps]), {"padding": (0, 1), "stride": stride}
+        primitive = dnnlx.Conv(dnnlx.ConvDesc(*arrays, **options))
+        assert_same(primitive(*arrays), reference.conv(*arrays, **options))
+        assert all(kernel.code_bytes for kernel in primitive.kernels) == (isa != "portable")
+
+
 def test_a_nan_spoils_only_its_windows_in_a_folded_row(chosen, rng):
     x, w = small_integers(rng, (1, 1, 700), "f4"), small_integers(rng, (1, 1, 37), "f4")
     x[..., 300] = np.nan
