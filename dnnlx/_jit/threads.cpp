@@ -333,7 +333,9 @@ int thread_count() { return wanted_threads; }
 Outcome run_job(const Job& job) {
     if (job.count <= 0) return FINISHED;
     auto& [scratch, spare, flush] = own;
-    if (!scratch.reserve(job.scratch_bytes)) return OUT_OF_MEMORY;
+    // Small pages may crowd into a few sets of L2, so scratch that outgrows L1 asks for enough to get a huge one.
+    const size_t scratch_bytes = std::max(job.scratch_bytes, job.scratch_bytes > 64 << 10 ? HUGE_PAGE / 4 : 0);
+    if (!scratch.reserve(scratch_bytes)) return OUT_OF_MEMORY;
     if (!job.interrupted && (job.nanoseconds < 2 * THREAD_SHARE || job.count == 1 || wanted_threads == 1)) {
         const Shift shift(scratch, flush);
         for (int64_t i = 0; i < job.count; ++i) job.task(job.context, i, scratch.data());
@@ -344,7 +346,7 @@ Outcome run_job(const Job& job) {
     const auto chunk = static_cast<uint16_t>(std::min(CLAIM_SHARE, 1 + count * CLAIM_SHARE / (job.nanoseconds + 1)));
     Work work{job.task, job.context, 0, job.count, 1, chunk, flush};
     if (Pool* pool = threads > 1 ? claim_pool() : nullptr) {
-        work.threads = pool->prepare(threads, job.scratch_bytes);
+        work.threads = pool->prepare(threads, scratch_bytes);
         const Outcome outcome = pool->run(work, job.interrupted);
         pool->busy.store(false, std::memory_order_release);
         return outcome;
