@@ -16,7 +16,7 @@ from .split import Plan
 
 LARGEST_WINDOW = 4 << 20  # bytes
 FAR_BYTE = 0.035  # cycles to wait for a byte from beyond the L2 cache
-TURNED_BYTE = 0.05  # cycles more if planes become pixels, since no product hides their many short runs
+TURNED = 4  # times more a new run costs if planes become pixels, since no product hides the wait
 SHORT_RUN = 256  # bytes that could have come while a new run starts
 MOST_RUNS = 1024  # of adjacent bytes in a box, that are fetched ahead
 MOST_PREFETCHES = 4  # cache lines for every 4 steps of a brgemm tile
@@ -75,9 +75,8 @@ class Reader:
         if self.move:
             rows, width = self.extent(box)
             cycles += rows * self.move.cycles(self.lanes, channels, width) + (2 + box[0] * box[1]) * CALL
-            cycles += (
-                self.buffer_bytes(box, channels) * TURNED_BYTE * (not self.p.src.channels_last and not self.planar)
-            )
+        if self.move and not self.p.src.channels_last and not self.planar:
+            cycles += self.buffer_bytes(box, channels) * FAR_BYTE * (1 + TURNED * SHORT_RUN / self.run(box, channels))
         return cycles
 
 
