@@ -83,9 +83,13 @@ class Method:
             part = part._replace(groups=1) if self.folds else part
             x_channels, dy_channels = part.channels(sums)
             pixel_bytes = (x_channels * math.prod(p.stride) + dy_channels) * self.dot.a_dtype.itemsize
-            copies = 2 + (self.dot == Dot.BF16 and p.dst.channels_last)  # this box, the next, and the pairs
-            cached = max(r.machine.l2_bytes * 3 // 5 // (copies * pixel_bytes), shortest)
-            box = r.fit(max(min(cached, longest, ceil_div(p.pixels * part.count(sums), 8) + 128), 1), (1, 1, 1, unit))
+            cached = r.machine.l2_bytes * 3 // 10 // pixel_bytes  # beside the next box
+            if self.dot == Dot.BF16 and p.dst.channels_last and cached > 2 * SHORTEST_SUM:
+                cached = cached * 2 // 3  # and the pairs
+            pixels = min(max(cached, shortest), longest, ceil_div(p.pixels * part.count(sums), 8) + 128)
+            box = r.fit(max(pixels, 1), (1, 1, 1, unit))
+            if r.boxes(box) * part.count(sums) in (3, 5, 7):  # one thread would wait for the last
+                box = r.fit(ceil_div(p.pixels, r.boxes(box) + 1), (1, 1, 1, unit))
             cycles = self._box_cycles(sums, part, box) * p.pixels / math.prod(box) * part.count(sums)
             yield Plan("direct", r, sums, part, box, cycles, self.windows, self.core)
 
@@ -98,7 +102,7 @@ class Method:
         (x, dy), (ic, oc) = self.readers, part.channels(sums)
         fetching = x.cycles(box, ic, True) + dy.cycles(box, oc, True)
         nbytes = part.nbytes(sums) * (self.r.boxes(box) > 1)
-        keeping = nbytes * reading.FAR_BYTE / 2 * min(nbytes / self.r.machine.l2_bytes, 1)
+        keeping = nbytes * reading.FAR_BYTE / 2 * min(nbytes / self.r.machine.l2_bytes, 3)
         shares = (reading.present_share(self.r.problem, axis) for axis, skip in enumerate(self._skips(box)) if skip)
         return fetching + keeping + self._product_cycles(sums, part, box, math.prod(shares))
 
