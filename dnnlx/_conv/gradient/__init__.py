@@ -4,7 +4,7 @@ The pixels are cut into boxes, the boxes into a few slices, and the channels int
 slice into its own sums for one part:
 
     sources    find a box of x and of dy in place, or stage them, as in the forward pass
-    core       multiplies the two (`direct`, `rows`, `crossed`, `depthwise` or `winograd`) and adds the total to the sums
+    core       multiplies the two (`direct`, `rows`, `crossed`, `depthwise` or `winograd`) and adds to the sums
 
 A `Reduction` then adds the slices in order, and converts and transposes them into dw and dbias. No cut depends on the
 number of threads, and no chain of additions is longer than a box or a slice.
