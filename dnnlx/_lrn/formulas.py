@@ -12,7 +12,7 @@ from operator import mul
 import numpy as np
 
 from .._core.cpu import Machine
-from .._core.dtypes import BF16, F32
+from .._core.dtypes import F32
 from .._core.elementary import exp, log, polynomial, power
 from .._core.program import (
     Value,
@@ -98,9 +98,7 @@ def _scaled(x: Value, desc: LrnDesc, machine: Machine) -> tuple[Value, Value, Va
     single_and_normal = desc.epilogue.sums == F32 and desc.scale >= 0 and desc.k >= 2 * float(np.finfo(F32).tiny)
     if not single_and_normal or halves not in ((1, 3) if machine.isa in SLOW_ROOTS else (0.5, 1, 1.5, 2.5, 3, 3.5)):
         return _power(u, desc, machine, single_and_normal) * x, u, None
-    # AVX-512's estimate has 14 bits, of which a bfloat16 result keeps 8.
-    rough = desc.epilogue.dst.dtype == BF16 and machine.has("avx512") and halves < 2
-    root = rough_rsqrt(u) if rough else _reciprocal_root(u)
+    root = _reciprocal_root(u)
     return reduce(mul, [root] * int(halves) + [sqrt(root)] * (halves % 1 > 0), x), u, root
 
 

@@ -5,7 +5,6 @@ from libc.stdint cimport int64_t
 
 import numpy as np
 
-from .._core.dtypes import BF16
 from .._lrn.descriptor import LrnDesc
 from .._lrn.drivers import Lrn, LrnBackward
 from .frame import Sums, answer, largest, oracle, planes
@@ -45,16 +44,10 @@ def base_of(x, desc):
     return desc.k + scale_of(desc) * window_sums(x * x, desc, False)
 
 
-def estimate_error(desc, magnitude):
-    """A bfloat16 result, of 8 bits, may rest on a power that is good to 13."""
-    return magnitude * 2**-13 if desc.epilogue.dst.dtype == BF16 else 0
-
-
 @oracle(Lrn)
 def lrn_sums(call):
     x = planes(call.inputs[0], call.desc.layout)
-    y = x * base_of(x, call.desc) ** -call.desc.beta
-    return Sums(y, call.desc.layout, error=estimate_error(call.desc, largest(y)))
+    return Sums(x * base_of(x, call.desc) ** -call.desc.beta, call.desc.layout)
 
 
 @oracle(LrnBackward)
@@ -64,8 +57,7 @@ def lrn_backward_sums(call):
     base = base_of(x, desc)
     direct = dy * base**-desc.beta
     through_sums = 2 * scale_of(desc) * desc.beta * x * window_sums(direct * x / base, desc, True)
-    error = estimate_error(desc, largest(direct) + 2 * largest(through_sums))
-    return Sums(direct - through_sums, desc.layout, magnitude=largest(direct), error=error)
+    return Sums(direct - through_sums, desc.layout, magnitude=largest(direct))
 
 
 def lrn(x, size=5, *, out=None, **options):

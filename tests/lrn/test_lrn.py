@@ -199,11 +199,11 @@ def test_every_power_is_accurate_element_by_element(isa, dtype, k):
 
 
 @pytest.mark.parametrize("beta", [0.25, 0.5, 0.75, 1.75])
-def test_bfloat16_results_are_within_0_53_of_their_last_place(isa, beta):
+def test_bfloat16_results_are_rounded_once(isa, beta):
     x = (2.0 ** np.random.default_rng(1).uniform(-20, 20, (1, 1, 5000))).astype(bfloat16)
     exact = x.astype(float) * (1 + x.astype(float) ** 2) ** -beta
     errors = abs(dnnlx.lrn(x, 1, alpha=1.0, beta=beta).astype(float) - exact)
-    assert (errors <= 0.53 * 2.0 ** (np.floor(np.log2(exact)) - 7)).all()
+    assert (errors <= 0.501 * 2.0 ** (np.floor(np.log2(exact)) - 7)).all()
 
 
 def test_negative_bases_follow_pow(isa):
