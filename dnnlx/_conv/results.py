@@ -79,7 +79,7 @@ def may_store_twice(r: Request) -> bool:
 
 
 def panels_per_task(r: Request, box: Box, panel: int) -> int:
-    """Where the sum is short, a task writes whole pixels of a channels-last result, so that its stores run on through memory."""
+    """Where the sum is short, a task writes whole pixels of a channels-last result, so its stores leave no gaps."""
     p = r.problem
     short = p.dst.c_stride == 1 and p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4
     return ceil_div(p.oc, panel) if short and r.boxes(box) >= max(16, r.machine.cores) else 1
