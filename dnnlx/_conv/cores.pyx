@@ -52,14 +52,16 @@ cdef inline void find_taps(Core c, int axis, int64_t output, Taps* taps) noexcep
         taps.high[axis] = max(pieces(c.src_size[axis] - start, step), 0)
 
 
-cdef inline int64_t same_taps(Core c, int64_t x, const Taps* taps) noexcept nogil:
-    """How many outputs from x on have the same taps along x, at least."""
-    cdef int64_t start = x * c.stride[2] - c.before[2], room = 1LL << 62
-    if taps.low[2] > 0:
-        room = -1 - (start + (taps.low[2] - 1) * c.dilation[2])
-    if taps.high[2] > 0:
-        room = min(room, c.src_size[2] - 1 - (start + (taps.high[2] - 1) * c.dilation[2]))
-    return room // c.stride[2] + 1
+cdef inline int64_t same_taps(Core c, int axis, int64_t output, int64_t most, const Taps* taps) noexcept nogil:
+    """How many of `most` outputs from this one on have the same taps along the axis, at least."""
+    if not c.skips[axis]:
+        return most
+    cdef int64_t start = output * c.stride[axis] - c.before[axis], room = 1LL << 62
+    if taps.low[axis] > 0:
+        room = -1 - (start + (taps.low[axis] - 1) * c.dilation[axis])
+    if taps.high[axis] > 0:
+        room = min(room, c.src_size[axis] - 1 - (start + (taps.high[axis] - 1) * c.dilation[axis]))
+    return min(most, 1 + (room if c.stride[axis] == 1 else room // c.stride[axis]))
 
 
 cdef inline const int64_t* select_taps(
@@ -96,17 +98,17 @@ cdef struct Chunk:
 @cython.final
 cdef class DirectCore(Core):
     cdef Kernel whole, last  # the last panel or, along rows, the last box may be narrower
-    cdef bint along_rows, stacks  # a kernel that stacks does all the rows of a plane
+    cdef bint along_rows, stacks  # a kernel that stacks does all the rows that have the same taps
     cdef int64_t steps, slice_steps, chunk_taps, src_k_bytes, partial_row_bytes, partial_stride
     cdef int64_t src_ahead  # if not 0, kernels prefetch the source from so many bytes on, and not the weights
-    cdef int64_t row_share  # of a box that one call does, in 65536ths
+    cdef int64_t row_share  # of a box, in 65536ths
 
     def finish(self, kernels, spec, along_rows, chunks, partial_row_bytes, src_ahead):
         (self.whole, self.last), self.src_ahead = kernels, src_ahead
         self.steps, self.slice_steps, self.chunk_taps = chunks
         self.along_rows, self.stacks, self.partial_stride = along_rows, spec.dst_stack_stride != 0, spec.partial_stride
         self.src_k_bytes, self.partial_row_bytes = spec.b_k_stride if along_rows else spec.a_k_stride, partial_row_bytes
-        self.row_share = 65536 // (self.box[0] * self.box[1] * (1 if self.stacks else self.box[2]))
+        self.row_share = 65536 // (self.box[0] * self.box[1] * self.box[2])
         return self
 
     cdef bint run(self, const Work* work) noexcept nogil:
@@ -145,7 +147,7 @@ cdef class DirectCore(Core):
         cdef const char* src
         cdef BrgemmArgs args
         cdef Taps taps
-        args.k, args.stack, args.output = chunk.steps, work.box.count[2], work.output
+        args.k, args.stack, args.output = chunk.steps, 1, work.output
         args.output.row = args.output.column = work.output.column + chunk.channel
         # The rows share the fetching of the weights that follow these: in a network, they are seldom in a cache.
         cdef int64_t chunk_bytes = chunk.taps * chunk.steps * self.packer.step_bytes
@@ -155,17 +157,18 @@ cdef class DirectCore(Core):
         for n in range(work.box.count[0]):
             for z in range(work.box.count[1]):
                 find_taps(self, 0, work.box.first[1] + z, &taps)
-                for y in range(1 if self.stacks else work.box.count[2]):
+                y = 0
+                while y < work.box.count[2]:
                     find_taps(self, 1, work.box.first[2] + y, &taps)
+                    if self.stacks:
+                        args.stack = same_taps(self, 1, work.box.first[2] + y, work.box.count[2] - y, &taps)
                     src = chunk.src + n * self.src_steps[0] + z * self.src_steps[1] + y * self.src_steps[2]
                     offset = n * self.dst_steps[0] + z * self.dst_steps[1] + y * self.dst_steps[2]
                     offset += work.output.offset + chunk.channel * self.dst_channel
                     x = 0
                     while x < work.box.count[3]:
                         find_taps(self, 2, work.box.first[3] + x, &taps)
-                        width = work.box.count[3] - x
-                        if self.skips[2]:
-                            width = min(width, same_taps(self, work.box.first[3] + x, &taps))
+                        width = same_taps(self, 2, work.box.first[3] + x, work.box.count[3] - x, &taps)
                         args.offsets = select_taps(
                             self, &taps, chunk.first_tap, chunk.taps, <int64_t*>work.scratch, &args.batch
                         )
@@ -180,7 +183,8 @@ cdef class DirectCore(Core):
                         chunk.kernel.call(&args)
                         x += width
                     partial += self.partial_row_bytes
-                    args.prefetch += row_share
+                    args.prefetch += row_share * args.stack
+                    y += args.stack
 
 
 @cython.final

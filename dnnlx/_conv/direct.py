@@ -6,6 +6,7 @@ which suits few channels and planar data.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from .._core import kernels
@@ -59,11 +60,12 @@ def _groups_per_task(r: Request, panel: int) -> int:
     return 1 if r.box or p.oc > panel else even_part(p.groups, max(4 * r.lanes // min(p.ic or 1, p.oc), 1))
 
 
-def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float) -> float:
-    """For `rows` pixels and all of a group's channels."""
+def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, depth: int) -> float:
+    """For `rows` pixels and all of a group's channels, over k steps in terms of `depth`."""
     b_load = 0.5 if k * vectors * r.machine.vector_bytes < r.machine.l1_bytes * 0.7 else 2
-    if (fold := fold_steps(r, r.problem.oc, int(k), 1)) > 1 and r.problem.oc < r.lanes:
-        return gemm_cycles(r, dot, rows, 1, k / fold * (1 + 1.5 * fold / min(rows, 12)) + 4 * fold.bit_length(), b_load)
+    if r.problem.oc < r.lanes and (fold := fold_steps(r, r.problem.oc, depth, math.ceil(k / depth))) > 1:
+        folded = k / depth * (depth // fold * (1 + 1.5 * fold / min(rows, 12)) + 1.5 * (depth % fold) + 0.3)
+        return gemm_cycles(r, dot, rows, 1, folded + 4 * fold.bit_length(), b_load)
     if zips_rows(r):
         return gemm_cycles(r, dot, ceil_div(rows, 2), 1, k, b_load) + rows
     packs = 4 // min(r.problem.dst.dtype.itemsize, 4)  # narrow vectors that share a store; the rest cost more
@@ -79,7 +81,7 @@ def _compensates(r: Request, dot: Dot) -> bool:
 
 
 def _on_plain_vectors(r: Request, dot: Dot) -> bool:
-    """Whether the kernel uses neither AMX nor folded vectors, which know only whole rows and whole groups of k."""
+    """Whether the kernel uses neither AMX nor folded vectors, which know only whole groups of k."""
     return not kernels.uses_amx(r.machine, dot, r.problem.pixels) and r.problem.oc > r.lanes // 2
 
 
@@ -111,7 +113,8 @@ def _detail(r: Request, dot: Dot, vectors: int, window: Window, box: Box) -> Det
     may_skip = not adjacent and p.padding_mode == "zeros" and not _compensates(r, dot)
     skips_columns = p.pads(2) and (may_skip or not window.padded)
     few_taps = max(phase.kernel[2] for phase in p.phases) <= MOST_CLIPPED and not window.image.blocked
-    clips = skips_columns and few_taps and box[3] == p.extent[3] and _on_plain_vectors(r, dot) and p.oc != r.lanes
+    whole_rows = kernels.uses_amx(r.machine, dot, p.pixels) or zips_rows(r)
+    clips = skips_columns and few_taps and box[3] == p.extent[3] and not whole_rows
     return Detail(dot, False, vectors, adjacent and not skips_columns, _skips_rows(r, dot, window, box), clips)
 
 
@@ -120,16 +123,16 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     p, dot, width = r.problem, detail.dot, box[3]
     taps = p.taps / len(p.phases)
     entries = max(taps / (max(f.kernel[2] for f in p.phases) or 1) if detail.merged else taps, 1)
-    depth, amx = math.ceil(taps / entries * p.ic / dot.group), kernels.uses_amx(r.machine, dot, width)
+    depth, amx = math.ceil(taps / entries * p.ic / dot.group) or 1, kernels.uses_amx(r.machine, dot, width)
     k = entries * (kernels.amx_paid_steps(depth) if amx else depth + 0.15)
     k *= _useful_share(r, (0, 1)) if detail.skips_rows else 1
-    row = _panel_cycles(r, dot, width, detail.vectors, k)
+    row = _panel_cycles(r, dot, width, detail.vectors, k, depth)
     if detail.clips:
         return row * _useful_share(r, (2,))
     if window.padded or not p.pads(2):
         return row
     edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], width)
-    edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, detail.vectors, k)  # AMX reconfigures its tiles
+    edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, detail.vectors, k, depth)  # AMX reconfigures
     return row * _useful_share(r, (2,)) + edges * edge * 0.6 * width / p.extent[3]
 
 
@@ -141,7 +144,8 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
     widths = list(range(r.widest(WIDEST_TILE), 0, -1))
     widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
-    vectors = min(widths, key=lambda v: _panel_cycles(r, dot, box[3], v, steps) * (WIDEST_MARGIN if v > 4 else 1))
+    panel_cycles = partial(_panel_cycles, r, dot, box[3], k=steps, depth=int(steps) or 1)
+    vectors = min(widths, key=lambda v: panel_cycles(v) * (WIDEST_MARGIN if v > 4 else 1))
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
     per_task = max(results.panels_per_task(r, box, panel), groups)

@@ -165,13 +165,13 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     spec = _spec(r, plan, panels, chunks)._replace(m=rows * known, present=present, last_bytes=last_bytes)
     src_ahead, lines = _source_ahead(r, plan, spec, pairs, steps)
     spec = spec._replace(prefetch_lines=lines)
-    if not spec.partial_stride and not any(skips[axis] and p.pads(axis) for axis in (1, 2)) and plan.box[2] > 1:
+    if not spec.partial_stride and not (skips[2] and p.pads(2)) and plan.box[2] > 1:
         step = window.steps[2] * dot.a_dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)
         spec = spec._replace(a_stack_stride=a, b_stack_stride=b, dst_stack_stride=plan.tile.steps[2])
     if _lags(r, plan, spec, panels):
         spec = spec._replace(lags=True, tile_rows=spec.tile_rows // 2)
-    total, folds = phase.size[2] if along_rows else p.oc, not (along_rows or clips or last_bytes)
+    total, folds = phase.size[2] if along_rows else p.oc, not (along_rows or last_bytes)
     specs = [
         spec._replace(n=n, fold=fold_steps(r, n, chunks.slice_steps, chunks.taps) if folds else 1)
         for n in part_sizes(total, spec.n)

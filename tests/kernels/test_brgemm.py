@@ -157,6 +157,31 @@ def test_adjacent_rows_share_a_half_empty_vector(dot):
         assert_same(product.run({"m": 0}, m=m), product.sums)
 
 
+@pytest.mark.parametrize("k", [1, 3, 7, 8, 13])
+def test_overlapping_rows_share_their_loads(k):
+    for m, n in [(1, 3), (2, 4), (7, lanes(F32) // 2), (29, 3), (56, lanes(F32) // 2)]:
+        product, signal = Product(Dot.F32, m, n, k), guarded(np.arange(m + k - 1, dtype=F32) % 11)
+        expected = np.lib.stride_tricks.sliding_window_view(signal, k) @ product.b[0, ..., 0]
+        for rows in (m, 0):
+            assert_same(product.run({"a_row_stride": 4, "m": rows}, a=signal, m=m), expected)
+
+
+@every_dot
+@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize("repeats", [1, 15])
+def test_one_epilogue_finishes_two_rows_of_half_a_vector(dot, folded, repeats):
+    n, sums, rng = lanes(dot.sum_dtype) // 2, dot.sum_dtype, np.random.default_rng(0)
+    x = value = read(0, sums == S32)
+    for _ in range(repeats):
+        value = value + read(1, sums == S32) - read(2, sums == S32)
+    forms = (Operand(sums, Spread.PER_COLUMN), Operand(sums, Spread.FULL))
+    changes = {"fold": 1 + folded, "epilogue": EpilogueSpec(lower([value], x), forms, sums, sums, n)}
+    for m in (1, 2, 5, 37):
+        product = Product(dot, m, n, 5, column_major=not folded)
+        across, full = (guarded(small_integers(rng, shape, sums)) for shape in [(n,), (m, n)])
+        assert_same(product.run(changes, operands=[across, full]), product.sums + repeats * (across - full))
+
+
 @pytest.mark.parametrize(("n", "fold"), [(1, 4), (2, 2), (4, 2)])
 def test_a_folded_infinity_stays_infinite(n, fold):
     product = Product(Dot.F32, 1, n, 5)
@@ -202,12 +227,14 @@ def test_a_stack(dot):
 
 @every_dot
 @pytest.mark.parametrize("m", [1, 2, 7, 40])
-def test_terms_may_lack_rows(dot, m):
-    product = Product(dot, m, lanes(dot.sum_dtype) + 3, 9, batch=6)
+@pytest.mark.parametrize("fold", [1, 2])
+def test_terms_may_lack_rows(dot, m, fold):
+    product = Product(dot, m, lanes(dot.sum_dtype) + 2, 9, batch=6)
     present = (RowRange(2, m + 5), RowRange(-1, m), RowRange(0, m - 3))
     rows, offsets = np.arange(m)[:, None], np.outer(range(6), [product.a.strides[0], product.b.strides[0]])
     terms = [term * ((rows >= p.first) & (rows < p.end)) for term, p in zip(product.terms, present * 2, strict=True)]
-    assert_same(product.run({"offsets": True, "present": present}, offsets=offsets), sum(terms).astype(dot.sum_dtype))
+    changes = {"offsets": True, "present": present, "fold": fold}
+    assert_same(product.run(changes, offsets=offsets), sum(terms).astype(dot.sum_dtype))
 
 
 @pytest.mark.parametrize(("dot", "elements"), [(Dot.BF16, 1), (Dot.S16, 1), *((Dot.U8S8, n) for n in (1, 2, 3))])

@@ -21,10 +21,8 @@ class Backlog {
         g.mov(g.spare, next);
         g.cmp(g.spare, row);
         g.jge(done);
-        const auto second_row = waiting.regs.begin() + waiting.vectors;
-        Epilogue(g, vec, s.epilogue, offsetof(BrgemmArgs, output), next, column)
-            .store({1, waiting.vectors, false, {waiting.regs.begin(), second_row}});
-        wait({second_row, waiting.regs.end()});
+        Epilogue(g, vec, s.epilogue, offsetof(BrgemmArgs, output), next, column).store(waiting.part(0, 1));
+        wait(waiting.part(1, waiting.rows).regs);
         g.inc(next);
         if (all) g.jmp(top);
         g.L(done);

@@ -42,7 +42,7 @@ class BrgemmGenerator : public Generator {
     void panel(int columns) {
         const int fitting = s.present.empty() && !s.crossed ? vec.lanes / ((columns - 1) % vec.lanes + 1) : 1;
         sharing = columns > vec.lanes ? std::min(fitting, Vec::MOST_PARTS) : 1;
-        const bool adjacent_rows = s.a_row_stride == 4 && !s.a_band && !vec.wide && !s.last_bytes;
+        const bool adjacent_rows = s.a_row_stride == 4 && s.a_k_stride > 0 && !s.a_band && !vec.wide && !s.last_bytes;
         zips_rows = fitting > 1 && sharing == 1 && !fold && adjacent_rows;
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
@@ -73,14 +73,45 @@ class BrgemmGenerator : public Generator {
         if (s.crossed) crossing.unscale(acc, a_rows);
         for (int m = 0; zips_rows && m < rows; m += 2)
             vec.shuffle(acc(m, 0), acc(m, 0), [&](int i) { return 2 * i % vec.lanes + 2 * i / vec.lanes; });
-        for (int m = 0, parts = zips_rows ? 2 : sharing, last = acc.vectors - 1; m < rows; ++m)
-            if (m % parts) vec.repeat_part(acc(m, last), acc(m - m % parts, last), m % parts, parts);
-        const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
-                            offsetof(BrgemmArgs, output)};
-        backlog ? backlog->add(acc) : end_tile(*this, vec, ending, fold ? fold->unfold(acc) : acc, row, column);
+        const int paired = two_rows_fill_a_vector(columns) ? rows / 2 * 2 : 0;
+        if (paired) store_pairs(acc.part(0, paired));
+        if (paired < rows) store(acc.part(paired, rows));
         advance(a_rows, rows * s.a_row_stride);
         if (s.prefetch_b) add(ahead, 64 * s.prefetch_lines / UNROLL);
-        add(row, rows);
+    }
+
+    Ending ending() const {
+        return {s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
+                offsetof(BrgemmArgs, output)};
+    }
+
+    void store(const Tile& acc) {
+        for (int m = 0, parts = zips_rows ? 2 : sharing, last = acc.vectors - 1; m < acc.rows; ++m)
+            if (m % parts) vec.repeat_part(acc(m, last), acc(m - m % parts, last), m % parts, parts);
+        backlog ? backlog->add(acc) : end_tile(*this, vec, ending(), fold ? fold->unfold(acc) : acc, row, column);
+        add(row, acc.rows);
+    }
+
+    // In the result too, so that one epilogue can finish both.
+    bool two_rows_fill_a_vector(int columns) const {
+        const EpilogueDesc& e = s.epilogue;
+        const bool adjacent = 2 * columns == vec.lanes && e.row_stride == columns && !e.block && !e.stream;
+        const auto by_row = [](const Operand& operand) { return operand.spread == PER_ROW; };
+        return (zips_rows || (fold && fold->steps == 2)) && adjacent && !s.partial_stride &&
+               std::none_of(e.operands.begin(), e.operands.end(), by_row);
+    }
+
+    void store_pairs(const Tile& acc) {
+        Tile pairs{acc.rows / 2, 1, false, {}};
+        for (int m = 0; m < acc.rows; m += 2) {
+            if (fold) fold->unfold_two(acc(m, 0), acc(m + 1, 0));
+            pairs.regs.push_back(acc(m, 0));
+        }
+        Ending of_pairs = ending();
+        of_pairs.lines = {1, vec.lanes};
+        of_pairs.two_rows = true;
+        end_tile(*this, vec, of_pairs, pairs, row, column);
+        add(row, acc.rows);
     }
 
     // Points a and b at the next term in the table.
@@ -105,9 +136,7 @@ class BrgemmGenerator : public Generator {
                 next_term(pair, a, b);
                 if (low >= high) continue;
                 advance(a, low * s.a_row_stride);
-                const std::vector<Reg> regs(acc.regs.begin() + low * acc.vectors,
-                                            acc.regs.begin() + high * acc.vectors);
-                reduce_k({static_cast<int>(high - low), acc.vectors, acc.tail, regs}, a, b);
+                reduce_k(acc.part(low, high), a, b);
             }
             sub(batch, static_cast<uint32_t>(s.present.size() - 1));
         });
@@ -154,12 +183,13 @@ class BrgemmGenerator : public Generator {
         const int at_once = fold ? fold->steps : s.crossed ? CROSS_SPAN : 1, unroll = std::max(UNROLL, at_once);
         const auto steps = [&](int count, bool then_advance) {
             if (backlog && count > 1) backlog->finish(false);
+            if (zips_rows) multiply_zipped(acc, a, b, count);
             for (int k = 0; k < count; ++k) {
                 const RegExp a_k = a + k * s.a_k_stride, b_k = b + k * s.b_k_stride;
                 const bool whole = k < count - count % at_once;
                 const bool crossed = s.crossed && whole && (opens_pair(k) || (k && opens_pair(k - 1)));
                 if (crossed && opens_pair(k)) crossing.multiply(acc, a_k, b_k);
-                if (!fold && !crossed) multiply(acc, a_k, b_k);
+                if (!fold && !crossed && !zips_rows) multiply(acc, a_k, b_k);
                 if (fold && (!whole || k % at_once == 0)) fold->multiply(acc, a_k, b_k, whole);
                 for (int line = k * s.prefetch_lines / UNROLL; line < (k + 1) * s.prefetch_lines / UNROLL; ++line)
                     prefetcht1(ptr[s.prefetch_b ? b_k + ahead + 64 * (line % (s.prefetch_lines / UNROLL))
@@ -187,16 +217,20 @@ class BrgemmGenerator : public Generator {
         repeat(count, [&] { steps(1, true); });
     }
 
-    // acc[m][v] += A[m][k] * B[k][v], for one k.
-    void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool partial = false) {
-        const Scope scope(*this);
+    std::vector<Reg> load_b(const Tile& acc, const RegExp& b_k) {
         const auto b = vec.take(acc.vectors);
         for (int v = 0; v < acc.vectors; ++v) {
             const RegExp from = b_k + v * vec.lanes * s.b_lane_bytes();
             const bool tail = acc.is_tail(v) && !s.b_padded;
             s.b_type == F32 ? vec.load_bits(b[v], from, tail) : vec.load(b[v], from, s.b_type, false, tail);
         }
-        if (zips_rows) return multiply_zipped(acc, a_k, b[0]);
+        return b;
+    }
+
+    // acc[m][v] += A[m][k] * B[k][v], for one k.
+    void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool partial = false) {
+        const Scope scope(*this);
+        const auto b = load_b(acc, b_k);
         if (acc.vectors == 1 && isa >= AVX512 && !partial && s.dot != DOT_U8S8 && s.dot != DOT_S16) {
             for (int m = 0; m < acc.rows; ++m) vec.dot(s.dot, acc(m, 0), b[0], ptr_b[a_k + s.a_row(m)]);
             return;
@@ -223,13 +257,25 @@ class BrgemmGenerator : public Generator {
         vpbroadcastd(to, Xbyak::Xmm(to.getIdx()));
     }
 
-    // Rows m and m + 1 take turns in the lanes of one vector, so one load brings both their elements of A.
-    void multiply_zipped(const Tile& acc, const RegExp& a_k, const Reg& b) {
-        vec.shuffle(b, b, [](int i) { return i / 2; });
-        const Reg a = reg();
-        for (int m = 0; m < acc.rows; m += 2) {
-            m + 1 < acc.rows ? vbroadcastsd(a, ptr[a_k + 4 * m]) : vec.broadcast_bits(a, a_k + 4 * m);
-            vec.dot(s.dot, acc(m, 0), a, b);
+    // Rows m and m + 1 take turns in the lanes of one vector, so one load brings both their elements of A. Where rows
+    // overlap, as a convolution's windows do, that load serves several steps of k too.
+    void multiply_zipped(const Tile& acc, const Gpr& a, const Gpr& b, int steps) {
+        const Scope scope(*this);
+        for (int m = 1; m < acc.rows; m += 2) release(acc(m, 0));
+        std::map<int64_t, std::vector<std::pair<int, Reg>>> users;  // by their place in A, in the order of k
+        for (int k = 0; k < steps; ++k) {
+            const Reg b_k = load_b(acc, b + k * s.b_k_stride)[0];
+            vec.shuffle(b_k, b_k, [](int i) { return i / 2; });
+            for (int m = 0; m < acc.rows; m += 2) users[4 * m + k * s.a_k_stride].emplace_back(m, b_k);
+        }
+        const Reg both = reg(), lone = reg();
+        const auto has_partner = [&](const auto& user) { return user.first + 1 < acc.rows; };
+        for (const auto& [at, products] : users) {
+            if (std::any_of(products.begin(), products.end(), has_partner)) vbroadcastsd(both, ptr[a + at]);
+            for (const auto& user : products) {
+                if (!has_partner(user)) vec.broadcast_bits(lone, a + at);
+                vec.dot(s.dot, acc(user.first, 0), has_partner(user) ? both : lone, user.second);
+            }
         }
     }
 

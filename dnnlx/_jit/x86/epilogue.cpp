@@ -128,7 +128,9 @@ void Epilogue::load_operand(int number, const Reg& to, bool integer, int64_t m, 
     g.mov(base, g.ptr[operands + 8 * number]);
     switch (spread) {
         case SCALAR: return vec.broadcast(to, base, type, integer);
-        case PER_COLUMN: return vec.load(to, address(base, column_index, n, type), type, integer, tail);
+        case PER_COLUMN:
+            vec.load(to, address(base, column_index, n, type), type, integer, tail || two_rows);
+            return two_rows ? vec.repeat_part(to, to, 0, 2) : void();
         case PER_ROW: return vec.broadcast(to, address(base, row_index, m, type), type, integer);
         case PER_CALL: return vec.broadcast(to, address(base, row_index, 0, type), type, integer);
         case FULL: return vec.load(to, address(base, offset, place(m, n), type), type, integer, tail);
@@ -318,6 +320,7 @@ void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, co
     }
     Epilogue epilogue(g, vec, ending.epilogue, ending.output, row, column);
     epilogue.lines = ending.lines;
+    epilogue.two_rows = ending.two_rows;
     epilogue.store(sums);
     g.L(done);
 }

@@ -44,6 +44,7 @@ class Epilogue {
     // The index of the position in the result; a kernel may move it.
     const Gpr offset;
     TileLines lines;
+    bool two_rows = false;  // in each vector; the tail is then one row, and `lines` steps over both
 
   private:
     bool reads(Stage stage, Spread spread) const;
@@ -72,6 +73,7 @@ struct Ending {
     int64_t partial_stride;
     size_t resume, suspend, output;  // offsets in the arguments
     TileLines lines = {};            // not with partial sums
+    bool two_rows = false;           // as in Epilogue
 };
 void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, const Xbyak::Operand& row,
               const Xbyak::Operand& column);

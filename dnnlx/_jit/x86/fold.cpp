@@ -4,6 +4,8 @@
 
 namespace dnnlx {
 
+constexpr int MOST_ROWS = 18;  // each needs a load for every product, so only height spreads those of B
+
 Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
     : steps(spec.fold),
       vectors((columns * steps + vec.lanes - 1) / vec.lanes),
@@ -11,11 +13,18 @@ Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
       vec(vec),
       s(spec),
       columns(columns),
-      lane_bytes(g.vector_bytes / vec.lanes) {
+      lane_bytes(g.vector_bytes / vec.lanes),
+      integer(s.epilogue.sum_type == S32) {
     if (s.a_k_stride != lane_bytes || (vectors > 1 && steps != 2)) throw Unsupported();
+    if (g.isa < AVX512) return;
+    g.kmovw(g.k4, g.constant({0xffffu / ((1u << steps) - 1)}));  // the lanes of a fold's first step
+    if (vectors > 1) return;
+    std::vector<uint32_t> order(g.vector_bytes / 4);
+    for (int i = 0; i < vec.lanes; ++i) order[i * lane_bytes / 4] = i / 2 + i % 2 * vec.lanes;
+    vec.move(interleaving = g.reg(), g.constant(order));
 }
 
-int Fold::most_rows() const { return std::min((g.free_regs() - 3 - __builtin_ctz(steps)) / vectors, 14); }
+int Fold::most_rows() const { return std::min((g.free_regs() - 3 - __builtin_ctz(steps)) / vectors, MOST_ROWS); }
 
 Tile Fold::take_tile(int rows) {
     if (columns < vec.lanes) vec.set_tail(columns);
@@ -64,6 +73,7 @@ void Fold::load_rows(const Reg& to, const RegExp& b_k, int first, int stride, in
 // The lanes of absent steps must hold zero in A too: an infinity there would meet B's zero.
 void Fold::broadcast_a(const Reg& to, const RegExp& from, bool whole) {
     const int bytes = steps * lane_bytes;
+    if (!whole && g.isa >= AVX512) return vec.broadcast_bits(to | g.k4 | g.T_z, from);
     if (!whole) {
         std::vector<uint32_t> first_step(bytes / 4, 0);
         std::fill_n(first_step.begin(), lane_bytes / 4, ~0u);
@@ -78,14 +88,9 @@ void Fold::broadcast_a(const Reg& to, const RegExp& from, bool whole) {
 
 // x becomes x[0], y[0], x[1], y[1], ...
 void Fold::interleave(const Reg& x, const Reg& y) {
+    if (g.isa >= AVX512) return vec.wide ? g.vpermt2q(x, interleaving, y) : g.vpermt2d(x, interleaving, y);
     const Generator::Scope scope(g);
     const Reg other = g.reg();
-    if (g.isa >= AVX512) {
-        std::vector<uint32_t> order(g.vector_bytes / 4);
-        for (int i = 0; i < vec.lanes; ++i) order[i * lane_bytes / 4] = i / 2 + i % 2 * vec.lanes;
-        vec.move(other, g.constant(order));
-        return vec.wide ? g.vpermt2q(x, other, y) : g.vpermt2d(x, other, y);
-    }
     unpack(other, x, y, true);
     unpack(x, x, y, false);
     g.vinsertf128(x, x, Xbyak::Xmm(other.getIdx()), 1);
@@ -97,19 +102,32 @@ void Fold::unpack(const Reg& to, const Reg& x, const Reg& y, bool high) {
     high ? g.vunpckhps(to, x, y) : g.vunpcklps(to, x, y);
 }
 
+// Each 16 bytes of x become the sums of its pairs of lanes, and then those of y.
+void Fold::add_neighbours(const Reg& x, const Reg& y) {
+    const Generator::Scope scope(g);
+    const Reg odd = g.reg();
+    g.vshufps(odd, x, y, vec.wide ? 0xee : 0xdd);
+    g.vshufps(x, x, y, vec.wide ? 0x44 : 0x88);
+    vec.add(x, x, odd, integer);
+}
+
+void Fold::unfold_two(const Reg& x, const Reg& y) {
+    const int run = 8 / lane_bytes;
+    add_neighbours(x, y);
+    vec.shuffle(x, x, [&](int i) { return i % columns / run * 2 * run + i / columns * run + i % run; });
+}
+
 Tile Fold::unfold(const Tile& acc) {
-    const bool integer = s.epilogue.sum_type == S32;
     Tile sums{acc.rows, 1, columns < vec.lanes, {}};
     for (int m = 0; m < acc.rows; ++m) {
         const Generator::Scope scope(g);
-        const Reg &sum = acc(m, 0), other = g.reg();
+        const Reg& sum = acc(m, 0);
         sums.regs.push_back(sum);
         if (vectors == 2) {
-            g.vshufps(other, sum, acc(m, 1), vec.wide ? 0xee : 0xdd);
-            g.vshufps(sum, sum, acc(m, 1), vec.wide ? 0x44 : 0x88);
-            vec.add(sum, sum, other, integer);
+            add_neighbours(sum, acc(m, 1));
             continue;
         }
+        const Reg other = g.reg();
         for (int distance = steps / 2; distance; distance /= 2) {
             vec.shuffle(other, sum, [&](int i) { return i ^ distance; });
             vec.add(sum, sum, other, integer);

@@ -18,11 +18,14 @@ class Fold {
     void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool whole);
     // Adds up the lanes of each column, which leaves an ordinary tile.
     Tile unfold(const Tile& acc);
+    // For two rows of half a vector's columns: leaves both in x.
+    void unfold_two(const Reg& x, const Reg& y);
 
   private:
     void load_b(const std::vector<Reg>& b, const RegExp& b_k, int count);
     void load_rows(const Reg& to, const RegExp& b_k, int first, int stride, int count);
     void broadcast_a(const Reg& to, const RegExp& from, bool whole);
+    void add_neighbours(const Reg& x, const Reg& y);
     void interleave(const Reg& x, const Reg& y);
     void unpack(const Reg& to, const Reg& x, const Reg& y, bool high);
 
@@ -30,6 +33,8 @@ class Fold {
     Vec& vec;
     const BrgemmSpec& s;
     const int columns, lane_bytes;
+    const bool integer;
+    Reg interleaving;  // with AVX-512
 };
 
 }  // namespace dnnlx

@@ -14,6 +14,10 @@ struct Tile {
 
     const Reg& operator()(int m, int v) const { return regs[m * vectors + v]; }
     bool is_tail(int v) const { return tail && v == vectors - 1; }
+    Tile part(int64_t first_row, int64_t end) const {
+        const auto first = regs.begin() + first_row * vectors, last = regs.begin() + end * vectors;
+        return {static_cast<int>(end - first_row), vectors, tail, {first, last}};
+    }
 };
 
 // Lanes hold float64 if `wide`, else float32 or int32. An operation with `tail` touches only the lanes of the last
