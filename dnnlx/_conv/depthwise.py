@@ -140,8 +140,7 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + moving_cycles(r, box, window, tile, parts)
     plan = Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, core, detail)
     run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
-    streams = results.streams(r, tile, run) and r.machine.streams(r.nbytes * 9 // 8)  # until then, L3 keeps up
-    return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=streams)
+    return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=results.streams(r, tile, run))
 
 
 def _reads_rows(r: Request, flat: bool) -> bool:

@@ -45,9 +45,11 @@ def streams(r: Request, tile: Tile, run: int) -> bool:
     p, size = r.problem, r.problem.dst.dtype.itemsize
     pitch = math.gcd(p.dst.block, p.dst.block_stride, p.dst.n_stride, *p.dst.strides)
     whole_lines = run * size % r.machine.vector_bytes == pitch * size % 64 == 0 and r.aligned
-    beyond_l3 = p.dst.n * p.dst.n_stride * p.dst.dtype.itemsize > r.machine.l3_bytes
-    light = p.taps * p.ic <= 64 and (len(p.phases) == 1 or beyond_l3)  # phases stream more slowly
-    large = r.machine.streams(r.nbytes * 3 // 2)  # such sums gain from it well before a copy would
+    written, products = p.dst.n * p.dst.n_stride * size, p.taps * p.ic
+    light = products <= 64 and (len(p.phases) == 1 or written > r.machine.l3_bytes)  # phases stream more slowly
+    # Streaming is slower than storing to L3, which only a sum that keeps the core busy meanwhile does not notice.
+    busy = products * p.src.dtype.itemsize >= 24 * size
+    large = r.machine.streams(r.nbytes * 3 // 2 if busy else (3 * r.nbytes - written) * 3 // 8)
     return large and whole_lines and light and not tile.staged and not r.epilogue.needs_out
 
 
