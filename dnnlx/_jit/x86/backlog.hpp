@@ -1,4 +1,4 @@
-// Lets a brgemm tile's epilogue run a row at a time among the next tile's products, on the pipes that they leave idle.
+// Lets a brgemm tile's epilogue run a part at a time among the next tile's products, on the pipes that they leave idle.
 #pragma once
 
 #include "epilogue.hpp"
@@ -7,42 +7,49 @@ namespace dnnlx {
 
 class Backlog {
   public:
-    // `row` is the first of the tile being summed, and so the end of those that wait.
+    // `row` is the first of the tile being summed.
     Backlog(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns, const Address& row, const Address& column)
         : g(g), vec(vec), s(spec), row(row), column(column), waiting(vec.take_tile(s.tile_rows, columns)) {
-        g.mov(next, 0);
+        g.mov(next, parts);
     }
 
-    // Finishes one waiting row, or `all`.
+    // Runs the next part, or `all` that are left.
     void finish(bool all) {
         const Generator::Scope scope(g);
         Label done;
-        const Label top = g.L();
-        g.mov(g.spare, next);
-        g.cmp(g.spare, row);
+        g.cmp(next, parts);
         g.jge(done);
-        Epilogue(g, vec, s.epilogue, offsetof(BrgemmArgs, output), next, column).store(waiting.part(0, 1));
-        wait(waiting.part(1, waiting.rows).regs);
-        g.inc(next);
-        if (all) g.jmp(top);
+        Epilogue epilogue(g, vec, s.epilogue, offsetof(BrgemmArgs, output), first_row, column);
+        for (int part = 0; part < parts; ++part) {
+            Label later;
+            g.cmp(next, part);
+            g.jg(later);
+            epilogue.store_part(waiting, part, parts);
+            g.mov(next, part + 1);
+            if (!all) g.jmp(done);
+            g.L(later);
+        }
         g.L(done);
     }
 
-    void add(const Tile& sums) {
+    // Returns false for a short tile, which cannot wait.
+    bool add(const Tile& sums) {
         finish(true);
-        wait(sums.regs);
+        if (sums.rows < waiting.rows) return false;
+        for (size_t i = 0; i < sums.regs.size(); ++i) vec.move(waiting.regs[i], sums.regs[i]);
+        g.mov(g.spare, row);
+        g.mov(first_row, g.spare);
+        g.mov(next, 0);
+        return true;
     }
 
   private:
-    void wait(const std::vector<Reg>& sums) {
-        for (size_t i = 0; i < sums.size(); ++i) vec.move(waiting.regs[i], sums[i]);
-    }
-
     Generator& g;
     Vec& vec;
     const BrgemmSpec& s;
-    const Address row, column, next = g.variable();
+    const Address row, column, first_row = g.variable(), next = g.variable();
     const Tile waiting;
+    const int parts = s.k < 32 ? 4 : 7;  // no more than the sum has rounds
 };
 
 }  // namespace dnnlx

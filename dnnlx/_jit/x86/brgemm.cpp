@@ -88,7 +88,7 @@ class BrgemmGenerator : public Generator {
     void store(const Tile& acc) {
         for (int m = 0, parts = zips_rows ? 2 : sharing, last = acc.vectors - 1; m < acc.rows; ++m)
             if (m % parts) vec.repeat_part(acc(m, last), acc(m - m % parts, last), m % parts, parts);
-        backlog ? backlog->add(acc) : end_tile(*this, vec, ending(), fold ? fold->unfold(acc) : acc, row, column);
+        if (!backlog || !backlog->add(acc)) end_tile(*this, vec, ending(), fold ? fold->unfold(acc) : acc, row, column);
         add(row, acc.rows);
     }
 

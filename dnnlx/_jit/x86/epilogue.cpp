@@ -201,9 +201,13 @@ void Epilogue::store_values(const Tile& values, int m) {
 }
 
 // Stage by stage, so that neighbouring instructions do not wait for each other; column by column, so that rows share.
-void Epilogue::run_stages(const Tile& sums) {
+void Epilogue::store_part(const Tile& sums, int part, int parts) {
     const int spare = g.free_regs() - desc.program.slots;
-    for (const Stage stage : cut_stages(steps)) {
+    const std::vector<Stage> stages = cut_stages(steps);
+    const size_t early = std::max(parts - 1, 1);  // the stores are work enough for the last part
+    for (size_t i = part * stages.size() / early; i < std::min((part + 1) * stages.size() / early, stages.size());
+         ++i) {
+        const Stage stage = stages[i];
         const int together = reads(stage, PER_COLUMN) ? 1 : sums.vectors;
         for (int first = 0; first < sums.vectors; first += together) {
             const Generator::Scope scope(g);
@@ -213,6 +217,7 @@ void Epilogue::run_stages(const Tile& sums) {
         }
     }
     choose_held(steps, whole(), 0);
+    for (int m = 0; part == parts - 1 && m < sums.rows; ++m) store_values(sums, m);
 }
 
 void Epilogue::store(const Tile& sums, const Gpr* rows) {
@@ -225,9 +230,9 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
     };
     const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
     if (desc.program.code.size() <= LONGEST_UNROLLED && needed <= g.free_regs()) {
-        if (!rows) run_stages(sums);
+        if (!rows) return store_part(sums, 0, 1);
         for (int m = 0; m < sums.rows; ++m) {
-            for (int v = 0; rows && v < sums.vectors; ++v) run(whole(), sums(m, v), m, v * vec.lanes, sums.is_tail(v));
+            for (int v = 0; v < sums.vectors; ++v) run(whole(), sums(m, v), m, v * vec.lanes, sums.is_tail(v));
             store_values(sums, m);
             count_row();
         }

@@ -36,6 +36,8 @@ class Epilogue {
     void store(const Reg& sum, int64_t m, int64_t n, bool tail);
     // If `rows` is given, it counts down the rows to store, from 1 or more, and may end the tile early.
     void store(const Tile& sums, const Gpr* rows = nullptr);
+    // One of several parts that together store a tile, for a short program.
+    void store_part(const Tile& sums, int part, int parts);
     // Fetches a tile of the result and of the operands like it, `ahead` bytes of the result past the position.
     void prefetch(int rows, int columns, int64_t ahead = 0);
     // Moves the position along its row.
@@ -54,7 +56,6 @@ class Epilogue {
     Stage whole() const { return {0, static_cast<int>(steps.size()) - 2}; }
     void hold(Stage stage, int64_t n, bool tail, int registers);
     void run(Stage stage, const Reg& value, int64_t m, int64_t n, bool tail);
-    void run_stages(const Tile& sums);
     void store_value(const Reg& value, int64_t m, int64_t n, bool tail);
     void store_values(const Tile& values, int m);
     void load_operand(int number, const Reg& to, bool integer, int64_t m, int64_t n, bool tail);
