@@ -8,6 +8,7 @@
 #include "fold.hpp"
 #include "runs.hpp"
 #include "stack.hpp"
+#include "tile_fetcher.hpp"
 
 namespace dnnlx {
 namespace {
@@ -62,10 +63,7 @@ class BrgemmGenerator : public Generator {
     }
 
     void tile(int rows, int columns, int64_t first) {
-        if (s.prefetch_dst) {
-            const Scope scope(*this);
-            Epilogue(*this, vec, s.epilogue, offsetof(BrgemmArgs, output), row, column).prefetch(rows, columns);
-        }
+        if (s.prefetch_dst) fetcher.emplace(*this, vec, s, rows, columns, row, column);
         const Tile acc = fold ? fold->take_tile(rows) : vec.take_tile(rows, columns);
         vec.prepare_parts(sharing);
         if (s.crossed) crossing.correct(acc, a_rows);
@@ -181,8 +179,11 @@ class BrgemmGenerator : public Generator {
 
     void reduce_k(const Tile& acc, const Gpr& a, const Gpr& b) {
         const int at_once = fold ? fold->steps : s.crossed ? CROSS_SPAN : 1, unroll = std::max(UNROLL, at_once);
+        const int64_t whole_groups = s.k - (s.last_bytes > 0),
+                      rounds = whole_groups < 2 * unroll ? 0 : whole_groups / unroll;
         const auto steps = [&](int count, bool then_advance) {
             if (backlog && count > 1) backlog->finish(false);
+            if (fetcher && (count > 1 || s.k == 1)) fetcher->fetch(s.k ? std::max<int64_t>(rounds, 1) : 4);
             if (zips_rows) multiply_zipped(acc, a, b, count);
             for (int k = 0; k < count; ++k) {
                 const RegExp a_k = a + k * s.a_k_stride, b_k = b + k * s.b_k_stride;
@@ -202,8 +203,7 @@ class BrgemmGenerator : public Generator {
             advance(b, count * s.b_k_stride);
         };
         if (s.k) {
-            const int64_t whole = s.k - (s.last_bytes > 0), rounds = whole < 2 * unroll ? 0 : whole / unroll;
-            const int rest = static_cast<int>(whole - rounds * unroll);
+            const int rest = static_cast<int>(whole_groups - rounds * unroll);
             repeat(rounds, [&] { steps(unroll, true); });
             steps(rest, false);
             if (s.last_bytes) multiply(acc, a + rest * s.a_k_stride, b + rest * s.b_k_stride, true);
@@ -286,6 +286,7 @@ class BrgemmGenerator : public Generator {
     bool zips_rows = false;    // its only vector is at most half full, and A's rows are adjacent
     std::optional<Fold> fold;  // while the last columns are emitted
     std::optional<Backlog> backlog;
+    std::optional<TileFetcher> fetcher;
     const Gpr a_rows = gpr(), b_panel = gpr(), ahead = gpr();
     const Address row = variable(), column = variable();
 };

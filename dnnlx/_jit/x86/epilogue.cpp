@@ -13,6 +13,12 @@ using Sources = std::array<Reg, 4>;
 // Registers that Vec::store takes beside the value.
 int store_temporaries(Type type) { return type == BF16 || type == S32 ? 4 : type == S8 || type == S16 ? 3 : 2; }
 
+// With blocks, a tile that is wider than a vector must start where one does.
+int64_t place_in_tile(const EpilogueDesc& desc, TileLines lines, int64_t m, int64_t n) {
+    const int64_t row = m / lines.rows * lines.stride + m % lines.rows * desc.row_stride;
+    return row + (desc.block ? n / desc.block * desc.block_stride + n % desc.block : n);
+}
+
 // Any instruction but an input or an output.
 void emit_arithmetic(Generator& g, Vec& vec, const Instruction& i, const Reg& to, const Sources& sources) {
     const auto& [a, b, c, d] = sources;
@@ -112,11 +118,7 @@ bool Epilogue::reads(Stage stage, Spread spread) const {
     });
 }
 
-// With blocks, a tile that is wider than a vector must start where one does.
-int64_t Epilogue::place(int64_t m, int64_t n) const {
-    const int64_t row = m / lines.rows * lines.stride + m % lines.rows * desc.row_stride;
-    return row + (desc.block ? n / desc.block * desc.block_stride + n % desc.block : n);
-}
+int64_t Epilogue::place(int64_t m, int64_t n) const { return place_in_tile(desc, lines, m, n); }
 
 RegExp Epilogue::address(const Gpr& base, const Gpr& index, int64_t more, Type type) const {
     return base + index * size_of(type) + more * size_of(type);
@@ -275,19 +277,26 @@ void Epilogue::advance(int columns) {
     if (reads(whole(), PER_COLUMN)) g.add(column_index, columns);
 }
 
-void Epilogue::prefetch(int rows, int columns, int64_t ahead) {
-    const int64_t first = ahead / size_of(desc.dst_type);
-    const auto fetch_tile = [&](const Gpr& base, Type type) {
-        for (int m = 0; m < rows; ++m)
-            for (int n = 0; n < columns; n += desc.block ? static_cast<int>(desc.block) : 64 / size_of(type))
-                g.prefetcht1(g.ptr[address(base, offset, first + place(m, n), type)]);
-    };
-    if (!desc.stream) fetch_tile(dst, desc.dst_type);
+void Epilogue::for_tensors(const std::function<void(const RegExp&, Type)>& body) {
+    if (!desc.stream) body(address(dst, offset, 0, desc.dst_type), desc.dst_type);
     for (size_t i = 0; i < desc.operands.size(); ++i) {
         if (desc.operands[i].spread != FULL) continue;
         g.mov(g.spare, g.ptr[operands + 8 * i]);
-        fetch_tile(g.spare, desc.operands[i].type);
+        body(address(g.spare, offset, 0, desc.operands[i].type), desc.operands[i].type);
     }
+}
+
+void Epilogue::prefetch(int rows, int columns, int64_t ahead) {
+    for_tensors([&](const RegExp& at, Type type) {
+        prefetch_tile(g, desc, lines, at + ahead / size_of(desc.dst_type) * size_of(type), type, rows, columns);
+    });
+}
+
+void prefetch_tile(Generator& g, const EpilogueDesc& desc, TileLines lines, const RegExp& at, Type type, int rows,
+                   int columns) {
+    for (int m = 0; m < rows; ++m)
+        for (int n = 0; n < columns; n += desc.block ? static_cast<int>(desc.block) : 64 / size_of(type))
+            g.prefetcht1(g.ptr[at + place_in_tile(desc, lines, m, n) * size_of(type)]);
 }
 
 void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, const Xbyak::Operand& row,

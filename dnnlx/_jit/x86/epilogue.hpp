@@ -22,6 +22,10 @@ struct TileLines {
     int64_t stride = 0;
 };
 
+// Of a tensor that is laid out like the result.
+void prefetch_tile(Generator& g, const EpilogueDesc& desc, TileLines lines, const RegExp& at, Type type, int rows,
+                   int columns);
+
 // Holds registers until the enclosing scope ends.
 class Epilogue {
   public:
@@ -38,7 +42,9 @@ class Epilogue {
     void store(const Tile& sums, const Gpr* rows = nullptr);
     // One of several parts that together store a tile, for a short program.
     void store_part(const Tile& sums, int part, int parts);
-    // Fetches a tile of the result and of the operands like it, `ahead` bytes of the result past the position.
+    // Gives the position's address in the result, unless that is streamed, and in each operand like it.
+    void for_tensors(const std::function<void(const RegExp&, Type)>& body);
+    // Fetches a tile of each, `ahead` bytes of the result past the position.
     void prefetch(int rows, int columns, int64_t ahead = 0);
     // Moves the position along its row.
     void advance(int columns);

@@ -1,0 +1,57 @@
+// Fetches a brgemm tile's result, and the operands like it, a few rows in each round of the loop over k: all at once,
+// they would fill the buffers for cache misses and stall the products.
+#pragma once
+
+#include "epilogue.hpp"
+
+namespace dnnlx {
+
+class TileFetcher {
+  public:
+    TileFetcher(Generator& g, Vec& vec, const BrgemmSpec& s, int rows, int columns, const Address& row,
+                const Address& column)
+        : g(g), desc(s.epilogue), rows(rows), columns(columns) {
+        for (size_t i = 0; i <= desc.operands.size(); ++i)
+            if (i == desc.operands.size() || desc.operands[i].spread == FULL) cursors.push_back(g.variable());
+        const Generator::Scope scope(g);
+        const int ahead = s.m && s.m < 4 * rows ? 0 : 2 * rows;  // a short call has no later tiles to think of
+        Epilogue(g, vec, desc, offsetof(BrgemmArgs, output), row, column).for_tensors([&](const RegExp& at, Type type) {
+            g.lea(g.spare, g.ptr[at]);
+            g.advance(g.spare, ahead * desc.row_stride * size_of(type));
+            g.mov(cursors[types.size()], g.spare);
+            types.push_back(type);
+        });
+        g.mov(left, rows);
+        if (!s.partial_stride) return;
+        Label stores;
+        g.cmp(g.arg(offsetof(BrgemmArgs, suspend)), 0);
+        g.je(stores);
+        g.mov(left, 0);
+        g.L(stores);
+    }
+
+    // In a loop that runs about so many `rounds`.
+    void fetch(int64_t rounds) {
+        const int count = static_cast<int>((rows + rounds - 1) / rounds);
+        Label done;
+        g.cmp(left, 0);
+        g.jle(done);
+        g.sub(left, count);
+        for (size_t i = 0; i < types.size(); ++i) {
+            g.mov(g.spare, cursors[i]);
+            prefetch_tile(g, desc, {}, g.spare, types[i], count, columns);
+            g.advance(cursors[i], count * desc.row_stride * size_of(types[i]));
+        }
+        g.L(done);
+    }
+
+  private:
+    Generator& g;
+    const EpilogueDesc& desc;
+    const int rows, columns;
+    const Address left = g.variable();
+    std::vector<Address> cursors;
+    std::vector<Type> types;
+};
+
+}  // namespace dnnlx
