@@ -17,8 +17,6 @@ from .request import Plan, Request
 AHEAD = 4096  # bytes, by which prefetching leads along a row
 LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
 
-LONGEST_UNROLLED = 24  # instructions of an epilogue
-
 
 class Detail(NamedTuple):
     dot: Dot
@@ -142,7 +140,7 @@ def _present_rows(r: Request, phase: Phase) -> tuple[RowRange, ...]:
 def _lags(r: Request, plan: Plan, spec: BrgemmSpec, panels: Panels) -> bool:
     """Whether each epilogue runs among the next tile's products. Tiles are then half as tall, so B must stay in L1."""
     program, plain = spec.epilogue.program, not (spec.present or spec.partial_stride or r.problem.oc % r.lanes)
-    light = 2 < len(program.code) <= LONGEST_UNROLLED and program.slots <= 6
+    light = 2 < program.length <= kernels.LONGEST_EPILOGUE and program.slots <= 6
     shallow = spec.dot == Dot.U8S8 and 16 * panels.step_bytes <= panels.panel_bytes <= r.machine.l1_bytes // 2
     several_tiles = plan.detail.vectors == 4 and plan.box[3] >= 2 * spec.tile_rows
     return r.machine.crosses and plain and light and shallow and several_tiles

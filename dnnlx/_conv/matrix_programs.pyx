@@ -29,9 +29,12 @@ cdef object times(x, long n):
 cdef object combine(row, list values, bint integer):
     """row @ values"""
     cdef double factor
-    cdef list terms = [term for term in zip(row, values) if term[0]]
+    cdef list ranks = [[], [], []]  # the terms that need no product come first, and an integer's negative ones last
+    for factor, x in zip(row, values):
+        if factor:
+            (<list>ranks[2 if integer and factor < 0 else factor != 1]).append((factor, x))
     total = None
-    for factor, x in sorted(terms, key=lambda term: (term[0] < 0, term[0] != 1) if integer else term[0] != 1):
+    for factor, x in ranks[0] + ranks[1] + ranks[2]:
         if integer:
             x, factor = (times(x, <long>factor), 1) if total is None or factor > 0 else (times(x, <long>-factor), -1)
         if factor == 1 or (factor == -1 and total is not None):

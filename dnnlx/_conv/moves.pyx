@@ -45,7 +45,7 @@ cdef class Mover:
         self.rows, self.columns, self.flat, self.single, self.woven = move[2:]
         strides = move.stride(move.src, move.rows), move.stride(move.src, move.columns)
         epilogue = store(move.stride(move.dst, move.rows), move.channel_spread)
-        if strides[1] != 1 or epilogue.dst_type != move.src.dtype or len(epilogue.program.code) > 2 or move.single:
+        if strides[1] != 1 or epilogue.dst_type != move.src.dtype or epilogue.program.length > 2 or move.single:
             self.kernel = kernels.make(kernels.ReorderSpec(move.src.dtype, *strides, epilogue))
         self.src_row_bytes, self.dst_row_bytes = strides[0] * self.src_size, epilogue.row_stride * self.src_size
 

@@ -6,7 +6,7 @@ from itertools import islice
 from operator import itemgetter
 
 from .._core.dtypes import F32, S8, S32, U8, is_integer
-from .._core.kernels import Dot, Spread
+from .._core.kernels import LONGEST_EPILOGUE, Dot, Spread
 from .._core.panels import ceil_div, even_part
 from . import results, staging
 from .costs import CALL, gemm_cycles, in_parts, moving_cycles, packing_cycles
@@ -32,7 +32,6 @@ from .winograd_specs import Detail, make_core
 SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alone
 MANY_PIXELS = 2000  # from which the count of products ranks a small kernel's tile sizes well
 CROSSED = 0.85  # of the time of plain integer products
-LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile
 
 
 def applies(r: Request) -> bool:
@@ -135,7 +134,7 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
 
 def candidates(r: Request) -> Iterator[Plan]:
     program = r.epilogue.spec(0).program if r.epilogue.steps else None
-    long = program is not None and (len(program.code) > LONGEST_EPILOGUE or program.slots > r.machine.registers // 5)
+    long = program is not None and (program.length > LONGEST_EPILOGUE or program.slots > r.machine.registers // 5)
     apart = long or results.may_store_twice(r)
     tries = 2 if r.problem.taps <= 9 and r.problem.pixels > MANY_PIXELS else 4  # planning takes time too
     yield from filter(None, (_plan(r, sizes, apart) for sizes in islice(tile_sizes(r), tries)))

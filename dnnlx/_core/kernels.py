@@ -291,6 +291,9 @@ def choose_dot(machine: cpu.Machine, a: DType, b: DType, sums: DType, k: int, fp
     return Dot.BF16 if in_bfloat16 and has_pairs and k % 2 == 0 else Dot.F32
 
 
+LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile, as in epilogue.cpp
+
+
 def tile_rows(machine: cpu.Machine, dot: Dot, vectors: int, crossed: bool = False) -> int:
     """The most rows that a brgemm tile of this width should have: its sums, a row of B and an A fill the registers."""
     temporaries = (2 if dot == Dot.S16 and not machine.vnni else 1) + crossed * (vectors + 3)

@@ -2,6 +2,7 @@
 
 from libc.stdint cimport int32_t, int64_t, uint32_t
 from libcpp cimport bool as flag
+from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 
@@ -33,7 +34,7 @@ cdef extern from "dnnlx/program.hpp" namespace "dnnlx" nogil:
         double value
 
     struct Program:
-        vector[Instruction] code
+        string code
         int slots
 
     struct Operand:

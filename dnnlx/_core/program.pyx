@@ -21,6 +21,8 @@ from libc.string cimport memset
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
+from .native cimport Instruction, Op
+
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Union
@@ -30,8 +32,8 @@ OPS = (
     *("input", "constant", "output", "add", "sub", "mul", "div", "fma", "min", "max", "abs", "sqrt", "round", "pow2"),
     *("exponent", "if_less", "if_equal", "to_float", "shift_left", "shift_right", "rough_rsqrt"),
 )
-_OP_NUMBERS = {op: number for number, op in enumerate(OPS)}
-MOST_SLOTS = 32
+cdef dict _OP_NUMBERS = {op: number for number, op in enumerate(OPS)}
+cdef int MOST_SLOTS = 32
 
 Term = Union["Value", float]
 cdef long long made = 0
@@ -95,7 +97,7 @@ def read(number: int, integer: bool = False) -> Value:
 
 cpdef Value to_float(term):
     if not isinstance(term, Value):
-        return Value("constant", (), term)
+        return Value.__new__(Value, "constant", (), term)
     return Value("to_float", (term,)) if (<Value>term).integer else term
 
 
@@ -103,14 +105,18 @@ def _on_floats(op: str, *terms: Term) -> Value:
     return Value.__new__(Value, op, tuple([to_float(term) for term in terms]))
 
 
+cdef inline bint _is_integer(term) except -1:
+    return (<Value>term).integer if type(term) is Value else isinstance(term, int)
+
+
 cdef Value _arithmetic(str op, a, b):
-    if not all([(<Value>t).integer if type(t) is Value else isinstance(t, int) for t in (a, b)]):
+    if not (_is_integer(a) and _is_integer(b)):
         return Value.__new__(Value, op, (to_float(a), to_float(b)))
     return Value(op, tuple([t if type(t) is Value else Value("constant", (), t, True) for t in (a, b)]), 0, True)
 
 
 def fma(a: Term, b: Term, c: Term) -> Value:
-    return _on_floats("fma", a, b, c)
+    return Value.__new__(Value, "fma", (to_float(a), to_float(b), to_float(c)))
 
 
 def minimum(a: Term, b: Term) -> Value:
@@ -155,69 +161,71 @@ def schedule(outputs: Sequence[Value], *first: Value) -> list[Value]:
     Inputs and constants come just before their first use, except `first`, which open the list.
     """
     cdef Value value, v
-    needed, stack = set(), list(outputs)
+    cdef set needed = set()
+    cdef list stack = list(outputs), order = list(first)
+    cdef dict stores = {}
     while stack:
         if (value := stack.pop()) not in needed:
             needed.add(value)
             stack += value.args
-    stores: dict[Value, list[Value]] = {}
     for number, value in enumerate(outputs):
         stores.setdefault(value, []).append(Value("output", (value,), number, value.integer))
-    order = list(first)
     for value in sorted([v for v in needed if v.args or v in stores], key=attrgetter("serial")):
-        order += (*value.args, value, *stores.get(value, ()))
+        order.extend(value.args)
+        order.append(value)
+        order.extend(stores.get(value, ()))
     return list(dict.fromkeys(order))
 
 
 @cython.final
 cdef class Program:
-    """`code` holds each instruction's fields, named as in program.hpp. A first call hashes and prints many of these."""
+    """`code` holds the bytes of `length` instructions, as program.hpp lays them out."""
 
-    cdef readonly list code
-    cdef readonly int slots
-    cdef bytes key
+    cdef readonly bytes code
+    cdef readonly int length, slots
+
+    def reads(self, double number):
+        """Whether it has an input of this number."""
+        cdef const Instruction* code = <const Instruction*><const char*>self.code
+        return any([OPS[<int>code[i].op] == "input" and code[i].value == number for i in range(self.length)])
 
     def __hash__(self):
-        return hash(self.key)
+        return hash(self.code)
 
     def __eq__(self, other):
-        return type(other) is Program and self.key == (<Program>other).key
+        return type(other) is Program and self.code == (<Program>other).code
 
     def __repr__(self):
-        return f"Program({self.key.hex()})"
+        return f"Program({self.code.hex()})"
 
 
 def lower(outputs: Sequence[Value], *first: Value) -> Program:
     """Assigns slots, reusing each as soon as its value is dead. `first` get the slots from 0 on."""
     cdef Program program = Program.__new__(Program)
     cdef Value value, arg
-    cdef vector[char] free
-    cdef char fields[7]
-    cdef double number
-    cdef string key
+    cdef vector[int] free
+    cdef Instruction step
+    cdef int* sources[4]
+    cdef string code
     cdef int position
     cdef list order = schedule(outputs, *first)
     cdef dict slots = {}, last_use = {arg: value for value in order for arg in value.args}
-    program.code = []
+    sources[:] = [&step.a, &step.b, &step.c, &step.d]
     for value in order:
-        memset(fields, 0, sizeof(fields))
-        fields[0], fields[1], number = _OP_NUMBERS[value.op], value.integer, value.value
+        memset(&step, 0, sizeof(step))  # its padding too, since programs are compared as bytes
+        step.op, step.integer, step.value = <Op><int>_OP_NUMBERS[value.op], value.integer, value.value
         for position, arg in enumerate(value.args):
-            fields[3 + position] = slots[arg]
+            sources[position][0] = slots[arg]
             if last_use[arg] is value and arg not in value.args[:position]:
-                free.push_back(fields[3 + position])
+                free.push_back(sources[position][0])
         if value.op != "output":
             if free.empty():
                 free.push_back(program.slots)
                 program.slots += 1
-            slots[value] = fields[2] = free.back()
+            slots[value] = step.to = free.back()
             free.pop_back()
         if program.slots > MOST_SLOTS:
             raise ValueError(f"a program needs more than the {MOST_SLOTS} slots that kernels have")
-        key.append(fields, sizeof(fields)).append(<char*>&number, sizeof(number))
-        program.code.append({
-            "op": fields[0], "integer": value.integer, "value": number,
-            "to": fields[2], "a": fields[3], "b": fields[4], "c": fields[5], "d": fields[6],
-        })
-    program.key = key
+        code.append(<char*>&step, sizeof(step))
+    program.code, program.length = code, len(order)
     return program

@@ -191,7 +191,7 @@ class Passes:
         return [*(in_step if taps == Taps.SHIFTED else [6] if taps == Taps.GIVEN else []), 4, 2, 1]
 
     def fits(self, program: Program, result: DType, held: int = 0) -> bool:
-        temporaries = max(4 * programs.uses_tables(program), 2 if result == self.real else 4)
+        temporaries = max(4 * program.reads(formulas.TABLE_POWER), 2 if result == self.real else 4)
         return program.slots + temporaries + held <= self.machine.registers
 
     def one_pass(

@@ -67,10 +67,10 @@ class Planner(Passes):
         """For one vector."""
         spec = each.spec
         if spec.taps in (Taps.STACKED, Taps.UNROLLED):
-            return len(spec.interleaved.code or spec.program.code) // spec.vectors
+            return (spec.interleaved.length or spec.program.length) // spec.vectors
         if spec.taps == Taps.DOUBLED and self.machine.isa != "portable":
             return self.doubling_operations(each.axis)
-        return len(spec.program.code) + 2 * (spec.before + spec.after)
+        return spec.program.length + 2 * (spec.before + spec.after)
 
     def cut(self, passes: list[Pass]) -> tuple[int, int, int, int]:
         """The band, step, width and ring of a piece."""

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 
-from .._core.program import OPS, Program, Value, lower, read, schedule
-from .formulas import TABLE_POWER
+from .._core.program import Program, Value, lower, read, schedule
 
 SKEW = 2  # steps of a program by which each vector follows the last
 
@@ -26,10 +25,6 @@ def _staggered(formula: Formula, vectors: int, given: Callable[[int, int], Value
         step = steps[number]
         copies[v][step] = Value(step.op, tuple(copies[v][arg] for arg in step.args), step.value, step.integer)
     return [copy[output] for output in formula for copy in copies]
-
-
-def uses_tables(program: Program) -> bool:
-    return any(step["op"] == OPS.index("input") and step["value"] == TABLE_POWER for step in program.code)
 
 
 def along_row(formula: Formula, vectors: int) -> Program:

@@ -152,7 +152,7 @@ def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | N
         tile_rows,
         tile_columns,
         False,
-        machine.nanoseconds(vectors * (1 + transposes + len(ending.program.code) / 4)),
+        machine.nanoseconds(vectors * (1 + transposes + ending.program.length / 4)),
     )
 
 

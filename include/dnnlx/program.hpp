@@ -1,6 +1,7 @@
 // Lane-wise programs, as dnnlx/_core/program.pyx builds them, and the epilogue that ends every kernel.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "kernel.hpp"
@@ -39,8 +40,16 @@ struct Instruction {
     double value;  // a constant, a shift, or the number of an input or output
 };
 
+// Python hands instructions over as their bytes, which is many times quicker than field by field.
+struct Code : std::vector<Instruction> {
+    Code() = default;
+    Code(const std::string& bytes) : vector(bytes.size() / sizeof(Instruction)) {
+        bytes.copy(reinterpret_cast<char*>(data()), bytes.size());
+    }
+};
+
 struct Program {
-    std::vector<Instruction> code;
+    Code code;
     int slots;
 };
 

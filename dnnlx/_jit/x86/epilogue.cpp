@@ -6,7 +6,7 @@
 namespace dnnlx {
 namespace {
 
-constexpr size_t LONGEST_UNROLLED = 24;  // instructions; a longer program runs in a loop over the tile's rows
+constexpr size_t LONGEST_EPILOGUE = 24;  // instructions; a longer program runs in a loop over the tile's rows
 
 using Sources = std::array<Reg, 4>;
 
@@ -231,7 +231,7 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
         g.jz(done);
     };
     const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
-    if (desc.program.code.size() <= LONGEST_UNROLLED && needed <= g.free_regs()) {
+    if (desc.program.code.size() <= LONGEST_EPILOGUE && needed <= g.free_regs()) {
         if (!rows) return store_part(sums, 0, 1);
         for (int m = 0; m < sums.rows; ++m) {
             for (int v = 0; v < sums.vectors; ++v) run(whole(), sums(m, v), m, v * vec.lanes, sums.is_tail(v));
