@@ -36,7 +36,7 @@ class BrdgmmGenerator : public Generator {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
         if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512)) throw Unsupported();
         if ((s.byte_taps || s.word_groups) && isa < AVX512_VNNI) throw Unsupported();
-        if (s.a_type == BF16 && !vec.wide && isa >= AVX512 && !s.word_groups) prepare_widening();
+        if (s.a_type == BF16 && !s.word_groups) vec.hold_widening();
         // The columns that bytes leave over get their own pass, in which narrower tiles are taller.
         const int64_t left = s.byte_taps ? s.n % vector_bytes : 0;
         if (s.n > left) all_rows(0, s.n - left);
@@ -259,7 +259,8 @@ class BrdgmmGenerator : public Generator {
                 if_present(line, [&] {
                     for (const auto& [r, users] : uses) {
                         const RegExp at = a_line + r * s.a_row_stride;
-                        s.word_groups ? load_words(a, at, order, part.member, masked) : load(a, at, masked);
+                        s.word_groups ? load_words(a, at, order, part.member, masked)
+                                      : vec.load(a, at, s.a_type, integer, masked);
                         if (s.zero_points) vec.sub(a, a, zero_point, true);
                         if (s.group > 1 && !s.word_groups)
                             crosses_quads ? vpermps(a, order, a) : spread_member(a, part.member);
@@ -290,22 +291,6 @@ class BrdgmmGenerator : public Generator {
                 const int64_t tap = ((part.first_tap + t) * rows_per_tap(s) + part.member) * s.b_tap_stride;
                 load_b(b[k].emplace_back(reg()), part.b + k * s.lines.b_step + tap + column * size_of(s.b_type), tail);
             }
-    }
-
-    // One permutation moves bfloat16 to the high halves of the lanes, and k5 clears the low ones.
-    void prepare_widening() {
-        std::vector<uint32_t> sources(vec.lanes);
-        for (int i = 0; i < vec.lanes; ++i) sources[i] = i << 16;
-        vec.move(widening.emplace(reg()), constant(sources));
-        mov(spare, 0xaaaaaaaa);
-        kmovd(k5, spare.cvt32());
-    }
-
-    void load(const Reg& to, const RegExp& from, bool tail) {
-        if (!widening) return vec.load(to, from, s.a_type, integer, tail);
-        const Xbyak::Ymm half(to.getIdx());
-        vmovdqu16(tail ? half | k1 | T_z : half, ptr[from]);
-        vpermw(to | k5 | T_z, *widening, to);
     }
 
     void load_b(const Reg& b, const RegExp& from, bool tail) {
@@ -344,7 +329,6 @@ class BrdgmmGenerator : public Generator {
     const std::vector<Line> lines;
     const Gpr a_rows = gpr(), column = gpr(), b_column = gpr();
     const Address row = variable();
-    std::optional<Reg> widening;
 };
 
 }  // namespace

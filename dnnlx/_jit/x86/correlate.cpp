@@ -17,7 +17,7 @@ class CorrelateGenerator : public Generator {
     CorrelateGenerator(Isa isa, const CorrelateSpec& spec) : Generator(isa), s(spec), vec(*this, s.sum_type == F64) {
         if (s.group > 1) prepare_members();
         const int spare_regs = free_regs() - s.bands * static_cast<int>(s.taps.size());
-        if (s.a_type == BF16 && isa >= AVX512 && !vec.wide && spare_regs > LONGEST_RUN) prepare_widening();
+        if (s.a_type == BF16 && spare_regs > LONGEST_RUN) vec.hold_widening();
         vec.for_columns(column, arg(offsetof(CorrelateArgs, n)), s.ragged, [&](bool tail) {
             const Tile sums{s.bands, static_cast<int>(s.taps.size()), tail, vec.take(s.bands * s.taps.size())};
             const Reg total = reg();
@@ -35,21 +35,6 @@ class CorrelateGenerator : public Generator {
         for (int i = 0; i < vec.lanes; ++i) firsts[i] = i & -s.group;
         vec.broadcast_bits(*(members = reg()), args + offsetof(CorrelateArgs, member));
         vec.add(*members, *members, constant(firsts), true);
-    }
-
-    void prepare_widening() {
-        std::vector<uint32_t> high_halves(vec.lanes);
-        for (int i = 0; i < vec.lanes; ++i) high_halves[i] = i << 16;
-        vec.move(*(widening = reg()), constant(high_halves));
-        kmovd(k4, constant({0xaaaaaaaa}));
-    }
-
-    // One permutation widens bfloat16, where the vector layer takes two steps that compete with the products.
-    void load(const Reg& to, const RegExp& from, Type type, bool tail) {
-        if (!widening || type != BF16) return vec.load(to, from, type, false, tail);
-        const Xbyak::Ymm half(to.getIdx());
-        vmovdqu16(tail ? half | k1 | T_z : half, ptr[from]);
-        vpermw(to | k4 | T_z, *widening, to);
     }
 
     Gpr at_column(size_t pointer, Type type) {
@@ -91,7 +76,7 @@ class CorrelateGenerator : public Generator {
         const Reg a_lanes = reg();
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // offset into A -> (pixel, tap)
         for (int p = 0; p < count; ++p) {
-            load(b_lanes[p], b + p * s.b_pixel_stride, s.b_type, sums.tail);
+            vec.load(b_lanes[p], b + p * s.b_pixel_stride, s.b_type, false, sums.tail);
             for (int t = 0; t < sums.vectors; ++t)
                 if (s.taps[t].low <= first + p && first + p < s.taps[t].high)
                     uses[p * s.a_pixel_stride + s.taps[t].offset].emplace_back(p, t);
@@ -99,7 +84,7 @@ class CorrelateGenerator : public Generator {
         prefetch(b_ahead, count * s.b_prefetch * vec.lanes * size_of(s.b_type));
         for (const auto& [offset, users] : uses) {
             for (int band = 0; band < s.bands; ++band) {
-                load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, sums.tail);
+                vec.load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, false, sums.tail);
                 if (members) vpermps(a_lanes, *members, a_lanes);
                 for (const auto& [p, t] : users) vec.fma(sums(band, t), a_lanes, b_lanes[p], sums(band, t));
             }
@@ -135,7 +120,7 @@ class CorrelateGenerator : public Generator {
 
     const CorrelateSpec& s;
     Vec vec;
-    std::optional<Reg> members, widening;
+    std::optional<Reg> members;
     const Gpr column = gpr();
     const Gpr a_ahead = fetch(arg(offsetof(CorrelateArgs, a_ahead))),
               b_ahead = fetch(arg(offsetof(CorrelateArgs, b_ahead)));

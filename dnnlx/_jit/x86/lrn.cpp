@@ -23,11 +23,7 @@ class LrnGenerator : public Generator {
         for (size_t i = 0; !stacked && i < s.arrays.size(); ++i)
             arrays.push_back(fetch(arg(offsetof(LrnArgs, arrays) + 8 * i)));
         xor_(column, column);
-        if ((unrolled || stacked) && s.src_type == BF16 && isa >= AVX512 && !vec.wide) {
-            std::vector<uint32_t> order;
-            for (uint32_t i = 0; i < 16; ++i) order.push_back(i << 16 | 16);
-            vec.move(widening.emplace(reg()), constant(order));
-        }
+        if ((unrolled || stacked) && s.src_type == BF16) vec.hold_widening();
         unrolled || stacked ? run_pipelined() : run_vectors();
         jmp(done);
         L(empty);
@@ -165,7 +161,7 @@ class LrnGenerator : public Generator {
             if (number == LOOP_END && handed.size() == needed.size()) go_round(top, run, needed, handed);
             if (number <= LOOP_START) return;
             if (number < 0) return number == TABLE_POWER ? power(to, b) : shift(to, a, b, TABLE_POWER - number);
-            if (number >= vectors || unrolled) load(to, at(number), type(number), tail);
+            if (number >= vectors || unrolled) vec.load(to, at(number), type(number), false, tail);
         };
         const auto output = [&](int number, const Reg& r, bool) {
             if (number < 0) return void(a = std::exchange(b, r));
@@ -248,13 +244,6 @@ class LrnGenerator : public Generator {
         vec.move(result, constant(order));
         vpermi2ps(result, low, high);
         vec.move(to, result);
-    }
-
-    // One permutation widens bfloat16, taking its zeros from the register's empty half.
-    void load(const Reg& to, const RegExp& from, Type type, bool tail) {
-        if (type != BF16 || !widening || tail) return vec.load(to, from, type, false, tail);
-        vmovups(Xbyak::Ymm(to.getIdx()), ptr[from]);
-        vpermw(to, *widening, to);
     }
 
     Address table(const std::function<double(int)>& entry) {
@@ -471,7 +460,6 @@ class LrnGenerator : public Generator {
     const Gpr column = gpr(), phase = unrolled || stacked ? Gpr() : gpr(), row = stacked ? gpr() : Gpr();
     int64_t whole_period = 0;  // its vectors, if blocks keep step with it
     std::optional<Realigner> realigner;
-    std::optional<Reg> widening;
     std::vector<Gpr> arrays, neighbours, cursors;
     std::vector<Reg> waiting;  // the sums of the block before `column`
     std::vector<Reg> carried;  // the terms of the vector before `column`, and of the one at it

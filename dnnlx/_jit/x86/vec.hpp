@@ -1,6 +1,8 @@
 // The vector layer: hides the width of registers, masks and element types from the generators.
 #pragma once
 
+#include <optional>
+
 #include "dnnlx/brgemm.hpp"
 #include "generator.hpp"
 
@@ -51,6 +53,8 @@ class Vec {
     // Converts elements of `type` to floats, or to int32 if `integer`.
     void load(const Reg& to, const RegExp& from, Type type, bool integer, bool tail = false);
     void broadcast(const Reg& to, const RegExp& from, Type type, bool integer);
+    // With AVX-512, takes a register for good, so that `load` widens bfloat16 in one step instead of two.
+    void hold_widening();
     // Rounds half to even, saturates, and turns NaN into an integer 0. May overwrite `from`.
     void store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail = false, bool stream = false);
     // As `store`, for the adjacent vectors that fill one whole vector of a narrow type; there are packed_count().
@@ -136,6 +140,7 @@ class Vec {
     const bool evex;
     RegExp tail_mask_, tail_count_;  // AVX2 has no mask registers
     int static_tail_ = -1;
+    std::optional<Reg> widening_;
 };
 
 }  // namespace dnnlx

@@ -77,8 +77,21 @@ void Vec::to_lanes(const Reg& r, Type type, bool integer) {
     if (is_integer(type) && !integer && !wide) g.vcvtdq2ps(r, r);
 }
 
+// The permutation takes its zeros from the register's empty half.
+void Vec::hold_widening() {
+    if (!evex || wide) return;
+    std::vector<uint32_t> words(lanes);
+    for (int i = 0; i < lanes; ++i) words[i] = i << 16 | lanes;
+    move(widening_.emplace(g.reg()), g.constant(words));
+}
+
 void Vec::load(const Reg& to, const RegExp& from, Type type, bool integer, bool tail) {
     const int size = size_of(type);
+    if (type == BF16 && widening_) {
+        const Xbyak::Ymm half(to.getIdx());
+        g.vmovdqu16(tail ? half | g.k1 | g.T_z : half, g.ptr[from]);
+        return g.vpermw(to, *widening_, to);
+    }
     if (size * lanes >= g.vector_bytes) {
         load_bits(to, from, tail);
     } else if (evex || !tail) {
