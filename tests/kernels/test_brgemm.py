@@ -119,7 +119,7 @@ def test_full_tiles_leave_registers_for_any_epilogue(dot, vectors):
     program = lower([maximum(-40, x + by_column - by_row + full) * 0.5], x)
     forms = tuple(Operand(sums, spread) for spread in (Spread.PER_COLUMN, Spread.PER_ROW, Spread.FULL))
     expected = np.maximum(-40, product.sums + operands[0] - operands[1] + operands[2]).astype(real) * 0.5
-    for dst in [F64, F32] if sums == F64 else [t for t in NATIVE if t != F64]:
+    for dst in [t for t in NATIVE if t != F64 or sums == F64]:
         changes = {"epilogue": EpilogueSpec(program, forms, sums, dst, n), "partial_stride": n * sums.itemsize}
         assert_same(product.run(changes, operands=operands), stored(expected, dst))
 
@@ -180,6 +180,16 @@ def test_one_epilogue_finishes_two_rows_of_half_a_vector(dot, folded, repeats):
         product = Product(dot, m, n, 5, column_major=not folded)
         across, full = (guarded(small_integers(rng, shape, sums)) for shape in [(n,), (m, n)])
         assert_same(product.run(changes, operands=[across, full]), product.sums + repeats * (across - full))
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_paired_rows_leave_registers_for_a_long_epilogue(folded):
+    n, x = lanes(F32) // 2, read(0)
+    terms = [x * i for i in range(1, 10)]
+    changes = {"fold": 1 + folded, "epilogue": EpilogueSpec(lower([sum(terms[::-1])], x), (), F32, F32, n)}
+    for m in range(1, 32):
+        product = Product(Dot.F32, m, n, 2, column_major=not folded)
+        assert_same(product.run(changes), product.sums * 45)
 
 
 @pytest.mark.parametrize(("n", "fold"), [(1, 4), (2, 2), (4, 2)])

@@ -35,7 +35,7 @@ def test_every_conversion(src):
     values = guarded(awkward_values(src).reshape(8, 25))
     for dst in NATIVE:
         if (src, dst) != (S32, BF16):  # through float32, as in every kernel, it is rounded twice
-            check(values, dst, generated=F64 not in (src, dst) or {src, dst} <= {F32, F64, S32})
+            check(values, dst, generated=dst != F64 or src.itemsize >= 4)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
@@ -81,6 +81,17 @@ def test_planes_to_pixels_and_back(dtype, side):
         check(guarded(planes.T.copy(), side).T, dtype, side)
         if channels > 2:
             check(guarded(planes.T.copy(), side).T[1:], dtype, side)
+
+
+@pytest.mark.parametrize(("dst", "digits", "least"), [(F16, 11, 2.0**-24), (BF16, 8, 2.0**-133)], ids=str)
+def test_float64_is_rounded_once_into_16_bits(dst, digits, least):
+    step, hair = 2.0 ** (1 - digits), 1 + 2.0**-50
+    ties, below, above = np.array([(1 + step / 2, 1, 1 + step), (1 + 1.5 * step, 1 + step, 1 + 2 * step)]).T
+    ties, below, above = np.r_[ties, least / 2, 2.5 * least], np.r_[below, 0, 2 * least], np.r_[above, least, 3 * least]
+    values, expected = np.r_[ties / hair, ties * hair, np.inf], np.r_[below, above, np.inf]
+    src = guarded(np.array([values, -values]))
+    result = call(ReorderSpec(F64, 9, 1, plain_store(F64, dst, 9)), poisoned(src.shape, dst), src=src, m=2, n=9)
+    assert_same(result.astype(F64), np.array([expected, -expected]))
 
 
 @pytest.mark.parametrize("dst", [t for t in NATIVE if t != F64], ids=str)

@@ -73,6 +73,7 @@ class BrgemmGenerator : public Generator {
             vec.shuffle(acc(m, 0), acc(m, 0), [&](int i) { return 2 * i % vec.lanes + 2 * i / vec.lanes; });
         const int paired = two_rows_fill_a_vector(columns) ? rows / 2 * 2 : 0;
         if (paired) store_pairs(acc.part(0, paired));
+        for (int m = 0; m < paired; ++m) release(acc(m, 0));
         if (paired < rows) store(acc.part(paired, rows));
         advance(a_rows, rows * s.a_row_stride);
         if (s.prefetch_b) add(ahead, 64 * s.prefetch_lines / UNROLL);
@@ -104,6 +105,7 @@ class BrgemmGenerator : public Generator {
         for (int m = 0; m < acc.rows; m += 2) {
             if (fold) fold->unfold_two(acc(m, 0), acc(m + 1, 0));
             pairs.regs.push_back(acc(m, 0));
+            release(acc(m + 1, 0));
         }
         Ending of_pairs = ending();
         of_pairs.lines = {1, vec.lanes};

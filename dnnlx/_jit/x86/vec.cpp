@@ -102,6 +102,7 @@ void Vec::for_columns(const Gpr& column, const Source& n, bool ragged, const std
 }
 
 Xbyak::Xmm Vec::part(const Reg& r, int bytes) const {
+    if (bytes == 64) return r;
     return bytes == 32 ? Xbyak::Xmm(r.getIdx(), Reg::YMM, 256) : Xbyak::Xmm(r.getIdx());
 }
 

@@ -126,6 +126,7 @@ class Vec {
     void widen(const Reg& to, const Source& from, Type type, bool tail);
     void to_lanes(const Reg& r, Type type, bool integer);
     void to_int32(const Reg& r, Type type, bool integer);
+    void round_to_odd(const Reg& r);
     void round_to_bfloat16(const Reg& r);
     void zero_nan(const Reg& r);
     void store_bfloat16(const RegExp& to, const Reg& from, bool tail);

@@ -158,7 +158,10 @@ void Vec::store_part(const RegExp& to, const Reg& from, int size, bool tail) {
     const auto x = part(from, size * lanes);
     const Address whole = evex && tail ? g.ptr[to] | g.k1 : g.ptr[to];
     if (evex) return size == 2 ? g.vmovdqu16(whole, x) : g.vmovups(whole, x);
-    if (!tail) return size == 1 ? g.vmovq(g.qword[to], x) : g.vmovdqu(whole, x);
+    if (!tail)
+        return size * lanes == 4   ? g.vmovd(whole, x)
+               : size * lanes == 8 ? g.vmovq(g.qword[to], x)
+                                   : g.vmovdqu(whole, x);
     for_tail_lanes([&](int i) {
         const Address at = g.ptr[to + size * i];
         size == 1 ? g.vpextrb(at, x, i) : size == 2 ? g.vpextrw(at, x, i) : g.vpextrd(at, x, i);
@@ -168,12 +171,24 @@ void Vec::store_part(const RegExp& to, const Reg& from, int size, bool tail) {
 void Vec::store_low_bits(const RegExp& to, const Reg& from, int size, bool tail) {
     if (evex) {
         const Address address = tail ? g.ptr[to] | g.k1 : g.ptr[to];
-        return size == 1 ? g.vpmovdb(address, from) : g.vpmovdw(address, from);
+        const auto words = part(from, 4 * lanes);
+        return size == 1 ? g.vpmovdb(address, words) : g.vpmovdw(address, words);
     }
     g.vpshufb(from, from, size == 1 ? int32(0x0c080400) : g.constant({0x05040100, 0x0d0c0908}));
-    if (size == 1) permute(from, from, {0, 4, 0, 4, 0, 4, 0, 4});
-    if (size == 2) g.vpermq(from, from, 0x08);
+    if (size == 1 && !wide) permute(from, from, {0, 4, 0, 4, 0, 4, 0, 4});
+    if (size == 2 && !wide) g.vpermq(from, from, 0x08);
     store_part(to, from, size, tail);
+}
+
+// To 14 digits, which float32 holds exactly. A second rounding to 16 bits then gives what a single one would.
+void Vec::round_to_odd(const Reg& r) {
+    const Generator::Scope scope(g);
+    const Reg inexact = g.reg();
+    const Address dropped = g.constant({0xffffffff, 0x7f});
+    g.vandps(inexact, r, dropped);
+    g.vpaddq(inexact, inexact, dropped);
+    g.vorps(r, r, inexact);
+    g.vandps(r, r, g.constant({0, 0xffffff80}));
 }
 
 // Leaves the bits in the low half of each lane.
@@ -202,18 +217,16 @@ void Vec::store_bfloat16(const RegExp& to, const Reg& from, bool tail) {
         g.jmp(done);
     }
     g.L(emulate);
-    round_to_bfloat16(from);
+    Vec(g, false).round_to_bfloat16(from);
     store_low_bits(to, from, 2, tail);
     g.L(done);
 }
 
 void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail, bool stream) {
-    if (wide && size_of(type) == 4 && !integer) {
-        type == F32 ? g.vcvtpd2ps(part(from, 4 * lanes), from) : to_int32(from, type, false);
-        return store_part(to, from, 4, tail);
-    }
-    if (wide != (type == F64)) throw Unsupported();
-    if (evex && type == U8 && !integer) {  // both conversions saturate at the top
+    if (wide ? integer : type == F64) throw Unsupported();
+    if (wide && (type == F16 || type == BF16)) round_to_odd(from);
+    if (wide && type != F64 && !is_integer(type)) g.vcvtpd2ps(part(from, 4 * lanes), from);
+    if (evex && type == U8 && !integer && !wide) {  // both conversions saturate at the top
         max(from, from, real(0));
         g.vcvtps2udq(from, from);
         return g.vpmovusdb(tail ? g.ptr[to] | g.k1 : g.ptr[to], from);
@@ -222,10 +235,11 @@ void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool
     if (!is_integer(type) && integer) g.vcvtdq2ps(from, from);
     if (type == BF16) return store_bfloat16(to, from, tail);
     if (type == F16) {
-        g.vcvtps2ph(part(from, 2 * lanes), from, 0);
+        g.vcvtps2ph(part(from, 2 * lanes), part(from, 4 * lanes), 0);
         return store_part(to, from, 2, tail);
     }
     if (size_of(type) < 4) return store_low_bits(to, from, size_of(type), tail);
+    if (wide && type != F64) return store_part(to, from, 4, tail);
     tail ? store_bits(to, from, true) : store_whole(to, from, stream);
 }
 
