@@ -31,6 +31,7 @@ from .winograd_specs import Detail, make_core
 
 SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alone
 MANY_PIXELS = 2000  # from which the count of products ranks a small kernel's tile sizes well
+HANDOVER = 0.22  # cycles for a byte of weights that one core packs and others then read
 CROSSED = 0.85  # of the time of plain integer products
 
 
@@ -62,7 +63,7 @@ def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int)
         shared_out = max(r.task_pixels(tile_cycles / outputs) // outputs, 18)
         tiles = min(max((l2 * 3 // 4 - weight_bytes) // tile_bytes, 12), shared_out, 96)
     else:
-        tiles = 64 if crosses(r, sizes) else 28 if weight_bytes < 16 * l2 else 48
+        tiles = 64 if crosses(r, sizes) else 56 if r.fresh_weights else 28 if weight_bytes < 16 * l2 else 48
     z, y, x = (size * (dilation if size > 1 else 1) for size, dilation in zip(sizes, p.dilation, strict=True))
     tiles = max(min(tiles, 3 * l2 // tile_bytes), 6)
     if summed_planes(r, sizes) == 1:
@@ -89,13 +90,15 @@ def _transforms_cycles(r: Request, filters: list[Filter], panel: int, tiles_in: 
 
 
 def _weight_cycles(r: Request, nbytes: int, boxes: int) -> tuple[float, bool]:
-    """For one group, and whether they are better transformed late, again for each box, than written out to memory."""
+    """For one group, and whether they are better transformed late, again for each box, than once for all."""
     p = r.problem
     early = packing_cycles(r, nbytes) + 0.01 * nbytes * boxes * (nbytes > r.machine.l2_bytes // 2)
-    if not (r.fresh_weights and r.sums == F32 and r.machine.prefetches(nbytes * p.groups * 5 // 4)):
+    if not (r.fresh_weights and r.sums == F32):
         return early, False
-    late = packing_cycles(r, 4 * p.taps * p.ic * p.oc) + 0.08 * nbytes * boxes
-    return min((early + 0.09 * nbytes, False), (late, True))
+    taps_bytes, handover = 4 * p.taps * p.ic * p.oc, HANDOVER * (min(boxes, r.machine.cores) > 1)
+    early += nbytes * (handover + 0.09 * r.machine.prefetches(nbytes * p.groups * 5 // 4))
+    late = packing_cycles(r, taps_bytes) + handover * taps_bytes + 0.09 * nbytes * boxes
+    return min((early, False), (late, True))
 
 
 def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
