@@ -63,19 +63,27 @@ def _vector_cycles(r: Request, detail: Detail, rows: int) -> float:
     return cycles
 
 
+def _phases_together(r: Request) -> int:
+    """Those of a stride of two along x, if they are alike: a row of the result is then written in order."""
+    p = r.problem
+    short = not p.has_gaps and all(phase.kernel[2] <= 3 and phase.taps for phase in p.phases)
+    return 2 if p.interleave[2] == 2 and p.dst.size[2] % 2 == 0 and p.ic == p.dilation[2] == 1 and short else 1
+
+
 def _strips(r: Request) -> int:
     """The vectors side by side in a tile across channels. Only the lightest sums can afford more than one."""
     p = r.problem
     if p.ic > 1 or p.taps > LIGHT_TAPS or p.dst.blocked or r.machine.registers == 16:
         return 1
     pairs = p.src.dtype == BF16 and p.dilation[2] == 1  # share the test for denormals as they are stored
-    wanted = 4 if len(p.phases) > 1 else 2 if pairs else 1  # a phase skips pixels, so it writes long runs of each
+    skips_pixels = len(p.phases) > 1 and _phases_together(r) == 1  # and so writes long runs of each
+    wanted = 4 if skips_pixels else 2 if pairs else 1
     return min(wanted, ceil_div(p.dst.channels, r.lanes))
 
 
 def _with_tile(r: Request, detail: Detail) -> Detail:
     """Adds the tile that loads least for each sum. Lines come from beyond L1, which costs twice as much again."""
-    p, strips = r.problem, _strips(r)
+    p, strips, phases = r.problem, _strips(r), _phases_together(r)
     height, width = (max(phase.kernel[axis] for phase in p.phases) for axis in (1, 2))
     unrolls = height * width * p.ic <= MOST_IN_LINES
     if detail.byte_taps:
@@ -83,20 +91,19 @@ def _with_tile(r: Request, detail: Detail) -> Detail:
 
     def loads(lines: int) -> float:
         read = [h * p.stride[1] + k * p.dilation[1] for h in range(lines) for k in range(height)]
-        held = width * max(map(read.count, read), default=0)
+        held = width * phases * max(map(read.count, read), default=0)
         free = r.machine.registers - max(held + 2 + 2 * (r.sums == S32) + (p.ic > 1), 5)
+        free //= phases
         if free < 3 * lines * strips:
             return math.inf
         rows = even_part(p.extent[3], min(free // (lines * strips), 16))
         across = len({m * p.stride[2] + t * p.dilation[2] for m in range(rows) for t in range(width)})
         return (len(set(read)) * (across + 2 * rows) + height * width) / (lines * rows)
 
-    most = (
-        1 if not unrolls or width > 8 or strips == 4 else 4 if len(p.phases) == 1 else 2
-    )  # each phase has its own code
-    return detail._replace(
-        lines=min(sorted({even_part(p.extent[2], n + 1) for n in range(most)}), key=loads), strips=strips
-    )
+    affordable = 4 if len(p.phases) == 1 else 2  # each phase has its own code
+    most = affordable if unrolls and width <= 8 and strips < 4 else 1
+    lines = min(sorted({even_part(p.extent[2], n + 1) for n in range(most)}), key=loads)
+    return detail._replace(lines=lines, strips=strips, phases=phases)
 
 
 def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:

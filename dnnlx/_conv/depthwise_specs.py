@@ -13,7 +13,7 @@ from .._core.panels import Panels, ceil_div, part_sizes, round_up
 from . import results, staging
 from .arrangements import RepeatChannels, SwapWithinGroups, TapsInWords
 from .cores import DepthwiseCore
-from .problem import Phase
+from .problem import Phase, Problem
 from .request import Plan, Request
 
 NO_ROWS = -1  # as BrdgmmSpec.a_rows, where 0 means all
@@ -29,6 +29,7 @@ class Detail(NamedTuple):
     masks: bool = False  # reads rows in place, and zeros beyond their ends
     byte_taps: bool = False  # sums four taps with one instruction
     dot: Dot | None = None  # sums several channels of a small group with one instruction
+    phases: int = 1  # along x, that one kernel makes together
     fold: int = 0  # if not 0, the kernel slides along a row by whole vectors, and a term's taps are so far apart
 
 
@@ -99,7 +100,8 @@ def _sliding(r: Request, plan: Plan, phase: Phase, panels: Panels) -> BrdgmmSpec
         panels.points * panels.point_bytes // (math.prod(phase.kernel[:2]) or 1),
     )
     channel = Spread.PER_CALL if detail.period == 1 else Spread.PER_COLUMN
-    store = results.store(r, tile, r.lanes if detail.fold else tile.steps[1 + axis], channel, plan.compensated)
+    row_stride = r.lanes if detail.fold else tile.steps[1 + axis] // detail.phases
+    store = results.store(r, tile, row_stride, channel, plan.compensated)
     spec = BrdgmmSpec(
         window.image.dtype,
         S32 if panels.group > 1 else panels.dtype,
@@ -137,15 +139,32 @@ def _batch(plan: Plan, phase: Phase, panels: Panels, spec: BrdgmmSpec) -> tuple[
     terms = list(zip(*staging.batch(plan.window, phase, every), strict=True))
     if fold:  # the short terms come last
         terms = sorted((term for term in terms if term[0][2] < fold), key=lambda term: term[0][2] >= width % fold)
-    row = panels.arrange.words if isinstance(panels.arrange, TapsInWords) else width
+    row = panels.points // (math.prod(phase.kernel[:2]) or 1)
     return [place for place, _ in terms], [
         (at, ((z * height + y) * row + x) * panels.point_bytes) for (z, y, x), at in terms
     ]
 
 
-def core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore:
-    p, detail, axis, panels = r.problem, plan.detail, plan.detail.axis, _panels(r, plan, phase)
-    spec = _prefetching(r, plan, _sliding(r, plan, phase, panels))
+def _woven(p: Problem, first: Phase) -> tuple[Phase, int]:
+    """The phases along x as one, whose rows of taps hold each one's in turn; and the bits of those that they lack."""
+    phases = [phase for phase in p.phases if phase.offset[:2] == first.offset[:2]]
+    before = max(phase.before[2] for phase in phases)
+    width = max(phase.kernel[2] - phase.before[2] for phase in phases) + before
+    own = [(phase, t - before + phase.before[2]) for phase in phases for t in range(width)]
+    absent = sum(1 << bit for bit, (phase, t) in enumerate(own) if not 0 <= t < phase.kernel[2])
+    rows = range(math.prod(first.kernel[:2]))
+    taps = tuple(phase.taps[row * phase.kernel[2] + t % phase.kernel[2]] for row in rows for phase, t in own)
+    return first._replace(kernel=(*first.kernel[:2], width), before=(*first.before[:2], before), taps=taps), absent
+
+
+def core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore | None:
+    """None for a phase that another's core makes."""
+    p, detail, axis = r.problem, plan.detail, plan.detail.axis
+    if phase.offset[2] % detail.phases:
+        return None
+    phase, absent = _woven(p, phase) if detail.phases > 1 else (phase, 0)
+    panels = _panels(r, plan, phase)
+    spec = _prefetching(r, plan, _sliding(r, plan, phase, panels))._replace(phases=detail.phases, absent_taps=absent)
     places, pairs = _batch(plan, phase, panels, spec)
     row_channels, shifts = p.dst.channels if detail.period > 1 else 1, []
     if detail.masks and p.pads(2):

@@ -69,7 +69,7 @@ cdef class Sweep:
         by_channel = request.src_zero_point == Spread.PER_COLUMN
         self.source = Source(p.src, plan.window, p.padding_mode, staging_store(request, plan), by_channel)
         self.sink = Sink(plan.tile, p.dst, partial(results.moved, request, plan.tile))
-        self.cores = [plan.core(request, plan, phase) for phase in p.phases]
+        self.cores = list(filter(None, [plan.core(request, plan, phase) for phase in p.phases]))  # one may do several
         self.tile_at = BUFFER_AT + self.source.nbytes
         self.scratch_bytes = at = self.tile_at + self.sink.nbytes
         for core in self.cores:

@@ -139,7 +139,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int group
         flag zero_points, byte_taps, word_groups
         BrdgmmLines lines
-        int column_step, strips
+        int column_step, phases, absent_taps, strips
         int64_t short_terms, partial_stride, a_ahead, dst_ahead
         EpilogueDesc epilogue
 

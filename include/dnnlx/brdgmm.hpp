@@ -20,6 +20,8 @@ struct BrdgmmLines {
 // zero before the first tap. A must then be bytes with one zero point, itself a byte, and B padded to whole vectors.
 // With `word_groups`, each S32 of B holds the weights of several members of a group: four S8 for an A of U8 with no
 // zero point, or two BF16 for an A of BF16.
+// With several `phases`, row m makes rows m * phases + p of the result, with B's taps p * taps + t but for those whose
+// bits are set in `absent_taps`. There are then at most four taps, and no groups or byte taps.
 struct BrdgmmSpec {
     Type a_type, b_type;
     int64_t m, n;  // m may be 0, if there is no padding: each call then tells
@@ -35,6 +37,7 @@ struct BrdgmmSpec {
     bool byte_taps, word_groups;
     int64_t short_terms;  // so many terms follow the batch that lack the last tap; not with byte_taps
     int column_step;      // 1, or with a period of 1 also 2: column n of the result sums column n * column_step of A
+    int phases, absent_taps;
     BrdgmmLines lines;
     int strips;                  // vectors side by side in a tile; with a period above 1, one or whole periods
     int64_t partial_stride;      // only for one line
@@ -42,6 +45,7 @@ struct BrdgmmSpec {
     EpilogueDesc epilogue;
 };
 
+inline bool has_tap(const BrdgmmSpec& s, int tap) { return s.phases == 1 || !(s.absent_taps >> tap & 1); }
 inline int rows_per_tap(const BrdgmmSpec& s) { return s.word_groups ? s.group * size_of(s.a_type) / 4 : s.group; }
 
 struct BrdgmmArgs {

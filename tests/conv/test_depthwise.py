@@ -27,7 +27,7 @@ def chosen(isa, rng, monkeypatch):
 
     def make(spec):
         kernel = usual(spec)
-        if type(spec) is kernels.BrdgmmSpec and spec.a_type != "f8":  # which meets narrow types only in portable code
+        if type(spec) is kernels.BrdgmmSpec and spec.a_type != "f8":  # whose narrow operands need portable code
             assert kernel.code_bytes or isa == "portable", spec
         return kernel
 
@@ -140,3 +140,17 @@ def test_a_long_epilogue_follows_a_tile_from_line_to_line(isa, rng, step):
     with dnnlx.verify():
         y = dnnlx.conv(x, w, padding=1, groups=40, layout="nhwc", post_ops=[post.add(skip), step])
     assert np.isfinite(y).all()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_both_phases_of_a_row_are_made_together(chosen, rng, seed):
+    axes, channels = pick(rng, [1, 2, 2, 3]), pick(rng, [3, 16, 20, 33, 83, 208])
+    size = [*rng.integers(7, 10, axes - 1), 2 * rng.integers(4, 30)]
+    kernel, stride = rng.integers(2, 7, axes), [*rng.integers(1, 3, axes - 1), 2]
+    padding = rng.integers(0, kernel[:, None] + 1, (axes, 2))
+    out = (size + padding.sum(1) - kernel) // stride + 1
+    options = {"stride": np.array(stride).tolist(), "padding": padding.tolist(), "groups": channels}
+    shapes = (2, channels, *out.tolist()), (channels, 1, *kernel.tolist()), (2, channels, *np.array(size).tolist())
+    spatial = "dhw"[-axes:]
+    layout = pick(rng, [None, f"nC{spatial}16c", *[f"n{spatial}c"] * 3])
+    assert_exact(rng, Case("conv_backward_data", *shapes, options, layout, side=pick(rng, ["start", "end"])))

@@ -53,9 +53,10 @@ void add_line(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t i, const char
     a += args.offsets[2 * i] + (column + low) * step * size_of(s.a_type);
     b += args.offsets[2 * i + 1] + (s.b_period ? (column + low) % s.b_period : column) * size_of(s.b_type);
     for (int t = 0; low < high && t < s.taps - (i >= args.batch); ++t) {
-        const int64_t r = row * s.stride + t * s.dilation - s.padding;
-        if (s.a_rows && (r < 0 || r >= s.a_rows)) continue;
-        const int64_t tap = s.byte_taps ? t / 4 * s.b_tap_stride + t % 4 : t * rows_per_tap(s) * s.b_tap_stride;
+        const int64_t r = row / s.phases * s.stride + t * s.dilation - s.padding;
+        const int own = static_cast<int>(row % s.phases) * s.taps + t;
+        if (!has_tap(s, own) || (s.a_rows && (r < 0 || r >= s.a_rows))) continue;
+        const int64_t tap = s.byte_taps ? t / 4 * s.b_tap_stride + t % 4 : own * rows_per_tap(s) * s.b_tap_stride;
         multiply(s, a + r * s.a_row_stride, b + tap, s.zero_points ? args.zero_points + column : nullptr,
                  static_cast<int>(high - low), sums + low);
     }
@@ -83,7 +84,8 @@ void brdgmm(const BrdgmmArgs& first, const BrdgmmSpec& s) {
     with_sum_type(s.epilogue.sum_type, [&](auto sum) {
         BrdgmmArgs args = first;
         for (int line = 0; line < s.lines.outputs; ++line, args.output.offset += s.lines.dst_step)
-            for (int64_t row = 0; row < (s.m ? s.m : args.m); ++row) sum_row<decltype(sum)>(s, args, line, row);
+            for (int64_t row = 0; row < (s.m ? s.m : args.m) * s.phases; ++row)
+                sum_row<decltype(sum)>(s, args, line, row);
     });
 }
 

@@ -51,8 +51,9 @@ class BrdgmmGenerator : public Generator {
         if (s.byte_taps) return ByteTaps::SUMS / (vectors * s.lines.outputs);
         int shared = 0;
         for (const Line& line : lines) shared = std::max(shared, static_cast<int>(line.users.size()));
-        const int others = taps_at_once * shared + 1 + integer + s.zero_points + (s.group > 1) + (s.a_columns > 0);
-        return (free_regs() - std::max(others, 4)) / (vectors * s.lines.outputs);
+        const int others =
+            taps_at_once * s.phases * shared + 1 + integer + s.zero_points + (s.group > 1) + (s.a_columns > 0);
+        return (free_regs() - std::max(others, 4)) / (vectors * s.lines.outputs * s.phases);
     }
 
     void all_rows(int64_t first_column, int64_t columns) {
@@ -63,10 +64,10 @@ class BrdgmmGenerator : public Generator {
         const auto row_tile = [&](int rows, int64_t first) {
             mov(column, first_column);
             mov(b_column, first_column);
-            repeat(columns / width, [&] { tile(rows, width, first); });
-            if (columns % width) tile(rows, static_cast<int>(columns % width), first);
+            repeat(columns / width, [&] { tile(rows * s.phases, width, first); });
+            if (columns % width) tile(rows * s.phases, static_cast<int>(columns % width), first);
             advance(a_rows, rows * s.stride * s.a_row_stride);
-            add(row, rows);
+            add(row, rows * s.phases);
         };
         mov(a_rows, arg(offsetof(BrdgmmArgs, a)));
         mov(row, 0);
@@ -133,7 +134,7 @@ class BrdgmmGenerator : public Generator {
         repeat(batch, [&] { add_term(s.taps); });
         if (s.short_terms) mov(batch, s.short_terms), repeat(batch, [&] { add_term(s.taps - 1); });
         if (bytes) bytes->compensate();
-        if (s.a_ahead) prefetch(a, acc.rows / s.lines.outputs, columns);
+        if (s.a_ahead) prefetch(a, acc.rows / s.lines.outputs / s.phases, columns);
     }
 
     Tile even_columns(const Tile& all, int columns) {
@@ -231,8 +232,9 @@ class BrdgmmGenerator : public Generator {
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
         for (int t = 0; t < part.taps; ++t)
             for (int m = 0; m < rows; ++m) {
-                const int64_t r = m * s.stride + (part.first_tap + t) * s.dilation - s.padding;
-                if (is_present(part.first, r)) uses[r].emplace_back(m, t);
+                const int64_t r = m / s.phases * s.stride + (part.first_tap + t) * s.dilation - s.padding;
+                const int tap = m % s.phases * s.taps + t;
+                if (has_tap(s, tap) && is_present(part.first, r)) uses[r].emplace_back(m, tap);
             }
         const bool crosses_quads = s.group > 4 && !vec.wide;
         const Reg order = s.word_groups || crosses_quads ? member_words(part.member) : Reg();
@@ -287,7 +289,7 @@ class BrdgmmGenerator : public Generator {
     void load_weights(Weights& b, const Line& line, const Part& part, int v, bool tail) {
         const int64_t column = s.b_period ? v * vec.lanes % s.b_period : v * vec.lanes;
         for (const auto& [h, k] : line.users)
-            for (int t = static_cast<int>(b[k].size()); t < part.taps; ++t) {
+            for (int t = static_cast<int>(b[k].size()); t < part.taps * s.phases; ++t) {
                 const int64_t tap = ((part.first_tap + t) * rows_per_tap(s) + part.member) * s.b_tap_stride;
                 load_b(b[k].emplace_back(reg()), part.b + k * s.lines.b_step + tap + column * size_of(s.b_type), tail);
             }
