@@ -184,7 +184,7 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     k = p.taps / phases * (p.ic + 0.15)
     aligned = p.taps == 1 and window.image.c_stride % r.lanes == 0
     in_l1 = p.ic * 4 * r.machine.vector_bytes < r.machine.l1_bytes * 0.7
-    b_load = (0.5 if aligned else 1) if in_l1 else (0.6 + r.machine.vector_bytes / 36 if aligned else 3)
+    b_load = (0.5 if aligned else 1) if in_l1 else (0.6 + r.machine.vector_bytes / 36 if aligned else 3.3)
 
     def row_cycles(vectors: int) -> float:
         return 35 + in_parts(
