@@ -101,10 +101,11 @@ cdef class DirectCore(Core):
     cdef bint along_rows, stacks  # a kernel that stacks does all the rows that have the same taps
     cdef int64_t steps, slice_steps, chunk_taps, src_k_bytes, partial_row_bytes, partial_stride
     cdef int64_t src_ahead  # if not 0, kernels prefetch the source from so many bytes on, and not the weights
+    cdef int64_t stretch  # if not 0, the window has its padding, and so many outputs take the taps that any one needs
     cdef int64_t row_share  # of a box, in 65536ths
 
-    def finish(self, kernels, spec, along_rows, chunks, partial_row_bytes, src_ahead):
-        (self.whole, self.last), self.src_ahead = kernels, src_ahead
+    def finish(self, kernels, spec, along_rows, chunks, partial_row_bytes, src_ahead, stretch):
+        (self.whole, self.last), self.src_ahead, self.stretch = kernels, src_ahead, stretch
         self.steps, self.slice_steps, self.chunk_taps = chunks
         self.along_rows, self.stacks, self.partial_stride = along_rows, spec.dst_stack_stride != 0, spec.partial_stride
         self.src_k_bytes, self.partial_row_bytes = spec.b_k_stride if along_rows else spec.a_k_stride, partial_row_bytes
@@ -140,6 +141,17 @@ cdef class DirectCore(Core):
                 group, within = group + 1, 0
         return True
 
+    cdef inline int64_t take_stretch(self, int64_t first, int64_t most, Taps* taps) noexcept nogil:
+        """Returns how many outputs along x share the taps that it finds."""
+        cdef Taps last
+        find_taps(self, 2, first, taps)
+        if not self.stretch:
+            return same_taps(self, 2, first, most, taps)
+        most = min(most, self.stretch)
+        find_taps(self, 2, first + most - 1, &last)
+        taps.low[2] = last.low[2]
+        return most
+
     cdef void run_rows(self, const Work* work, const Chunk* chunk) noexcept nogil:
         """One kernel call for each row of the box, or each stretch of it that has the same taps."""
         cdef char* partial = work.scratch + (8 * self.pairs.size() + 63) // 64 * 64
@@ -167,8 +179,7 @@ cdef class DirectCore(Core):
                     offset += work.output.offset + chunk.channel * self.dst_channel
                     x = 0
                     while x < work.box.count[3]:
-                        find_taps(self, 2, work.box.first[3] + x, &taps)
-                        width = same_taps(self, 2, work.box.first[3] + x, work.box.count[3] - x, &taps)
+                        width = self.take_stretch(work.box.first[3] + x, work.box.count[3] - x, &taps)
                         args.offsets = select_taps(
                             self, &taps, chunk.first_tap, chunk.taps, <int64_t*>work.scratch, &args.batch
                         )

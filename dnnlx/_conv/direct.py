@@ -22,6 +22,7 @@ from .staging import Window
 
 WIDEST_TILE = 5  # vectors, with 32 registers
 WIDEST_MARGIN = 1.02  # by which that must win, since it measures a little worse than is estimated
+TRIMMED_PADDING = 16  # outputs that it reaches
 MOST_CLIPPED = 7  # taps along x, each of which then has code of its own
 
 
@@ -107,15 +108,24 @@ def _windows(r: Request, dot: Dot, base: Window, box: Box, groups: int) -> Itera
             yield staging.in_pairs(window) if dot == Dot.BF16 and p.ic % 2 and not masks else window
 
 
+def _is_worth_trimming(r: Request, dot: Dot) -> bool:
+    """Whether taps along x are deep enough to be terms of their own, and padding is wide beside a tile and the row."""
+    p = r.problem
+    wide = max(p.overhang(p.phases[0], 2)) >= TRIMMED_PADDING * p.stride[2] and _useful_share(r, (2,)) < 0.95
+    return wide and p.ic >= 8 * dot.group and p.ic % dot.group == 0
+
+
 def _detail(r: Request, dot: Dot, vectors: int, window: Window, box: Box) -> Detail:
     p = r.problem
     adjacent = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not window.image.blocked
-    may_skip = not adjacent and p.padding_mode == "zeros" and not _compensates(r, dot)
-    skips_columns = p.pads(2) and (may_skip or not window.padded)
+    zeros = p.padding_mode == "zeros" and not _compensates(r, dot)
+    skips_columns = p.pads(2) and ((zeros and not adjacent) or not window.padded)
     few_taps = max(phase.kernel[2] for phase in p.phases) <= MOST_CLIPPED and not window.image.blocked
     whole_rows = kernels.uses_amx(r.machine, dot, p.pixels) or zips_rows(r)
     clips = skips_columns and few_taps and box[3] == p.extent[3] and not whole_rows
-    return Detail(dot, False, vectors, adjacent and not skips_columns, _skips_rows(r, dot, window, box), clips)
+    trims = window.padded and zeros and not (few_taps or whole_rows) and _is_worth_trimming(r, dot)
+    merged = adjacent and not (skips_columns or trims)
+    return Detail(dot, False, vectors, merged, _skips_rows(r, dot, window, box), clips, trims)
 
 
 def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
@@ -130,7 +140,7 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     if detail.clips:
         return row * _useful_share(r, (2,))
     if window.padded or not p.pads(2):
-        return row
+        return row * (0.25 + 0.75 * _useful_share(r, (2,)) if detail.trims else 1)
     edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], width)
     edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, detail.vectors, k, depth)  # AMX reconfigures
     return row * _useful_share(r, (2,)) + edges * edge * 0.6 * width / p.extent[3]

@@ -25,6 +25,7 @@ class Detail(NamedTuple):
     merged: bool = False  # a kernel row's taps and channels are adjacent, and form one k
     skips_rows: bool = False  # leaves out the taps that meet padding along z and y
     clips: bool = False  # the kernel leaves out the padding at the ends of a row
+    trims: bool = False  # each tile leaves out the taps along x that meet only the staged padding
 
 
 class Chunks(NamedTuple):
@@ -147,7 +148,7 @@ def _lags(r: Request, plan: Plan, spec: BrgemmSpec, panels: Panels) -> bool:
 
 
 def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
-    p, window, (dot, along_rows, _, merged, skips_rows, clips) = r.problem, plan.window, plan.detail
+    p, window, (dot, along_rows, _, merged, skips_rows, clips, trims) = r.problem, plan.window, plan.detail
     merge = phase.kernel[2] if merged and phase.taps else 1
     survey = dot if plan.compensated or r.multiplies_padding(window) else None
     panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, merge=merge, survey=survey)
@@ -156,7 +157,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     may_overread = window.spare_channel or (window.staged and r.sums == S32)
     last_bytes = 0 if may_overread else merge * p.ic % dot.group * dot.a_dtype.itemsize
     chunks = _chunks(r, panels, len(pairs), steps, len(present) or 1, bool(pairs) and not last_bytes)
-    skips = (skips_rows, skips_rows, skips_rows and not window.padded and not clips)
+    skips = (skips_rows, skips_rows, trims or (skips_rows and not window.padded and not clips))
     # A kernel that knows its rows is a fraction of the size, and so takes less time to make.
     all_rows, rows = (p.oc, plan.panel) if along_rows else (phase.size[2], min(plan.box[3], phase.size[2]))
     known = all_rows % rows == 0 and not (skips[2] and p.pads(2))
@@ -176,5 +177,6 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     ]
     partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride
     scratch = math.prod(plan.box[:3]) * partial_row_bytes
+    stretch = trims * spec.tile_rows
     core = DirectCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=scratch)
-    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes, src_ahead)
+    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes, src_ahead, stretch)

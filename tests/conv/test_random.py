@@ -302,3 +302,15 @@ def test_epilogues_may_lag_behind_byte_products(isa, rng, monkeypatch, ic, taps,
     skip = reference.conv(x, w, padding="same", layout=layout, quant=quant, dtype="u1")
     options = {"padding": "same", "layout": layout, "quant": quant, "post_ops": [post.add(skip, scale=1), post.relu()]}
     assert_same(dnnlx.conv(x, w, dtype="u1", **options), reference.conv(x, w, dtype="u1", **options))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tiles_leave_out_taps_that_meet_only_padding(any_plan, rng):
+    taps, stride, dilation, length = pick(rng, [33, 48]), pick(rng, [1, 1, 2]), pick(rng, [1, 1, 2]), 90
+    before, after = rng.integers(32, 55, 2).tolist()
+    size = (length + before + after - (taps - 1) * dilation - 1) // stride + 1
+    options = {"stride": stride, "dilation": dilation, "padding": [(before, after)]}
+    case = Case("conv", (2, 64, length), (20, 64, taps), (2, 20, size), options, pick(rng, ["nwc", "ncw"]))
+    types = pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
+    epilogue, out = exact_epilogue(rng, case, types)
+    assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
