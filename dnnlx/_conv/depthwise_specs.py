@@ -86,7 +86,7 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec) -> BrdgmmSpec:
     rows = lines.outputs if plan.detail.axis == 2 else max(tallest(r), LEAST_AHEAD // (src_row or 1))
     shared = max((lines.taps - 1) * lines.dilation + 1 - lines.stride, 0) * lines.a_step  # with the tile above
     tall = plan.detail.masks and spec.strips == 1  # the CPU follows wide tiles
-    strided = plan.detail.axis == 2 and spec.stride > 1  # and the long runs of strided ones
+    strided = plan.detail.axis == 2 and spec.stride > 1 and spec.a_type.itemsize > 2  # and these long runs
     reads = (r.is_large or tall) and not (window.staged or strided)
     writes = r.is_large and not tile.staged and plan.detail.axis == 1
     return spec._replace(a_ahead=(rows * src_row + shared) * reads, dst_ahead=rows * dst_row * writes)
