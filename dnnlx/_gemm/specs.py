@@ -128,10 +128,10 @@ class Specs:
 
     @property
     def may_stream(self) -> bool:
-        """Whether it is wanted, and every vector of an aligned result is aligned."""
-        plan = self.plan
+        """Whether it is wanted, and every vector of an aligned result is aligned, as a narrow type's need not be."""
+        plan, size = self.plan, self.plan.dst.dtype.itemsize
         starts = (plan.row_stride, plan.b.extent * (plan.b.blocks > 1))
-        return bool(plan.problem.hints.non_temporal) and not any(s * plan.dst.dtype.itemsize % 64 for s in starts)
+        return bool(plan.problem.hints.non_temporal) and size >= 4 and not any(s * size % 64 for s in starts)
 
     def _prologue(self, x: Value) -> Value:
         plan, p = self.plan, self.plan.problem

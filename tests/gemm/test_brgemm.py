@@ -265,3 +265,11 @@ def test_bad_arguments_are_refused_and_leave_out_untouched(changes, error, messa
     with pytest.raises(error, match=message):
         dnnlx.brgemm(**good | {"out": out} | changes)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize("dtype", ["f2", BF16, "i2", "u1", "i4", "f4"], ids=str)
+@pytest.mark.parametrize("n", [64, 96, 192, 320])
+def test_any_result_may_be_asked_to_bypass_the_cache(isa, dtype, n):
+    a, b = np.ones((1, 8, 16), F32), np.ones((1, 16, n), F32)
+    primitive = Brgemm(BrgemmDesc(a, b, dtype=dtype, hints=BrgemmHints(non_temporal=True)))
+    assert_same(primitive(a, b), np.full((8, n), 16, dtype))
