@@ -70,20 +70,21 @@ def _phases_together(r: Request) -> int:
     return 2 if p.interleave[2] == 2 and p.dst.size[2] % 2 == 0 and p.ic == p.dilation[2] == 1 and short else 1
 
 
-def _strips(r: Request) -> int:
+def _strips(r: Request, together: int) -> int:
     """The vectors side by side in a tile across channels. Only the lightest sums can afford more than one."""
     p = r.problem
     if p.ic > 1 or p.taps > LIGHT_TAPS or p.dst.blocked or r.machine.registers == 16:
         return 1
     pairs = p.src.dtype == BF16 and p.dilation[2] == 1  # share the test for denormals as they are stored
-    skips_pixels = len(p.phases) > 1 and _phases_together(r) == 1  # and so writes long runs of each
+    skips_pixels = len(p.phases) > 1 and together == 1  # and so writes long runs of each
     wanted = 4 if skips_pixels else 2 if pairs else 1
     return min(wanted, ceil_div(p.dst.channels, r.lanes))
 
 
 def _with_tile(r: Request, detail: Detail) -> Detail:
     """Adds the tile that loads least for each sum. Lines come from beyond L1, which costs twice as much again."""
-    p, strips, phases = r.problem, _strips(r), _phases_together(r)
+    p, phases = r.problem, _phases_together(r)
+    strips = _strips(r, phases)
     height, width = (max(phase.kernel[axis] for phase in p.phases) for axis in (1, 2))
     unrolls = height * width * p.ic <= MOST_IN_LINES
     if detail.byte_taps:

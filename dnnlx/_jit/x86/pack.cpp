@@ -12,12 +12,6 @@ using Xbyak::Xmm;
 
 constexpr int UNROLL = 4;  // vectors
 
-// The narrowest register that holds `bytes`.
-Xmm part(const Reg& r, int64_t bytes) {
-    if (bytes > 32) return r;
-    return bytes > 16 ? Xmm(Xbyak::Ymm(r.getIdx())) : Xmm(r.getIdx());
-}
-
 class PackGenerator : public Generator {
   public:
     PackGenerator(Isa isa, const PackSpec& spec) : Generator(isa), s(spec), vec(*this, false) {
@@ -109,7 +103,7 @@ class PackGenerator : public Generator {
     void load(const Reg& to, const RegExp& from, int64_t n) {
         const bool widens = src_size < size_of(s.dst_type), whole = n == lanes;
         const Address memory = ptr[from];
-        const Xmm narrow = part(to, vector_bytes / 2);
+        const Xmm narrow = Vec::part(to, vector_bytes / 2);
         if (!widens || !whole) load_bytes(to, from, n * src_size);
         const auto& source = whole ? static_cast<const Xbyak::Operand&>(memory) : narrow;
         if (widens && s.src_type == F16) vcvtph2ps(to, source);
@@ -125,10 +119,10 @@ class PackGenerator : public Generator {
     }
 
     void load_bytes(const Reg& to, const RegExp& from, int64_t bytes) {
-        const Xmm x = part(to, bytes);
+        const Xmm x = Vec::part(to, bytes);
         if (8 * bytes == x.getBit()) return vmovups(x, ptr[from]);
         if (isa >= AVX512) return vmovdqu8(x | k1 | T_z, ptr[from]);
-        const Xmm last = part(to, 16);
+        const Xmm last = Vec::part(to, 16);
         vec.zero(to);
         in_pieces(bytes, [&](int at, int size) {
             const Address piece = ptr[from + (bytes & 16) + at];
@@ -142,7 +136,7 @@ class PackGenerator : public Generator {
 
     // Stores at most a vector. Overwrites `from`.
     void store(const RegExp& to, const Reg& from, int64_t bytes) {
-        const Xmm x = part(from, std::min<int64_t>(bytes, vector_bytes)), last = part(from, 16);
+        const Xmm x = Vec::part(from, std::min<int64_t>(bytes, vector_bytes)), last = Vec::part(from, 16);
         if (8 * bytes >= x.getBit()) return vmovups(ptr[to], x);
         if (isa >= AVX512) return vmovdqu8(ptr[to] | k2, x);
         if (bytes > 16) vmovups(ptr[to], last), vextracti128(last, from, 1);
@@ -206,7 +200,7 @@ class LeastGenerator : public Generator {
         vpslld(value, all, 16);
         vpmaxuw(all, all, value);
         vec.reduce(all, [&](const Reg& other) { vpmaxud(all, all, other); });
-        vpextrw(spare.cvt32(), part(all, 16), 1);
+        vpextrw(spare.cvt32(), Vec::part(all, 16), 1);
         neg(spare.cvt16());
         shr(spare.cvt16(), 1);
         mov(src, arg(offsetof(LeastArgs, least)));

@@ -101,9 +101,9 @@ void Vec::for_columns(const Gpr& column, const Source& n, bool ragged, const std
     g.L(done);
 }
 
-Xbyak::Xmm Vec::part(const Reg& r, int bytes) const {
-    if (bytes == 64) return r;
-    return bytes == 32 ? Xbyak::Xmm(r.getIdx(), Reg::YMM, 256) : Xbyak::Xmm(r.getIdx());
+Xbyak::Xmm Vec::part(const Reg& r, int64_t bytes) {
+    if (bytes > 32) return r;
+    return bytes > 16 ? Xbyak::Xmm(r.getIdx(), Reg::YMM, 256) : Xbyak::Xmm(r.getIdx());
 }
 
 Address Vec::real(double value) {

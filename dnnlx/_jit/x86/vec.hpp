@@ -34,6 +34,9 @@ class Vec {
 
     Vec(Generator& g, bool wide);
 
+    // The narrowest register that holds `bytes`.
+    static Xbyak::Xmm part(const Reg& r, int64_t bytes);
+
     std::vector<Reg> take(int count);
     // Takes a tile of zeros, and sets the tail if the columns end within a vector.
     Tile take_tile(int rows, int columns);
@@ -122,7 +125,6 @@ class Vec {
 
   private:
     Reg masked(const Reg& r, bool tail) const { return tail ? r | g.k1 | g.T_z : r; }
-    Xbyak::Xmm part(const Reg& r, int bytes) const;
     void widen(const Reg& to, const Source& from, Type type, bool tail);
     void to_lanes(const Reg& r, Type type, bool integer);
     void to_int32(const Reg& r, Type type, bool integer);

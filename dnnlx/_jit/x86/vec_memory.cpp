@@ -8,8 +8,7 @@ constexpr int DENORMAL = 0x20;  // a class of vfpclassps
 // The narrowest register that holds the tail, so that its moves straddle the fewest cache lines.
 Xbyak::Xmm Vec::moved_part(const Reg& r, bool tail) const {
     const int bytes = tail ? static_tail_ * g.vector_bytes / lanes : 0;
-    if (bytes <= 0 || bytes > 32) return r;
-    return part(r, bytes > 16 ? 32 : 16);
+    return part(r, bytes > 0 ? bytes : g.vector_bytes);
 }
 
 bool Vec::tail_fills(const Xbyak::Xmm& r) const {
