@@ -239,7 +239,7 @@ def test_a_stack(dot):
 @pytest.mark.parametrize("m", [1, 2, 7, 40])
 @pytest.mark.parametrize("fold", [1, 2])
 def test_terms_may_lack_rows(dot, m, fold):
-    product = Product(dot, m, lanes(dot.sum_dtype) + 2, 9, batch=6)
+    product = Product(dot, m, lanes(dot.sum_dtype) + 3, 9, batch=6)
     present = (RowRange(2, m + 5), RowRange(-1, m), RowRange(0, m - 3))
     rows, offsets = np.arange(m)[:, None], np.outer(range(6), [product.a.strides[0], product.b.strides[0]])
     terms = [term * ((rows >= p.first) & (rows < p.end)) for term, p in zip(product.terms, present * 2, strict=True)]
