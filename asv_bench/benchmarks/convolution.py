@@ -22,6 +22,8 @@ LAYERS = {
     "dilated 1-D": Conv(4, 64, (4000,), 64, (3,), dilation=8),
     "3x3x3": Conv(1, 32, (24, 24, 24), 32, (3, 3, 3)),
     "image filter": Conv(1, 1, (512, 512), 1, (5, 5)),
+    "large image filter": Conv(1, 1, (512, 512), 1, (31, 31)),
+    "long filter": Conv(1, 1, (200_000,), 1, (1023,)),
 }
 RESNET_LAYERS = ["1x1 64-256", "3x3 64", "3x3/2"]
 

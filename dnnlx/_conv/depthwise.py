@@ -208,6 +208,7 @@ def _folded(r: Request, base: Window) -> Plan:
     tile = results.tile(r, box, channels, True, apart=p.extent[3] % r.lanes != 0)  # the kernel writes whole vectors
     taps, rows = width / fold, min(ceil_div(box[3], r.lanes), tallest(r))
     term = max(taps / 2, 4 * taps / rows, 1.1 * (1 + (taps - 1) * fold / r.lanes / rows)) + 4 / rows
+    term *= 4 if r.machine.isa == "portable" else 1  # that kernel gains from long rows, and these are one vector
     row = ceil_div(box[3], r.lanes) * (p.taps / taps * term + 2) + CALL
     cycles = p.dst.channels * r.boxes(box) * box[1] * box[2] * row
     cycles += moving_cycles(r, box, window, tile, p.dst.channels / channels)
@@ -217,7 +218,11 @@ def _folded(r: Request, base: Window) -> Plan:
 def candidates(r: Request) -> Iterator[Plan]:
     p = r.problem
     small_groups = p.groups > 1 and ((p.ic in (2, 4, 8) and r.sums != F64) or _group_dot(r))
-    if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding or r.box:
+    if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding:
+        return
+    if r.box and (
+        r.box[0] > 1 or r.reads_result_sized_operand
+    ):  # a task stores all its groups again if one was refused
         return
     base = staging.in_place(p)
     yield from filter(None, [_across_channels(r, base, False)])
@@ -226,7 +231,8 @@ def candidates(r: Request) -> Iterator[Plan]:
     if p.ic > 1:
         return
     yield _along_rows(r, base, False)
-    if len(p.phases) == p.stride[2] == p.dilation[2] == p.interleave[2] == 1 and p.phases[0].kernel[2] > r.lanes:
+    plain_rows = len(p.phases) == p.stride[2] == p.dilation[2] == p.interleave[2] == 1
+    if plain_rows and p.phases[0].kernel[2] > r.lanes and not (r.box and r.box[3] % p.extent[3] % r.lanes):
         yield _folded(r, base)
     dense = p.stride[2] == p.interleave[2] == 1 and p.dst.strides[2] == p.dst.channels and p.dst.channels_last
     in_place = dense and p.dst.dtype.itemsize <= r.sums.itemsize

@@ -5,6 +5,7 @@ from functools import partial
 
 from .._core.panels import ceil_div
 from . import crossed, depthwise, direct, staging, winograd
+from .fourier import plan as fourier
 from .request import MANY_CHANNELS, SMALLEST_TASK, Plan, Request
 
 IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planning
@@ -46,6 +47,8 @@ def _candidates(r: Request, algorithm: str) -> list[Plan]:
     plans: list[Plan] = []
     if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
         plans += winograd.candidates(r)
+    if algorithm == "auto":
+        plans += filter(_is_lean, fourier.candidates(r))
     if algorithm == "auto" and all(plan.cycles > crossed.SHARE * direct.least_cycles(r) for plan in plans):
         plans += filter(_is_lean, crossed.candidates(r))
     # Planning takes time too, so the direct plans are left unmade where they could not win.

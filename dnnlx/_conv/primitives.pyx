@@ -34,7 +34,7 @@ cdef enum:
     WEIGHT_ZERO_POINT = 2  # is not zero
     WIDE_ZERO_POINT = 4  # the source's is not one byte for all channels
     NOT_FINITE = 8  # a weight is not, or is too large, so it must meet no padding and no transform
-    REDO = 16  # for the boxes that Winograd's guard refused
+    REDO = 16  # for the boxes that a guard refused
     UNALIGNED = 32  # the result, where that matters
     DENORMALS = 64  # the bfloat16 products would lose some
     UNCROSSED = 128  # the weights do not suit crossed products

@@ -30,7 +30,7 @@ class Request(NamedTuple):
     weight_zero_point: Spread | None = None
     skip_padding: bool = False  # a weight is not finite, so it must never meet a padding zero
     aligned: bool = True  # the result starts on a cache line
-    box: Box | None = None  # these boxes, and one group at a time, to redo what Winograd's guard refused
+    box: Box | None = None  # these boxes, to redo what a guard refused
     most_pixels: int = 1 << 62  # in a box, and
     most_vectors: int = 1 << 62  # in a panel: they cut a job finer for a machine with many cores
 

@@ -11,7 +11,7 @@ cdef struct Call:
     Binding* binding
     const int32_t* zero_points  # of the source, for each channel
     int32_t zero_byte  # what stands for zero among unsigned bytes
-    uint8_t* refused  # for each box and group: set by Winograd's guard, and read by the sweep that redoes those
+    uint8_t* refused  # for each box and group: set by a core's guard, and read by the sweep that redoes those
     bint redo
 
 

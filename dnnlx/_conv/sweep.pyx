@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memchr, memcpy, memset
 
 from .._core.boxes cimport pieces
 from .._core.dnnlx_jit cimport parallel_for
@@ -133,7 +133,7 @@ cdef void run_task(Sweep s, const Call* call, PhaseCall* phases, int64_t index, 
     group, channel = quotient(work.first_panel, s.panels_in_group), channel_of(s, work.first_panel)
     groups = quotient(work.first_panel + work.panels - 1, s.panels_in_group) - group + 1
     region = number * s.groups + group
-    if call.redo and not call.refused[region]:
+    if call.redo and not memchr(call.refused + region, True, groups):
         return
     for axis in range(3, -1, -1):
         box.first[axis] = (rest - quotient(rest, s.boxes[axis]) * s.boxes[axis]) * s.box[axis]
@@ -155,7 +155,7 @@ cdef void run_task(Sweep s, const Call* call, PhaseCall* phases, int64_t index, 
         work.output.operands = &phases[i].operands[0] if s.compensated else &call.binding.operands[0]
         work.weights, work.scratch = phases[i].weights, scratch + s.core_scratch[i]
         if not run_core(<Core>s.core_pointers[i], &box, offset, &work):
-            call.refused[region] = True
+            memset(call.refused + region, True, groups)
             return
     if s.sink.staged:
         s.sink.flush(

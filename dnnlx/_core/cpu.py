@@ -53,6 +53,10 @@ class Machine(NamedTuple):
         """Whether its result should bypass the cache, which other programs share."""
         return moved > 0.9 * min(self.l3_bytes, LAST_CACHE_BYTES)
 
+    def spilled(self, nbytes: float) -> float:
+        """About what share of a working set does not stay in L2."""
+        return min(max(nbytes / self.l2_bytes - 0.7, 0), 1)
+
     def nanoseconds(self, cycles: float) -> float:
         """A rough time, good enough to decide how many threads a job deserves."""
         return cycles / (0.5 if self.isa == "portable" else 3.5)

@@ -54,6 +54,7 @@ cdef extern from * namespace "dnnlx":
     NativeKernel make_kernel(Isa, native.LeastSpec) except +
     NativeKernel make_kernel(Isa, native.TinyGemmSpec) except +
     NativeKernel make_kernel(Isa, native.TransformSpec) except +
+    NativeKernel make_kernel(Isa, native.ButterflySpec) except +
 
 
 ctypedef void (*Function)(const void*, const void*) noexcept nogil
@@ -101,6 +102,8 @@ cdef class Kernel:
             self.native = make_kernel(<Isa>isa, <native.TinyGemmSpec>fields)
         elif family == "TransformSpec":
             self.native = make_kernel(<Isa>isa, <native.TransformSpec>fields)
+        elif family == "ButterflySpec":
+            self.native = make_kernel(<Isa>isa, <native.ButterflySpec>fields)
         else:
             raise ValueError(f"no kernel family {family}")
         if runner and self.native.code_bytes:

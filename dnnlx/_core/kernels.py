@@ -282,6 +282,22 @@ class TransformSpec(NamedTuple):
     halves: bool = False
 
 
+class Points(NamedTuple):
+    offsets: tuple[int, ...]
+    block_stride: int
+
+
+class ButterflySpec(NamedTuple):
+    type: DType
+    program: Program
+    src: Points
+    factors: Points
+    dst: Points
+    blocks: int
+    columns: int
+    shared_factors: bool
+
+
 def choose_dot(machine: cpu.Machine, a: DType, b: DType, sums: DType, k: int, fpmath: str, wide: bool = False) -> Dot:
     """The fastest exact way to sum k products. `wide` says that integers have zero points which U8S8 cannot serve."""
     if sums == S32:

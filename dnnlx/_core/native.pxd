@@ -283,6 +283,24 @@ cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
         Output output
 
 
+cdef extern from "dnnlx/butterfly.hpp" namespace "dnnlx" nogil:
+    struct Points:
+        vector[int64_t] offsets
+        int64_t block_stride
+
+    struct ButterflySpec:
+        Type type
+        Program program
+        Points src, factors, dst
+        int64_t blocks, columns
+        flag shared_factors
+
+    struct ButterflyArgs:
+        const char* src
+        const char* factors
+        char* dst
+
+
 cdef extern from "dnnlx/lrn.hpp" namespace "dnnlx" nogil:
     enum:
         LRN_ARRAYS

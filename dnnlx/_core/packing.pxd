@@ -25,12 +25,11 @@ cdef struct Region:
     int64_t panel_bytes, term_bytes  # from one to the next in `to`
 
 
-@cython.final
 cdef class Packer:
     cdef readonly object panels
     cdef readonly int64_t step_bytes, point_bytes, panel_bytes, nbytes
     cdef str key
-    cdef object arrange, admits
+    cdef object src_type, arrange, admits
     cdef Kernel fetch, finish, finish_last, survey
     cdef vector[int64_t] taps
     cdef int64_t src_size, size, group, columns, depth, width, matrices, panel_count, stored_taps, merge, points
@@ -38,5 +37,9 @@ cdef class Packer:
     cdef int64_t column_stride, k_stride, matrix_stride, zero_point_stride, fetch_depth, fetches, sums_at, scratch_bytes
     cdef bint rows_of_k, transforms, sums_columns
 
+    @cython.final
     cdef Packed pack(self, object w, object zero_point)
+    cdef int fill(self, Packed packed, object w) except -1
+
+    @cython.final
     cdef void pack_region(self, const Region* region, char* scratch) noexcept nogil

@@ -56,11 +56,10 @@ cdef void survey_task(void* context, int64_t panel, char* scratch) noexcept nogi
         job.finite = False
 
 
-@cython.final
 cdef class Packer:
     def __init__(self, panels):
         self.panels, self.key, self.arrange, self.taps = panels, repr(tuple(panels)), panels.arrange, panels.taps
-        self.admits = panels.admits
+        self.src_type, self.admits = panels.src_type, panels.admits
         self.src_size, self.size, self.group = panels.src_type.itemsize, panels.dtype.itemsize, panels.group
         self.columns, self.depth, self.width = panels.columns, panels.depth, panels.width
         self.column_stride, self.k_stride = panels.column_stride, panels.k_stride
@@ -81,56 +80,61 @@ cdef class Packer:
         specs = panels.fetch_spec(), panels.finish_spec(False), panels.finish_spec(True), panels.survey_spec()
         self.fetch, self.finish, self.finish_last, self.survey = [spec and kernels.make(spec) for spec in specs]
 
+    @cython.final
     cdef Packed pack(self, object w, object zero_point):
         """`w` is `Weights`, which keep the result, or an array. `zero_point` is None, a number or an int32 array."""
         cdef Packed packed
-        cdef Packing job
-        cdef Blocks blocks
-        cdef int32_t scalar = 0
         cdef bint kept = type(w) is Weights
         if kept:
             packed = (<Weights>w).packed.get(self.key)
             if packed is not None:
                 if packed.zero_point is zero_point or np.array_equal(packed.zero_point, zero_point):
                     return packed
-        array = np.asarray((<Weights>w).array, self.panels.src_type) if kept else w
-        array = array if self.arrange is None else self.arrange(array)
         packed = Packed.__new__(Packed)
         packed.memory = allocate(self.nbytes) if kept else borrow(self.nbytes)
         packed.data, packed.zero_point = packed.memory.data, zero_point
-        packed.column_sums = <const int32_t*>(packed.data + self.sums_at)
-        job = Packing(<void*>self, data_of(array), &scalar, packed.data, True)
-        if isinstance(zero_point, (int, float)):
-            scalar = <int32_t><double>zero_point
-        elif zero_point is not None:
-            job.zero_point = <const int32_t*>data_of(zero_point)
-        cdef int64_t panels = self.matrices * self.panel_count, tasks = self.matrices * self.bands * self.fetches
-        flushing = kept and set_flushing(False)  # what is kept also serves calls that do not flush denormals
+        if not kept:
+            self.fill(packed, w)
+            return packed
+        flushing = set_flushing(False)  # what is kept also serves calls that do not flush denormals
         try:
-            parallel_for(pack_task, &job, tasks, self.scratch_bytes, self.nbytes * 0.04)
-            if self.slice_steps:
-                blocks = Blocks(
-                    packed.data, self.matrices, self.panel_count, self.points * self.depth, self.width,
-                    self.panel_bytes, self.slice_steps, <float*>(packed.data + self.sums_at),
-                )
-                packed.uneven = not balance(&blocks)
+            self.fill(packed, np.asarray((<Weights>w).array, self.src_type))
         finally:
-            if flushing:
-                set_flushing(True)
+            set_flushing(flushing)
+        if packed.uneven:
+            packed.memory = allocate(0)
+        if self.transforms:
+            make_room(w, packed.nbytes)
+        (<Weights>w).packed[self.key] = packed
+        return packed
+
+    cdef int fill(self, Packed packed, object w) except -1:
+        cdef int64_t panels = self.matrices * self.panel_count, tasks = self.matrices * self.bands * self.fetches
+        cdef int32_t scalar = 0
+        cdef Blocks blocks
+        w = w if self.arrange is None else self.arrange(w)
+        packed.column_sums = <const int32_t*>(packed.data + self.sums_at)
+        cdef Packing job = Packing(<void*>self, data_of(w), &scalar, packed.data, True)
+        if isinstance(packed.zero_point, (int, float)):
+            scalar = <int32_t><double>packed.zero_point
+        elif packed.zero_point is not None:
+            job.zero_point = <const int32_t*>data_of(packed.zero_point)
+        parallel_for(pack_task, &job, tasks, self.scratch_bytes, self.nbytes * 0.04)
+        if self.slice_steps:
+            blocks = Blocks(
+                packed.data, self.matrices, self.panel_count, self.points * self.depth, self.width, self.panel_bytes,
+                self.slice_steps, <float*>(packed.data + self.sums_at),
+            )
+            packed.uneven = not balance(&blocks)
         if self.survey is not None:
             scratch_bytes = 2 * self.depth if self.transforms else 8 * self.width
             parallel_for(survey_task, &job, panels, scratch_bytes, self.nbytes * 0.01)
         if self.transforms and self.group == 1 and job.finite:
             job.finite = mask_faint_rows(self, packed.data)
-        packed.finite = job.finite and (self.admits is None or self.admits(array))
-        if kept:
-            if packed.uneven:
-                packed.memory = allocate(0)
-            if self.transforms:
-                make_room(w, packed.nbytes)
-            (<Weights>w).packed[self.key] = packed
-        return packed
+        packed.finite = job.finite and (self.admits is None or self.admits(w))
+        return 0
 
+    @cython.final
     cdef void pack_region(self, const Region* region, char* scratch) noexcept nogil:
         """Packs panels of one matrix to any place, with no transform."""
         cdef int64_t matrix = 0 if self.matrices == 1 else region.panel // self.panel_count, k = 0, i, panel

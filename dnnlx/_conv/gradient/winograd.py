@@ -64,10 +64,6 @@ def _phased(p: Problem) -> tuple[Problem, Problem]:
     return p._replace(phases=(rounded,)), p._replace(src=src, stride=(1, 1, 1), phases=(gathered,))
 
 
-def _spill(nbytes: float, cache_bytes: int) -> float:
-    return min(max(nbytes / cache_bytes - 0.7, 0), 1)
-
-
 def _refused_share(p: Problem, sizes: Sizes, box: Box) -> float:
     """Of the pixels. The guard refuses a box if in each of its tiles some tap meets padding alone."""
     phase, kept = p.phases[0], 1.0
@@ -113,9 +109,9 @@ def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Siz
             blocks = ic / rows * oc / sums.widths[0]
             cycles = tiles * per_tile + blocks * (m_points * multiply(rows) + rows * vectors * back_vector)
             # What does not stay in L2 is written out, and read back for each use.
-            spilled = _spill(v_bytes + u_bytes + m_bytes + 4 * sums.taps * part.ic * oc, l2)
+            spilled = r.machine.spilled(v_bytes + u_bytes + m_bytes + 4 * sums.taps * part.ic * oc)
             traffic = spilled * (v_bytes * (1 + part.panels) + 2 * u_bytes)
-            traffic += _spill(u_panel_bytes + m_bytes + v_bytes * rows / ic, l2) * u_panel_bytes * blocks
+            traffic += r.machine.spilled(u_panel_bytes + m_bytes + v_bytes * rows / ic) * u_panel_bytes * blocks
             cycles = (cycles + traffic * SPILLED_BYTE) * part.groups + fetch[0](channels[0]) + fetch[1](channels[1])
             cycles += (phases > 1) * 3 * phases * math.prod(box)
             core = partial(_core, readers, p, sizes, tiles, rows, block)

@@ -1,0 +1,168 @@
+"""One task: the spectra of a box's input channels, their products with the filters', and the way back."""
+
+cimport cython
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from ..._core.dnnlx_jit cimport Kernel
+from ..._core.native cimport ButterflyArgs
+from ..cores cimport Core, Work
+from .guard cimport Field, Suspects, direct_sum, find_faint, find_quiet, index_of, is_whole
+from .transform cimport SPECTRUM_AT, Filter, Spectra, Transform, real
+
+from ..._core import kernels
+from ..._core.panels import round_up
+from . import passes
+
+cdef int64_t SCANNED = passes.SCANNED
+cdef double QUIET = 1 / 64.0  # of the largest value in a channel of the window
+cdef double FAINT = 32  # roundings of the largest possible sum; errors measure up to 20
+
+
+cdef struct Analysis:
+    # Of one group's window. It opens the scratch, and each channel's largest magnitude follows.
+    bint usable
+    Suspects quiet
+
+
+@cython.final
+cdef class FourierCore(Core):
+    cdef Spectra spectra
+    cdef Transform transform
+    cdef Kernel multiply, multiply_add, smallest_scan
+    cdef Field whole_box
+    cdef int64_t suspects, suspects_at, spectra_at, passes_at
+    cdef double faint
+    cdef bint pads_zeros
+
+    def finish(self, request, plan):
+        dtype, shape, window = request.sums, plan.detail, plan.window.image
+        self.spectra, self.pads_zeros = self.packer, request.problem.padding_mode == "zeros"
+        self.transform, self.faint = self.spectra.transform, FAINT * 2.0 ** (-53 if dtype.itemsize == 8 else -24)
+        self.multiply, self.multiply_add = [kernels.make(passes.product(dtype, shape, adds)) for adds in (False, True)]
+        self.smallest_scan = kernels.make(passes.scan(dtype, shape, False))
+        self.whole_box.kernel, self.whole_box.strides = self.kernel, window.strides
+        # A suspect costs as much as a hundred outputs of a direct plan. Each channel may add one at a window's corner.
+        self.suspects = self.box[1] * self.box[2] * self.box[3] // 512 + self.ic + 8
+        self.suspects_at = 64 + 8 * self.ic
+        self.spectra_at = round_up(self.suspects_at + 8 * self.suspects, 64)
+        self.passes_at = self.spectra_at + self.ic * self.src_channel_bytes
+        self.scratch_bytes, self.keeps_scratch = self.passes_at + self.transform.scratch_bytes, True
+        self.table_bytes = self.transform.table_bytes + 16 * self.spectra.places.size()
+        return self
+
+    cdef bint run(self, const Work* work) noexcept nogil:
+        if self.transform.size == 8:
+            return run_channels(self, work, <double*>work.src)
+        return run_channels(self, work, <float*>work.src)
+
+
+cdef bint run_channels(FourierCore c, const Work* work, real* window) noexcept nogil:
+    cdef int64_t end = work.first_panel + work.panels, channel, first = work.output.column
+    cdef Field field = field_of(c, work)
+    cdef real* sums = <real*>work.output.dst
+    if work.fresh:
+        analyse(c, work, &field, window)
+    for channel in range(first, end // c.panels_in_group * c.oc + end % c.panels_in_group * c.panel):
+        if channel > first and channel % c.oc == 0:
+            window += c.ic * c.src_channel_bytes // sizeof(real)
+            analyse(c, work, &field, window)
+        if not (<Analysis*>work.scratch).usable or not synthesize(c, work, &field, window, channel, sums):
+            return False
+        sums += c.dst_channel
+    return True
+
+
+cdef Field field_of(FourierCore c, const Work* work) noexcept nogil:
+    cdef Field f = c.whole_box
+    cdef int64_t start, length
+    cdef int axis
+    for axis in range(3):
+        f.outputs.end[axis] = work.box.count[1 + axis]
+        start, length = work.box.first[1 + axis] - c.before[axis], f.outputs.end[axis] + f.kernel[axis] - 1
+        f.data.first[axis] = max(-start, 0) if c.pads_zeros else 0
+        f.data.end[axis] = min(c.src_size[axis] - start, length) if c.pads_zeros else length
+    return f
+
+
+cdef void clear_rest(const Field* f, real* signal, int64_t length) noexcept nogil:
+    """Staging leaves what earlier boxes put beside this one's window, and a transform would mix that in."""
+    cdef int64_t width = f.outputs.end[2] + f.kernel[2] - 1, done = 0, z, y, start
+    for z in range(f.outputs.end[0] + f.kernel[0] - 1):
+        for y in range(f.outputs.end[1] + f.kernel[1] - 1):
+            start = index_of(f, z, y, 0)
+            if start > done:
+                memset(signal + done, 0, (start - done) * sizeof(real))
+            done = start + width
+    memset(signal + done, 0, (length - done) * sizeof(real))
+
+
+cdef void analyse(FourierCore c, const Work* work, const Field* f, real* window) noexcept nogil:
+    cdef Analysis* found = <Analysis*>work.scratch
+    cdef double* largest = <double*>(work.scratch + 64)
+    cdef char* scratch = work.scratch + c.passes_at
+    cdef real* signal
+    cdef int64_t i
+    found[0] = Analysis(False, Suspects(0, c.suspects, <int64_t*>(work.scratch + c.suspects_at)))
+    for i in range(c.ic):
+        signal = <real*>(<char*>window + i * c.src_channel_bytes)
+        clear_rest(f, signal, c.transform.length)
+        largest[i] = c.transform.largest(<char*>signal, scratch)
+        if largest[i] != 0 and not (
+            c.spectra.smallest <= largest[i] <= c.spectra.largest
+            and find_quiet(f, signal, &f.outputs, largest[i] * QUIET, &found.quiet)
+        ):
+            return
+        c.transform.forward(<char*>signal, work.scratch + c.spectra_at + i * c.src_channel_bytes, scratch)
+    found.usable = True
+
+
+cdef inline const Filter* filter_of(FourierCore c, const Work* work, int64_t channel, int64_t i) noexcept nogil:
+    return <const Filter*>(work.weights + (channel * c.ic + i) * c.spectra.filter_bytes)
+
+
+cdef void multiply_back(FourierCore c, const Work* work, int64_t channel, char* sums) noexcept nogil:
+    cdef int64_t leaf, i, at
+    cdef ButterflyArgs args
+    for leaf in range(c.transform.leaves):
+        at = leaf * c.transform.leaf * c.transform.size
+        for i in range(c.ic):
+            args.src, args.dst = work.scratch + c.spectra_at + i * c.src_channel_bytes + at, sums + at
+            args.factors = <const char*>filter_of(c, work, channel, i) + SPECTRUM_AT + at
+            (&c.multiply_add.native if i else &c.multiply.native).call(&args)
+        c.transform.inverse_leaf(sums, leaf, work.scratch + c.passes_at)
+    c.transform.inverse_wide(sums)
+
+
+cdef bint synthesize(
+    FourierCore c, const Work* work, const Field* f, const real* window, int64_t channel, real* sums
+) noexcept nogil:
+    """One output channel; false if it has too many suspects, or is a sum of whole numbers, which should be exact."""
+    cdef Suspects suspects = (<Analysis*>work.scratch).quiet
+    cdef int64_t step = c.src_channel_bytes // sizeof(real), length = c.transform.length, i, number
+    cdef ButterflyArgs scan = ButterflyArgs(<char*>sums, NULL, work.scratch + c.passes_at)
+    cdef const real* taps
+    cdef double bound = 0, total
+    cdef bint whole = True, empty = True
+    for i in range(c.ic):
+        bound += (<double*>(work.scratch + 64))[i] * filter_of(c, work, channel, i).gain
+        empty &= (<double*>(work.scratch + 64))[i] == 0 or filter_of(c, work, channel, i).gain == 0
+        whole &= filter_of(c, work, channel, i).whole
+    if empty:
+        memset(sums, 0, c.transform.nbytes)
+        return True
+    for i in range(c.ic):
+        whole = whole and is_whole(window + i * step, length)
+    if whole or bound < c.spectra.smallest:
+        return False
+    multiply_back(c, work, channel, <char*>sums)
+    c.smallest_scan.native.call(&scan)
+    if not find_faint(f, sums, <real*>scan.dst, c.transform.lanes, SCANNED, <real>(bound * c.faint), &suspects):
+        return False
+    for number in range(suspects.count):
+        total = 0
+        for i in range(c.ic):
+            taps = <const real*>(<const char*>filter_of(c, work, channel, i) + SPECTRUM_AT) + length
+            total += direct_sum(f, window + i * step, taps, suspects.indices[number])
+        sums[suspects.indices[number]] = total
+    return True

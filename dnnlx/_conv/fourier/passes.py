@@ -1,0 +1,174 @@
+"""The passes of a transform of 2n reals.
+
+The signal is a polynomial modulo X**2n + 1. With its second half as the imaginary parts, it is one modulo X**n - i.
+A pass of radix R splits each block, a remainder modulo X**m - c, into those modulo the R factors X**(m/R) - c**(1/R):
+it scales point r by c**(r/R) and takes a plain DFT. Once blocks are as short as a vector, they are transposed into the
+lanes. The spectrum is left in whatever order this gives.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._core.cpu import Machine
+from ..._core.dtypes import DType
+from ..._core.kernels import ButterflySpec, Points, ReorderSpec, plain_store
+from ..._core.program import Program, Value, fma, lower, maximum, minimum, read
+
+SCANNED = 16  # vectors that a scan reduces to one
+PORTABLE_RUN = 64  # numbers that a portable kernel takes through a program at a time
+WIDE_RADIX = 4  # its points all share a set of the L1 cache
+
+Complex = tuple[Value, Value]
+
+
+class Radices(NamedTuple):
+    """A leaf is a block that passes through L1 while the others wait."""
+
+    wide: tuple[int, ...]  # cut the signal into leaves
+    near: tuple[int, ...]  # cut a leaf into vectors
+    inner: tuple[int, ...]  # cut those, transposed, into numbers
+
+    @property
+    def lanes(self) -> int:
+        return math.prod(self.inner)
+
+    @property
+    def leaf(self) -> int:
+        return math.prod(self.near) * self.lanes
+
+    @property
+    def n(self) -> int:
+        return math.prod(self.wide) * self.leaf
+
+
+class Pass(NamedTuple):
+    forward: ButterflySpec
+    inverse: ButterflySpec
+    factors: NDArray[np.floating]  # [leaf][block][point][cosine or sine][column], all leaves as one if it is wide
+
+
+def _split(n: int, largest: int) -> tuple[int, ...]:
+    """A power of two as the fewest nearly equal radices."""
+    bits = n.bit_length() - 1
+    count = -(-bits // (largest.bit_length() - 1))
+    return tuple(1 << (bits + i) // count for i in range(count))
+
+
+def vector_length(machine: Machine, dtype: DType) -> int:
+    return PORTABLE_RUN if machine.isa == "portable" else machine.lanes(dtype)
+
+
+def radices(machine: Machine, dtype: DType, n: int) -> Radices:
+    """For an n of at least the square of a vector's length."""
+    lanes, largest = vector_length(machine, dtype), 8 if machine.isa == "portable" else machine.registers // 4
+    leaf = min(n, max(1 << (machine.l1_bytes // (8 * dtype.itemsize)).bit_length() - 1, lanes**2))
+    return Radices(_split(n // leaf, WIDE_RADIX), _split(leaf // lanes, largest), _split(lanes, largest))
+
+
+def _butterfly(a: Complex, b: Complex, eighths: int) -> tuple[Complex, Complex]:
+    """a + b and a - b, with b turned by so many eighths of a circle."""
+    if eighths % 2:
+        b = (b[0] - b[1], b[0] + b[1])
+
+    def both(x: Value, y: Value) -> tuple[Value, Value]:
+        return (fma(y, math.sqrt(0.5), x), fma(y, -math.sqrt(0.5), x)) if eighths % 2 else (x + y, x - y)
+
+    re, im = (both(a[0], b[1])[::-1], both(a[1], b[0])) if eighths >= 2 else (both(a[0], b[0]), both(a[1], b[1]))
+    return (re[0], im[0]), (re[1], im[1])
+
+
+def _dft(x: Sequence[Complex]) -> list[Complex]:
+    if len(x) == 1:
+        return list(x)
+    halves = enumerate(zip(_dft(x[::2]), _dft(x[1::2]), strict=True))
+    sums, differences = zip(*(_butterfly(a, b, 8 * k // len(x)) for k, (a, b) in halves), strict=True)
+    return [*sums, *differences]
+
+
+def _inputs(first: int, count: int) -> list[Complex]:
+    return [(read(2 * i), read(2 * i + 1)) for i in range(first, first + count)]
+
+
+def _times(a: Complex, b: Complex) -> Complex:
+    return a[0] * b[0] - a[1] * b[1], fma(a[0], b[1], a[1] * b[0])
+
+
+@cache
+def _program(radix: int, inverse: bool) -> Program:
+    """The inverse reads and writes each number with its parts swapped, which conjugates every factor."""
+
+    def scaled(x: list[Complex]) -> list[Complex]:
+        return [x[0], *map(_times, x[1:], _inputs(radix, radix - 1))]
+
+    x = _inputs(0, radix)
+    return lower([part for y in (scaled(_dft(x)) if inverse else _dft(scaled(x))) for part in y])
+
+
+def _pass(dtype: DType, angles: NDArray[np.floating], radix: int, stride: int, planes: tuple[int, int]) -> Pass:
+    """`angles` are those of c, as [leaf][block][column]. `planes` is the distance of the imaginary parts from the real
+    ones, before and after the pass. Blocks with the same angles in each column lie between a block's points.
+    """
+    _, blocks, columns = angles.shape
+    turns = angles[:, :, None] * (np.arange(1, radix)[:, None] / radix)
+    factors = np.stack([np.cos(turns), np.sin(turns)], 3).astype(dtype, "C")
+    table = Points(tuple(range(0, 2 * (radix - 1) * columns, columns)), 2 * (radix - 1) * columns)
+    loops, block_stride = (blocks, stride, True), radix * stride
+    if columns > 1:
+        loops = (blocks * stride // columns, columns, False)
+    if stride > columns > 1:
+        table, block_stride = table._replace(block_stride=0), columns
+
+    def points(plane: int, order: int) -> Points:
+        return Points(tuple(r * stride + part for r in range(radix) for part in (0, plane)[::order]), block_stride)
+
+    return Pass(
+        ButterflySpec(dtype, _program(radix, False), points(planes[0], 1), table, points(planes[1], 1), *loops),
+        ButterflySpec(dtype, _program(radix, True), points(planes[1], -1), table, points(planes[0], -1), *loops),
+        factors,
+    )
+
+
+def passes(dtype: DType, shape: Radices) -> list[Pass]:
+    """A leaf is in the signal before the near passes and after the inner ones, and in between by itself."""
+    n, leaf, every = shape.n, shape.leaf, [*shape.wide, *shape.near, *shape.inner]
+    planes = [n] * (len(shape.wide) + 1) + [leaf] * (len(shape.near) + len(shape.inner) - 1) + [n]
+    angles, made = np.full((1, 1, 1), np.pi / 2), []
+    for i, radix in enumerate(every):
+        if i == len(shape.wide):
+            angles = angles.reshape(n // leaf, 1, 1)
+        if i == len(every) - len(shape.inner):
+            angles = angles.swapaxes(1, 2)
+        stride = n // (radix * math.prod(angles.shape[:2]))
+        made.append(_pass(dtype, angles, radix, stride, (planes[i], planes[i + 1])))
+        angles = (angles[:, :, None] + 2 * np.pi * np.arange(radix)[:, None]) / radix
+        angles = angles.reshape(len(angles), -1, angles.shape[3])
+    return made
+
+
+def transposition(dtype: DType, length: int, rows: int) -> ReorderSpec:
+    """Of `length` numbers, which become `rows` rows."""
+    return ReorderSpec(dtype, 1, rows, plain_store(dtype, dtype, length // rows))
+
+
+def product(dtype: DType, shape: Radices, adds: bool) -> ButterflySpec:
+    """A leaf of one spectrum times the conjugate of another's, since the taps correlate."""
+    x, w, held = _inputs(0, 3)
+    re, im = fma(x[1], w[1], x[0] * w[0]), x[1] * w[0] - x[0] * w[1]
+    program, spectrum = lower([re + held[0], im + held[1]] if adds else [re, im]), Points((0, shape.n), 0)
+    return ButterflySpec(dtype, program, spectrum, spectrum, Points((0, shape.n), 0), 1, shape.leaf, False)
+
+
+def scan(dtype: DType, shape: Radices, largest: bool) -> ButterflySpec:
+    """The largest or smallest magnitude in each lane of each run of vectors. A largest is NaN unless all are finite."""
+    x, lanes = list(map(read, range(SCANNED))), shape.lanes
+    extreme, total = abs(x[0]), x[0]
+    for value in x[1:]:
+        extreme, total = (maximum if largest else minimum)(extreme, abs(value)), total + value
+    src = Points(tuple(range(0, SCANNED * lanes, lanes)), SCANNED * lanes)
+    program, blocks = lower([fma(total, 0, extreme) if largest else extreme]), 2 * shape.n // src.block_stride
+    return ButterflySpec(dtype, program, src, Points((), 0), Points((0,), lanes), blocks, lanes, False)
