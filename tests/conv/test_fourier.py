@@ -46,13 +46,13 @@ def assert_accurate(result, exact, where=True):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_kernels_on_every_set(any_isa, force, rng, dtype):
     taken = force(lambda offered: offered[-1])
-    x, w = guarded(normal(rng, (1, 2, 2100), dtype)), guarded(normal(rng, (1, 2, 100), dtype))
+    x, w = guarded(normal(rng, (1, 5, 1500), dtype)), guarded(normal(rng, (1, 5, 100), dtype))
     assert_accurate(dnnlx.conv(x, w), reference.conv(x, w))
     assert taken == ["fft"]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("length", 2 ** np.arange(9, 19))
+@pytest.mark.parametrize("length", [odd << bits for odd in (1, 3) for bits in range(9, 18)])
 def test_every_length_of_signal(isa, force, rng, dtype, length):
     taken = force(lambda offered: offered[-1])
     x, w = normal(rng, length - 3, dtype), normal(rng, 100, dtype)
@@ -65,7 +65,7 @@ def test_random_layers(isa, force, monkeypatch, rng, seed):
     monkeypatch.setattr(fourier, "FEWEST_TAPS", 2)
     taken = force(lambda offered: pick(rng, offered))
     while "fft" not in taken:
-        case = random_case(rng, channels=20, work=4e6, steps=False, kernels=(1, 2, 5, 8, 11, 19, 40))
+        case = random_case(rng, channels=20, work=4e6, steps=seed % 2, kernels=(1, 2, 5, 8, 11, 19, 40))
         types = pick(rng, [("f4", "f4")] * 3 + [("f8", "f8"), ("f2", "f2"), (BF16, BF16), ("i2", "f4"), ("f4", "f8")])
         src, w = operands(rng, case, types, lambda *form: (8 * normal(*form[:2], "f8")).astype(form[2]))
         options, out = exact_epilogue(rng, case, types) if rng.random() < 0.5 else ({}, None)

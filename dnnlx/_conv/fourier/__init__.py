@@ -1,7 +1,7 @@
 """Long kernels, as products of spectra.
 
 A box's padded window is read as one flat signal, in which the taps are a sparse filter, so one transform serves one to
-three axes. The sums that wrap around a row's end belong to no output and are dropped.
+three axes. The sums that wrap around a row's end, or that a stride steps over, are dropped.
 
     plan        picks the signal's length and a box that fills it
     passes      the kernels and factors of a transform

@@ -15,6 +15,7 @@ from ..._core.panels import round_up
 from . import passes
 
 cdef int64_t SCANNED = passes.SCANNED
+cdef int64_t TERMS = 4  # input channels that one call multiplies; the first takes the odd ones
 cdef double QUIET = 1 / 64.0  # of the largest value in a channel of the window
 cdef double FAINT = 32  # roundings of the largest possible sum; errors measure up to 20
 
@@ -39,7 +40,10 @@ cdef class FourierCore(Core):
         dtype, shape, window = request.sums, plan.detail, plan.window.image
         self.spectra, self.pads_zeros = self.packer, request.problem.padding_mode == "zeros"
         self.transform, self.faint = self.spectra.transform, FAINT * 2.0 ** (-53 if dtype.itemsize == 8 else -24)
-        self.multiply, self.multiply_add = [kernels.make(passes.product(dtype, shape, adds)) for adds in (False, True)]
+        strides = window.c_stride, self.spectra.filter_bytes // dtype.itemsize
+        self.multiply = kernels.make(passes.product(dtype, shape, (self.ic - 1) % TERMS + 1, strides, False))
+        if self.ic > TERMS:
+            self.multiply_add = kernels.make(passes.product(dtype, shape, TERMS, strides, True))
         self.smallest_scan = kernels.make(passes.scan(dtype, shape, False))
         self.whole_box.kernel, self.whole_box.strides = self.kernel, window.strides
         # A suspect costs as much as a hundred outputs of a direct plan. Each channel may add one at a window's corner.
@@ -78,8 +82,9 @@ cdef Field field_of(FourierCore c, const Work* work) noexcept nogil:
     cdef int64_t start, length
     cdef int axis
     for axis in range(3):
-        f.outputs.end[axis] = work.box.count[1 + axis]
-        start, length = work.box.first[1 + axis] - c.before[axis], f.outputs.end[axis] + f.kernel[axis] - 1
+        f.outputs.end[axis] = (work.box.count[1 + axis] - 1) * c.stride[axis] + 1
+        start = work.box.first[1 + axis] * c.stride[axis] - c.before[axis]
+        length = f.outputs.end[axis] + f.kernel[axis] - 1
         f.data.first[axis] = max(-start, 0) if c.pads_zeros else 0
         f.data.end[axis] = min(c.src_size[axis] - start, length) if c.pads_zeros else length
     return f
@@ -125,11 +130,12 @@ cdef void multiply_back(FourierCore c, const Work* work, int64_t channel, char* 
     cdef int64_t leaf, i, at
     cdef ButterflyArgs args
     for leaf in range(c.transform.leaves):
-        at = leaf * c.transform.leaf * c.transform.size
-        for i in range(c.ic):
+        at, i = leaf * c.transform.leaf * c.transform.size, 0
+        while i < c.ic:
             args.src, args.dst = work.scratch + c.spectra_at + i * c.src_channel_bytes + at, sums + at
             args.factors = <const char*>filter_of(c, work, channel, i) + SPECTRUM_AT + at
             (&c.multiply_add.native if i else &c.multiply.native).call(&args)
+            i += (c.ic - i - 1) % TERMS + 1
         c.transform.inverse_leaf(sums, leaf, work.scratch + c.passes_at)
     c.transform.inverse_wide(sums)
 

@@ -64,19 +64,21 @@ def vector_length(machine: Machine, dtype: DType) -> int:
 
 
 def radices(machine: Machine, dtype: DType, n: int) -> Radices:
-    """For an n of at least the square of a vector's length."""
+    """For an n that is one or three times a power of two, which is at least the square of a vector's length."""
     lanes, largest = vector_length(machine, dtype), 8 if machine.isa == "portable" else machine.registers // 4
-    leaf = min(n, max(1 << (machine.l1_bytes // (8 * dtype.itemsize)).bit_length() - 1, lanes**2))
-    return Radices(_split(n // leaf, WIDE_RADIX), _split(leaf // lanes, largest), _split(lanes, largest))
+    fitting, even = 1 << (machine.l1_bytes // (8 * dtype.itemsize)).bit_length() - 1, n & -n
+    leaf = min(even, max(fitting, lanes**2))
+    wide = (3,) * (n > even) + _split(even // leaf, WIDE_RADIX)
+    return Radices(wide, _split(leaf // lanes, largest), _split(lanes, largest))
 
 
-def _butterfly(a: Complex, b: Complex, eighths: int) -> tuple[Complex, Complex]:
-    """a + b and a - b, with b turned by so many eighths of a circle."""
+def _butterfly(a: Complex, b: Complex, eighths: int, scale: float = 1) -> tuple[Complex, Complex]:
+    """a + b and a - b, with b scaled and turned by so many eighths of a circle."""
     if eighths % 2:
-        b = (b[0] - b[1], b[0] + b[1])
+        b, scale = (b[0] - b[1], b[0] + b[1]), scale * math.sqrt(0.5)
 
     def both(x: Value, y: Value) -> tuple[Value, Value]:
-        return (fma(y, math.sqrt(0.5), x), fma(y, -math.sqrt(0.5), x)) if eighths % 2 else (x + y, x - y)
+        return (x + y, x - y) if scale == 1 else (fma(y, scale, x), fma(y, -scale, x))
 
     re, im = (both(a[0], b[1])[::-1], both(a[1], b[0])) if eighths >= 2 else (both(a[0], b[0]), both(a[1], b[1]))
     return (re[0], im[0]), (re[1], im[1])
@@ -85,6 +87,10 @@ def _butterfly(a: Complex, b: Complex, eighths: int) -> tuple[Complex, Complex]:
 def _dft(x: Sequence[Complex]) -> list[Complex]:
     if len(x) == 1:
         return list(x)
+    if len(x) == 3:
+        total, difference = _butterfly(x[1], x[2], 0)
+        middle = fma(total[0], -0.5, x[0][0]), fma(total[1], -0.5, x[0][1])
+        return [(x[0][0] + total[0], x[0][1] + total[1]), *_butterfly(middle, difference, 2, math.sqrt(0.75))]
     halves = enumerate(zip(_dft(x[::2]), _dft(x[1::2]), strict=True))
     sums, differences = zip(*(_butterfly(a, b, 8 * k // len(x)) for k, (a, b) in halves), strict=True)
     return [*sums, *differences]
@@ -155,12 +161,16 @@ def transposition(dtype: DType, length: int, rows: int) -> ReorderSpec:
     return ReorderSpec(dtype, 1, rows, plain_store(dtype, dtype, length // rows))
 
 
-def product(dtype: DType, shape: Radices, adds: bool) -> ButterflySpec:
-    """A leaf of one spectrum times the conjugate of another's, since the taps correlate."""
-    x, w, held = _inputs(0, 3)
-    re, im = fma(x[1], w[1], x[0] * w[0]), x[1] * w[0] - x[0] * w[1]
-    program, spectrum = lower([re + held[0], im + held[1]] if adds else [re, im]), Points((0, shape.n), 0)
-    return ButterflySpec(dtype, program, spectrum, spectrum, Points((0, shape.n), 0), 1, shape.leaf, False)
+def product(dtype: DType, shape: Radices, terms: int, strides: tuple[int, int], adds: bool) -> ButterflySpec:
+    """Sums a leaf of some spectra, each times the conjugate of a filter's, since the taps correlate."""
+    (held,) = _inputs(2 * terms, 1)
+    re, im, minus = [held[0]] * adds, [held[1]] * adds, list[Value]()
+    for x, w in zip(_inputs(0, terms), _inputs(terms, terms), strict=True):
+        for sums, a, b in ((re, x[0], w[0]), (re, x[1], w[1]), (im, x[1], w[0]), (minus, x[0], w[1])):
+            sums.append(fma(a, b, sums[-1]) if sums else a * b)
+    src, filters = (Points(tuple(i * s + part for i in range(terms) for part in (0, shape.n)), 0) for s in strides)
+    program = lower([re[-1], im[-1] - minus[-1]])
+    return ButterflySpec(dtype, program, src, filters, Points((0, shape.n), 0), 1, shape.leaf, False)
 
 
 def scan(dtype: DType, shape: Radices, largest: bool) -> ButterflySpec:
