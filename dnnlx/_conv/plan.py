@@ -71,7 +71,9 @@ def _core_cycles(r: Request, plan: Plan, cores: int = 0) -> float:
 def _finer(r: Request, plan: Plan) -> Request:
     """Asks for enough tasks. Panels narrow first, since smaller boxes read the weights more often."""
     tasks, cores, vectors = r.tasks(plan), _cores(r, plan), ceil_div(plan.panel, r.lanes)
-    if tasks > cores:
+    if plan.per_task > 1 and r.problem.groups == 1:  # a task has all the panels
+        narrower, boxes = vectors, 2 if tasks > cores else ceil_div(cores, tasks)
+    elif tasks > cores:
         narrower, boxes = max(vectors - 1, 1), 1 + (vectors <= 2)
     else:
         shortage = max(ceil_div(cores, tasks), 2)

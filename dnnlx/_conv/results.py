@@ -12,6 +12,8 @@ from .problem import Box
 from .request import Request
 from .staging import Tile
 
+LIGHT_WINDOW = 160  # bytes
+
 
 def _stores_blocks(r: Request) -> bool:
     """Whether an epilogue can step from one block of the result to the next."""
@@ -81,10 +83,14 @@ def may_store_twice(r: Request) -> bool:
 
 
 def panels_per_task(r: Request, box: Box, panel: int) -> int:
-    """Where the sum is short, a task writes whole pixels of a channels-last result, so its stores leave no gaps."""
+    """Where the sum is short, a task writes whole pixels of a channels-last result, so its stores leave no gaps.
+
+    Few boxes are better shared out by panels, unless the sum is so light that threads would fight for a pixel's lines.
+    """
     p = r.problem
     short = p.dst.c_stride == 1 and p.groups == 1 and p.ic * p.oc * p.taps * 4 < r.machine.l2_bytes // 4
-    return ceil_div(p.oc, panel) if short and r.boxes(box) >= max(16, r.machine.cores) else 1
+    light = p.taps * p.ic * p.src.dtype.itemsize <= LIGHT_WINDOW
+    return ceil_div(p.oc, panel) if short and (light or r.boxes(box) >= max(16, r.machine.cores)) else 1
 
 
 def prefetches(r: Request, tile: Tile) -> bool:
