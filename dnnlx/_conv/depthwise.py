@@ -216,6 +216,11 @@ def _folded(r: Request, base: Window) -> Plan:
 
 
 def candidates(r: Request) -> Iterator[Plan]:
+    weight_bytes = r.problem.dst.channels * r.problem.ic * r.problem.taps * r.sums.itemsize
+    return (plan._replace(packing=r.packing(weight_bytes, plan.box)) for plan in _plans(r))
+
+
+def _plans(r: Request) -> Iterator[Plan]:
     p = r.problem
     small_groups = p.groups > 1 and ((p.ic in (2, 4, 8) and r.sums != F64) or _group_dot(r))
     if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding:

@@ -17,9 +17,10 @@ from . import results, staging
 from .costs import gemm_cycles, in_parts, moving_cycles, packing_cycles
 from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .problem import Box
-from .request import Plan, Request
+from .request import MOST_REPACKINGS, Plan, Request
 from .staging import Window
 
+REPACKING_PIXELS = 400  # in a box that packs its own weights
 WIDEST_TILE = 5  # vectors, with 32 registers
 WIDEST_MARGIN = 1.02  # by which that must win, since it measures a little worse than is estimated
 TRIMMED_PADDING = 16  # outputs that it reaches
@@ -53,6 +54,9 @@ def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, uni
     p = r.problem
     fitting = r.machine.l2_bytes // 4 // (in_bytes * math.prod(p.stride) + out_bytes * math.prod(p.interleave))
     streaming = 96 if p.ic * p.oc * p.taps * 4 > r.machine.l2_bytes // 2 else 56
+    repacks = r.fresh_weights and p.ic * p.oc * p.taps * r.w_dtype.itemsize > r.machine.l2_bytes
+    if repacks and p.pixels <= MOST_REPACKINGS * min(REPACKING_PIXELS, 4 * fitting):
+        streaming = REPACKING_PIXELS
     return r.fit(max(min(r.task_pixels(cycles_per_pixel), fitting), min(streaming, 4 * fitting)), unit)
 
 
@@ -160,7 +164,7 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     groups = _groups_per_task(r, panel)
     per_task = max(results.panels_per_task(r, box, panel), groups)
     tile = results.tile(r, box, min(p.oc, per_task * panel) * groups, False, panel=panel)
-    packing = packing_cycles(r, p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize)
+    weight_bytes = p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize
     rows = p.groups * phases * r.boxes(box) * math.prod(box[:3])
     stagings = p.groups / groups * r.readers(box, ceil_div(p.oc, panel * per_task))
     needs: dict[str, Any] = {
@@ -170,8 +174,10 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     }
     for window in _windows(r, dot, base, box, groups):
         detail = _detail(r, dot, vectors, window, box)
-        cycles = rows * _row_cycles(r, detail, window, box) + packing
+        cycles = rows * _row_cycles(r, detail, window, box) + packing_cycles(r, weight_bytes)
         cycles += moving_cycles(r, box, window, tile, stagings)
+        by_panel = p.groups * p.oc > per_task * panel and not (_compensates(r, dot) or r.multiplies_padding(window))
+        needs["packing"] = r.packing(weight_bytes, box, window if by_panel else None)
         yield Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
 
 
@@ -205,9 +211,10 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     vectors = min(range(widest, 0, -1), key=row_cycles)
     cycles = row_cycles(vectors) * p.groups * ceil_div(p.oc, panel) * phases * r.boxes(box) * math.prod(box[:3])
     cycles += moving_cycles(r, box, window, tile, p.groups / groups)
-    cycles += packing_cycles(r, p.groups * p.ic * p.oc * p.taps * size)
+    weight_bytes = p.groups * p.ic * p.oc * p.taps * size
+    cycles, packing = cycles + packing_cycles(r, weight_bytes), r.packing(weight_bytes, box)
     detail = Detail(dot, True, vectors, skips_rows=as_it_lies)
-    return Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, detail)
+    return Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, detail, packing=packing)
 
 
 def _pairs_taps(r: Request) -> bool:

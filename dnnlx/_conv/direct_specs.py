@@ -12,7 +12,7 @@ from .._core.panels import Panels, ceil_div, even_part, part_sizes, round_up
 from . import results, staging
 from .cores import DirectCore
 from .problem import Phase
-from .request import Plan, Request
+from .request import Packing, Plan, Request
 
 AHEAD = 4096  # bytes, by which prefetching leads along a row
 LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
@@ -58,7 +58,7 @@ def _prefetched_lines(r: Request, plan: Plan, panels: Panels, tiles: int) -> int
     p, l2 = r.problem, r.machine.l2_bytes
     if not plan.detail.along_rows:
         lines = ceil_div(4 * panels.step_bytes // 64, tiles * math.prod(plan.box[:3]))
-        return min(lines, 8) if panels.nbytes > l2 // 8 else 0
+        return min(lines, 8) if panels.nbytes > l2 // 8 and plan.packing != Packing.LATE else 0
     scattered = not plan.window.staged and p.ic > 16 and p.oc >= 16 and r.is_large
     return 4 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
 

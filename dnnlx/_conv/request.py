@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from .._core.cpu import Machine
@@ -16,7 +17,16 @@ from .staging import Tile, Window
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
+MOST_REPACKINGS = 2  # of large weights, once for each box
 MANY_PHASES = 16  # beyond which each picks its taps out before packing, which would read them all
+
+
+class Packing(IntEnum):
+    """Who packs weights that are new in each call. Handing them to another core can cost more than packing them."""
+
+    SHARED = 0  # all threads together, before the first task
+    PRIVATE = 1  # each thread, all of them, for itself
+    LATE = 2  # each task, its own panels. Unless inputs are staged, a thread takes those panels' boxes in turn
 
 
 class Request(NamedTuple):
@@ -60,6 +70,17 @@ class Request(NamedTuple):
         form: dict[str, Any] = {"columns": p.oc, "depth": p.ic, "matrices": p.groups, **p.weight_strides()}
         form |= {"arrange": arrange, "stored_taps": p.stored_taps, "taps": taps, **more}
         return Panels(self.w_dtype, dtype, group, width=width, zero_point=self.weight_zero_point, **form)
+
+    def packing(self, nbytes: int, box: Box, window: Window | None = None) -> Packing:
+        """For so many bytes of packed weights. A plan whose panels can be packed alone gives its `window`."""
+        if not self.fresh_weights or self.weight_zero_point is not None or self.box:
+            return Packing.SHARED
+        boxes, l2 = self.boxes(box), self.machine.l2_bytes
+        if window and window.staged and boxes <= (MOST_REPACKINGS if nbytes > l2 else 1):
+            return Packing.LATE
+        if window and not window.staged and (boxes == 1 or nbytes > max(l2, self.nbytes) / 8):
+            return Packing.LATE
+        return Packing.PRIVATE if boxes >= self.machine.cores and nbytes <= 2 * l2 else Packing.SHARED
 
     def multiplies_padding(self, window: Window) -> bool:
         """Whether float weights meet zeros of padding, which only finite ones may."""
@@ -127,4 +148,5 @@ class Plan(NamedTuple):
     streams: bool = False  # needs an aligned result
     repeats_channels: int = 0  # kernels see a row of this many pixels as one, so per-channel operands must repeat
     guarded: bool = False  # a core may refuse a box
+    packing: Packing = Packing.SHARED
     flushes: bool = False  # its products would lose denormals, so a call must look for them

@@ -29,11 +29,12 @@ cdef class Sweep:
     cdef Sink sink
     cdef list cores
     cdef vector[void*] core_pointers
-    cdef vector[int64_t] core_scratch
+    cdef vector[int64_t] core_scratch, core_weights
     cdef int64_t extent[4]
     cdef int64_t box[4]
     cdef int64_t boxes[4]
-    cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, tile_at, repeats_channels
+    cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, tile_at, packer_at, repeats_channels
+    cdef int packing
     cdef double nanoseconds
     cdef bint compensated, guarded, has_gaps, streams, flushes
 

@@ -4,10 +4,11 @@ cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memchr, memcpy, memset
 
+from .._core.arrays cimport data_of
 from .._core.boxes cimport pieces
 from .._core.dnnlx_jit cimport parallel_for
 from .._core.native cimport Output
-from .._core.packing cimport Packed
+from .._core.packing cimport Packed, Packer
 from .._core.primitive cimport MOST_OPERANDS
 from .cores cimport Core, Work
 from .moves cimport Box, Held
@@ -16,22 +17,27 @@ from functools import partial
 
 from .._core.dtypes import S8, S32, U8
 from .._core.kernels import EpilogueSpec, Operand, Spread, carrier
+from .._core.panels import round_up
 from .._core.program import lower, read
 from . import results
 
 cdef enum:
-    BUFFER_AT = 64  # in the scratch, after Held
+    BUFFER_AT = 64  # in the scratch, after the Opening
+
+cdef enum:
+    SHARED, PRIVATE, LATE  # as request.Packing
 
 
-cdef struct PhaseCall:
-    const char* weights
-    const void* operands[MOST_OPERANDS]
+cdef struct Opening:
+    Held held
+    int64_t packed  # the first panel of those that are packed LATE
 
 
 cdef struct Job:
     void* sweep
     const Call* call
-    PhaseCall* phases
+    const char** weights  # of each phase: packed if that is SHARED
+    bint spreads  # a thread found that its weights would
 
 
 def staging_store(request, plan):
@@ -78,36 +84,71 @@ cdef class Sweep:
             self.scratch_bytes = max(self.scratch_bytes, at + core.scratch_bytes)
             self.table_bytes += core.table_bytes + 4096
             at += core.scratch_bytes * core.keeps_scratch
+        self.packing, self.packer_at = plan.packing, round_up(self.scratch_bytes, 64)
+        for core in self.cores if self.packing != SHARED else ():
+            self.core_weights.push_back(self.packer_at)
+            nbytes = core.packer.nbytes if self.packing == PRIVATE else plan.per_task * core.packer.panel_bytes
+            self.packer_at += round_up(nbytes, 64)
+        for core in self.cores if self.packing != SHARED else ():
+            self.scratch_bytes = max(self.scratch_bytes, self.packer_at + core.packer.scratch_bytes)
 
     cdef int run(self, Call* call, object w, object weight_zero_point) except -1:
         """Returns an Outcome."""
-        cdef PhaseCall only
-        cdef vector[PhaseCall] several
-        cdef PhaseCall* phases = &only
+        cdef const char* only
+        cdef vector[const char*] several
+        cdef Job job = Job(<void*>self, call, &only, False)
         cdef list earlier = None  # keeps their memory
+        cdef Packer packer
         cdef Packed packed
         cdef size_t i
         if self.core_pointers.size() > 1:
             several.resize(self.core_pointers.size())
-            phases, earlier = several.data(), []
+            job.weights, earlier = several.data(), []
         for i in range(self.core_pointers.size()):
-            packed = (<Core>self.core_pointers[i]).packer.pack(w, weight_zero_point)
-            if packed.uneven or not packed.finite:
-                return UNEVEN if packed.uneven else WOULD_SPREAD
+            packer = (<Core>self.core_pointers[i]).packer
+            if self.packing == SHARED:
+                source = packed = packer.pack(w, weight_zero_point)
+                if packed.uneven or not packed.finite:
+                    return UNEVEN if packed.uneven else WOULD_SPREAD
+                job.weights[i] = packed.data
+            else:
+                source = w if packer.arrange is None else packer.arrange(w)
+                if packer.admits is not None and not packer.admits(source):
+                    return WOULD_SPREAD
+                job.weights[i] = data_of(source)
             if earlier is not None:
-                earlier.append(packed)
-            phases[i].weights = packed.data
-            if self.compensated:
-                memcpy(phases[i].operands, call.binding.operands, sizeof(call.binding.operands))
-                phases[i].operands[0], phases[i].operands[1] = packed.column_sums, &call.zero_byte
-        cdef Job job = Job(<void*>self, call, phases)
+                earlier.append(source)
         parallel_for(task, &job, self.tasks, self.scratch_bytes, self.nanoseconds)
-        return DONE
+        return WOULD_SPREAD if job.spreads else DONE
 
 
 cdef void task(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    run_task(<Sweep>job.sweep, job.call, job.phases, index, scratch)
+    run_task(<Sweep>(<Job*>context).sweep, <Job*>context, index, scratch)
+
+
+cdef bint pack_own(Sweep s, Packer packer, const char* w, const Work* work, char* to, char* scratch) noexcept nogil:
+    """False for weights that the plan would spread. Each thread finds that before it stores anything."""
+    cdef int64_t i
+    if s.packing == PRIVATE:
+        return packer.pack_alone(w, to, scratch + s.packer_at)
+    for i in range(work.panels):
+        packer.pack_panel(w, work.first_panel + i, to + i * packer.panel_bytes, scratch + s.packer_at)
+    return True
+
+
+cdef bint provide_weights(Sweep s, Job* job, const Work* work, char* scratch) noexcept nogil:
+    cdef Opening* opening = <Opening*>scratch
+    cdef size_t i
+    if s.packing == SHARED or (opening.held.key and (s.packing == PRIVATE or opening.packed == work.first_panel)):
+        return True
+    opening.packed = work.first_panel
+    for i in range(s.core_pointers.size()):
+        if job.spreads or not pack_own(
+            s, (<Core>s.core_pointers[i]).packer, job.weights[i], work, scratch + s.core_weights[i], scratch
+        ):
+            job.spreads = True
+            return False
+    return True
 
 
 cdef inline int64_t quotient(int64_t a, int64_t b) noexcept nogil:
@@ -120,8 +161,12 @@ cdef inline int64_t channel_of(Sweep s, int64_t panel) noexcept nogil:
     return group * s.oc + (panel - group * s.panels_in_group) * s.panel
 
 
-cdef void run_task(Sweep s, const Call* call, PhaseCall* phases, int64_t index, char* scratch) noexcept nogil:
-    cdef Held* held = <Held*>scratch
+cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nogil:
+    cdef const Call* call = job.call
+    cdef Held* held = &(<Opening*>scratch).held
+    cdef const void* operands[MOST_OPERANDS]
+    if s.packing == LATE and not s.source.staged:
+        index = index % (s.tasks // s.parts) * s.parts + index // (s.tasks // s.parts)
     cdef int64_t number = quotient(index, s.parts), rest = number, group, groups, region, channel, offset
     cdef char* dst = scratch + s.tile_at if s.sink.staged else call.binding.dst
     cdef size_t i
@@ -134,6 +179,8 @@ cdef void run_task(Sweep s, const Call* call, PhaseCall* phases, int64_t index, 
     groups = quotient(work.first_panel + work.panels - 1, s.panels_in_group) - group + 1
     region = number * s.groups + group
     if call.redo and not memchr(call.refused + region, True, groups):
+        return
+    if not provide_weights(s, job, &work, scratch):
         return
     for axis in range(3, -1, -1):
         box.first[axis] = (rest - quotient(rest, s.boxes[axis]) * s.boxes[axis]) * s.box[axis]
@@ -149,11 +196,16 @@ cdef void run_task(Sweep s, const Call* call, PhaseCall* phases, int64_t index, 
         )
     held.key = region + 1
     work.src, work.zero_points = s.source.origin(call.src, &box, group * s.ic, scratch + BUFFER_AT), call.zero_points
-    work.output = Output(dst, NULL, 0, channel, channel)
+    work.output = Output(dst, &call.binding.operands[0], 0, channel, channel)
+    if s.compensated:
+        work.output.operands = <const void**>memcpy(operands, call.binding.operands, sizeof(operands))
     offset = 0 if s.sink.staged else s.sink.offset(&box, channel)
     for i in range(s.core_pointers.size()):
-        work.output.operands = &phases[i].operands[0] if s.compensated else &call.binding.operands[0]
-        work.weights, work.scratch = phases[i].weights, scratch + s.core_scratch[i]
+        work.weights = job.weights[i] if s.packing == SHARED else scratch + s.core_weights[i]
+        if s.packing == LATE:
+            work.weights -= work.first_panel * (<Core>s.core_pointers[i]).packer.panel_bytes
+        operands[0], operands[1] = work.weights + (<Core>s.core_pointers[i]).packer.sums_at, &call.zero_byte
+        work.scratch = scratch + s.core_scratch[i]
         if not run_core(<Core>s.core_pointers[i], &box, offset, &work):
             memset(call.refused + region, True, groups)
             return

@@ -11,7 +11,7 @@ from .._core.panels import ceil_div, even_part
 from . import results, staging
 from .costs import CALL, gemm_cycles, in_parts, moving_cycles, packing_cycles
 from .problem import Box
-from .request import Plan, Request
+from .request import Packing, Plan, Request
 from .staging import Window
 from .tiling import (
     Sizes,
@@ -31,7 +31,8 @@ from .winograd_specs import Detail, make_core
 
 SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alone
 MANY_PIXELS = 2000  # from which the count of products ranks a small kernel's tile sizes well
-HANDOVER = 0.22  # cycles for a byte of weights that one core packs and others then read
+# Cycles for a byte of new weights that several cores need.
+HANDOVER = {Packing.SHARED: 0.22, Packing.PRIVATE: 0.14}
 CROSSED = 0.85  # of the time of plain integer products
 
 
@@ -89,15 +90,19 @@ def _transforms_cycles(r: Request, filters: list[Filter], panel: int, tiles_in: 
     return tiles_in * forward + tiles_out * (back + ceil_div(p.oc, panel) * CALL)
 
 
-def _weight_cycles(r: Request, nbytes: int, boxes: int) -> tuple[float, bool]:
+def _weight_cycles(r: Request, nbytes: int, box: Box) -> tuple[float, bool]:
     """For one group, and whether they are better transformed late, again for each box, than once for all."""
-    p = r.problem
+    p, boxes = r.problem, r.boxes(box)
     early = packing_cycles(r, nbytes) + 0.01 * nbytes * boxes * (nbytes > r.machine.l2_bytes // 2)
     if not (r.fresh_weights and r.sums == F32):
         return early, False
-    taps_bytes, handover = 4 * p.taps * p.ic * p.oc, HANDOVER * (min(boxes, r.machine.cores) > 1)
-    early += nbytes * (handover + 0.09 * r.machine.prefetches(nbytes * p.groups * 5 // 4))
-    late = packing_cycles(r, taps_bytes) + handover * taps_bytes + 0.09 * nbytes * boxes
+
+    def handover(size: int) -> float:
+        return size * HANDOVER[r.packing(p.groups * size, box)] * (min(boxes, r.machine.cores) > 1)
+
+    taps_bytes = 4 * p.taps * p.ic * p.oc
+    early += handover(nbytes) + 0.09 * nbytes * r.machine.prefetches(nbytes * p.groups * 5 // 4)
+    late = packing_cycles(r, taps_bytes) + handover(taps_bytes) + 0.09 * nbytes * boxes
     return min((early, False), (late, True))
 
 
@@ -125,14 +130,13 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     boxes, readers = r.boxes(box), r.readers(box, ceil_div(p.oc, panel))
     per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters)
     per_box += points * products * needed_share(r, box, sizes, filters[0]) * (CROSSED if crosses(r, sizes) else 1)
-    weights, late = _weight_cycles(r, weight_bytes, boxes)
+    weights, late = _weight_cycles(r, weight_bytes, box)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
     cycles = p.groups * (boxes * per_box + weights + checking)
     cycles += moving_cycles(r, box, window, tile, p.groups * readers)
-    name = algorithm_name(sizes)
-    return Plan(
-        name, cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors, late), guarded=r.sums == F32
-    )
+    plan = Plan(algorithm_name(sizes), cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors, late))
+    packed_bytes = p.groups * (4 * p.taps * p.ic * p.oc if late else weight_bytes)
+    return plan._replace(guarded=r.sums == F32, packing=r.packing(packed_bytes, box))
 
 
 def candidates(r: Request) -> Iterator[Plan]:

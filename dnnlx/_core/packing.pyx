@@ -1,11 +1,8 @@
 """Packs weights into the panels that panels.py describes."""
 
 cimport cython
-from cython.operator cimport dereference
 from libc.stdint cimport int32_t, int64_t, uint32_t
 from libc.string cimport memcpy, memset
-from libcpp.algorithm cimport max_element, nth_element
-from libcpp.vector cimport vector
 
 import numpy as np
 
@@ -17,6 +14,12 @@ from .native cimport BrgemmArgs, Output, PackArgs, ReorderArgs, TransformArgs
 
 from . import kernels
 from .dnnlx_jit import set_flushing
+
+
+cdef extern from "<algorithm>" namespace "std" nogil:  # libcpp says that these may throw, which would take the GIL
+    void nth_element(uint32_t* first, uint32_t* nth, uint32_t* last)
+    uint32_t* max_element(uint32_t* first, uint32_t* last)
+
 
 cdef uint32_t HUGE_WEIGHT = 0x55000000  # 9e12: Winograd's products could overflow where direct ones do not
 cdef uint32_t TINY_WEIGHT = 0x0f000000  # 6e-30: they could underflow
@@ -56,6 +59,11 @@ cdef void survey_task(void* context, int64_t panel, char* scratch) noexcept nogi
         job.finite = False
 
 
+cdef void mask_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef Packing* job = <Packing*>context
+    job.finite = job.finite and mask_faint_rows(<Packer>job.packer, job.packed, <uint32_t*>scratch)
+
+
 cdef class Packer:
     def __init__(self, panels):
         self.panels, self.key, self.arrange, self.taps = panels, repr(tuple(panels)), panels.arrange, panels.taps
@@ -79,6 +87,14 @@ cdef class Packer:
         self.scratch_bytes = 0 if in_place else rows * self.width * self.size + 32 * (self.stored_taps + 4)
         specs = panels.fetch_spec(), panels.finish_spec(False), panels.finish_spec(True), panels.survey_spec()
         self.fetch, self.finish, self.finish_last, self.survey = [spec and kernels.make(spec) for spec in specs]
+        count = self.matrices * self.panel_count
+        self.stages.push_back(Stage(pack_task, self.matrices * self.bands * self.fetches, self.nbytes * 0.04))
+        if self.survey is not None:
+            self.stages.push_back(Stage(survey_task, count, self.nbytes * 0.01))
+        if self.transforms and self.group == 1:
+            self.stages.push_back(Stage(mask_task, 1, 0))
+        if self.stages.size() > 1:
+            self.scratch_bytes = max(self.scratch_bytes, 4 * self.depth, 8 * self.width)
 
     @cython.final
     cdef Packed pack(self, object w, object zero_point):
@@ -109,30 +125,42 @@ cdef class Packer:
         return packed
 
     cdef int fill(self, Packed packed, object w) except -1:
-        cdef int64_t panels = self.matrices * self.panel_count, tasks = self.matrices * self.bands * self.fetches
         cdef int32_t scalar = 0
         cdef Blocks blocks
+        cdef Stage stage
         w = w if self.arrange is None else self.arrange(w)
-        packed.column_sums = <const int32_t*>(packed.data + self.sums_at)
         cdef Packing job = Packing(<void*>self, data_of(w), &scalar, packed.data, True)
         if isinstance(packed.zero_point, (int, float)):
             scalar = <int32_t><double>packed.zero_point
         elif packed.zero_point is not None:
             job.zero_point = <const int32_t*>data_of(packed.zero_point)
-        parallel_for(pack_task, &job, tasks, self.scratch_bytes, self.nbytes * 0.04)
+        for stage in self.stages:
+            parallel_for(stage.task, &job, stage.count, self.scratch_bytes, stage.nanoseconds)
         if self.slice_steps:
             blocks = Blocks(
                 packed.data, self.matrices, self.panel_count, self.points * self.depth, self.width, self.panel_bytes,
                 self.slice_steps, <float*>(packed.data + self.sums_at),
             )
             packed.uneven = not balance(&blocks)
-        if self.survey is not None:
-            scratch_bytes = 2 * self.depth if self.transforms else 8 * self.width
-            parallel_for(survey_task, &job, panels, scratch_bytes, self.nbytes * 0.01)
-        if self.transforms and self.group == 1 and job.finite:
-            job.finite = mask_faint_rows(self, packed.data)
+        packed.column_sums = <const int32_t*>(packed.data + self.sums_at)
         packed.finite = job.finite and (self.admits is None or self.admits(w))
         return 0
+
+    @cython.final
+    cdef bint pack_alone(self, const char* w, char* packed, char* scratch) noexcept nogil:
+        """On this thread, for a `w` that is arranged, has no zero point and needs no balancing. Returns `finite`."""
+        cdef Packing job = Packing(<void*>self, w, NULL, packed, True)
+        cdef int64_t stage, index
+        for stage in range(<int64_t>self.stages.size()):
+            for index in range(self.stages[stage].count):
+                self.stages[stage].task(&job, index, scratch)
+        return job.finite
+
+    @cython.final
+    cdef void pack_panel(self, const char* w, int64_t panel, char* to, char* scratch) noexcept nogil:
+        """As `pack_alone`, with neither a transform nor a survey."""
+        cdef Region region = Region(w, &NO_OFFSET, 1, NULL, 0, self.depth if self.points else 0, panel, 1, to, 0, 0)
+        self.pack_region(&region, scratch)
 
     @cython.final
     cdef void pack_region(self, const Region* region, char* scratch) noexcept nogil:
@@ -286,22 +314,21 @@ cdef bint transform_rows(Packer p, char* rows, int64_t depth, char* to, uint32_t
     return largest < HUGE_WEIGHT
 
 
-cdef bint mask_faint_rows(Packer p, char* packed) except -1:
+cdef bint mask_faint_rows(Packer p, char* packed, uint32_t* ranked) noexcept nogil:
     """Turns each matrix's first magnitudes into masks: 0 for a k whose weights are far below the usual, so that
     Winograd's guard does not judge a tile by a channel that adds little to it. False if the usual ones are tiny.
     """
     cdef int64_t matrix, panel, k
     cdef uint32_t* sizes
     cdef uint32_t usual
-    cdef vector[uint32_t] ranked
     for matrix in range(p.matrices):
         sizes = <uint32_t*>(packed + p.sums_at) + matrix * p.panel_count * p.depth
         for panel in range(1, p.panel_count):
             for k in range(p.depth):
                 sizes[k] = max(sizes[k], sizes[panel * p.depth + k])
-        ranked.assign(sizes, sizes + p.depth)
-        nth_element(ranked.begin(), ranked.begin() + p.depth * 3 // 4, ranked.end())
-        usual = ranked[p.depth * 3 // 4] or dereference(max_element(ranked.begin(), ranked.end()))
+        memcpy(ranked, sizes, 4 * p.depth)
+        nth_element(ranked, ranked + p.depth * 3 // 4, ranked + p.depth)
+        usual = ranked[p.depth * 3 // 4] or max_element(ranked, ranked + p.depth)[0]
         if 0 < usual < TINY_WEIGHT:
             return False
         for k in range(p.depth):
