@@ -124,8 +124,7 @@ class Request(NamedTuple):
     @property
     def nbytes(self) -> int:
         """Read and written, without the weights."""
-        images = (self.problem.src, self.problem.dst)
-        return sum(i.n * i.channels * math.prod(i.size) * i.dtype.itemsize for i in images)
+        return self.problem.src.nbytes + self.problem.dst.nbytes
 
     @property
     def is_large(self) -> bool:

@@ -69,7 +69,8 @@ cdef class Sweep:
         self.panels_in_group = pieces(p.oc, plan.panel)
         self.parts = pieces(p.groups * self.panels_in_group, plan.per_task)
         self.tasks, self.regions = request.tasks(plan), request.boxes(plan.box) * p.groups
-        self.nanoseconds, self.compensated = request.machine.nanoseconds(plan.cycles), plan.compensated
+        self.nanoseconds = request.machine.nanoseconds(plan.cycles, p.dst.nbytes)
+        self.compensated = plan.compensated
         self.guarded, self.repeats_channels = plan.guarded, plan.repeats_channels or p.joined
         self.streams, self.flushes = plan.streams, plan.flushes
         by_channel = request.src_zero_point == Spread.PER_COLUMN

@@ -57,9 +57,13 @@ class Machine(NamedTuple):
         """About what share of a working set does not stay in L2."""
         return min(max(nbytes / self.l2_bytes - 0.7, 0), 1)
 
-    def nanoseconds(self, cycles: float) -> float:
-        """A rough time, good enough to decide how many threads a job deserves."""
-        return cycles / (0.5 if self.isa == "portable" else 3.5)
+    def nanoseconds(self, cycles: float, written: int = 0) -> float:
+        """A rough time, good enough to decide how many threads a job deserves.
+
+        The first bytes `written` count against it: each core's prefetchers run on into the next one's share of them.
+        """
+        time = cycles / (0.5 if self.isa == "portable" else 3.5)
+        return max(time - 0.018 * min(written, 200_000), time / 8)
 
 
 def usable_isas(cap: str = ISAS[-1]) -> list[str]:

@@ -1,5 +1,6 @@
 """Which axis of an array is which, and how a driver sees it."""
 
+import math
 from typing import Any, NamedTuple
 
 from .arrays import TensorDesc
@@ -29,6 +30,10 @@ class Image(NamedTuple):
     strides: Triple
     block: int
     block_stride: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.n * self.channels * math.prod(self.size) * self.dtype.itemsize
 
     @property
     def blocked(self) -> bool:

@@ -111,7 +111,7 @@ class Specs:
             "partial_at": partial_at,
             "packer_at": packer_at,
             "scratch_bytes": round_up(packer_at + stages_b * packer_scratch_bytes, 64),
-            "term_nanoseconds": plan.machine.nanoseconds(blocks.cycles) / (p.batch or 1),
+            "term_nanoseconds": plan.machine.nanoseconds(blocks.cycles, plan.dst.nbytes) / (p.batch or 1),
         }
 
     def axes(self) -> list[dict[str, int]]:

@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "dnnlx/kernel.hpp"
@@ -82,7 +83,8 @@ struct Shift : FloatMode {
 // What a thread changes during a job. Nothing here is reset between jobs, so that starting one takes no cache line
 // from a worker: tasks are numbered on from job to job, and what an earlier job left lies below the present one's.
 struct alignas(128) Progress {
-    std::atomic<int64_t> next{0};    // of the tasks that the thread starts with; others take them when theirs are done
+    std::atomic<int64_t> next{0};    // counts the claims on the tasks that the thread starts with
+    std::atomic<int64_t> stolen{0};  // and those among them by threads whose own are done
     std::atomic<uint64_t> visit{0};  // a job's epoch once it is over for this worker, and one less while it takes part
 };
 
@@ -102,10 +104,13 @@ struct Work {
             const int64_t begin = first_of(owner), end = first_of(owner + 1);
             Progress& share = *shares[owner];
             if (++owner == threads) owner = 0;
-            for (int64_t last = begin, first; last < end && (first = claim(share, begin, end)) < end;) {
+            for (int64_t last = begin, own_next = begin, first;
+                 last < end && (first = claim(share, begin, end)) < end;) {
                 last = std::min(first + chunk, end);
                 if (last == end) __builtin_prefetch(shares[owner]);
-                for (int64_t i = first; i < last; ++i) task(context, i, scratch.data());
+                const int64_t tasks = last - first;
+                const int64_t start = turn ? end - steal(share, tasks) : std::exchange(own_next, own_next + tasks);
+                for (int64_t i = start; i < start + tasks; ++i) task(context, i, scratch.data());
                 if (!interrupted || Clock::now() < next_poll) continue;
                 if (const Outcome outcome = poll(interrupted); outcome != FINISHED) {
                     for (int other = 0; other < threads; ++other) shares[other]->next = origin + count;
@@ -120,11 +125,21 @@ struct Work {
 
     int64_t first_of(int thread) const { return thread == threads ? count : thread ? count * thread / threads : 0; }
 
-    // Takes a chunk of the tasks from `begin` to `end`, and returns its first; `end` or more if none is left.
+    // Claims a chunk of the tasks from `begin` to `end`. Returns `begin` plus those claimed before; `end` if that is
+    // all.
     int64_t claim(Progress& share, int64_t begin, int64_t end) const {
         for (int64_t seen = share.next.load(std::memory_order_relaxed);;) {
             const int64_t first = std::max(seen - origin, begin), next = origin + std::min(first + chunk, end);
             if (first >= end || share.next.compare_exchange_weak(seen, next)) return first;
+        }
+    }
+
+    // Others take their claims from the far end. Threads that took turns would write each other's cache lines.
+    // Returns how many are stolen, with these.
+    int64_t steal(Progress& share, int64_t tasks) const {
+        for (int64_t seen = share.stolen.load(std::memory_order_relaxed);;) {
+            const int64_t stolen = std::max(seen, origin) + tasks;
+            if (share.stolen.compare_exchange_weak(seen, stolen)) return stolen - origin;
         }
     }
 
@@ -179,7 +194,7 @@ class Pool {
         numbered_ += work.count;
         if (outcome != FINISHED) {  // only jobs that are cut short could make the numbers overflow
             numbered_ = 0;
-            for (Progress* share : shares_) share->next = 0;
+            for (Progress* share : shares_) share->next = share->stolen = 0;
         }
         return outcome;
     }

@@ -263,7 +263,11 @@ class Planner:
             "real_size": self.sums.itemsize,
             **{name: getattr(self, name) for name in ("slices_per_image", "per_channel", "planes", "block")},
         }
-        ending = (self.sums if self.fills else None, self.scratch_bytes, self.machine.nanoseconds(cycles))
+        ending = (
+            self.sums if self.fills else None,
+            self.scratch_bytes,
+            self.machine.nanoseconds(cycles, self.dst.nbytes),
+        )
         return Plan(algorithm, geometry, self.inputs, self.dst, sweep, transpositions, *ending)
 
 

@@ -140,7 +140,9 @@ def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | N
     loops += [row.tiled(tile_rows), column.tiled(tile_columns)]
     order = sorted(range(len(loops)), key=lambda i: -min(abs(loops[i].src), loops[i].dst))
     machine = cpu.machine()
-    vectors = math.prod(axis.extent for axis in axes) / min(machine.lanes(ending.sum_type), column.extent)
+    lanes = machine.lanes(ending.sum_type) if epilogue else machine.vector_bytes // itemsize
+    vectors = math.prod(axis.extent for axis in axes) / min(lanes, max(column.extent, row.extent * transposes))
+    written = math.prod(axis.extent for axis in axes) * ending.dst_type.itemsize
     return Nest(
         ReorderSpec(src_type, row.src, column.src, ending),
         origin,
@@ -152,7 +154,7 @@ def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | N
         tile_rows,
         tile_columns,
         False,
-        machine.nanoseconds(vectors * (1 + transposes + ending.program.length / 4)),
+        machine.nanoseconds(vectors * (1 + transposes + ending.program.length / 4), written),
     )
 
 
