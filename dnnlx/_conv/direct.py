@@ -17,7 +17,7 @@ from . import results, staging
 from .costs import gemm_cycles, in_parts, moving_cycles, packing_cycles
 from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .problem import Box
-from .request import MOST_REPACKINGS, Plan, Request
+from .request import MOST_REPACKINGS, Packing, Plan, Request
 from .staging import Window
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
@@ -174,10 +174,10 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     }
     for window in _windows(r, dot, base, box, groups):
         detail = _detail(r, dot, vectors, window, box)
-        cycles = rows * _row_cycles(r, detail, window, box) + packing_cycles(r, weight_bytes)
-        cycles += moving_cycles(r, box, window, tile, stagings)
         by_panel = p.groups * p.oc > per_task * panel and not (_compensates(r, dot) or r.multiplies_padding(window))
         needs["packing"] = r.packing(weight_bytes, box, window if by_panel else None)
+        cycles = rows * _row_cycles(r, detail, window, box) + moving_cycles(r, box, window, tile, stagings)
+        cycles += packing_cycles(r, weight_bytes, late=needs["packing"] == Packing.LATE)
         yield Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
 
 

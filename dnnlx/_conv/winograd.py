@@ -33,6 +33,7 @@ SHARING_PLANES = 8  # of output, in a box whose input planes are transformed alo
 MANY_PIXELS = 2000  # from which the count of products ranks a small kernel's tile sizes well
 # Cycles for a byte of new weights that several cores need.
 HANDOVER = {Packing.SHARED: 0.22, Packing.PRIVATE: 0.14}
+INTEGER_PACKING = 0.3  # cycles more for a byte, to widen, pair and correct
 CROSSED = 0.85  # of the time of plain integer products
 
 
@@ -94,7 +95,7 @@ def _weight_cycles(r: Request, nbytes: int, box: Box) -> tuple[float, bool]:
     """For one group, and whether they are better transformed late, again for each box, than once for all."""
     p, boxes = r.problem, r.boxes(box)
     early = packing_cycles(r, nbytes) + 0.01 * nbytes * boxes * (nbytes > r.machine.l2_bytes // 2)
-    if not (r.fresh_weights and r.sums == F32):
+    if not r.fresh_weights:
         return early, False
 
     def handover(size: int) -> float:
@@ -103,7 +104,7 @@ def _weight_cycles(r: Request, nbytes: int, box: Box) -> tuple[float, bool]:
     taps_bytes = 4 * p.taps * p.ic * p.oc
     early += handover(nbytes) + 0.09 * nbytes * r.machine.prefetches(nbytes * p.groups * 5 // 4)
     late = packing_cycles(r, taps_bytes) + handover(taps_bytes) + 0.09 * nbytes * boxes
-    return min((early, False), (late, True))
+    return min((early, False), (late, True)) if r.sums == F32 else (early + INTEGER_PACKING * nbytes, False)
 
 
 def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:

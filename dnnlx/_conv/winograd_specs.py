@@ -86,7 +86,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     )
     slice_steps = steps if dot.group > 1 else even_part(steps, LATE_SLICE) if late else summed_channels(r, filters)
     rows = product(*[map(own.index, f.weights) for f, own in zip(filters, distinct, strict=True)])
-    point_bytes = (slice_steps + 1) * panels.step_bytes if late else panels.point_bytes
+    point_bytes = (slice_steps | 1) * panels.step_bytes if late else panels.point_bytes
     _, height, width = map(len, distinct)
     weight_offsets = [((z * height + y) * width + x) * point_bytes for z, y, x in rows]
 

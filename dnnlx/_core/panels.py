@@ -107,8 +107,12 @@ class Panels(NamedTuple):
 
     @property
     def point_bytes(self) -> int:
-        """Winograd's points are written side by side, so an extra step keeps them out of one cache set."""
-        return (self.steps + bool(self.transform)) * self.step_bytes
+        """Winograd's points are written side by side, so an odd count of steps keeps them out of one cache set.
+
+        Integer ones have an extra step for their corrections.
+        """
+        steps = self.steps if not self.transform else self.steps + 1 if self.group > 1 else self.steps | 1
+        return steps * self.step_bytes
 
     @property
     def panel_bytes(self) -> int:
