@@ -1,11 +1,14 @@
 """Plain weights give the same bits whoever packs them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from helpers import assert_same, full_range, guarded
 
 import dnnlx
 from dnnlx import Quant, post, reference
+from dnnlx._conv import plan
 from dnnlx._conv.request import Packing, Request
 
 from .cases import BYTE_PAIRS, FLOAT_PAIRS, normal, pick, random_case
@@ -14,20 +17,20 @@ from .cases import BYTE_PAIRS, FLOAT_PAIRS, normal, pick, random_case
 @pytest.fixture
 def packed_by(isa, monkeypatch):
     """Returns what `call` gives under each way to pack that its plan permits."""
+    choose = plan.choose
+    monkeypatch.setattr(
+        Request, "packing", lambda r, nbytes, box, window=None: Packing(r.fresh_weights * (1 + bool(window)))
+    )
+
+    def at_most(wanted, r, algorithm):
+        chosen = choose(r, algorithm)
+        return chosen._replace(packing=min(chosen.packing, wanted))
 
     def each(call):
-        results = {}
         for wanted in Packing:
-
-            def choose(r, nbytes, box, window=None, wanted=wanted):
-                return wanted if r.fresh_weights and (window or wanted != Packing.LATE) else Packing.SHARED
-
-            with monkeypatch.context() as patch:
-                patch.setattr(Request, "packing", choose)
-                patch.setattr("dnnlx._conv.winograd.HANDOVER", dict.fromkeys(Packing, 0.2))
-                dnnlx.cache_clear()
-                results[wanted] = call()
-        return results.values()
+            monkeypatch.setattr(plan, "choose", partial(at_most, wanted))
+            dnnlx.cache_clear()
+            yield call()
 
     return each
 
