@@ -1,20 +1,10 @@
-// Emits programs, and the epilogue that turns sums into stored results.
+// The epilogue, which turns sums into stored results.
 #pragma once
 
+#include "program.hpp"
 #include "stages.hpp"
-#include "vec.hpp"
 
 namespace dnnlx {
-
-using Constant = std::pair<double, bool>;  // a value, and whether it is an integer
-using Constants = std::map<Constant, Reg>;
-// Loads the constants that `program` uses most into as many registers, for a program that is emitted many times.
-Constants hold_constants(Generator& g, Vec& vec, const Program& program, int registers);
-
-// Emits `program` on the registers `slots`. `input` fills a register; `output` must keep one that is read later.
-using Transfer = std::function<void(int number, const Reg& r, bool integer)>;
-void emit_program(Generator& g, Vec& vec, const Program& program, const std::vector<Reg>& slots, const Transfer& input,
-                  const Transfer& output, const Constants& held = {});
 
 // A tile's rows may come in lines, which start `stride` elements apart in the result.
 struct TileLines {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "epilogue.hpp"
+#include "program.hpp"
 #include "realigner.hpp"
 
 namespace dnnlx {
