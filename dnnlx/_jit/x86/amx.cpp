@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "epilogue.hpp"
-#include "runs.hpp"
+#include "lookahead.hpp"
 #include "stack.hpp"
 
 namespace dnnlx {

@@ -6,7 +6,7 @@
 #include "crossing.hpp"
 #include "epilogue.hpp"
 #include "fold.hpp"
-#include "runs.hpp"
+#include "lookahead.hpp"
 #include "stack.hpp"
 #include "tile_fetcher.hpp"
 

@@ -1,4 +1,4 @@
-// Prefetching along a list of runs.
+// Prefetching along a list of runs, so that one call can fetch many rows or planes.
 #pragma once
 
 #include "dnnlx/lookahead.hpp"
@@ -6,7 +6,24 @@
 
 namespace dnnlx {
 
-// Prefetches `pace` bytes of the Run at offset `run` in the arguments, and moves it on.
+// Into L2, using up the list itself: `current` holds the address of a Run, which shrinks, and moves on to the next when
+// that is spent.
+inline void prefetch_runs(Generator& g, const Xbyak::Operand& current, int lines) {
+    if (!lines) return;
+    const Generator::Scope scope(g);
+    const Gpr run = current.isREG() ? Gpr(current.getIdx()) : g.fetch(current);
+    const Address at = g.ptr[run + offsetof(Run, start)], end = g.ptr[run + offsetof(Run, end)];
+    g.mov(g.spare, at);
+    for (int line = 0; line < lines; ++line) g.prefetcht1(g.ptr[g.spare + 64 * line]);
+    g.add(g.spare, 64 * lines);
+    g.cmp(g.spare, end);
+    g.cmovae(g.spare, end);
+    g.mov(at, g.spare);
+    g.cmovae(run, g.ptr[run + offsetof(Run, next)]);
+    if (!current.isREG()) g.mov(current, run);
+}
+
+// Into L1, leaving the list as it is: the arguments hold a copy of a Run at offset `run`, which moves on `pace` bytes.
 inline void look_ahead(Generator& g, size_t run, int pace) {
     if (!pace) return;
     const Generator::Scope scope(g);
