@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "epilogue.hpp"
+#include "ending.hpp"
 #include "lookahead.hpp"
 #include "stack.hpp"
 
@@ -358,9 +358,7 @@ class AmxGenerator : public Generator {
         mov(spare, resting_at);
         for (int r = 0; r < count; ++r)
             for (int v = 0; v < sums.vectors; ++v) vec.load_bits(sums(r, v), spare + r * SUMS_STRIDE + v * ROW_BYTES);
-        const Ending ending{s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
-                            offsetof(BrgemmArgs, output)};
-        end_tile(*this, vec, ending, sums, resting_row, resting_column);
+        end_tile(*this, vec, ending_of<BrgemmArgs>(s.epilogue, s.partial_stride), sums, resting_row, resting_column);
     }
 
     const BrgemmSpec& s;

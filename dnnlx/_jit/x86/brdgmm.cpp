@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "byte_taps.hpp"
-#include "epilogue.hpp"
+#include "ending.hpp"
 
 namespace dnnlx {
 namespace {
@@ -91,13 +91,7 @@ class BrdgmmGenerator : public Generator {
         reduce_batch(acc, spanned(columns), first);
         if (s.column_step > 1) acc = even_columns(acc, columns);
         if ((s.a_columns || s.column_step > 1) && acc.tail) vec.set_tail(columns % vec.lanes);
-        const Ending ending{s.epilogue,
-                            s.partial_stride,
-                            offsetof(BrdgmmArgs, resume),
-                            offsetof(BrdgmmArgs, suspend),
-                            offsetof(BrdgmmArgs, output),
-                            in_result};
-        end_tile(*this, vec, ending, acc, row, column);
+        end_tile(*this, vec, ending_of<BrdgmmArgs>(s.epilogue, s.partial_stride, in_result), acc, row, column);
         add(column, columns);
         if (s.b_period == 1 || (s.b_period && s.strips > 1)) return;
         add(b_column, columns);

@@ -4,7 +4,7 @@
 #include "amx.hpp"
 #include "backlog.hpp"
 #include "crossing.hpp"
-#include "epilogue.hpp"
+#include "ending.hpp"
 #include "fold.hpp"
 #include "lookahead.hpp"
 #include "stack.hpp"
@@ -79,10 +79,7 @@ class BrgemmGenerator : public Generator {
         if (s.prefetch_b) add(ahead, 64 * s.prefetch_lines / UNROLL);
     }
 
-    Ending ending() const {
-        return {s.epilogue, s.partial_stride, offsetof(BrgemmArgs, resume), offsetof(BrgemmArgs, suspend),
-                offsetof(BrgemmArgs, output)};
-    }
+    Ending ending(TileLines lines = {}) const { return ending_of<BrgemmArgs>(s.epilogue, s.partial_stride, lines); }
 
     void store(const Tile& acc) {
         for (int m = 0, parts = zips_rows ? 2 : sharing, last = acc.vectors - 1; m < acc.rows; ++m)
@@ -107,10 +104,7 @@ class BrgemmGenerator : public Generator {
             pairs.regs.push_back(acc(m, 0));
             release(acc(m + 1, 0));
         }
-        Ending of_pairs = ending();
-        of_pairs.lines = {1, vec.lanes};
-        of_pairs.two_rows = true;
-        end_tile(*this, vec, of_pairs, pairs, row, column);
+        end_tile(*this, vec, ending(TileLines::pairs(vec)), pairs, row, column);
         add(row, acc.rows);
     }
 

@@ -71,8 +71,8 @@ void Epilogue::load_operand(int number, const Reg& to, bool integer, int64_t m, 
     switch (spread) {
         case SCALAR: return vec.broadcast(to, base, type, integer);
         case PER_COLUMN:
-            vec.load(to, address(base, column_index, n, type), type, integer, tail || two_rows);
-            return two_rows ? vec.repeat_part(to, to, 0, 2) : void();
+            vec.load(to, address(base, column_index, n, type), type, integer, tail || lines.paired);
+            return lines.paired ? vec.repeat_part(to, to, 0, 2) : void();
         case PER_ROW: return vec.broadcast(to, address(base, row_index, m, type), type, integer);
         case PER_CALL: return vec.broadcast(to, address(base, row_index, 0, type), type, integer);
         case FULL: return vec.load(to, address(base, offset, place(m, n), type), type, integer, tail);
@@ -237,46 +237,6 @@ void prefetch_tile(Generator& g, const EpilogueDesc& desc, TileLines lines, cons
     for (int m = 0; m < rows; ++m)
         for (int n = 0; n < columns; n += desc.block ? static_cast<int>(desc.block) : 64 / size_of(type))
             g.prefetcht1(g.ptr[at + place_in_tile(desc, lines, m, n) * size_of(type)]);
-}
-
-void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, const Xbyak::Operand& row,
-              const Xbyak::Operand& column) {
-    const Generator::Scope scope(g);
-    const Type type = ending.epilogue.sum_type;
-    // Emits `body` for each vector if the pointer in the arguments is not null, and otherwise jumps to `absent`.
-    const auto with_partial = [&](size_t pointer, Label& absent, auto body) {
-        const Generator::Scope inner(g);
-        const Gpr partial = g.fetch(g.arg(pointer));
-        g.test(partial, partial);
-        g.jz(absent);
-        g.mov(g.spare, ending.partial_stride);
-        g.imul(g.spare, row);
-        g.add(partial, g.spare);
-        g.mov(g.spare, column);
-        g.lea(partial, g.ptr[partial + g.spare * size_of(type)]);
-        for (int m = 0; m < sums.rows; ++m)
-            for (int v = 0; v < sums.vectors; ++v)
-                body(sums(m, v), partial + m * ending.partial_stride + v * g.vector_bytes, sums.is_tail(v));
-    };
-    Label resumed, last, done;
-    if (ending.partial_stride) {
-        with_partial(ending.resume, resumed, [&](const Reg& sum, const RegExp& at, bool tail) {
-            const Generator::Scope inner(g);
-            const Reg earlier = g.reg();
-            vec.load_bits(earlier, at, tail);
-            vec.add(sum, sum, earlier, type == S32);
-        });
-        g.L(resumed);
-        with_partial(ending.suspend, last,
-                     [&](const Reg& sum, const RegExp& at, bool tail) { vec.store_bits(at, sum, tail); });
-        g.jmp(done);
-        g.L(last);
-    }
-    Epilogue epilogue(g, vec, ending.epilogue, ending.output, row, column);
-    epilogue.lines = ending.lines;
-    epilogue.two_rows = ending.two_rows;
-    epilogue.store(sums);
-    g.L(done);
 }
 
 }  // namespace dnnlx

@@ -10,6 +10,10 @@ namespace dnnlx {
 struct TileLines {
     int rows = INT32_MAX;
     int64_t stride = 0;
+    bool paired = false;
+
+    // Each vector holds two adjacent rows of the result, and the tail is one of them.
+    static TileLines pairs(const Vec& vec) { return {1, vec.lanes, true}; }
 };
 
 // Of a tensor that is laid out like the result.
@@ -42,7 +46,6 @@ class Epilogue {
     // The index of the position in the result; a kernel may move it.
     const Gpr offset;
     TileLines lines;
-    bool two_rows = false;  // in each vector; the tail is then one row, and `lines` steps over both
 
   private:
     bool reads(Stage stage, Spread spread) const;
@@ -63,16 +66,5 @@ class Epilogue {
     std::vector<Reg> held;  // by step
     Gpr dst, operands, row_index, column_index;
 };
-
-// Ends a brgemm or brdgmm tile: adds the partial sums at `resume`, then stores at `suspend` or through the epilogue.
-struct Ending {
-    const EpilogueDesc& epilogue;
-    int64_t partial_stride;
-    size_t resume, suspend, output;  // offsets in the arguments
-    TileLines lines = {};            // not with partial sums
-    bool two_rows = false;           // as in Epilogue
-};
-void end_tile(Generator& g, Vec& vec, const Ending& ending, const Tile& sums, const Xbyak::Operand& row,
-              const Xbyak::Operand& column);
 
 }  // namespace dnnlx
