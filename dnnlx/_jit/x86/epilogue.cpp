@@ -217,19 +217,25 @@ void Epilogue::advance(int columns) {
     if (reads(whole(), PER_COLUMN)) g.add(column_index, columns);
 }
 
-void Epilogue::for_tensors(const std::function<void(const RegExp&, Type)>& body) {
-    if (!desc.stream) body(address(dst, offset, 0, desc.dst_type), desc.dst_type);
-    for (size_t i = 0; i < desc.operands.size(); ++i) {
-        if (desc.operands[i].spread != FULL) continue;
-        g.mov(g.spare, g.ptr[operands + 8 * i]);
-        body(address(g.spare, offset, 0, desc.operands[i].type), desc.operands[i].type);
-    }
+RegExp Epilogue::locate(ResultSized tensor) {
+    if (tensor.operand == ResultSized::RESULT) return address(dst, offset, 0, tensor.type);
+    g.mov(g.spare, g.ptr[operands + 8 * tensor.operand]);
+    return address(g.spare, offset, 0, tensor.type);
 }
 
 void Epilogue::prefetch(int rows, int columns, int64_t ahead) {
-    for_tensors([&](const RegExp& at, Type type) {
-        prefetch_tile(g, desc, lines, at + ahead / size_of(desc.dst_type) * size_of(type), type, rows, columns);
-    });
+    for (const ResultSized tensor : worth_prefetching(desc)) {
+        const RegExp at = locate(tensor) + ahead / size_of(desc.dst_type) * size_of(tensor.type);
+        prefetch_tile(g, desc, lines, at, tensor.type, rows, columns);
+    }
+}
+
+std::vector<ResultSized> worth_prefetching(const EpilogueDesc& desc) {
+    std::vector<ResultSized> tensors;
+    if (!desc.stream) tensors.push_back({ResultSized::RESULT, desc.dst_type});
+    for (size_t i = 0; i < desc.operands.size(); ++i)
+        if (desc.operands[i].spread == FULL) tensors.push_back({static_cast<int>(i), desc.operands[i].type});
+    return tensors;
 }
 
 void prefetch_tile(Generator& g, const EpilogueDesc& desc, TileLines lines, const RegExp& at, Type type, int rows,

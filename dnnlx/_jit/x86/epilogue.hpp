@@ -16,7 +16,14 @@ struct TileLines {
     static TileLines pairs(const Vec& vec) { return {1, vec.lanes, true}; }
 };
 
-// Of a tensor that is laid out like the result.
+// The result, or an operand that is laid out like it.
+struct ResultSized {
+    static constexpr int RESULT = -1;
+    int operand;
+    Type type;
+};
+// All of them but a streamed result, which must stay out of the cache.
+std::vector<ResultSized> worth_prefetching(const EpilogueDesc& desc);
 void prefetch_tile(Generator& g, const EpilogueDesc& desc, TileLines lines, const RegExp& at, Type type, int rows,
                    int columns);
 
@@ -36,9 +43,9 @@ class Epilogue {
     void store(const Tile& sums, const Gpr* rows = nullptr);
     // One of several parts that together store a tile, for a short program.
     void store_part(const Tile& sums, int part, int parts);
-    // Gives the position's address in the result, unless that is streamed, and in each operand like it.
-    void for_tensors(const std::function<void(const RegExp&, Type)>& body);
-    // Fetches a tile of each, `ahead` bytes of the result past the position.
+    // The position's address in the tensor. May use `spare`.
+    RegExp locate(ResultSized tensor);
+    // Fetches a tile of each tensor that is worth it, `ahead` bytes of the result past the position.
     void prefetch(int rows, int columns, int64_t ahead = 0);
     // Moves the position along its row.
     void advance(int columns);

@@ -11,16 +11,15 @@ class TileFetcher {
     TileFetcher(Generator& g, Vec& vec, const BrgemmSpec& s, int rows, int columns, const Address& row,
                 const Address& column)
         : g(g), desc(s.epilogue), rows(rows), columns(columns) {
-        for (size_t i = 0; i <= desc.operands.size(); ++i)
-            if (i == desc.operands.size() || desc.operands[i].spread == FULL) cursors.push_back(g.variable());
+        for (const ResultSized tensor : worth_prefetching(desc)) cursors.emplace_back(tensor, g.variable());
         const Generator::Scope scope(g);
         const int ahead = s.m && s.m < 4 * rows ? 0 : 2 * rows;  // a short call has no later tiles to think of
-        Epilogue(g, vec, desc, offsetof(BrgemmArgs, output), row, column).for_tensors([&](const RegExp& at, Type type) {
-            g.lea(g.spare, g.ptr[at]);
-            g.advance(g.spare, ahead * desc.row_stride * size_of(type));
-            g.mov(cursors[types.size()], g.spare);
-            types.push_back(type);
-        });
+        Epilogue epilogue(g, vec, desc, offsetof(BrgemmArgs, output), row, column);
+        for (const auto& [tensor, cursor] : cursors) {
+            g.lea(g.spare, g.ptr[epilogue.locate(tensor)]);
+            g.advance(g.spare, ahead * desc.row_stride * size_of(tensor.type));
+            g.mov(cursor, g.spare);
+        }
         g.mov(left, rows);
         if (!s.partial_stride) return;
         Label stores;
@@ -37,10 +36,10 @@ class TileFetcher {
         g.cmp(left, 0);
         g.jle(done);
         g.sub(left, count);
-        for (size_t i = 0; i < types.size(); ++i) {
-            g.mov(g.spare, cursors[i]);
-            prefetch_tile(g, desc, {}, g.spare, types[i], count, columns);
-            g.advance(cursors[i], count * desc.row_stride * size_of(types[i]));
+        for (const auto& [tensor, cursor] : cursors) {
+            g.mov(g.spare, cursor);
+            prefetch_tile(g, desc, {}, g.spare, tensor.type, count, columns);
+            g.advance(cursor, count * desc.row_stride * size_of(tensor.type));
         }
         g.L(done);
     }
@@ -50,8 +49,7 @@ class TileFetcher {
     const EpilogueDesc& desc;
     const int rows, columns;
     const Address left = g.variable();
-    std::vector<Address> cursors;
-    std::vector<Type> types;
+    std::vector<std::pair<ResultSized, Address>> cursors;
 };
 
 }  // namespace dnnlx
