@@ -171,15 +171,22 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
         g.jz(done);
     };
     const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
-    if (desc.program.code.size() <= LONGEST_EPILOGUE && needed <= g.free_regs()) {
-        if (!rows) return store_part(sums, 0, 1);
+    if (desc.program.code.size() > LONGEST_EPILOGUE || needed > g.free_regs()) {
+        store_spilled(sums, count_row);
+    } else if (rows) {
         for (int m = 0; m < sums.rows; ++m) {
             for (int v = 0; v < sums.vectors; ++v) run(whole(), sums(m, v), m, v * vec.lanes, sums.is_tail(v));
             store_values(sums, m);
             count_row();
         }
-        return g.L(done);
+    } else {
+        store_part(sums, 0, 1);
     }
+    g.L(done);
+}
+
+// The tile rests on the stack, which frees its registers, and one row's code runs in a loop.
+void Epilogue::store_spilled(const Tile& sums, const std::function<void()>& count_row) {
     const RegExp spilled = g.local(g.vector_bytes * sums.regs.size());
     for (size_t i = 0; i < sums.regs.size(); ++i) {
         vec.store_bits(spilled + i * g.vector_bytes, sums.regs[i]);
@@ -209,7 +216,6 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
     g.lea(g.spare, g.ptr[spilled + g.vector_bytes * sums.regs.size()]);
     g.cmp(next, g.spare);
     g.jb(top);
-    g.L(done);
 }
 
 void Epilogue::advance(int columns) {
