@@ -52,6 +52,35 @@ void BitTranspose::emit(Label& done) {
     g.L(too_small);
 }
 
+// The last block overlaps the one before it, so nothing needs a mask. The pointers end where they began.
+void BitTranspose::along(const Address& count, int step, const Strides& strides, const std::function<void()>& body) {
+    const Generator::Scope scope(g);
+    const Gpr left = g.fetch(count), turn = g.gpr();
+    const auto move_on = [&] {
+        for (const auto& [pointer, stride] : strides) {
+            g.mov(g.spare, stride);
+            g.imul(g.spare, turn);
+            g.add(pointer, g.spare);
+        }
+    };
+    Label first;
+    g.sub(left, step);
+    g.jmp(first);
+    const Label again = g.L();
+    g.mov(turn, step);
+    g.cmp(left, turn);
+    g.cmovl(turn, left);
+    g.sub(left, turn);
+    move_on();
+    g.L(first);
+    body();
+    g.test(left, left);
+    g.jnz(again);
+    g.mov(turn, step);
+    g.sub(turn, count);
+    move_on();
+}
+
 void BitTranspose::sweep(int width) {
     const Generator::Scope scope(g);
     const Gpr src = g.fetch(g.arg(offsetof(ReorderArgs, src)));
@@ -59,37 +88,9 @@ void BitTranspose::sweep(int width) {
     g.imul(dst, dst, size);
     g.add(dst, g.arg(offsetof(ReorderArgs, output.dst)));
     const Gpr planes = to_planes ? dst : src, pixels = to_planes ? src : dst;
-    // The last block overlaps the one before it, so nothing needs a mask.
-    const auto along = [&](const Address& count, int step, int64_t in_planes, int64_t in_pixels, auto body) {
-        const Generator::Scope inner(g);
-        const Gpr left = g.fetch(count), turn = g.gpr();
-        const auto move_on = [&] {
-            for (const auto& [pointer, stride] : {std::pair(planes, in_planes), std::pair(pixels, in_pixels)}) {
-                g.mov(g.spare, stride);
-                g.imul(g.spare, turn);
-                g.add(pointer, g.spare);
-            }
-        };
-        Label first;
-        g.sub(left, step);
-        g.jmp(first);
-        const Label again = g.L();
-        g.mov(turn, step);
-        g.cmp(left, turn);
-        g.cmovl(turn, left);
-        g.sub(left, turn);
-        move_on();
-        g.L(first);
-        body();
-        g.test(left, left);
-        g.jnz(again);
-        g.mov(turn, step);
-        g.sub(turn, count);
-        move_on();
-    };
     const int lanes = width / size;
     const auto over_pixels = [&](const Address& count) {
-        along(count, lanes, size, pixel_stride, [&] { block(width, planes, pixels); });
+        along(count, lanes, {{planes, size}, {pixels, pixel_stride}}, [&] { block(width, planes, pixels); });
     };
     if (short_pixels) return over_pixels(g.arg(pixel_count));
     const int stretch = Sides::stretch(lanes);
@@ -108,7 +109,7 @@ void BitTranspose::sweep(int width) {
     g.mov(ahead, pixels);
     g.advance(ahead, stretch * pixel_stride);
     g.L(unknown);
-    along(g.arg(channel_count), channels, plane_stride, size, [&] { over_pixels(length); });
+    along(g.arg(channel_count), channels, {{planes, plane_stride}, {pixels, size}}, [&] { over_pixels(length); });
     g.advance(planes, stretch * size);
     g.advance(pixels, stretch * pixel_stride);
     g.sub(left, length);

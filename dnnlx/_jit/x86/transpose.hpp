@@ -31,7 +31,9 @@ class BitTranspose : Sides {
 
   private:
     using Regs = std::vector<Xbyak::Xmm>;
+    using Strides = std::vector<std::pair<Gpr, int64_t>>;  // pointers, and the bytes that each moves for one of a count
 
+    void along(const Address& count, int step, const Strides& strides, const std::function<void()>& body);
     void sweep(int width);
     void block(int width, const Gpr& planes, const Gpr& pixels);
     void look_ahead(int bytes);
