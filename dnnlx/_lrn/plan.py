@@ -8,8 +8,10 @@ from .._core.cpu import Machine
 from .._core.kernels import ReorderSpec, plain_store
 from .._core.panels import ceil_div, round_up
 from . import sliding
+from .arrangement import NARROWEST_ROW
 from .descriptor import LrnDesc
-from .passes import NARROWEST_ROW, LrnSpec, Pass, Passes, Taps
+from .passes import Pass, Passes
+from .specs import LrnSpec, Taps
 
 ROWS_PER_HALO = 8  # a task repeats no more than this share of its neighbour's work
 TASK_BYTES = 256 << 10  # of the result, which repay the fence that ends a task
@@ -81,9 +83,8 @@ class Planner(Passes):
             block = vectors // self.strands * self.lanes
             whole_blocks = block // math.gcd(rows.inner, block)
             lone = min(max(self.x.size // TASKS, elements), 4 * elements) // self.strands  # few fillings of a pipeline
-            step = max(
-                (elements // 8 if len(passes) > 1 or self.block else lone) // rows.inner, 1
-            )  # buffers stay in L1
+            buffered = len(passes) > 1 or self.block  # and the buffers must stay in L1
+            step = max((elements // 8 if buffered else lone) // rows.inner, 1)
             step = min(step // whole_blocks * whole_blocks or step, rows.length)
             return step, step, rows.inner, step
         if rows.inner < NARROWEST_ROW:
@@ -145,46 +146,71 @@ class Planner(Passes):
         self.scratch_bytes = start + size + margin
         return start
 
-    def plan(self) -> Plan:
-        real, tensors = self.real, (self.x, self.dy, self.dst)
-        stages = self.best_stages()
-        passes = [each for stage in stages for each in stage]
+    def geometry(self, stages: list[list[Pass]]) -> Geometry:
+        """Reserves the scratch memory that it names."""
+        passes, size = [each for stage in stages for each in stage], self.real.itemsize
         band, step, width, ring = self.cut(passes)
+        pieces = self.outer * ceil_div(self.rows.length, band) * ceil_div(self.rows.inner, width)
+        margin = round_up(max((p.axis.reach for p in passes if not p.axis.length), default=0), self.lanes)
+        pitch = width if step > 1 and not self.stack else round_up(width, self.lanes)
+        lead = LEAD_BYTES // (width * size * self.strands)
+        if step > 1:  # a step ahead is far enough, and for the long steps of a lone pass it is too far
+            lead = 2 * lead + 1 - step if len(passes) == 1 and not self.rows.halo else 0
+        sums = step * (width + margin)
+        return Geometry(
+            pieces=pieces,
+            batch=max(min(TASK_BYTES // (band * width * self.strands * size), pieces // TASKS), 1),
+            strands=self.strands,
+            rows=self.rows._asdict(),
+            band=band,
+            step=step,
+            width=width,
+            ring=ring,
+            pitch=pitch,
+            margin=margin,
+            stacks=bool(self.stack),
+            realigns=self.machine.has("avx512"),
+            lead=lead,
+            block=self.block,
+            real_size=size,
+            sizes=[tensor.dtype.itemsize for tensor in (self.x, self.dy, self.dst)],
+            partial=[self.reserve(sums * (len(stages[0]) > i), margin + self.lanes) for i in (1, 2, 3)],
+            g=self.reserve(ring * pitch * self.backward, self.lanes),
+            t=self.reserve(ring * pitch * self.backward, self.lanes),
+            gathered=[self.reserve(band * width * bool(self.block)) for _ in range(3)],
+            zeros=self.reserve(width * bool(self.stack)),
+            discarded=self.reserve(width * bool(self.stack)),
+        )
+
+    def copies(self, width: int) -> list[ReorderSpec]:
+        if not self.block:
+            return []
+        real, block = self.real, self.block
+        gathers = [ReorderSpec(given.dtype, block, 1, plain_store(real, real, width)) for given in (self.x, self.dy)]
+        return [*gathers, ReorderSpec(real, width, 1, plain_store(real, self.dst.dtype, block))]
+
+    def plan(self) -> Plan:
+        stages = self.best_stages()
+        geometry = self.geometry(stages)
+        nanoseconds = self.nanoseconds([each for stage in stages for each in stage])
         streaming = None
         if self.machine.prefetches(self.moved):
             stages = self.fetching_ahead(stages, False)
-        if self.streams(passes[-1], step * width):  # the plain kernel serves where the result is not aligned
-            plain, stages = stages[-1][-1], self.fetching_ahead(stages, True)
+        if self.streams(stages[-1][-1], geometry.step * geometry.width):
+            plain = stages[-1][-1]  # serves where the result is not aligned
+            stages = self.fetching_ahead(stages, True)
             streaming, stages[-1][-1] = stages[-1][-1].spec._replace(stream=True), plain
-        margin = round_up(max((p.axis.reach for p in passes if not p.axis.length), default=0), self.lanes)
-        partial = [self.reserve(step * (width + margin) * (len(stages[0]) > i), margin + self.lanes) for i in (1, 2, 3)]
-        pitch = width if step > 1 and not self.stack else round_up(width, self.lanes)
-        g, t = (self.reserve(ring * pitch * self.backward, self.lanes) for _ in "gt")
-        gathered = [self.reserve(band * width * bool(self.block)) for _ in tensors]
-        zeros, discarded = (self.reserve(width * bool(self.stack)) for _ in range(2))
-        copies = []
-        if self.block:
-            copies = [ReorderSpec(given.dtype, self.block, 1, plain_store(real, real, width)) for given in tensors[:2]]
-            copies.append(ReorderSpec(real, width, 1, plain_store(real, self.dst.dtype, self.block)))
-        sizes = [tensor.dtype.itemsize for tensor in tensors]
-        lead = LEAD_BYTES // (width * real.itemsize * self.strands)
-        if step > 1:  # a step ahead is far enough, and for the long steps of a lone pass it is too far
-            lead = 2 * lead + 1 - step if len(passes) == 1 and not self.rows.halo else 0
-        rows, places = self.rows._asdict(), (partial, g, t, gathered, zeros, discarded)
-        pieces = self.outer * ceil_div(self.rows.length, band) * ceil_div(self.rows.inner, width)
-        batch = max(min(TASK_BYTES // (band * width * self.strands * real.itemsize), pieces // TASKS), 1)
-        cuts = (band, step, width, ring, pitch, margin, bool(self.stack), self.machine.has("avx512"), lead)
-        geometry = Geometry(pieces, batch, self.strands, rows, *cuts, self.block, real.itemsize, sizes, *places)
-        nanoseconds = self.nanoseconds(passes)
-        slides = nanoseconds > sliding.nanoseconds(self.desc, self.backward)
-        return Plan(
-            "sliding" if slides else "+".join(p.spec.taps.name.lower() for p in stages[0]),
-            geometry,
-            {"x": self.x, "dy": self.dy} if self.backward else {"x": self.x},
-            self.dst,
-            [] if slides else stages,
-            None if slides else streaming,
-            copies,
-            0 if slides else self.scratch_bytes,
-            nanoseconds,
+        plan = Plan(
+            algorithm="+".join(each.spec.taps.name.lower() for each in stages[0]),
+            geometry=geometry,
+            inputs={"x": self.x, "dy": self.dy} if self.backward else {"x": self.x},
+            dst=self.dst,
+            stages=stages,
+            streaming=streaming,
+            copies=self.copies(geometry.width),
+            scratch_bytes=self.scratch_bytes,
+            nanoseconds=nanoseconds,
         )
+        if nanoseconds > sliding.nanoseconds(self.desc, self.backward):
+            return plan._replace(algorithm="sliding", stages=[], streaming=None, scratch_bytes=0)
+        return plan
