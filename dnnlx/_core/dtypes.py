@@ -12,6 +12,7 @@ NATIVE: tuple[DType, ...] = tuple(map(np.dtype, ("f4", "f8", ml_dtypes.bfloat16,
 F32, F64, BF16, F16, S32, S16, U16, S8, U8 = NATIVE
 FLOATS = (F32, F64, BF16, F16)
 BYTES = (U8, S8)
+BITS = {1: U8, 2: U16, 4: S32, 8: F64}  # for each size, a type that kernels copy unchanged
 
 
 def is_integer(dtype: DType) -> bool:

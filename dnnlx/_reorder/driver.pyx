@@ -16,10 +16,10 @@ from .._core.values cimport Quant, as_post_ops, key_values
 
 from .._core import kernels
 from .._core.checks import integer
-from .._core.dtypes import BF16, F32, F64, NATIVE, S32, is_integer, promoted
+from .._core.dtypes import BF16, BITS, F32, F64, NATIVE, S32, is_integer, promoted
 from .._core.epilogue import Epilogue, Result
 from .._core.layout import named_layout, parse_layout
-from .plan import BITS, Side, plan
+from .plan import Side, plan
 
 cnp.import_array()
 

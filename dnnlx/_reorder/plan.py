@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from .._core import cpu
 from .._core.arrays import TensorDesc
-from .._core.dtypes import F64, S32, U8, U16, DType
+from .._core.dtypes import BITS, DType
 from .._core.epilogue import Epilogue, Reach
 from .._core.kernels import ReorderSpec, Spread, carrier, plain_store
 from .._core.layout import Layout
+from .._core.panels import ceil_div, round_up
 
-BITS = {1: U8, 2: U16, 4: S32, 8: F64}  # for each size, a type that kernels copy unchanged
 WIDEST_GATHER = 4  # the kernel picks the elements of a row out of whole vectors up to this stride
 TILE_BYTES = 32 << 10
 LARGEST_TILE_BYTES = 128 << 10  # of a transpose, whose runs are much shorter than its tile
@@ -29,7 +29,7 @@ class Axis(NamedTuple):
     channel: int = 0
 
     def tiled(self, length: int) -> "Axis":
-        return Axis(-(-self.extent // length), self.src * length, self.dst * length, self.channel * length)
+        return Axis(ceil_div(self.extent, length), self.src * length, self.dst * length, self.channel * length)
 
 
 class Nest(NamedTuple):
@@ -42,8 +42,8 @@ class Nest(NamedTuple):
     columns: int
     tile_rows: int
     tile_columns: int
-    reads_zeros: bool  # it fills the lanes beyond the last channel
     nanoseconds: float
+    reads_zeros: bool = False  # it fills the lanes beyond the last channel
 
 
 class Side(NamedTuple):
@@ -102,14 +102,28 @@ def kernel_axes(loops: list[Axis], copies_bits: bool) -> tuple[Axis, Axis]:
 
 def even_tile(extent: int, most: int, multiple: int) -> int:
     """The length of tiles that are about equal, and whole vectors if there are several."""
-    tiles = -(-extent // max(most, 1))
-    return min(extent, -(-extent // (tiles * multiple)) * multiple)
+    tiles = ceil_div(extent, max(most, 1))
+    return min(extent, round_up(ceil_div(extent, tiles), multiple))
 
 
-def transposed_tile(channels: int, pixels: int, elements: int, line: int) -> tuple[int, int]:
-    """Channels are the axis that is adjacent on the side with the shorter strides. Whole pixels make one long run."""
-    channels = even_tile(channels, elements // line, line)
-    return channels, even_tile(pixels, elements // channels, line)
+def copied_tile(row: Axis, column: Axis, loops: list[Axis], itemsize: int) -> tuple[int, int]:
+    """Its rows and columns."""
+    columns = even_tile(column.extent, TILE_BYTES // itemsize, 64)
+    # Loops that fill the gaps between a tile's rows must find those rows still in the cache.
+    gaps = math.prod(axis.extent for axis in loops if axis.dst < row.dst)
+    return even_tile(row.extent, max(TILE_BYTES // itemsize // gaps, WORTH_A_CALL) // columns, 1), columns
+
+
+def transposed_tile(row: Axis, column: Axis, size: int, itemsize: int) -> tuple[int, int]:
+    """The axis that is adjacent on the side with the shorter strides is cut first: whole pixels make one long run."""
+    elements = min(max(size * itemsize // FEWEST_TILES, TILE_BYTES), LARGEST_TILE_BYTES) // itemsize
+    line = 64 // itemsize
+    if abs(column.src) < row.dst:
+        rows = even_tile(row.extent, elements // line, line)
+        return rows, even_tile(column.extent, elements // rows, line)
+    planes = MOST_PLANES_READ if itemsize >= 4 and column.extent > 2 * MOST_PLANES_READ else column.extent
+    columns = even_tile(planes, elements // line, line)
+    return even_tile(row.extent, elements // columns, line), columns
 
 
 def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | None) -> Nest:
@@ -123,38 +137,28 @@ def nest(origin: Axis, axes: list[Axis], src_type: DType, epilogue: Epilogue | N
         src_type = BITS[src_type.itemsize]
         ending = plain_store(carrier(src_type, src_type), src_type, row.dst)
     transposes = column.src != 1 and row.src == 1
-    itemsize = max(src_type.itemsize, ending.dst_type.itemsize)
-    if not transposes:
-        tile_columns = even_tile(column.extent, TILE_BYTES // itemsize, 64)
-        # Loops that fill the gaps between a tile's rows must find those rows still in the cache.
-        gaps = math.prod(axis.extent for axis in loops if axis.dst < row.dst)
-        tile_rows = even_tile(row.extent, max(TILE_BYTES // itemsize // gaps, WORTH_A_CALL) // tile_columns, 1)
+    size, itemsize = math.prod(axis.extent for axis in axes), max(src_type.itemsize, ending.dst_type.itemsize)
+    if transposes:
+        tile_rows, tile_columns = transposed_tile(row, column, size, itemsize)
     else:
-        nbytes = math.prod(axis.extent for axis in axes) * itemsize
-        elements = min(max(nbytes // FEWEST_TILES, TILE_BYTES), LARGEST_TILE_BYTES) // itemsize
-        if abs(column.src) < row.dst:
-            tile_rows, tile_columns = transposed_tile(row.extent, column.extent, elements, 64 // itemsize)
-        else:
-            planes = MOST_PLANES_READ if itemsize >= 4 and column.extent > 2 * MOST_PLANES_READ else column.extent
-            tile_columns, tile_rows = transposed_tile(planes, row.extent, elements, 64 // itemsize)
+        tile_rows, tile_columns = copied_tile(row, column, loops, itemsize)
     loops += [row.tiled(tile_rows), column.tiled(tile_columns)]
     order = sorted(range(len(loops)), key=lambda i: -min(abs(loops[i].src), loops[i].dst))
     machine = cpu.machine()
     lanes = machine.lanes(ending.sum_type) if epilogue else machine.vector_bytes // itemsize
-    vectors = math.prod(axis.extent for axis in axes) / min(lanes, max(column.extent, row.extent * transposes))
-    written = math.prod(axis.extent for axis in axes) * ending.dst_type.itemsize
+    vectors = size / min(lanes, max(column.extent, row.extent * transposes))
+    cycles = vectors * (1 + transposes + ending.program.length / 4)
     return Nest(
-        ReorderSpec(src_type, row.src, column.src, ending),
-        origin,
-        [loops[i] for i in order],
-        order.index(len(loops) - 2),
-        order.index(len(loops) - 1),
-        row.extent,
-        column.extent,
-        tile_rows,
-        tile_columns,
-        False,
-        machine.nanoseconds(vectors * (1 + transposes + ending.program.length / 4), written),
+        spec=ReorderSpec(src_type, row.src, column.src, ending),
+        origin=origin,
+        loops=[loops[i] for i in order],
+        row_loop=order.index(len(loops) - 2),
+        column_loop=order.index(len(loops) - 1),
+        rows=row.extent,
+        columns=column.extent,
+        tile_rows=tile_rows,
+        tile_columns=tile_columns,
+        nanoseconds=machine.nanoseconds(cycles, size * ending.dst_type.itemsize),
     )
 
 
@@ -172,6 +176,6 @@ def plan(src: Side, dst: Side, channels: int, epilogue: Epilogue) -> list[Nest]:
         nests.append(nest(origin, pixels + loops, src.tensor.dtype, epilogue if computes else None))
     if spare := -channels % (dst.layout.block or 1):
         loops = [*(pixel._replace(src=0) for pixel in pixels), Axis(spare, 1, 1)]
-        nests.append(nest(Axis(dst=dst.channel_offset(channels)), loops, dst.tensor.dtype, None))
-        nests[-1] = nests[-1]._replace(reads_zeros=True)
+        zeros = nest(Axis(dst=dst.channel_offset(channels)), loops, dst.tensor.dtype, None)
+        nests.append(zeros._replace(reads_zeros=True))
     return nests
