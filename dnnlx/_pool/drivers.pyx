@@ -157,10 +157,10 @@ cdef class PoolPrimitive(Primitive):
         plan = best_plan(desc, cpu.machine())
         self._expect(plan.inputs, desc.epilogue, plan.dst)
         self.algorithm, self.scratch_bytes, self.nanoseconds = plan.algorithm, plan.scratch_bytes, plan.nanoseconds
-        self.geometry, self.sweep, self.fill_dtype = plan.geometry, plan.sweep.fields, plan.fill
-        self.count = 1 + (plan.sweep.kernels[0].kind == ROUTES)
+        self.geometry, self.sweep, self.fill_dtype = plan.geometry, plan.sweep.fields(), plan.fill
+        self.count = 1 + (plan.kernels[0].kind == ROUTES)
         self.sliding_desc = desc if plan.algorithm == "sliding" else None
-        for number, spec in enumerate(plan.sweep.kernels):
+        for number, spec in enumerate(plan.kernels):
             kernel = kernels.make(spec)
             self.kernels[<int>number] = &(<Kernel>kernel).native
         for number, (spec, cells, buffer) in enumerate(plan.transpositions):

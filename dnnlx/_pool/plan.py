@@ -1,26 +1,15 @@
-"""Describes the kernels that run the tasks of a tiling.
-
-A task is one sweep, line by line, whose kernel serves
-
-    rows      a line is a row of results, whose windows along the row are unrolled
-    pixels    a line is one result, for windows too wide for that
-    planes    a window is a whole plane, whose cells are in the lanes
-
-Small planes fill few lanes, so a task may first transpose some into a block of channels, and its results back.
-"""
+"""Chooses the kernels that run the tasks of a tiling, and lays out their scratch memory."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
-from .._core.dtypes import F64, S32, DType, readable
+from .._core.dtypes import BITS, F64, S32, DType, readable
 from .._core.epilogue import Reach
 from .._core.kernels import ReorderSpec, Spread, plain_store
 from .._core.layout import triple
 from .._core.panels import ceil_div, even_part, part_sizes, round_up
-from .._reorder.plan import BITS
 from . import sliding
 from .descriptor import Axis, PoolDesc
 from .specs import Block, Kind, PoolPlanesSpec, PoolSpec, Row, best_block
@@ -30,6 +19,9 @@ LONGEST_PLAIN_SUM = 512
 AHEAD = 12288  # bytes that are prefetched, over all streams of loads
 LINE_CYCLES = 100  # to list one, and to start on it
 LINE_BYTES, TAP_BYTES = 64, 32  # of a PoolLine and a PoolTap
+
+Kernels = list[PoolSpec] | list[PoolPlanesSpec]
+Variant = tuple[Row, int, Block]  # of one kernel: its row, channels and block
 
 
 class Grid(NamedTuple):
@@ -41,9 +33,22 @@ class Grid(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    fields: dict[str, Any]  # the struct in lines.pxd
-    kernels: list[Any]  # for whole groups and then for the last: the first, inner and last two tiles of a row
-    cycles: float = 0
+    """Mirrors the struct in lines.pxd."""
+
+    kind: Kind
+    rows: bool  # kernels run along the rows
+    src: Grid
+    dy: Grid
+    dst: Grid
+    lines: int  # this, `table` and `state` are places in scratch memory
+    table: int = 0
+    state: int = 0
+    entries: Grid = Grid(0, (0, 0, 0, 0))  # of the table
+    states: Grid = Grid(0, (0, 0, 0, 0))
+    ring: tuple[int, ...] = (1, 1, 1)
+
+    def fields(self) -> dict[str, Any]:
+        return {name: value._asdict() if isinstance(value, Grid) else value for name, value in self._asdict().items()}
 
 
 class Transposition(NamedTuple):
@@ -58,6 +63,7 @@ class Plan(NamedTuple):
     inputs: dict[str, TensorDesc]
     dst: TensorDesc
     sweep: Sweep
+    kernels: Kernels  # for whole groups and then for the last: the first, inner and last two tiles of a row
     transpositions: list[Transposition]  # of the sources, and of the result
     fill: DType | None  # the type in which padding needs the source's zero point
     scratch_bytes: int
@@ -66,13 +72,6 @@ class Plan(NamedTuple):
 
 def _grid(itemsize: int, extents: list[int], pitch: int) -> Grid:
     return Grid(itemsize, tuple(pitch * math.prod(extents[start:]) for start in (1, 2, 3, 0)))
-
-
-def _sweep_fields(
-    kind: Kind, rows: bool, grids: Iterable[Grid], ring: list[int], offsets: Iterable[int]
-) -> dict[str, Any]:
-    names = ("kind", "rows", "src", "dy", "dst", "entries", "states", "ring", "lines", "table", "state")
-    return dict(zip(names, (kind, rows, *(grid._asdict() for grid in grids), ring, *offsets), strict=True))
 
 
 class Planner:
@@ -126,8 +125,8 @@ class Planner:
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)
         return start
 
-    def choose_blocks(self) -> tuple[bool, list[tuple[Row, int, Block]]]:
-        """Whether kernels run along the rows; and the row, channels and block of each."""
+    def choose_blocks(self) -> tuple[bool, list[Variant]]:
+        """Whether kernels run along the rows, and each one's variant."""
         t, tiles = self.tiling, ceil_div(self.tiling.outputs[2], self.tiling.tiles[2])
         rows = [t.row(min(max(n, 0), tiles - 1), self.desc.count_include_pad) for n in (0, 1, tiles - 2, tiles - 1)]
         variants = [(row, n) for n in part_sizes(t.pitch, t.group) for row in rows]
@@ -140,7 +139,7 @@ class Planner:
             return True, [(*variant, by_rows[variant]) for variant in variants]
         return False, [(Row(), n, by_pixels[n]._replace(cycles=cycles)) for _, n in variants]
 
-    def states(self, looped: list[Axis], variants: list[tuple[Row, int, Block]]) -> tuple[list[int], Grid, int]:
+    def states(self, looped: list[Axis], variants: list[Variant]) -> tuple[tuple[int, ...], Grid, int]:
         """For ROUTES: the ring of rows in a block's state, where they are, and the bytes of all blocks' states."""
         t = self.tiling
         ring = [t.spans()[n] if any(a.halo for a in looped[:n]) else axis.taps() for n, axis in enumerate(looped)]
@@ -148,7 +147,7 @@ class Planner:
         vectors = max(block.holding(block.pixels, n, self.lanes) for _, n, block in variants)
         blocks = max(block.in_row(row.windows, n, self.lanes) for row, n, block in variants)
         grid = _grid(1, ring, parts * vectors * self.machine.vector_bytes)
-        return [*ring, 1][:3], grid, grid.strides[3] * blocks
+        return (*ring, 1)[:3], grid, grid.strides[3] * blocks
 
     def ahead(self) -> int:
         """Bytes by which loads prefetch, where 0 stands for the next task. Short rows make one stream."""
@@ -162,37 +161,65 @@ class Planner:
         streams = math.prod(axis.taps(gathers) for axis in t.axes[: 2 - short])
         return round_up(max(AHEAD // streams, line * short, 1024), 64)
 
-    def sweep(self) -> Sweep:
+    def sweep(self, unrolls: bool, variants: list[Variant]) -> Sweep:
         t, kind, gathers = self.tiling, self.kind, self.kind == Kind.SHARES
-        unrolls, variants = self.choose_blocks()
         looped, cells = t.axes[: 3 - unrolls], [axis.cells for axis in t.axes]
-        src = _grid(self.types[0].itemsize, t.outputs if gathers else cells, t.pitch)
-        dy = _grid(self.types[-1].itemsize, t.outputs, t.pitch)
-        dst = _grid((S32 if self.packs else self.dst.dtype).itemsize, cells if kind.backward else t.outputs, t.pitch)
         lines, listed = (t.spans(), t.windows()) if gathers else (t.windows(), t.spans())
         entries = _grid(1, listed[: len(looped)], (F64.itemsize if gathers else TAP_BYTES) * kind.backward)
         ring, states, state_bytes = self.states(looped, variants)
-        sizes = math.prod(lines[: len(looped)]) * LINE_BYTES, entries.strides[3], state_bytes
-        fields = _sweep_fields(kind, unrolls, (src, dy, dst, entries, states), ring, map(self.reserve, sizes))
-        taps = [axis.cells if kind == Kind.ROUTES else axis.taps(gathers) for axis in looped] + [1] * unrolls  # at most
-        strides = tuple(stride * (count > 1) for stride, count in zip(src.strides, [*taps, math.inf], strict=True))
-        sum_block = math.isqrt(math.prod(taps)) * (kind == Kind.AVERAGES and math.prod(taps) > LONGEST_PLAIN_SUM)
+        return Sweep(
+            kind=kind,
+            rows=unrolls,
+            src=_grid(self.types[0].itemsize, t.outputs if gathers else cells, t.pitch),
+            dy=_grid(self.types[-1].itemsize, t.outputs, t.pitch),
+            dst=_grid((S32 if self.packs else self.dst.dtype).itemsize, cells if kind.backward else t.outputs, t.pitch),
+            lines=self.reserve(math.prod(lines[: len(looped)]) * LINE_BYTES),
+            table=self.reserve(entries.strides[3]),
+            state=self.reserve(state_bytes),
+            entries=entries,
+            states=states,
+            ring=ring,
+        )
+
+    def fetches(self, looped: list[Axis]) -> bool:
+        """Whether kernels prefetch. If most prefetches find their line, they pay only from memory."""
+        t, kind = self.tiling, self.kind
         gaps = math.prod(min(axis.window / axis.stride, 1) for axis in t.axes) < 0.5
-        # If most prefetches find their line, they pay only from memory.
-        repeats = gathers or (kind != Kind.ROUTES and math.prod(axis.window / axis.stride for axis in looped) > 2)
-        fetches = not gaps and (self.machine.streams(self.moved) if repeats and t.pitch > 1 else self.far)
-        channel = Spread.PER_COLUMN if t.pitch > 1 else Spread.PER_CALL
+        repeats = kind == Kind.SHARES or (kind != Kind.ROUTES and math.prod(a.window / a.stride for a in looped) > 2)
+        return not gaps and (self.machine.streams(self.moved) if repeats and t.pitch > 1 else self.far)
+
+    def kernels(self, sweep: Sweep, variants: list[Variant]) -> list[PoolSpec]:
+        t, kind = self.tiling, self.kind
+        looped = t.axes[: 3 - sweep.rows]
+        taps = [a.cells if kind == Kind.ROUTES else a.taps(kind == Kind.SHARES) for a in looped]  # at most
+        counts = [*taps, *[1] * sweep.rows, math.inf]
+        strides = tuple(stride * (count > 1) for stride, count in zip(sweep.src.strides, counts, strict=True))
+        sum_block = math.isqrt(math.prod(taps)) * (kind == Kind.AVERAGES and math.prod(taps) > LONGEST_PLAIN_SUM)
+        fetches, channel = self.fetches(looped), Spread.PER_COLUMN if t.pitch > 1 else Spread.PER_CALL
         epilogue = plain_store(S32, S32, t.pitch) if self.packs else self.epilogue.spec(t.pitch, channel=channel)
-        types = self.types[0], self.packed if self.packs else self.types[0], self.types[-1]
-        moves: tuple[Any, ...] = strides, entries.strides, dy.strides[3], dst.strides[3]
-        specs = []
-        for row, n, block in variants:
-            stored = epilogue._replace(stream=self.streams(block, dst))
-            ending: tuple[Any, ...] = states.strides[3], sum_block, fetches, self.fills, stored
-            specs.append(PoolSpec(kind, row, *types, n, t.pitch, block.pixels, block.vectors, *moves, *ending))
-        rows = t.slices * ceil_div(t.pitch, t.group) * ceil_div(t.outputs[2], t.tiles[2])
-        rows *= math.prod(axis.cells if gathers else axis.outputs for axis in t.axes[:2])
-        return Sweep(fields, specs, rows * variants[0][2].cycles)
+        return [
+            PoolSpec(
+                kind=kind,
+                row=row,
+                type=self.types[0],
+                packed=self.packed if self.packs else self.types[0],
+                dy_type=self.types[-1],
+                channels=channels,
+                pitch=t.pitch,
+                pixels=block.pixels,
+                vectors=block.vectors,
+                strides=strides,
+                table_strides=sweep.entries.strides,
+                dy_slice_stride=sweep.dy.strides[3],
+                dst_slice_stride=sweep.dst.strides[3],
+                state_stride=sweep.states.strides[3],
+                sum_block=sum_block,
+                fetches=fetches,
+                fills=self.fills,
+                epilogue=epilogue._replace(stream=self.streams(block, sweep.dst)),
+            )
+            for row, channels, block in variants
+        ]
 
     def streams(self, block: Block, dst: Grid) -> bool:
         """Whether the result is beyond the cache, and is stored in whole cache lines."""
@@ -209,7 +236,7 @@ class Planner:
         beyond = self.machine.streams(self.moved * (2 + in_turn) // 2)
         return beyond and aligned and not self.epilogue.needs_out and not self.block
 
-    def whole_planes(self) -> Sweep:
+    def whole_planes(self) -> tuple[Sweep, list[PoolPlanesSpec]]:
         """The kernel sees planes as the channels of one pixel."""
         t = self.tiling
         t.pitch = self.slices_per_image if self.per_channel else t.slices
@@ -218,12 +245,14 @@ class Planner:
         t.group = max(min(fitting // self.lanes * self.lanes or fitting, t.pitch), 1)
         block = max(math.isqrt(t.cells // self.lanes), LONGEST_PLAIN_SUM)
         epilogue = self.epilogue.spec(t.cells, channel=Spread.PER_ROW) if t.kind.backward else self.epilogue.spec(0)
-        ending = (t.cells, AHEAD * self.far, block, epilogue)
-        groups = [n for n in part_sizes(t.pitch, t.group) for _ in range(4)]
-        specs = [PoolPlanesSpec(self.kind, self.types[0], self.types[-1], n, *ending) for n in groups]
+        specs = [
+            PoolPlanesSpec(self.kind, self.types[0], self.types[-1], n, t.cells, AHEAD * self.far, block, epilogue)
+            for n in part_sizes(t.pitch, t.group)
+            for _ in range(4)
+        ]
         sizes = [(self.types[0], t.cells), (self.types[-1], 1), (self.dst.dtype, t.cells if t.kind.backward else 1)]
-        grids = [Grid(dtype.itemsize, (0, 0, 0, t.pitch * n), n) for dtype, n in sizes] + [_grid(0, [], 0)] * 2
-        return Sweep(_sweep_fields(Kind.MAXIMA, False, grids, [1] * 3, [self.reserve(LINE_BYTES), 0, 0]), specs)
+        src, dy, dst = (Grid(dtype.itemsize, (0, 0, 0, t.pitch * n), n) for dtype, n in sizes)
+        return Sweep(Kind.MAXIMA, False, src, dy, dst, self.reserve(LINE_BYTES)), specs
 
     def transpositions(self) -> list[Transposition]:
         """dx takes the buffer of x, whose cells have all been searched when they are stored."""
@@ -249,26 +278,36 @@ class Planner:
         t = self.tiling
         whole = all(axis.outputs == 1 and axis.window - axis.before >= axis.cells for axis in t.axes)
         plain = t.kind != Kind.SHARES and not self.fills and not self.packs and self.sums != F64
+        kernels: Kernels
         if whole and plain and t.pitch == 1 and t.slices and self.lanes <= t.cells < 2**30:
-            algorithm, sweep = "planes", self.whole_planes()
+            sweep, kernels = self.whole_planes()
+            algorithm, arithmetic = "planes", 0.0
         else:
             t.gather_slices() if self.block else t.cut(self.far)
-            sweep = self.sweep()
-            algorithm = "transposed" if self.block else "rows" if sweep.fields["rows"] else "pixels"
+            unrolls, variants = self.choose_blocks()
+            sweep = self.sweep(unrolls, variants)
+            kernels, arithmetic = self.kernels(sweep, variants), t.lines() * variants[0][2].cycles
+            algorithm = "transposed" if self.block else "rows" if unrolls else "pixels"
         transpositions = self.transpositions()
-        cycles = self.moved / 32 + sweep.cycles + sum(map(self.cycles_of, transpositions))
+        cycles = self.moved / 32 + arithmetic + sum(map(self.cycles_of, transpositions))
         geometry = t.fields() | {
             "ahead": self.ahead(),
             "count_padding": self.desc.count_include_pad,
             "real_size": self.sums.itemsize,
             **{name: getattr(self, name) for name in ("slices_per_image", "per_channel", "planes", "block")},
         }
-        ending = (
-            self.sums if self.fills else None,
-            self.scratch_bytes,
-            self.machine.nanoseconds(cycles, self.dst.nbytes),
+        return Plan(
+            algorithm=algorithm,
+            geometry=geometry,
+            inputs=self.inputs,
+            dst=self.dst,
+            sweep=sweep,
+            kernels=kernels,
+            transpositions=transpositions,
+            fill=self.sums if self.fills else None,
+            scratch_bytes=self.scratch_bytes,
+            nanoseconds=self.machine.nanoseconds(cycles, self.dst.nbytes),
         )
-        return Plan(algorithm, geometry, self.inputs, self.dst, sweep, transpositions, *ending)
 
 
 def best_plan(desc: PoolDesc, machine: Machine) -> Plan:

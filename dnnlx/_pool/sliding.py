@@ -21,11 +21,9 @@ def _windows(combine: np.ufunc, values: Array, axes: tuple[Axis, ...], nothing: 
     for number, axis in enumerate(axes, 1):
         starts = _starts(axis)
         ends = np.minimum(starts[starts < 0] + axis.window, axis.cells) - 1
-        prefixes = combine.accumulate(values.take(np.arange(ends.max(initial=0) + 1), number), number).take(
-            ends, number
-        )
+        running = combine.accumulate(values.take(np.arange(ends.max(initial=0) + 1), number), number)
         others = slide(combine, values, number, 0, axis.window - 1, nothing).take(starts[starts >= 0], number)
-        values = np.concatenate([prefixes, others], number)
+        values = np.concatenate([running.take(ends, number), others], number)
     return values
 
 

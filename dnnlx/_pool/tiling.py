@@ -118,6 +118,11 @@ class Tiling:
         boxes = math.prod(map(ceil_div, self.outputs, self.tiles))
         return ceil_div(self.slices, self.task_slices) * ceil_div(self.pitch, self.group) * boxes
 
+    def lines(self) -> int:
+        """Of all tasks, if each row of a tile is one."""
+        rows = math.prod(axis.cells if self.kind == Kind.SHARES else axis.outputs for axis in self.axes[:2])
+        return self.slices * ceil_div(self.pitch, self.group) * ceil_div(self.outputs[2], self.tiles[2]) * rows
+
     def windows(self) -> list[int]:
         """The extents of the windows that a task visits."""
         return [min(n + a.halo * self.kind.backward, a.outputs) for a, n in zip(self.axes, self.tiles, strict=True)]
