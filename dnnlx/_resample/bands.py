@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Curve(IntEnum):
-    """As Curve in tables.pxd. For the smooth ones, the value is also their reach in units."""
+    """As Curve in matrix.pxd. For the smooth ones, the value is also their reach in units."""
 
     NEAREST = 0
     LINEAR = 1

@@ -74,6 +74,10 @@ class Plan(NamedTuple):
     lookahead: Lookahead
     cycles: float
 
+    @property
+    def algorithm(self) -> str:
+        return "_".join("".join("dhw"[axis] for axis in stage.axes) or "copy" for stage in self.stages)
+
 
 class Planner:
     def __init__(self, problem: Problem, machine: Machine) -> None:
@@ -212,3 +216,9 @@ class Planner:
                 end += round_up(costs.buffers(route, sizes)[number], LINE) + 2 * LINE  # a window may reach beyond it
         forms = tuple(self.form(axis, tile[axis], route, stages) for axis in (D, H, W))
         return Plan(tuple(stages), forms, costs.lanes, costs.sheets(sizes), end, self.lookahead(route, sizes), cycles)
+
+
+def best_plan(problem: Problem, machine: Machine) -> tuple[Problem, Plan]:
+    """The cheapest variant of a problem, and its plan."""
+    plans = [(variant, Planner(variant, machine).plan()) for variant in problem.variants()]
+    return min(plans, key=lambda pair: pair[1].cycles)

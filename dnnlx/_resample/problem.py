@@ -116,8 +116,4 @@ def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
     src = src if src.dtype in NATIVE else src.stored_as(epilogue.sums)
     finite = plain and not desc.adjoint and (dst.dtype, epilogue.sums) in ((S32, F64), (S16, F32), (U16, F32))
     types = src.dtype, epilogue.sums, dst.dtype
-    return (
-        src,
-        dst,
-        Problem(planes, tuple(bands), channels, *types, weighted, groups, period, finite),
-    )
+    return src, dst, Problem(planes, tuple(bands), channels, *types, weighted, groups, period, finite)

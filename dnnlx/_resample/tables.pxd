@@ -4,6 +4,7 @@ from libcpp.vector cimport vector
 
 from .._core.boxes cimport Range, Run
 from .._core.native cimport Output
+from .matrix cimport Band
 
 
 cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
@@ -27,18 +28,6 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
         int64_t rows, pixels, n
         Output output
         Run ahead
-
-
-cdef enum Curve:
-    NEAREST, LINEAR, CUBIC
-
-
-cdef struct Band:  # as in bands.py
-    int64_t reads, writes
-    bint adjoint
-    Curve curve
-    bint antialias
-    int64_t pitch, start, spacing, unit, low, high
 
 
 cdef struct Form:  # as in plan.py
