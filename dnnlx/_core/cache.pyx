@@ -17,7 +17,7 @@ import sys
 from collections import deque, namedtuple
 
 from . import dnnlx_jit
-from .arrays import forget_recycled
+from .recycling import forget_recycled
 
 cnp.import_array()
 
