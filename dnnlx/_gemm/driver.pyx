@@ -35,6 +35,12 @@ cdef struct Round:
     char* scratches
 
 
+cdef list block_kernels(specs, bint stream):
+    """For a full block of columns, and for the last."""
+    made = {n: kernels.make(specs.kernel(n, stream)) for n in dict.fromkeys(specs.widths)}
+    return [made[n] for n in specs.widths]
+
+
 @cython.final
 cdef class Driver:
     def __init__(self, plan):
@@ -45,12 +51,9 @@ cdef class Driver:
         self.runs = pieces(self.stack[0].extent, self.loops.run)
         self.blocks = plan.copies // self.stack[0].extent * self.runs * self.loops.a.count * self.loops.b.count
         self.slices_bytes = self.blocks * self.loops.slices * self.loops.partial_bytes if self.loops.slices > 1 else 0
-        widths = sorted(set(specs.widths), reverse=True)
-        for streaming in range(1 + self.streams):
-            made = [kernels.make(specs.kernel(n, bool(streaming))) for n in widths]
-            self.full_streaming, self.last_streaming = made[0], made[len(made) - 1]
-            if not streaming:
-                self.full, self.last = self.full_streaming, self.last_streaming
+        self.full, self.last = block_kernels(specs, False)
+        if self.streams:
+            self.full_streaming, self.last_streaming = block_kernels(specs, True)
         self.slice_adder = kernels.make(specs.slice_adder()) if self.slices_bytes else None
         if self.loops.a.staged_bytes or self.loops.b.staged_bytes or self.loops.sums_columns:
             self.stager = Stager(specs, self.packer)

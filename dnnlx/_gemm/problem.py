@@ -10,7 +10,7 @@ from .._core import checks
 from .._core.arrays import TensorDesc
 from .._core.dtypes import F32, S8, S32, U8, DType, is_integer, product_types
 from .._core.epilogue import Epilogue, Reach, Result
-from .._core.values import PostOp, Quant
+from .._core.values import QUANT_FIELDS, PostOp, Quant
 
 MOST_AXES = 32  # that np.broadcast_shapes takes
 
@@ -84,7 +84,7 @@ def _optional(value: Any, name: str) -> TensorDesc | None:
 
 
 def _along(quant: Quant | None, name: str, shapes: dict[tuple[int, ...], Along]) -> Along:
-    if quant is None or (value := quant.values[1 if name == "src_zero_point" else 3]) is None:
+    if quant is None or (value := quant.values[QUANT_FIELDS.index(name)]) is None:
         return Along.ABSENT
     if isinstance(value, float):
         return Along.NOTHING
@@ -230,8 +230,14 @@ def batch_problem(
         )
     else:
         epilogue = Epilogue(result, sums, default, dtype=default, out=out, products=True)
-    zero_points = _zero_points(quant, m, n, k, diagonal)
-    return Problem(
-        *(a, b, m, n, k, (), sums, *zero_points, epilogue, out, _fpmath(fpmath), a.shape[0], diagonal),
-        *(c if beta else None, alpha, beta, skips_rows, masks_rows, _hints(hints)),
+    problem = Problem(a, b, m, n, k, (), sums, *_zero_points(quant, m, n, k, diagonal), epilogue, out, _fpmath(fpmath))
+    return problem._replace(
+        batch=a.shape[0],
+        diagonal=diagonal,
+        c=c if beta else None,
+        alpha=alpha,
+        beta=beta,
+        skips_rows=skips_rows,
+        masks_rows=masks_rows,
+        hints=_hints(hints),
     )

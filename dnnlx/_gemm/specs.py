@@ -16,7 +16,7 @@ from .._core.kernels import (
     carrier,
     plain_store,
 )
-from .._core.panels import Panels, ceil_div, round_up
+from .._core.panels import Panels, ceil_div, part_sizes, round_up
 from .._core.program import Value, lower, read
 from .orientation import Axis, Matrix
 from .plan import Plan, Source
@@ -43,11 +43,11 @@ def _panels(plan: Plan) -> Panels | None:
 
 
 def _side(matrix: Matrix, step: int, staged_bytes: int) -> dict[str, int]:
-    names, steps = ("line_stride", "k_stride", "block_stride", "batch_stride"), ceil_div(matrix.extent, step)
+    """The fields of Side in loops.pxd."""
+    steps, names = ceil_div(matrix.extent, step), ("line_stride", "k_stride", "block_stride", "batch_stride")
     cut = {"extent": matrix.extent, "step": step, "steps": steps, "count": steps * matrix.blocks}
-    return (
-        cut | {name: getattr(matrix, name) * matrix.dtype.itemsize for name in names} | {"staged_bytes": staged_bytes}
-    )
+    strides = {name: getattr(matrix, name) * matrix.dtype.itemsize for name in names}
+    return cut | strides | {"staged_bytes": staged_bytes}
 
 
 class Specs:
@@ -55,16 +55,15 @@ class Specs:
         self.plan, self.panels = plan, _panels(plan)
         blocks, self.size = plan.blocks, plan.problem.sums.itemsize
         self.packed = self.panels if plan.source == Source.PACKED else None
-        staged_bytes = (
-            blocks.columns if plan.problem.diagonal else blocks.depth * plan.group
-        ) * plan.dot.a_dtype.itemsize
+        staged_row = blocks.columns if plan.problem.diagonal else blocks.depth * plan.group
+        staged_bytes = staged_row * plan.dot.a_dtype.itemsize
         # Long rows take an odd number of cache lines, so that those of a tile fall into different sets.
         staged_row_bytes = round_up(staged_bytes, 16) if staged_bytes <= 32 else (ceil_div(staged_bytes, 64) | 1) * 64
         self.a_row_bytes = staged_row_bytes if plan.stages_a else plan.a.line_stride * plan.a.dtype.itemsize
         self.b_size = plan.group * plan.b_type.itemsize  # of a lane
         self.staged_panel_bytes = round_up(blocks.depth * plan.panel_width * self.b_size, plan.machine.vector_bytes)
         self.partial_row_bytes = round_up(blocks.columns * self.size, 64)
-        self.widths = blocks.columns, plan.b.extent % blocks.columns or blocks.columns  # of a block, and of the last
+        self.widths = part_sizes(plan.b.extent, blocks.columns)
         depth = min(blocks.depth * plan.group, plan.problem.k) or 1
         self.depths = depth, plan.problem.k % depth or depth  # of a piece of k, and of the last
 
@@ -177,10 +176,8 @@ class Specs:
             strides = a.line_stride, a.k_stride, b.k_stride, b.line_stride
             return TinyGemmSpec(a.dtype, b.dtype, m, n, p.k, *strides, plan.tiny_rows, epilogue, **stack)
         if p.diagonal:
-            a_type, b_type = (
-                plan.dot.a_dtype if plan.stages_a else a.dtype,
-                plan.dot.b_dtype if self.panels else b.dtype,
-            )
+            a_type = plan.dot.a_dtype if plan.stages_a else a.dtype
+            b_type = plan.dot.b_dtype if self.panels else b.dtype
             strips = plan.tile.columns // plan.lanes
             return BrdgmmSpec(
                 a_type, b_type, m, n, self.a_row_bytes, epilogue, strips=strips, partial_stride=partial_stride
