@@ -103,7 +103,8 @@ def _with_tile(r: Request, detail: Detail) -> Detail:
 
     affordable = 4 if len(p.phases) == 1 else 2  # each phase has its own code
     most = affordable if unrolls and width <= 8 and strips < 4 else 1
-    lines = min(sorted({even_part(p.extent[2], n + 1) for n in range(most)}), key=loads)
+    heights = {even_part(p.extent[2], n + 1) for n in range(most)}
+    lines = min(sorted(lines for lines in heights if r.fits(2, lines)), key=loads)
     return detail._replace(lines=lines, strips=strips, phases=phases)
 
 
@@ -225,9 +226,7 @@ def _plans(r: Request) -> Iterator[Plan]:
     small_groups = p.groups > 1 and ((p.ic in (2, 4, 8) and r.sums != F64) or _group_dot(r))
     if p.ic != p.oc or not (p.ic == 1 or small_groups) or not 0 < p.taps <= MOST_TAPS or r.skip_padding:
         return
-    if r.box and (
-        r.box[0] > 1 or r.reads_result_sized_operand
-    ):  # a task stores all its groups again if one was refused
+    if r.box and r.box[0] > 1:  # some plans take one image at a time
         return
     base = staging.in_place(p)
     yield from filter(None, [_across_channels(r, base, False)])
@@ -237,9 +236,9 @@ def _plans(r: Request) -> Iterator[Plan]:
         return
     yield _along_rows(r, base, False)
     plain_rows = len(p.phases) == p.stride[2] == p.dilation[2] == p.interleave[2] == 1
-    if plain_rows and p.phases[0].kernel[2] > r.lanes and not (r.box and r.box[3] % p.extent[3] % r.lanes):
+    if plain_rows and p.phases[0].kernel[2] > r.lanes and r.fits(3, r.lanes):
         yield _folded(r, base)
     dense = p.stride[2] == p.interleave[2] == 1 and p.dst.strides[2] == p.dst.channels and p.dst.channels_last
-    in_place = dense and p.dst.dtype.itemsize <= r.sums.itemsize
+    in_place = dense and p.dst.dtype.itemsize <= r.sums.itemsize and not results.redoes_apart(r)
     if in_place and 1 < p.dst.channels < 2 * r.lanes and r.weight_zero_point is None:
         yield _along_rows(r, base, True)

@@ -165,6 +165,8 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     per_task = max(results.panels_per_task(r, box, panel), groups)
     tile = results.tile(r, box, min(p.oc, per_task * panel) * groups, False, panel=panel)
     weight_bytes = p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize
+    parts = ceil_div(p.groups * ceil_div(p.oc, panel), per_task)
+    small_share = parts > 1 and weight_bytes / parts <= 2 * r.machine.l2_bytes
     rows = p.groups * phases * r.boxes(box) * math.prod(box[:3])
     stagings = p.groups / groups * r.readers(box, ceil_div(p.oc, panel * per_task))
     needs: dict[str, Any] = {
@@ -174,7 +176,7 @@ def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
     }
     for window in _windows(r, dot, base, box, groups):
         detail = _detail(r, dot, vectors, window, box)
-        by_panel = p.groups * p.oc > per_task * panel and not (_compensates(r, dot) or r.multiplies_padding(window))
+        by_panel = small_share and not (_compensates(r, dot) or r.multiplies_padding(window))
         needs["packing"] = r.packing(weight_bytes, box, window if by_panel else None)
         cycles = rows * _row_cycles(r, detail, window, box) + moving_cycles(r, box, window, tile, stagings)
         cycles += packing_cycles(r, weight_bytes, late=needs["packing"] == Packing.LATE)

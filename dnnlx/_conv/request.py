@@ -102,6 +102,10 @@ class Request(NamedTuple):
             room = max(room // (size // step), 1)
         return (box[3], box[2], box[1], box[0])
 
+    def fits(self, axis: int, unit: int) -> bool:
+        """Whether `fit` can give whole units along an axis, as it need not if the box is given."""
+        return not self.box or self.box[axis] % unit == 0 or self.box[axis] >= self.problem.extent[axis]
+
     def with_smaller_boxes(self, than: Box) -> "Request":
         return self._replace(most_pixels=max(min(math.prod(than), self.most_pixels) // 4, 1))
 

@@ -21,12 +21,18 @@ def _stores_blocks(r: Request) -> bool:
     return dst.blocked and dst.block % r.lanes == dst.block_stride % dst.block == 0 and dst.block.bit_count() == 1
 
 
+def redoes_apart(r: Request) -> bool:
+    """Whether a task that redoes several groups may store only the refused ones: `out` could be an operand."""
+    return r.box is not None and r.reads_result_sized_operand
+
+
 def tile(r: Request, box: Box, channels: int, planar: bool, apart: bool = False, panel: int = 0) -> Tile:
     """The result itself if cores can write it as it lies, unless they are to work `apart` from it.
 
     Cores that tell their `panel` can write several blocks of a blocked result at a time.
     """
     p = r.problem
+    apart |= redoes_apart(r) and channels > p.oc
     fits = p.dst.planar and p.interleave[2] == 1 and not p.dst.blocked if planar else p.dst.channels_last
     if p.dst.blocked and not planar:
         own_block = channels == p.dst.block and (p.groups == 1 or channels % p.oc == 0)

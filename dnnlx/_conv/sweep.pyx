@@ -22,15 +22,15 @@ from .._core.program import lower, read
 from . import results
 
 cdef enum:
-    BUFFER_AT = 64  # in the scratch, after the Opening
-
-cdef enum:
     SHARED, PRIVATE, LATE  # as request.Packing
 
 
 cdef struct Opening:
     Held held
     int64_t packed  # the first panel of those that are packed LATE
+
+
+cdef int64_t BUFFER_AT = round_up(sizeof(Opening), 64)  # in the scratch
 
 
 cdef struct Job:
@@ -205,16 +205,35 @@ cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nog
         work.weights = job.weights[i] if s.packing == SHARED else scratch + s.core_weights[i]
         if s.packing == LATE:
             work.weights -= work.first_panel * (<Core>s.core_pointers[i]).packer.panel_bytes
-        operands[0], operands[1] = work.weights + (<Core>s.core_pointers[i]).packer.sums_at, &call.zero_byte
+        if s.compensated:
+            operands[0], operands[1] = work.weights + (<Core>s.core_pointers[i]).packer.sums_at, &call.zero_byte
         work.scratch = scratch + s.core_scratch[i]
         if not run_core(<Core>s.core_pointers[i], &box, offset, &work):
             memset(call.refused + region, True, groups)
             return
-    if s.sink.staged:
+    if s.sink.staged and call.redo and groups > 1:
+        flush_refused(s, call, &box, region, groups, dst)
+    elif s.sink.staged:
         s.sink.flush(
-            scratch + s.tile_at, &box, channel, channel_of(s, work.first_panel + work.panels) - channel,
-            call.binding.dst, call.binding.operands,
+            dst, &box, channel, channel_of(s, work.first_panel + work.panels) - channel, call.binding.dst,
+            call.binding.operands,
         )
+
+
+cdef void flush_refused(
+    Sweep s, const Call* call, const Box* box, int64_t region, int64_t groups, const char* tile
+) noexcept nogil:
+    """Run by run. The other groups are stored already."""
+    cdef int64_t first = 0, end
+    for end in range(groups + 1):
+        if end < groups and call.refused[region + end]:
+            continue
+        if first < end:
+            s.sink.flush(
+                tile + first * s.oc * s.sink.buffer.channel * s.sink.size, box, (region % s.groups + first) * s.oc,
+                (end - first) * s.oc, call.binding.dst, call.binding.operands,
+            )
+        first = end + 1
 
 
 cdef inline bint run_core(Core core, const Box* box, int64_t offset, Work* work) noexcept nogil:

@@ -14,6 +14,7 @@ from .native cimport BrgemmArgs, Output, PackArgs, ReorderArgs, TransformArgs
 
 from . import kernels
 from .dnnlx_jit import set_flushing
+from .panels import kept_bytes
 
 
 cdef extern from "<algorithm>" namespace "std" nogil:  # libcpp says that these may throw, which would take the GIL
@@ -25,7 +26,6 @@ cdef uint32_t HUGE_WEIGHT = 0x55000000  # 9e12: Winograd's products could overfl
 cdef uint32_t TINY_WEIGHT = 0x0f000000  # 6e-30: they could underflow
 cdef uint32_t FAINT = 4 << 23  # a factor of 16
 cdef int64_t NO_OFFSET = 0
-cdef int64_t KEPT_BYTES = 4 << 20, KEPT_BYTES_PER_WEIGHT = 80  # room for both directions of the largest tiles
 
 
 @cython.final
@@ -248,7 +248,7 @@ cdef void correct_points(Packer p, char* packed, int64_t panel, char* scratch) n
 
 cdef int make_room(Weights w, int64_t needed) except -1:
     """Drops the oldest forms: each image size may ask for another transform, several times as large as `w`."""
-    cdef int64_t room = KEPT_BYTES + KEPT_BYTES_PER_WEIGHT * (<object>w.array).size - needed
+    cdef int64_t room = kept_bytes((<object>w.array).size) - needed
     for key, form in reversed(list(w.packed.items())):
         if type(form) is Packed:  # a GPU's forms must stay, for graphs that captured them
             room -= form.nbytes

@@ -45,6 +45,11 @@ def part_sizes(total: int, part: int) -> tuple[int, int]:
     return min(total, part), total % part or part
 
 
+def kept_bytes(weights: int) -> int:
+    """For the transformed forms of so many `Weights`: room for both directions of the largest tiles."""
+    return (8 << 20) + 80 * weights
+
+
 def can_pack(src: DType, dst: DType) -> bool:
     """Whether the pack kernel turns one type into the other with no change of value."""
     return src == dst or (src, dst) in ((F16, F32), (BF16, F32), (U8, S16), (S8, S16))

@@ -68,6 +68,8 @@ def test_random_layers(isa, force, monkeypatch, rng, seed):
         case = random_case(rng, channels=20, work=4e6, steps=seed % 2, kernels=(1, 2, 5, 8, 11, 19, 40))
         types = pick(rng, [("f4", "f4")] * 3 + [("f8", "f8"), ("f2", "f2"), (BF16, BF16), ("i2", "f4"), ("f4", "f8")])
         src, w = operands(rng, case, types, lambda *form: (8 * normal(*form[:2], "f8")).astype(form[2]))
+        src[rng.random(src.shape) < pick(rng, [0, 0, 0.001])] = np.nan if src.dtype.kind != "i" else 0
+        np.moveaxis(src, rng.integers(src.ndim), 0)[: pick(rng, [0, 0, 1, 12])] = 0
         options, out = exact_epilogue(rng, case, types) if rng.random() < 0.5 else ({}, None)
         print(case, src.dtype, w, options)
         with dnnlx.verify():
@@ -106,6 +108,45 @@ def test_an_outlier_spoils_only_its_windows(taken, rng, x_shape, w_shape, value,
     assert taken[0] == "fft"
 
 
+@pytest.mark.parametrize("kind", ["rainfall", "spikes", "level"])
+@pytest.mark.parametrize("channel", [0, 2])
+def test_a_fill_value_in_any_channel_of_uneven_data(taken, rng, kind, channel):
+    shape, w = (1, 3, 120, 120), np.full((1, 3, 15, 15), 1 / 675, F32)
+    x = {
+        "rainfall": rng.gamma(0.1, 30, shape),
+        "spikes": np.where(rng.random(shape) < 0.02, 100, 2.1),
+        "level": 1.3 + rng.random(shape),
+    }[kind].astype(F32)
+    x[0, channel, 30:90, 30:90] = -999
+    spared = reference.conv(x == -999, np.ones_like(w)) == 0
+    np.testing.assert_allclose(dnnlx.conv(x, w)[spared], reference.conv(x, w)[spared], rtol=1e-5)
+    assert taken[0] == "fft"
+
+
+@pytest.mark.parametrize("channel", [0, 2])
+def test_a_few_zeros_among_large_sums_are_exact(taken, channel):
+    x, w = np.zeros((1, 3, 6000), F32), np.full((1, 3, 128), 1e-6, F32)
+    x[0, channel], w[0, channel] = 0.99 * (-1) ** np.arange(6000), 0.3 * (np.arange(128) == 5)
+    x[0, channel, 7::601] = 0
+    x[0, 1], w[0, 1] = x[0, channel] * 1e-9, w[0, channel]
+    assert np.count_nonzero(dnnlx.conv(x, w) == 0) == 10 and taken == ["fft"]
+
+
+@pytest.mark.parametrize("height", [26, 30, 34, 42])
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("algorithm", ["auto", "winograd"])
+def test_depthwise_plans_redo_boxes_of_any_height(taken, rng, height, adds, algorithm):
+    x, w = (
+        normal(rng, (1, height + 70, 60, 20), "f4"),
+        normal(rng, (20, 1, *[5 if algorithm == "winograd" else 11] * 2), "f4"),
+    )
+    x[0, -1, 30, [0, 1, 7, 19]] = x[0, 20, 5, 3] = np.nan
+    options = {"groups": 20, "padding": "same", "layout": "nhwc", "post_ops": [post.sum()] * adds}
+    with dnnlx.verify():
+        dnnlx.conv(x, Weights(w), algorithm=algorithm, out=guarded(np.ones_like(x)), **options)
+    assert taken[0].startswith(algorithm.replace("auto", "fft")) and len(taken) == 2
+
+
 @pytest.mark.parametrize("valid", [1, 3, 12])
 def test_a_causal_filter_spares_the_samples_before_a_fill_value(taken, rng, valid):
     x, w = np.full((1, 1, 3000), -9999, F32), normal(rng, (1, 1, 200), "f4")
@@ -128,8 +169,12 @@ def test_zeros_stay_exact_and_signs_right(taken, rng, x_shape, w_shape, density,
 @pytest.mark.parametrize(("x_shape", "w_shape"), FILTERS)
 def test_whole_numbers_are_summed_exactly(taken, rng, x_shape, w_shape):
     x, w = small_integers(rng, x_shape, "f4"), small_integers(rng, w_shape, "f4")
-    assert_accurate(dnnlx.conv(x + 0.3, w), reference.conv(x + 0.3, w))
+    noise = normal(rng, x_shape, "f4")
+    assert_accurate(dnnlx.conv(noise, w), reference.conv(noise, w))
     assert taken == ["fft"]
+    assert_same(dnnlx.conv(x, w), reference.conv(x, w))
+    assert_same(dnnlx.conv(x, w / 256), reference.conv(x, w / 256))
+    x.flat[0] = 0.5
     assert_same(dnnlx.conv(x, w), reference.conv(x, w))
 
 
@@ -179,6 +224,14 @@ def test_the_bits_depend_on_neither_threads_nor_earlier_boxes(taken, rng):
     for result in (*results[1:], dnnlx.conv(x[::-1], w, groups=2)[::-1]):
         assert_same(result, results[0])
     assert taken[0] == "fft"
+
+
+def test_weights_keep_the_longest_spectra_of_both_directions(isa, force, rng):
+    taken = force(lambda offered: offered[-1])
+    x, w = normal(rng, (1, 24, 70, 70), "f4"), Weights(normal(rng, (24, 24, 11, 11), "f4"))
+    dnnlx.conv(x, w, padding=5)
+    dnnlx.conv_backward_data(x, w, x.shape, padding=5)
+    assert len(w.packed) == 2 and (taken == ["fft"] * 2 or isa == "portable")
 
 
 def test_weights_serve_images_of_any_size_in_both_directions(taken, rng):

@@ -10,6 +10,7 @@ import dnnlx
 from dnnlx import Quant, post, reference
 from dnnlx._conv import plan
 from dnnlx._conv.request import Packing, Request
+from dnnlx._core import cpu
 
 from .cases import BYTE_PAIRS, FLOAT_PAIRS, normal, pick, random_case
 
@@ -44,6 +45,13 @@ def test_random_layers(packed_by, rng, seed):
     shared, *others = packed_by(lambda: case.run(dnnlx, src, w, quant=quant))
     for result in others:
         assert_same(result, shared)
+
+
+@pytest.mark.parametrize("w_shape", [(128, 128, 1000), (128, 4096, 9), (4096, 64, 9)])
+def test_a_thread_holds_a_bounded_share_of_large_weights(isa, w_shape):
+    x, w = np.empty((1, 1800, w_shape[1]), "f4"), np.empty(w_shape, "f4")
+    primitive = dnnlx.Conv(dnnlx.ConvDesc(x, w, layout="nwc", algorithm="direct"))
+    assert primitive.scratch_bytes < 2 * cpu.machine().l2_bytes + (1 << 20)
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "winograd"])

@@ -7,7 +7,7 @@ from libc.string cimport memset
 from ..._core.dnnlx_jit cimport Kernel
 from ..._core.native cimport ButterflyArgs
 from ..cores cimport Core, Work
-from .guard cimport Field, Suspects, direct_sum, find_faint, find_quiet, index_of, is_whole
+from .guard cimport Field, Suspects, direct_sum, find_faint, find_quiet, index_of, is_mostly_whole
 from .transform cimport SPECTRUM_AT, Filter, Spectra, Transform, real
 
 from ..._core import kernels
@@ -16,14 +16,22 @@ from . import passes
 
 cdef int64_t SCANNED = passes.SCANNED
 cdef int64_t TERMS = 4  # input channels that one call multiplies; the first takes the odd ones
-cdef double QUIET = 1 / 64.0  # of the largest value in a channel of the window
-cdef double FAINT = 32  # roundings of the largest possible sum; errors measure up to 20
+cdef int64_t MOST_SUSPECTS = 1024, CORNER_SUSPECTS = 16  # the latter have windows that are mostly padding
+cdef double QUIET = 1 / 32.0  # of the largest value in a channel of the window
+cdef double FAINT = 64  # roundings of the largest possible sum; errors measure up to 28
+cdef int64_t SUSPECTED = 256  # outputs for each suspect, which costs as much as 30 of a direct plan
+
+
+cdef struct Channel:
+    double largest
+    bint whole
 
 
 cdef struct Analysis:
-    # Of one group's window. It opens the scratch, and each channel's largest magnitude follows.
-    bint usable
+    # Of one group's window. It opens the scratch.
+    bint usable, transformed
     Suspects quiet
+    Channel* channels
 
 
 @cython.final
@@ -46,9 +54,8 @@ cdef class FourierCore(Core):
             self.multiply_add = kernels.make(passes.product(dtype, shape, TERMS, strides, True))
         self.smallest_scan = kernels.make(passes.scan(dtype, shape, False))
         self.whole_box.kernel, self.whole_box.strides = self.kernel, window.strides
-        # A suspect costs as much as a hundred outputs of a direct plan. Each channel may add one at a window's corner.
-        self.suspects = self.box[1] * self.box[2] * self.box[3] // 512 + self.ic + 8
-        self.suspects_at = 64 + 8 * self.ic
+        self.suspects = min(self.box[1] * self.box[2] * self.box[3] // SUSPECTED, MOST_SUSPECTS) + CORNER_SUSPECTS
+        self.suspects_at = sizeof(Analysis) + self.ic * sizeof(Channel)
         self.spectra_at = round_up(self.suspects_at + 8 * self.suspects, 64)
         self.passes_at = self.spectra_at + self.ic * self.src_channel_bytes
         self.scratch_bytes, self.keeps_scratch = self.passes_at + self.transform.scratch_bytes, True
@@ -104,21 +111,21 @@ cdef void clear_rest(const Field* f, real* signal, int64_t length) noexcept nogi
 
 cdef void analyse(FourierCore c, const Work* work, const Field* f, real* window) noexcept nogil:
     cdef Analysis* found = <Analysis*>work.scratch
-    cdef double* largest = <double*>(work.scratch + 64)
-    cdef char* scratch = work.scratch + c.passes_at
+    cdef int64_t products = (c.suspects - CORNER_SUSPECTS + 2) * c.spectra.places.size(), i
+    cdef double largest
     cdef real* signal
-    cdef int64_t i
-    found[0] = Analysis(False, Suspects(0, c.suspects, <int64_t*>(work.scratch + c.suspects_at)))
+    found.usable, found.transformed, found.channels = False, False, <Channel*>(found + 1)
+    found.quiet = Suspects(0, c.suspects, products, <int64_t*>(work.scratch + c.suspects_at))
     for i in range(c.ic):
         signal = <real*>(<char*>window + i * c.src_channel_bytes)
         clear_rest(f, signal, c.transform.length)
-        largest[i] = c.transform.largest(<char*>signal, scratch)
-        if largest[i] != 0 and not (
-            c.spectra.smallest <= largest[i] <= c.spectra.largest
-            and find_quiet(f, signal, &f.outputs, largest[i] * QUIET, &found.quiet)
+        largest = c.transform.largest(<char*>signal, work.scratch + c.passes_at)
+        if largest != 0 and not (
+            c.spectra.smallest <= largest <= c.spectra.largest
+            and find_quiet(f, signal, &f.outputs, largest * QUIET, &found.quiet)
         ):
             return
-        c.transform.forward(<char*>signal, work.scratch + c.spectra_at + i * c.src_channel_bytes, scratch)
+        found.channels[i] = Channel(largest, is_mostly_whole(signal, c.transform.length))
     found.usable = True
 
 
@@ -126,9 +133,13 @@ cdef inline const Filter* filter_of(FourierCore c, const Work* work, int64_t cha
     return <const Filter*>(work.weights + (channel * c.ic + i) * c.spectra.filter_bytes)
 
 
-cdef void multiply_back(FourierCore c, const Work* work, int64_t channel, char* sums) noexcept nogil:
+cdef void convolve(FourierCore c, const Work* work, const char* window, int64_t channel, char* sums) noexcept nogil:
     cdef int64_t leaf, i, at
     cdef ButterflyArgs args
+    for i in range(0 if (<Analysis*>work.scratch).transformed else c.ic):
+        at = i * c.src_channel_bytes
+        c.transform.forward(window + at, work.scratch + c.spectra_at + at, work.scratch + c.passes_at)
+    (<Analysis*>work.scratch).transformed = True
     for leaf in range(c.transform.leaves):
         at, i = leaf * c.transform.leaf * c.transform.size, 0
         while i < c.ic:
@@ -143,25 +154,24 @@ cdef void multiply_back(FourierCore c, const Work* work, int64_t channel, char* 
 cdef bint synthesize(
     FourierCore c, const Work* work, const Field* f, const real* window, int64_t channel, real* sums
 ) noexcept nogil:
-    """One output channel; false if it has too many suspects, or is a sum of whole numbers, which should be exact."""
+    """One output channel; false if it has too many suspects, or if the direct sum would be exact."""
     cdef Suspects suspects = (<Analysis*>work.scratch).quiet
+    cdef const Channel* channels = (<Analysis*>work.scratch).channels
     cdef int64_t step = c.src_channel_bytes // sizeof(real), length = c.transform.length, i, number
     cdef ButterflyArgs scan = ButterflyArgs(<char*>sums, NULL, work.scratch + c.passes_at)
     cdef const real* taps
-    cdef double bound = 0, total
-    cdef bint whole = True, empty = True
+    cdef double bound = 0, gain, total
+    cdef bint exact = True, empty = True
     for i in range(c.ic):
-        bound += (<double*>(work.scratch + 64))[i] * filter_of(c, work, channel, i).gain
-        empty &= (<double*>(work.scratch + 64))[i] == 0 or filter_of(c, work, channel, i).gain == 0
-        whole &= filter_of(c, work, channel, i).whole
+        if channels[i].largest and (gain := filter_of(c, work, channel, i).gain):
+            bound, empty = bound + channels[i].largest * gain, False
+            exact &= channels[i].whole and filter_of(c, work, channel, i).coarse
     if empty:
         memset(sums, 0, c.transform.nbytes)
         return True
-    for i in range(c.ic):
-        whole = whole and is_whole(window + i * step, length)
-    if whole or bound < c.spectra.smallest:
+    if exact or bound < c.spectra.smallest:
         return False
-    multiply_back(c, work, channel, <char*>sums)
+    convolve(c, work, <const char*>window, channel, <char*>sums)
     c.smallest_scan.native.call(&scan)
     if not find_faint(f, sums, <real*>scan.dst, c.transform.lanes, SCANNED, <real>(bound * c.faint), &suspects):
         return False

@@ -1,6 +1,6 @@
 """A transform's rounding error is about the same in every output of a box, and in scale with the box's largest value.
 
-An output is a suspect if its own window holds nothing of that size, or if it is so small that the error could be all
+An output is a suspect if its own window is far below that on average, or if it is so small that the error could be all
 of it. Suspects are summed directly, which keeps fill values within their windows, zeros exact and signs right.
 """
 
@@ -8,6 +8,10 @@ from libc.math cimport fabs, rint
 from libc.stdint cimport int64_t
 
 from .transform cimport real
+
+
+cdef enum:
+    PROBES = 32
 
 
 cdef struct Cells:
@@ -25,6 +29,7 @@ cdef struct Field:
 
 cdef struct Suspects:
     int64_t count, most
+    int64_t products  # that their sums may still take
     int64_t* indices
 
 
@@ -51,9 +56,23 @@ cdef inline Cells shared_data(const Field* f, const Cells* outputs) noexcept nog
     return shared
 
 
-cdef inline bint suspect(Suspects* suspects, int64_t index) noexcept nogil:
+cdef inline int64_t count_of(const Cells* cells) noexcept nogil:
+    cdef int64_t count = 1
+    cdef int axis
+    for axis in range(3):
+        count *= max(cells.end[axis] - cells.first[axis], 0)
+    return count
+
+
+cdef inline bint suspect(const Field* f, const Cells* output, Suspects* suspects) noexcept nogil:
     """False if there are too many."""
-    if suspects.count == suspects.most:
+    cdef Cells window = shared_data(f, output)
+    cdef int64_t index = index_of(f, output.first[0], output.first[1], output.first[2]), i
+    for i in range(suspects.count):
+        if suspects.indices[i] == index:
+            return True
+    suspects.products -= count_of(&window)
+    if suspects.count == suspects.most or suspects.products < 0:
         return False
     suspects.indices[suspects.count] = index
     suspects.count += 1
@@ -63,21 +82,23 @@ cdef inline bint suspect(Suspects* suspects, int64_t index) noexcept nogil:
 cdef inline bint find_quiet(
     const Field* f, const real* signal, const Cells* outputs, double least, Suspects* suspects
 ) noexcept nogil:
-    """Suspects those of `outputs` whose windows stay below `least`. One large value clears all that share it."""
+    """Suspects those of `outputs` whose windows average below `least`. Loud enough cells clear all that share them."""
     cdef Cells shared = shared_data(f, outputs), part = outputs[0]
     cdef int64_t z, y, x, length, longest = 1
+    cdef double lacking = least * count_of(&shared)
     cdef int axis, cut = 0
     for z in range(shared.first[0], shared.end[0]):
         for y in range(shared.first[1], shared.end[1]):
             for x in range(shared.first[2], shared.end[2]):
-                if fabs(signal[index_of(f, z, y, x)]) >= least:
+                lacking -= fabs(signal[index_of(f, z, y, x)])
+                if lacking <= 0:
                     return True
     for axis in range(3):
         length = outputs.end[axis] - outputs.first[axis]
         if (length - 1) * f.kernel[cut] > (longest - 1) * f.kernel[axis]:
             cut, longest = axis, length
     if longest == 1:
-        return suspect(suspects, index_of(f, part.first[0], part.first[1], part.first[2]))
+        return suspect(f, outputs, suspects)
     length = min(longest // 2, f.kernel[cut] - f.kernel[cut] // 8)
     while part.first[cut] < outputs.end[cut]:
         part.end[cut] = min(part.first[cut] + length, outputs.end[cut])
@@ -100,26 +121,42 @@ cdef inline bint find_faint(
             if index < end and fabs(sums[index]) < least:
                 output = output_at(f, index)
                 if output.end[1] <= f.outputs.end[1] and output.end[2] <= f.outputs.end[2]:
-                    if not suspect(suspects, index):
+                    if not suspect(f, &output, suspects):
                         return False
     return True
 
 
+cdef inline double dot(const real* a, const real* b, int64_t n) noexcept nogil:
+    """In four parts, which do not wait for each other."""
+    cdef double[4] parts = [0, 0, 0, 0]
+    cdef int64_t i
+    for i in range(n // 4):
+        parts[0] += <double>a[4 * i] * b[4 * i]
+        parts[1] += <double>a[4 * i + 1] * b[4 * i + 1]
+        parts[2] += <double>a[4 * i + 2] * b[4 * i + 2]
+        parts[3] += <double>a[4 * i + 3] * b[4 * i + 3]
+    for i in range(max(n, 0) // 4 * 4, n):
+        parts[0] += <double>a[i] * b[i]
+    return (parts[0] + parts[1]) + (parts[2] + parts[3])
+
+
 cdef inline double direct_sum(const Field* f, const real* signal, const real* taps, int64_t index) noexcept nogil:
     cdef Cells output = output_at(f, index), cells = shared_data(f, &output)
-    cdef int64_t z, y, x, row
+    cdef int64_t z, y, x = cells.first[2], tap
     cdef double total = 0
     for z in range(cells.first[0], cells.end[0]):
         for y in range(cells.first[1], cells.end[1]):
-            row = ((z - output.first[0]) * f.kernel[1] + y - output.first[1]) * f.kernel[2] - output.first[2]
-            for x in range(cells.first[2], cells.end[2]):
-                total += <double>signal[index_of(f, z, y, x)] * taps[row + x]
+            tap = ((z - output.first[0]) * f.kernel[1] + y - output.first[1]) * f.kernel[2] + x - output.first[2]
+            total += dot(signal + index_of(f, z, y, x), taps + tap, cells.end[2] - x)
     return total
 
 
-cdef inline bint is_whole(const real* signal, int64_t length) noexcept nogil:
-    cdef int64_t i
-    for i in range(length):
-        if signal[i] != rint(signal[i]):
-            return False
-    return True
+cdef inline bint is_mostly_whole(const real* signal, int64_t length) noexcept nogil:
+    """By a few probes, among which zeros do not count."""
+    cdef int64_t i, majority = 0
+    cdef real probe
+    for i in range(PROBES):
+        probe = signal[i * (length // PROBES - 1)]
+        if probe != 0:
+            majority += 1 if probe == rint(probe) else -1
+    return majority >= 0

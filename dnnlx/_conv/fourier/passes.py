@@ -59,13 +59,19 @@ def _split(n: int, largest: int) -> tuple[int, ...]:
     return tuple(1 << (bits + i) // count for i in range(count))
 
 
-def vector_length(machine: Machine, dtype: DType) -> int:
+def _vector_length(machine: Machine, dtype: DType) -> int:
     return PORTABLE_RUN if machine.isa == "portable" else machine.lanes(dtype)
 
 
+def shortest_signal(machine: Machine, dtype: DType) -> int:
+    """It has a square of vectors to transpose, and a whole run to scan."""
+    lanes = _vector_length(machine, dtype)
+    return max(2 * lanes, SCANNED) * lanes
+
+
 def radices(machine: Machine, dtype: DType, n: int) -> Radices:
-    """For an n that is one or three times a power of two, which is at least the square of a vector's length."""
-    lanes, largest = vector_length(machine, dtype), 8 if machine.isa == "portable" else machine.registers // 4
+    """For 2n reals: `shortest_signal` times a power of two, or three times that."""
+    lanes, largest = _vector_length(machine, dtype), 8 if machine.isa == "portable" else machine.registers // 4
     fitting, even = 1 << (machine.l1_bytes // (8 * dtype.itemsize)).bit_length() - 1, n & -n
     leaf = min(even, max(fitting, lanes**2))
     wide = (3,) * (n > even) + _split(even // leaf, WIDE_RADIX)

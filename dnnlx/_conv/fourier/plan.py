@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 from ..._core.dtypes import S32
 from ..._core.layout import Image
-from ..._core.panels import ceil_div, even_part
+from ..._core.panels import ceil_div, even_part, kept_bytes
 from .. import staging
 from ..costs import CALL, moving_cycles
 from ..problem import Box, Phase, Problem
 from ..request import Plan, Request
 from ..staging import Tile
 from .core import FourierCore
-from .passes import Radices, radices, vector_length
+from .passes import Radices, radices, shortest_signal
 from .transform import Spectra
 
 FEWEST_TAPS = 100
 FREE_STRIDE = 5  # inputs for each output; with more, only longer kernels could gain
-SPECTRA_BYTES, SPECTRA_BYTES_PER_WEIGHT = 8 << 20, 40  # at most
 PORTABLE_FACTOR = 2  # by which passes lose more than products do without generated code
 
 
@@ -95,9 +94,10 @@ def candidates(r: Request) -> Iterator[Plan]:
     if not plain or p.taps < FEWEST_TAPS * max(math.prod(p.stride) / FREE_STRIDE, 1) or r.sums == S32:
         return
     filters = p.groups * p.ic * p.oc
-    longest = min(SPECTRA_BYTES // filters + SPECTRA_BYTES_PER_WEIGHT * p.taps, staging.MOST_SCRATCH // (p.ic + 1))
+    spectrum_room = kept_bytes(filters * p.taps) // (2 * filters) - p.taps * r.sums.itemsize - 128  # beside its taps
+    longest = min(spectrum_room, staging.MOST_SCRATCH // (p.ic + 1))
     unit = r.lanes if p.taps == phase.kernel[2] else 1  # as the plan that redoes a long row of taps needs
-    shortest = 2 * vector_length(r.machine, r.sums) ** 2
+    shortest = shortest_signal(r.machine, r.sums)
     for length in sorted(odd * shortest << doublings for odd in (1, 3) for doublings in range(16)):
         if length * r.sums.itemsize > longest:
             return

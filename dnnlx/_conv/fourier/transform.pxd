@@ -34,7 +34,7 @@ cdef class Transform:
 cdef struct Filter:
     # Its spectrum follows, at SPECTRUM_AT, and then its taps.
     double gain  # the largest of any frequency, within a factor of sqrt(2)
-    bint whole  # every tap is a whole number
+    bint coarse  # the taps are whole numbers, or small multiples of a power of two
 
 
 cdef enum:

@@ -1,7 +1,7 @@
 """Runs the passes of passes.py, and packs weights as their spectra."""
 
 cimport cython
-from libc.math cimport NAN, rint
+from libc.math cimport NAN, fabs, ilogb, ldexp, rint
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
@@ -17,6 +17,7 @@ from ..._core.panels import round_up
 from . import passes
 
 cdef int64_t SCANNED = passes.SCANNED
+cdef int COARSE_BITS = 8  # below the largest tap's first
 
 
 @cython.final
@@ -106,7 +107,7 @@ cdef double largest_of(const real* sizes, int64_t count) noexcept nogil:
     return largest
 
 
-cdef struct Packing:
+cdef struct Job:
     void* packer
     const char* w
     char* packed
@@ -117,7 +118,8 @@ cdef struct Packing:
 cdef class Spectra(Packer):
     """Packs w as a Filter for each [group][output channel][input channel]. `strides` are a window's, along z, y and x.
 
-    Magnitudes from `smallest` to `largest` neither lose digits nor overflow in a transform or a product of two.
+    Of a Packer it has only `pack`. Magnitudes from `smallest` to `largest` neither lose digits nor overflow in a
+    transform or a product of two.
     """
 
     def __init__(self, p, dtype, shape, strides, double nanoseconds):
@@ -133,7 +135,7 @@ cdef class Spectra(Packer):
 
     cdef int fill(self, Packed packed, object w) except -1:
         w = np.asarray(w, self.src_type)
-        cdef Packing job = Packing(<void*>self, data_of(w), packed.data, True)
+        cdef Job job = Job(<void*>self, data_of(w), packed.data, True)
         cdef int64_t scratch_bytes = 64 + self.transform.nbytes + self.transform.scratch_bytes
         parallel_for(pack_task, &job, self.nbytes // self.filter_bytes, scratch_bytes, self.nanoseconds)
         packed.finite = job.finite
@@ -141,14 +143,14 @@ cdef class Spectra(Packer):
 
 
 cdef void pack_task(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef Packing* job = <Packing*>context
+    cdef Job* job = <Job*>context
     if (<Spectra>job.packer).transform.size == 8:
         pack_filter(<Spectra>job.packer, job, index, <double*>scratch)
     else:
         pack_filter(<Spectra>job.packer, job, index, <float*>scratch)
 
 
-cdef void pack_filter(Spectra s, Packing* job, int64_t index, real* signal) noexcept nogil:
+cdef void pack_filter(Spectra s, Job* job, int64_t index, real* signal) noexcept nogil:
     cdef int64_t length = s.transform.length, within = index % (s.columns * s.depth), tap
     cdef int64_t source = index - within + within % s.depth * s.columns + within // s.depth if s.transposed else index
     cdef const real* w = <const real*>job.w + source * s.stored_taps
@@ -156,13 +158,23 @@ cdef void pack_filter(Spectra s, Packing* job, int64_t index, real* signal) noex
     cdef char* spectrum = <char*>packed + SPECTRUM_AT
     cdef real* taps = <real*>spectrum + length
     cdef real scale = 2.0 / length
-    cdef bint whole = True, zero = True
+    cdef real largest = 0
     memset(signal, 0, s.transform.nbytes)
     for tap in range(<int64_t>s.taps.size()):
         taps[tap] = w[s.taps[tap]]
         signal[s.places[tap]] = taps[tap] * scale
-        whole, zero = whole and taps[tap] == rint(taps[tap]), zero and taps[tap] == 0
+        largest = max(largest, fabs(taps[tap]))
     s.transform.forward(<char*>signal, spectrum, <char*>(signal + length))
-    packed[0] = Filter(s.transform.largest(spectrum, <char*>(signal + length)) / scale, whole)
-    if not (zero or s.smallest <= packed.gain * scale and packed.gain <= s.largest):
+    packed[0] = Filter(s.transform.largest(spectrum, <char*>(signal + length)) / scale, False)
+    if s.smallest <= packed.gain * scale and packed.gain <= s.largest:
+        packed.coarse = are_multiples(taps, s.taps.size(), min(ldexp(1, ilogb(largest) - COARSE_BITS), 1))
+    elif packed.gain != 0 or largest != 0:
         job.finite = False
+
+
+cdef bint are_multiples(const real* taps, int64_t count, double unit) noexcept nogil:
+    cdef int64_t tap
+    for tap in range(count):
+        if taps[tap] / unit != rint(taps[tap] / unit):
+            return False
+    return True

@@ -1,6 +1,6 @@
 #include "dnnlx/butterfly.hpp"
 
-#include "epilogue.hpp"
+#include "program.hpp"
 
 namespace dnnlx {
 namespace {
