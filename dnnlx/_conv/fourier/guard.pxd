@@ -12,6 +12,7 @@ from .transform cimport real
 
 cdef enum:
     PROBES = 32
+    SEARCH_COST = 4  # products, for a cell that is searched in vain
 
 
 cdef struct Cells:
@@ -93,6 +94,7 @@ cdef inline bint find_quiet(
                 lacking -= fabs(signal[index_of(f, z, y, x)])
                 if lacking <= 0:
                     return True
+    suspects.products -= SEARCH_COST * count_of(&shared)
     for axis in range(3):
         length = outputs.end[axis] - outputs.first[axis]
         if (length - 1) * f.kernel[cut] > (longest - 1) * f.kernel[axis]:

@@ -18,6 +18,7 @@ from .transform import Spectra
 
 FEWEST_TAPS = 100
 FREE_STRIDE = 5  # inputs for each output; with more, only longer kernels could gain
+MARGIN = 1.25  # by which it must win, since a box that it refuses costs more than before
 PORTABLE_FACTOR = 2  # by which passes lose more than products do without generated code
 
 
@@ -85,7 +86,7 @@ def _plan(r: Request, box: Box, length: int) -> Plan:
         r.boxes(box) * per_box + r.fresh_weights * p.ic * p.oc * (transform + 3 * spectrum + 4 * p.taps)
     )
     cycles += moving_cycles(r, box, window, tile, readers * p.groups / groups)
-    return Plan("fft", cycles, box, window, tile, panel, groups, _core, shape, guarded=True)
+    return Plan("fft", cycles * MARGIN, box, window, tile, panel, groups, _core, shape, guarded=True)
 
 
 def candidates(r: Request) -> Iterator[Plan]:
