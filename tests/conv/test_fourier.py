@@ -110,8 +110,9 @@ def test_an_outlier_spoils_only_its_windows(taken, rng, x_shape, w_shape, value,
 
 @pytest.mark.parametrize("kind", ["rainfall", "spikes", "level"])
 @pytest.mark.parametrize("channel", [0, 2])
-def test_a_fill_value_in_any_channel_of_uneven_data(taken, rng, kind, channel):
-    shape, w = (1, 3, 120, 120), np.full((1, 3, 15, 15), 1 / 675, F32)
+def test_a_fill_value_in_any_channel_of_uneven_data(isa, force, rng, kind, channel):
+    taken, shape, w = force(lambda offered: offered[-1]), (1, 3, 120, 120), np.full((1, 3, 15, 15), 1e-5, F32)
+    w[0, channel] = 1 / 225
     x = {
         "rainfall": rng.gamma(0.1, 30, shape),
         "spikes": np.where(rng.random(shape) < 0.02, 100, 2.1),
