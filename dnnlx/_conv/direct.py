@@ -21,6 +21,7 @@ from .request import MOST_REPACKINGS, Packing, Plan, Request
 from .staging import Window
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
+TALL_KERNEL = 5  # rows
 WIDEST_TILE = 5  # vectors, with 32 registers
 WIDEST_MARGIN = 1.02  # by which that must win, since it measures a little worse than is estimated
 TRIMMED_PADDING = 16  # outputs that it reaches
@@ -150,11 +151,20 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     return row * _useful_share(r, (2,)) + edges * edge * 0.6 * width / p.extent[3]
 
 
-def _across_channels(r: Request, dot: Dot, base: Window) -> Iterator[Plan]:
-    p, phases, all_vectors = r.problem, len(r.problem.phases), ceil_div(r.problem.oc, r.lanes)
-    per_pixel = p.groups * all_vectors * (p.taps * p.ic / dot.group / 2 + phases)
+def _boxes(r: Request, dot: Dot, base: Window) -> Iterator[Box]:
+    """The usual one. If a tall kernel would stage each of its rows many times, then also a taller one."""
+    p, all_vectors, pixel_bytes = r.problem, ceil_div(r.problem.oc, r.lanes), r.problem.ic * dot.a_dtype.itemsize
+    per_pixel = p.groups * all_vectors * (p.taps * p.ic / dot.group / 2 + len(p.phases))
     parts = p.groups * ceil_div(all_vectors, 4) if all_vectors > 1 else 1
-    box = _box(r, per_pixel / math.sqrt(parts), p.ic * dot.a_dtype.itemsize, min(p.oc, 4 * r.lanes) * 4)
+    yield (box := _box(r, per_pixel / math.sqrt(parts), pixel_bytes, min(p.oc, 4 * r.lanes) * 4))
+    height = min(2 * (base.reach[1] - 1) // p.stride[1], p.extent[2])
+    if base.reach[1] >= TALL_KERNEL and p.dilation[1] == 1 and box[2] < height:
+        fitting = r.machine.l2_bytes // 8 // (pixel_bytes * math.prod(p.stride) or 1)
+        yield r.fit(min(box[3] * height, max(math.prod(box), fitting)), (1, 1, height, 1))
+
+
+def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[Plan]:
+    p, phases = r.problem, len(r.problem.phases)
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
     widths = list(range(r.widest(WIDEST_TILE), 0, -1))
     widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
@@ -242,6 +252,10 @@ def least_cycles(r: Request) -> float:
 def candidates(r: Request) -> Iterator[Plan]:
     p, dot = r.problem, _dot(r)
     base = staging.in_place(p)
-    yield from _across_channels(r, dot, base)
+    for box in _boxes(r, dot, base):
+        plans = list(_across_channels(r, dot, base, box))
+        yield from plans
+        if not min(plans, key=lambda plan: plan.cycles).window.staged:
+            break
     if r.sums != S32 and not r.skip_padding and p.taps:
         yield _along_rows(r, dot if dot.group == 1 else Dot.F32, base)
