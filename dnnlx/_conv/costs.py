@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from .._core import kernels
-from .._core.kernels import CROSS_SPAN, Dot, tile_rows
+from .._core.kernels import CROSS_SPAN, Dot
 from .._core.panels import ceil_div
+from .._core.products import AMX_CALL_CYCLES, amx_step_cycles, tile_rows, uses_amx
 from . import staging
 from .problem import Box
 from .request import Request
@@ -51,8 +51,8 @@ def moving_cycles(r: Request, box: Box, window: Window, tile: Tile, stagings: fl
 
 def gemm_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, b_load: float = 0.5) -> float:
     """For a brgemm call on one panel. `b_load` is the cost of a vector of B, which may be unaligned or in L2."""
-    if kernels.uses_amx(r.machine, dot, rows):
-        return k * kernels.amx_step_cycles(rows, vectors) + 1.2 * rows * vectors + kernels.AMX_CALL_CYCLES
+    if uses_amx(r.machine, dot, rows):
+        return k * amx_step_cycles(rows, vectors) + 1.2 * rows * vectors + AMX_CALL_CYCLES
     tiles = ceil_div(rows, tile_rows(r.machine, dot, vectors))
     sums = rows / tiles * vectors
     product = 0.75 if dot == Dot.S16 and not r.machine.vnni else 0.5

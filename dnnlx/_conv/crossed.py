@@ -6,9 +6,10 @@ from functools import partial
 
 from .._core import kernels
 from .._core.dtypes import F32, is_integer
-from .._core.kernels import CROSS_SPAN, BalanceSpec, BrgemmSpec, Dot, Spread, tile_rows
+from .._core.kernels import CROSS_SPAN, BalanceSpec, BrgemmSpec, Dot, Spread
 from .._core.packing import Packer
 from .._core.panels import ceil_div, even_part, part_sizes
+from .._core.products import tile_rows
 from . import results, staging
 from .costs import CALL, crossed_cycles, in_parts, moving_cycles, packing_cycles
 from .crossed_core import CrossedCore

@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterator
 
 from .._core.dtypes import BF16, F32, F64, S8, S32
-from .._core.kernels import Dot, Spread, choose_dot
+from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part
+from .._core.products import choose_dot
 from . import results, staging
 from .costs import CALL, moving_cycles
 from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from .._core import kernels
 from .._core.dtypes import S32
-from .._core.kernels import Dot, Spread, choose_dot
+from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part, round_up
+from .._core.products import AMX_BLOCK, amx_paid_steps, choose_dot, uses_amx
 from . import results, staging
 from .costs import gemm_cycles, in_parts, moving_cycles, packing_cycles
 from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
@@ -88,7 +88,7 @@ def _compensates(r: Request, dot: Dot) -> bool:
 
 def _on_plain_vectors(r: Request, dot: Dot) -> bool:
     """Whether the kernel uses neither AMX nor folded vectors, which know only whole groups of k."""
-    return not kernels.uses_amx(r.machine, dot, r.problem.pixels) and r.problem.oc > r.lanes // 2
+    return not uses_amx(r.machine, dot, r.problem.pixels) and r.problem.oc > r.lanes // 2
 
 
 def _masks_last_group(r: Request, dot: Dot) -> bool:
@@ -126,7 +126,7 @@ def _detail(r: Request, dot: Dot, vectors: int, window: Window, box: Box) -> Det
     zeros = p.padding_mode == "zeros" and not _compensates(r, dot)
     skips_columns = p.pads(2) and ((zeros and not adjacent) or not window.padded)
     few_taps = max(phase.kernel[2] for phase in p.phases) <= MOST_CLIPPED and not window.image.blocked
-    whole_rows = kernels.uses_amx(r.machine, dot, p.pixels) or zips_rows(r)
+    whole_rows = uses_amx(r.machine, dot, p.pixels) or zips_rows(r)
     clips = skips_columns and few_taps and box[3] == p.extent[3] and not whole_rows
     trims = window.padded and zeros and not (few_taps or whole_rows) and _is_worth_trimming(r, dot)
     merged = adjacent and not (skips_columns or trims)
@@ -138,8 +138,8 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     p, dot, width = r.problem, detail.dot, box[3]
     taps = p.taps / len(p.phases)
     entries = max(taps / (max(f.kernel[2] for f in p.phases) or 1) if detail.merged else taps, 1)
-    depth, amx = math.ceil(taps / entries * p.ic / dot.group) or 1, kernels.uses_amx(r.machine, dot, width)
-    k = entries * (kernels.amx_paid_steps(depth) if amx else depth + 0.15)
+    depth, amx = math.ceil(taps / entries * p.ic / dot.group) or 1, uses_amx(r.machine, dot, width)
+    k = entries * (amx_paid_steps(depth) if amx else depth + 0.15)
     k *= _useful_share(r, (0, 1)) if detail.skips_rows else 1
     row = _panel_cycles(r, dot, width, detail.vectors, k, depth)
     if detail.clips:
@@ -147,7 +147,7 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     if window.padded or not p.pads(2):
         return row * (0.25 + 0.75 * _useful_share(r, (2,)) if detail.trims else 1)
     edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], width)
-    edge = _panel_cycles(r, dot, kernels.AMX_BLOCK if amx else 1, detail.vectors, k, depth)  # AMX reconfigures
+    edge = _panel_cycles(r, dot, AMX_BLOCK if amx else 1, detail.vectors, k, depth)  # AMX reconfigures
     return row * _useful_share(r, (2,)) + edges * edge * 0.6 * width / p.extent[3]
 
 
@@ -246,7 +246,7 @@ def least_cycles(r: Request) -> float:
     """The arithmetic alone, at two vector products a cycle; matrix units know no such bound."""
     p, dot = r.problem, _dot(r)
     products = p.pixels * p.groups * p.ic * p.oc * p.taps * _useful_share(r, (0, 1, 2))
-    return 0 if kernels.uses_amx(r.machine, dot, p.pixels) else products / (2 * r.lanes * dot.group)
+    return 0 if uses_amx(r.machine, dot, p.pixels) else products / (2 * r.lanes * dot.group)
 
 
 def candidates(r: Request) -> Iterator[Plan]:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from .._core import kernels
 from .._core.dtypes import F32, S32
-from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread, tile_rows
+from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread
 from .._core.layout import Triple
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, part_sizes, round_up
+from .._core.products import tile_rows
 from . import results, staging
 from .cores import DirectCore
 from .problem import Phase

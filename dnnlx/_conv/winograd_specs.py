@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from .._core import kernels
 from .._core.dtypes import F32, S32, U16
-from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, plain_store, tile_rows
+from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, plain_store
 from .._core.packing import Packer
 from .._core.panels import ceil_div, even_part, part_sizes, round_up
+from .._core.products import tile_rows
 from . import exact, results
 from .matrix_programs import transform_axis
 from .problem import Phase

@@ -14,6 +14,7 @@ verbose.py      reports each call
 
 cpu.py          what plans know of the CPU
 kernels.py      the kernels' specs, and `make`
+products.py     the instructions and tiles of matrix products
 dnnlx_jit.pyx   the binding of the C++ layer, whose argument structs are in native.pxd
 threads.py      how many threads run a job
 

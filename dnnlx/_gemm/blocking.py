@@ -5,8 +5,9 @@ from itertools import product
 from typing import NamedTuple
 
 from .._core.cpu import Machine
-from .._core.kernels import AMX_BLOCK, AMX_SIDE, Dot, amx_step_cycles, tile_rows, uses_amx
+from .._core.kernels import Dot
 from .._core.panels import STREAMS, ceil_div, even_part, round_up
+from .._core.products import AMX_BLOCK, AMX_SIDE, amx_step_cycles, tile_rows, uses_amx
 from .staging import MOST_TERMS
 
 WIDEST_TILE = 4  # vectors

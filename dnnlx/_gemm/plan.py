@@ -5,8 +5,9 @@ from enum import IntEnum
 from .._core.cpu import Machine
 from .._core.dtypes import BF16, F16, F64, NATIVE, S8, S32, DType, is_integer, readable
 from .._core.epilogue import Reach
-from .._core.kernels import Dot, choose_dot, tile_rows
+from .._core.kernels import Dot
 from .._core.panels import PAGE, STREAMS, can_pack, ceil_div, round_up
+from .._core.products import choose_dot, tile_rows
 from .blocking import (
     FAR_ROW_CYCLES,
     LONGEST_RUN,

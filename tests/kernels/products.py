@@ -5,7 +5,8 @@ from helpers import full_range, guarded, poisoned, small_integers
 
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import S32
-from dnnlx._core.kernels import BrgemmSpec, Dot, plain_store, tile_rows
+from dnnlx._core.kernels import BrgemmSpec, Dot, plain_store
+from dnnlx._core.products import tile_rows
 
 from .calls import call, lanes
 

@@ -4,7 +4,8 @@ from helpers import assert_same, guarded, poisoned, small_integers, stored
 
 from dnnlx._core import cpu
 from dnnlx._core.dtypes import BF16, F16, F32, F64, NATIVE, S32
-from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, RowRange, Spread, plain_store, tile_rows
+from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, RowRange, Spread, plain_store
+from dnnlx._core.products import tile_rows
 from dnnlx._core.program import lower, maximum, read
 
 from .calls import lanes

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.dtypes import BF16, F64, S32
-from ..._core.kernels import BrgemmSpec, Dot, choose_dot, plain_store, tile_rows, uses_amx
+from ..._core.kernels import BrgemmSpec, Dot, plain_store
 from ..._core.panels import ceil_div, even_part, part_sizes, round_up
+from ..._core.products import choose_dot, tile_rows, uses_amx
 from .. import staging
 from ..costs import CALL, gemm_cycles
 from ..problem import Box, Problem

@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 from ..._core import kernels
 from ..._core.dtypes import F32
-from ..._core.kernels import BrgemmSpec, Dot, TransformSpec, plain_store, tile_rows
+from ..._core.kernels import BrgemmSpec, Dot, TransformSpec, plain_store
 from ..._core.layout import triple
 from ..._core.panels import ceil_div, round_up
+from ..._core.products import tile_rows
 from .. import staging
 from ..costs import CALL, gemm_cycles
 from ..problem import Box, Phase, Problem
