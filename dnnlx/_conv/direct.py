@@ -174,7 +174,7 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
     groups = _groups_per_task(r, panel)
     per_task = max(results.panels_per_task(r, box, panel), groups)
     tile = results.tile(r, box, min(p.oc, per_task * panel) * groups, False, panel=panel)
-    weight_bytes = p.groups * p.ic * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize
+    weight_bytes = p.groups * round_up(p.ic, dot.group) * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize
     parts = ceil_div(p.groups * ceil_div(p.oc, panel), per_task)
     small_share = parts > 1 and weight_bytes / parts <= 2 * r.machine.l2_bytes
     rows = p.groups * phases * r.boxes(box) * math.prod(box[:3])

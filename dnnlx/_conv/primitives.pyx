@@ -104,7 +104,7 @@ cdef class Product(Primitive):
         if variant & UNCROSSED:
             r = r._replace(machine=r.machine._replace(spare_adders=False))
         if variant & REDO:
-            r = r._replace(box=self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
+            r = r.redoing(self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
         with kernels.recording(self.kernels):
             sweep = Sweep(r, plan.choose(r, "direct" if variant & (NOT_FINITE | REDO) else self.desc.algorithm))
         if not variant & (DENORMALS | NOT_FINITE | REDO):

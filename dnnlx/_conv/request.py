@@ -17,6 +17,7 @@ from .staging import Tile, Window
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
+LONGEST_REDO = 1 << 30  # products in a task
 MOST_REPACKINGS = 2  # of large weights, once for each box
 MANY_PHASES = 16  # beyond which each picks its taps out before packing, which would read them all
 
@@ -40,7 +41,8 @@ class Request(NamedTuple):
     weight_zero_point: Spread | None = None
     skip_padding: bool = False  # a weight is not finite, so it must never meet a padding zero
     aligned: bool = True  # the result starts on a cache line
-    box: Box | None = None  # these boxes, to redo what a guard refused
+    guarded_box: Box | None = None  # of the plan whose guard refused some, which are now redone
+    box: Box | None = None  # in these parts
     most_pixels: int = 1 << 62  # in a box, and
     most_vectors: int = 1 << 62  # in a panel: they cut a job finer for a machine with many cores
 
@@ -101,6 +103,16 @@ class Request(NamedTuple):
             box.append(min(size, extent))
             room = max(room // (size // step), 1)
         return (box[3], box[2], box[1], box[0])
+
+    def redoing(self, guarded: Box) -> "Request":
+        """In parts that nest in those boxes, and that neither take long nor need much scratch memory."""
+        p, box = self.problem, list(guarded)
+        most = LONGEST_REDO // (p.taps * p.ic * min(p.oc, 4 * self.lanes) or 1)
+        for axis, (side, extent) in enumerate(zip(guarded, p.extent, strict=True)):
+            unit, room = self.lanes if axis == 3 else 1, most // (math.prod(box) // side)
+            sides = range(max(room // unit, 1) * unit, 0, -unit) if room < side else ()
+            box[axis] = next((part for part in sides if side % part == 0 or part < side == extent), side)
+        return self._replace(guarded_box=guarded, box=(box[0], box[1], box[2], box[3]))
 
     def fits(self, axis: int, unit: int) -> bool:
         """Whether `fit` can give whole units along an axis, as it need not if the box is given."""

@@ -33,6 +33,7 @@ cdef class Sweep:
     cdef int64_t extent[4]
     cdef int64_t box[4]
     cdef int64_t boxes[4]
+    cdef int64_t guarded_box[4]
     cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, tile_at, packer_at, repeats_channels
     cdef int packing
     cdef double nanoseconds

@@ -1,7 +1,7 @@
 """Runs a plan: shares its boxes and panels out among the threads."""
 
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memchr, memcpy, memset
 
 from .._core.arrays cimport data_of
@@ -65,6 +65,7 @@ cdef class Sweep:
         p = request.problem
         self.plan, self.extent, self.box, self.has_gaps = plan, p.extent, plan.box, p.has_gaps
         self.boxes = [pieces(extent, size) for extent, size in zip(p.extent, plan.box)]
+        self.guarded_box = list(request.guarded_box or plan.box)
         self.ic, self.oc, self.groups, self.panel, self.per_task = p.ic, p.oc, p.groups, plan.panel, plan.per_task
         self.panels_in_group = pieces(p.oc, plan.panel)
         self.parts = pieces(p.groups * self.panels_in_group, plan.per_task)
@@ -162,6 +163,15 @@ cdef inline int64_t channel_of(Sweep s, int64_t panel) noexcept nogil:
     return group * s.oc + (panel - group * s.panels_in_group) * s.panel
 
 
+cdef int64_t guarded_number(Sweep s, const Box* box) noexcept nogil:
+    """Of the guarded plan's box that holds this one."""
+    cdef int64_t number = 0
+    cdef int axis
+    for axis in range(4):
+        number = number * pieces(s.extent[axis], s.guarded_box[axis]) + box.first[axis] // s.guarded_box[axis]
+    return number
+
+
 cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nogil:
     cdef const Call* call = job.call
     cdef Held* held = &(<Opening*>scratch).held
@@ -179,14 +189,13 @@ cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nog
     group, channel = quotient(work.first_panel, s.panels_in_group), channel_of(s, work.first_panel)
     groups = quotient(work.first_panel + work.panels - 1, s.panels_in_group) - group + 1
     region = number * s.groups + group
-    if call.redo and not memchr(call.refused + region, True, groups):
-        return
-    if not provide_weights(s, job, &work, scratch):
-        return
     for axis in range(3, -1, -1):
         box.first[axis] = (rest - quotient(rest, s.boxes[axis]) * s.boxes[axis]) * s.box[axis]
         box.count[axis] = min(s.box[axis], s.extent[axis] - box.first[axis])
         rest = quotient(rest, s.boxes[axis])
+    cdef const uint8_t* refused = call.refused + guarded_number(s, &box) * s.groups + group if call.redo else NULL
+    if (call.redo and not memchr(refused, True, groups)) or not provide_weights(s, job, &work, scratch):
+        return
     if s.has_gaps and held.key == 0:
         memset(dst, 0, s.sink.nbytes)
     work.fresh = held.key != region + 1
@@ -212,7 +221,7 @@ cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nog
             memset(call.refused + region, True, groups)
             return
     if s.sink.staged and call.redo and groups > 1:
-        flush_refused(s, call, &box, region, groups, dst)
+        flush_refused(s, call, &box, refused, channel, groups, dst)
     elif s.sink.staged:
         s.sink.flush(
             dst, &box, channel, channel_of(s, work.first_panel + work.panels) - channel, call.binding.dst,
@@ -221,16 +230,16 @@ cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nog
 
 
 cdef void flush_refused(
-    Sweep s, const Call* call, const Box* box, int64_t region, int64_t groups, const char* tile
+    Sweep s, const Call* call, const Box* box, const uint8_t* refused, int64_t channel, int64_t groups, const char* tile
 ) noexcept nogil:
     """Run by run. The other groups are stored already."""
     cdef int64_t first = 0, end
     for end in range(groups + 1):
-        if end < groups and call.refused[region + end]:
+        if end < groups and refused[end]:
             continue
         if first < end:
             s.sink.flush(
-                tile + first * s.oc * s.sink.buffer.channel * s.sink.size, box, (region % s.groups + first) * s.oc,
+                tile + first * s.oc * s.sink.buffer.channel * s.sink.size, box, channel + first * s.oc,
                 (end - first) * s.oc, call.binding.dst, call.binding.operands,
             )
         first = end + 1

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, guarded, small_integers
+from helpers import assert_same, channels_last, guarded, small_integers
 
 import dnnlx
 from dnnlx import Weights, post, reference
-from dnnlx._conv import plan
+from dnnlx._conv import plan, request
 from dnnlx._conv.fourier import plan as fourier
 from dnnlx._core.dtypes import F32
 
@@ -131,6 +131,37 @@ def test_a_few_zeros_among_large_sums_are_exact(taken, channel):
     x[0, channel, 7::601] = 0
     x[0, 1], w[0, 1] = x[0, channel] * 1e-9, w[0, channel]
     assert np.count_nonzero(dnnlx.conv(x, w) == 0) == 10 and taken == ["fft"]
+
+
+def test_a_matched_filter_keeps_its_zeros(force, isa):
+    taken, rng = force(lambda offered: offered[-1]), np.random.default_rng(0)
+    w, x = rng.choice([-1, 1], 65536).astype(F32), rng.choice([-0.5, 0.5], 98304).astype(F32)
+    x[9000 : 9000 + len(w)] = w / 2
+    exact = np.rint(2 * np.fft.irfft(np.fft.rfft(x.astype("f8")) * np.fft.rfft(w.astype("f8"), len(x)).conj()))[:32769]
+    result = dnnlx.conv(x, w[None, None], layout="w")
+    assert_same(np.sign(result), np.sign(exact).astype(F32))
+    assert taken[0] == "fft" and np.count_nonzero(exact == 0) > 10
+
+
+@pytest.mark.parametrize(("x_shape", "w_shape"), FILTERS)
+@pytest.mark.parametrize("seed", range(4))
+def test_boxes_are_redone_in_parts(isa, force, monkeypatch, rng, x_shape, w_shape, seed):
+    taken = force(lambda offered: pick(rng, offered))
+    monkeypatch.setattr(request, "LONGEST_REDO", int(np.prod(w_shape)) * pick(rng, [1, 40, 300]))
+    x, w = normal(rng, (2, 3, *x_shape[2:]), "f4"), normal(rng, (3, *w_shape[1:]), "f4")
+    x.flat[rng.integers(x.size, size=3)] = np.nan
+    x = pick(rng, [x, channels_last(x)])
+    with dnnlx.verify():
+        dnnlx.conv(x, w, groups=3, padding="same", post_ops=[post.sum()], out=guarded(np.ones_like(x)))
+    assert taken[0] == "fft" and len(taken) == 2
+
+
+def test_a_huge_box_is_redone_in_short_tasks(isa, monkeypatch):
+    choose, boxes = plan.choose, []
+    monkeypatch.setattr(plan, "choose", lambda r, algorithm: boxes.append(r.box) or choose(r, algorithm))
+    x = np.full(61000, np.nan, F32)
+    dnnlx.conv(x[:, None].repeat(2, 1), np.full((1, 2, 60000), 0.3, F32), layout="wc", padding=[(20000, 0)])
+    assert boxes[0] is None and boxes[1][3] * 2 * 60000 <= request.LONGEST_REDO
 
 
 @pytest.mark.parametrize("height", [26, 30, 34, 42])

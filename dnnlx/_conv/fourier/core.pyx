@@ -18,7 +18,7 @@ cdef int64_t SCANNED = passes.SCANNED
 cdef int64_t TERMS = 4  # input channels that one call multiplies; the first takes the odd ones
 cdef int64_t MOST_SUSPECTS = 1024, CORNER_SUSPECTS = 16  # the latter have windows that are mostly padding
 cdef double QUIET = 1 / 32.0  # of the largest value in a channel of the window
-cdef double FAINT = 64  # roundings of the largest possible sum; errors measure up to 28
+cdef double FAINT = 64  # roundings of a box's sums at their largest; errors measure up to 28
 cdef int64_t SUSPECTED = 256  # outputs for each suspect, which costs as much as 30 of a direct plan
 
 
@@ -38,7 +38,7 @@ cdef struct Analysis:
 cdef class FourierCore(Core):
     cdef Spectra spectra
     cdef Transform transform
-    cdef Kernel multiply, multiply_add, smallest_scan
+    cdef Kernel multiply, multiply_add
     cdef Field whole_box
     cdef int64_t suspects, suspects_at, spectra_at, passes_at
     cdef double faint
@@ -52,7 +52,6 @@ cdef class FourierCore(Core):
         self.multiply = kernels.make(passes.product(dtype, shape, (self.ic - 1) % TERMS + 1, strides, False))
         if self.ic > TERMS:
             self.multiply_add = kernels.make(passes.product(dtype, shape, TERMS, strides, True))
-        self.smallest_scan = kernels.make(passes.scan(dtype, shape, False))
         self.whole_box.kernel, self.whole_box.strides = self.kernel, window.strides
         self.suspects = min(self.box[1] * self.box[2] * self.box[3] // SUSPECTED, MOST_SUSPECTS) + CORNER_SUSPECTS
         self.suspects_at = sizeof(Analysis) + self.ic * sizeof(Channel)
@@ -158,7 +157,7 @@ cdef bint synthesize(
     cdef Suspects suspects = (<Analysis*>work.scratch).quiet
     cdef const Channel* channels = (<Analysis*>work.scratch).channels
     cdef int64_t step = c.src_channel_bytes // sizeof(real), length = c.transform.length, i, number
-    cdef ButterflyArgs scan = ButterflyArgs(<char*>sums, NULL, work.scratch + c.passes_at)
+    cdef real* extremes = <real*>(work.scratch + c.passes_at)
     cdef const real* taps
     cdef double bound = 0, gain, total
     cdef bint exact = True, empty = True
@@ -172,8 +171,8 @@ cdef bint synthesize(
     if exact or bound < c.spectra.smallest:
         return False
     convolve(c, work, <const char*>window, channel, <char*>sums)
-    c.smallest_scan.native.call(&scan)
-    if not find_faint(f, sums, <real*>scan.dst, c.transform.lanes, SCANNED, <real>(bound * c.faint), &suspects):
+    bound = max(bound, c.transform.largest(<char*>sums, <char*>extremes))  # a matched filter's peak is higher
+    if not find_faint(f, sums, extremes + length // SCANNED, c.transform.lanes, SCANNED, bound * c.faint, &suspects):
         return False
     for number in range(suspects.count):
         total = 0

@@ -111,7 +111,7 @@ cdef inline bint find_quiet(
 
 
 cdef inline bint find_faint(
-    const Field* f, const real* sums, const real* smallest, int64_t lanes, int64_t scanned, real least,
+    const Field* f, const real* sums, const real* smallest, int64_t lanes, int64_t scanned, double least,
     Suspects* suspects,
 ) noexcept nogil:
     """Suspects the sums below `least`, given the `smallest` in each lane of each run of `scanned` vectors."""

@@ -179,12 +179,13 @@ def product(dtype: DType, shape: Radices, terms: int, strides: tuple[int, int], 
     return ButterflySpec(dtype, program, src, filters, Points((0, shape.n), 0), 1, shape.leaf, False)
 
 
-def scan(dtype: DType, shape: Radices, largest: bool) -> ButterflySpec:
-    """The largest or smallest magnitude in each lane of each run of vectors. A largest is NaN unless all are finite."""
-    x, lanes = list(map(read, range(SCANNED))), shape.lanes
-    extreme, total = abs(x[0]), x[0]
-    for value in x[1:]:
-        extreme, total = (maximum if largest else minimum)(extreme, abs(value)), total + value
-    src = Points(tuple(range(0, SCANNED * lanes, lanes)), SCANNED * lanes)
-    program, blocks = lower([fma(total, 0, extreme) if largest else extreme]), 2 * shape.n // src.block_stride
-    return ButterflySpec(dtype, program, src, Points((), 0), Points((0,), lanes), blocks, lanes, False)
+def scan(dtype: DType, shape: Radices) -> ButterflySpec:
+    """The largest magnitude in each lane of each run of vectors, or NaN unless all are finite; then the smallest."""
+    (total, *rest), lanes = map(read, range(SCANNED)), shape.lanes
+    largest = smallest = abs(total)
+    for value in rest:
+        size = abs(value)
+        largest, smallest, total = maximum(largest, size), minimum(smallest, size), total + value
+    src, count = Points(tuple(range(0, SCANNED * lanes, lanes)), SCANNED * lanes), 2 * shape.n // SCANNED
+    program = lower([fma(total, 0, largest), smallest])
+    return ButterflySpec(dtype, program, src, Points((), 0), Points((0, count), lanes), count // lanes, lanes, False)

@@ -97,11 +97,12 @@ def candidates(r: Request) -> Iterator[Plan]:
     filters = p.groups * p.ic * p.oc
     spectrum_room = kept_bytes(filters * p.taps) // (2 * filters) - p.taps * r.sums.itemsize - 128  # beside its taps
     longest = min(spectrum_room, staging.MOST_SCRATCH // (p.ic + 1))
-    unit = r.lanes if p.taps == phase.kernel[2] else 1  # as the plan that redoes a long row of taps needs
     shortest = shortest_signal(r.machine, r.sums)
     for length in sorted(odd * shortest << doublings for odd in (1, 3) for doublings in range(16)):
         if length * r.sums.itemsize > longest:
             return
+        # A long row of taps is redone in whole vectors, and a long box in equal parts.
+        unit = max(r.lanes, (length & -length) // 256) if p.taps == phase.kernel[2] else 1
         if boxes := [(1, z, y, x) for z, y, x in _boxes(_axes(p), length, unit)]:
             yield _plan(r, box := min(boxes, key=r.boxes), length)
             if box[1:] == p.extent[1:]:

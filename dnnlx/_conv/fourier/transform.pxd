@@ -21,7 +21,7 @@ cdef struct Pass:
 cdef class Transform:
     cdef list owned
     cdef vector[Pass] passes
-    cdef Kernel into_lanes, out_of_lanes, largest_scan
+    cdef Kernel into_lanes, out_of_lanes, scan
     cdef int wide, outer  # the passes before the leaves, and before the transposition
     cdef int64_t size, lanes, leaf, leaves, length, nbytes, scratch_bytes, table_bytes
 

@@ -31,10 +31,10 @@ cdef class Transform:
         self.size, self.lanes, self.leaf, self.length = dtype.itemsize, shape.lanes, shape.leaf, 2 * shape.n
         self.leaves, self.nbytes, self.owned = shape.n // shape.leaf, self.length * self.size, []
         self.wide, self.outer = len(shape.wide), len(shape.wide) + len(shape.near)
-        self.scratch_bytes = max(4 * self.leaf * self.size, self.nbytes // SCANNED)
+        self.scratch_bytes = max(4 * self.leaf * self.size, 2 * self.nbytes // SCANNED)
         self.into_lanes = kernels.make(passes.transposition(dtype, self.leaf, self.lanes))
         self.out_of_lanes = kernels.make(passes.transposition(dtype, self.leaf, self.leaf // self.lanes))
-        self.largest_scan = kernels.make(passes.scan(dtype, shape, True))
+        self.scan = kernels.make(passes.scan(dtype, shape))
         for *specs, factors in passes.passes(dtype, shape):
             (forward, inverse), memory = map(kernels.make, specs), allocate(factors.nbytes)
             memcpy(memory.data, data_of(factors), factors.nbytes)
@@ -73,9 +73,9 @@ cdef class Transform:
             run(&self.passes[i], True, 0, signal, signal)
 
     cdef double largest(self, const char* signal, char* scratch) noexcept nogil:
-        """The largest magnitude, or NaN if a value is not finite."""
+        """The largest magnitude, or NaN if a value is not finite. Leaves the results of `passes.scan` in `scratch`."""
         cdef ButterflyArgs args = ButterflyArgs(signal, NULL, scratch)
-        self.largest_scan.native.call(&args)
+        self.scan.native.call(&args)
         if self.size == 8:
             return largest_of(<double*>scratch, self.length // SCANNED)
         return largest_of(<float*>scratch, self.length // SCANNED)
