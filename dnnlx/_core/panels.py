@@ -47,7 +47,7 @@ def part_sizes(total: int, part: int) -> tuple[int, int]:
 
 def kept_bytes(weights: int) -> int:
     """For the transformed forms of so many `Weights`: room for both directions of the largest tiles."""
-    return (8 << 20) + 80 * weights
+    return (4 << 20) + 80 * weights
 
 
 def can_pack(src: DType, dst: DType) -> bool:
