@@ -133,6 +133,17 @@ def test_a_few_zeros_among_large_sums_are_exact(taken, channel):
     assert np.count_nonzero(dnnlx.conv(x, w) == 0) == 10 and taken == ["fft"]
 
 
+def test_the_zeros_of_an_odd_filter_along_a_reflected_edge_need_no_second_plan(isa, force, rng):
+    taken, x, half = (
+        force(lambda offered: offered[-1]),
+        normal(rng, (1, 1, 90, 90), "f4"),
+        normal(rng, (1, 1, 15, 7), "f4"),
+    )
+    w = np.concatenate([half, np.zeros((1, 1, 15, 1), F32), -half[..., ::-1]], 3)
+    result = dnnlx.conv(x, w, padding="same", padding_mode="reflect")
+    assert np.abs(result[..., [0, -1]]).max() < 1e-12 and taken == ["fft"]
+
+
 def test_a_matched_filter_keeps_its_zeros(force, isa):
     taken, rng = force(lambda offered: offered[-1]), np.random.default_rng(0)
     w, x = rng.choice([-1, 1], 65536).astype(F32), rng.choice([-0.5, 0.5], 98304).astype(F32)

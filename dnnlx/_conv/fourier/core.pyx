@@ -19,7 +19,7 @@ cdef int64_t TERMS = 4  # input channels that one call multiplies; the first tak
 cdef int64_t MOST_SUSPECTS = 1024, CORNER_SUSPECTS = 16  # the latter have windows that are mostly padding
 cdef double QUIET = 1 / 32.0  # of the largest value in a channel of the window
 cdef double FAINT = 64  # roundings of a box's sums at their largest; errors measure up to 28
-cdef int64_t SUSPECTED = 256  # outputs for each suspect, which costs as much as 30 of a direct plan
+cdef int64_t SUSPECTED = 32  # outputs for each suspect, which costs as much as 24 of a direct plan
 
 
 cdef struct Channel:

@@ -12,7 +12,7 @@ from .transform cimport real
 
 cdef enum:
     PROBES = 32
-    SEARCH_COST = 4  # products, for a cell that is searched in vain
+    SEARCH_COST = 16  # products, for a cell that is searched in vain: most such boxes are refused in the end
 
 
 cdef struct Cells:
@@ -65,11 +65,11 @@ cdef inline int64_t count_of(const Cells* cells) noexcept nogil:
     return count
 
 
-cdef inline bint suspect(const Field* f, const Cells* output, Suspects* suspects) noexcept nogil:
-    """False if there are too many."""
+cdef inline bint suspect(const Field* f, const Cells* output, Suspects* suspects, int64_t known) noexcept nogil:
+    """Unless it is among the first `known`. False if there are too many."""
     cdef Cells window = shared_data(f, output)
     cdef int64_t index = index_of(f, output.first[0], output.first[1], output.first[2]), i
-    for i in range(suspects.count):
+    for i in range(known):
         if suspects.indices[i] == index:
             return True
     suspects.products -= count_of(&window)
@@ -100,7 +100,7 @@ cdef inline bint find_quiet(
         if (length - 1) * f.kernel[cut] > (longest - 1) * f.kernel[axis]:
             cut, longest = axis, length
     if longest == 1:
-        return suspect(f, outputs, suspects)
+        return suspect(f, outputs, suspects, suspects.count)
     length = min(longest // 2, f.kernel[cut] - f.kernel[cut] // 8)
     while part.first[cut] < outputs.end[cut]:
         part.end[cut] = min(part.first[cut] + length, outputs.end[cut])
@@ -123,7 +123,7 @@ cdef inline bint find_faint(
             if index < end and fabs(sums[index]) < least:
                 output = output_at(f, index)
                 if output.end[1] <= f.outputs.end[1] and output.end[2] <= f.outputs.end[2]:
-                    if not suspect(f, &output, suspects):
+                    if not suspect(f, &output, suspects, 0):
                         return False
     return True
 
