@@ -30,18 +30,10 @@ Tile Vec::take_tile(int rows, int columns) {
 }
 
 void Vec::set_tail(int count) {
-    const Generator::Scope scope(g);
     static_tail_ = count;
-    if (evex) {
-        g.mov(g.spare, (1 << count) - 1);
-        g.kmovw(g.k1, g.spare.cvt32());
-        return;
-    }
-    std::vector<uint32_t> words(8, 0);
-    std::fill_n(words.begin(), count * 8 / lanes, ~0u);
-    const Reg mask = g.reg();
-    move(mask, g.constant(words));
-    store_bits(tail_mask_, mask);
+    if (!evex) return;
+    g.mov(g.spare, (1 << count) - 1);
+    g.kmovw(g.k1, g.spare.cvt32());
 }
 
 void Vec::set_tail(const Gpr& count) {

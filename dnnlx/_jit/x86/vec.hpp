@@ -134,10 +134,12 @@ class Vec {
     void store_bfloat16(const RegExp& to, const Reg& from, bool tail);
     void store_low_bits(const RegExp& to, const Reg& from, int size, bool tail);
     void store_part(const RegExp& to, const Reg& from, int size, bool tail);
+    void store_bytes(const RegExp& to, const Reg& from, int bytes);
+    void load_tail_mask(const Reg& to);
     Xbyak::Xmm moved_part(const Reg& r, bool tail) const;
     bool tail_fills(const Xbyak::Xmm& r) const;
     int words_of_part(int part, int parts) const;
-    void for_tail_lanes(const std::function<void(int)>& body);
+    void for_tail_pieces(int size, const std::function<void(int, int)>& body);
 
     Generator& g;
     const bool evex;

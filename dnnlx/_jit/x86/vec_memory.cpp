@@ -1,9 +1,26 @@
 // The vector layer's loads and stores, with their conversions.
+#include <algorithm>
+
 #include "vec.hpp"
 
 namespace dnnlx {
 
 constexpr int DENORMAL = 0x20;  // a class of vfpclassps
+
+// Cuts fewer than 32 bytes into powers of two, the largest first: body(offset, size).
+static void for_pieces(int bytes, const std::function<void(int, int)>& body) {
+    for (int size = 16; size; size /= 2)
+        if (bytes & size) body(bytes & -2 * size, size);
+}
+
+// Each piece lies at a multiple of its size in `x`.
+static void store_piece(Generator& g, const RegExp& to, const Xbyak::Xmm& x, int offset, int size) {
+    const int index = offset % 16 / size;
+    if (size == 16) return g.vmovups(g.ptr[to + offset], x);
+    if (size == 8) return g.vmovq(g.qword[to + offset], x);
+    if (size == 4) return index ? g.vpextrd(g.ptr[to + offset], x, index) : g.vmovd(g.ptr[to + offset], x);
+    size == 2 ? g.vpextrw(g.ptr[to + offset], x, index) : g.vpextrb(g.ptr[to + offset], x, index);
+}
 
 // The narrowest register that holds the tail, so that its moves straddle the fewest cache lines.
 Xbyak::Xmm Vec::moved_part(const Reg& r, bool tail) const {
@@ -15,11 +32,18 @@ bool Vec::tail_fills(const Xbyak::Xmm& r) const {
     return static_tail_ * g.vector_bytes / lanes == (r.isXMM() ? 16 : 32);
 }
 
+void Vec::load_tail_mask(const Reg& to) {
+    if (static_tail_ < 0) return load_bits(to, tail_mask_);
+    std::vector<uint32_t> words(8, 0);
+    std::fill_n(words.begin(), std::min(static_tail_ * 8 / lanes, 8), ~0u);
+    move(to, g.constant(words));
+}
+
 void Vec::load_bits(const Reg& to, const RegExp& from, bool tail) {
     const Xbyak::Xmm x = moved_part(to, tail);
     if (!tail || tail_fills(x)) return g.vmovups(x, g.ptr[from]);
     if (evex) return wide ? g.vmovupd(x | g.k1 | g.T_z, g.ptr[from]) : g.vmovups(x | g.k1 | g.T_z, g.ptr[from]);
-    load_bits(to, tail_mask_);
+    load_tail_mask(to);
     g.vmaskmovps(x, x, g.ptr[from]);
 }
 
@@ -27,10 +51,19 @@ void Vec::store_bits(const RegExp& to, const Reg& from, bool tail) {
     const Xbyak::Xmm x = moved_part(from, tail);
     if (!tail || tail_fills(x)) return g.vmovups(g.ptr[to], x);
     if (evex) return wide ? g.vmovupd(g.ptr[to] | g.k1, x) : g.vmovups(g.ptr[to] | g.k1, x);
+    if (static_tail_ >= 0) return store_bytes(to, from, static_tail_ * g.vector_bytes / lanes);
     const Generator::Scope scope(g);
     const Reg mask = g.reg();
-    load_bits(mask, tail_mask_);
-    g.vmaskmovps(g.ptr[to], moved_part(mask, tail), x);
+    load_tail_mask(mask);
+    g.vmaskmovps(g.ptr[to], mask, from);
+}
+
+// In pieces, since AVX2's masked store takes 12 cycles on Zen 3.
+void Vec::store_bytes(const RegExp& to, const Reg& from, int bytes) {
+    const Generator::Scope scope(g);
+    const Xbyak::Xmm low = part(from, 16), high = bytes > 16 ? part(g.reg(), 16) : low;
+    if (bytes > 16) g.vextractf128(high, from, 1);
+    for_pieces(bytes, [&](int offset, int size) { store_piece(g, to, offset < 16 ? low : high, offset, size); });
 }
 
 void Vec::broadcast_bits(const Reg& to, const RegExp& from) {
@@ -45,15 +78,14 @@ void Vec::broadcast_double(const Reg& to, const RegExp& from) {
     g.vbroadcastss(to, x);
 }
 
-// AVX2 cannot mask elements narrower than a lane, so they move one by one.
-void Vec::for_tail_lanes(const std::function<void(int)>& body) {
+// AVX2 cannot mask elements narrower than a lane. If their count is not known yet, they move one by one.
+void Vec::for_tail_pieces(int size, const std::function<void(int, int)>& body) {
+    if (static_tail_ >= 0) return for_pieces(static_tail_ * size, body);
     Label done;
-    for (int i = 0; i < (static_tail_ < 0 ? lanes : static_tail_); ++i) {
-        if (static_tail_ < 0) {
-            g.cmp(g.qword[tail_count_], i);
-            g.jle(done);
-        }
-        body(i);
+    for (int i = 0; i < lanes; ++i) {
+        g.cmp(g.qword[tail_count_], i);
+        g.jle(done);
+        body(i * size, size);
     }
     g.L(done);
 }
@@ -98,9 +130,11 @@ void Vec::load(const Reg& to, const RegExp& from, Type type, bool integer, bool 
     } else {
         const auto x = part(to, 16);
         zero(to);
-        for_tail_lanes([&](int i) {
-            const Address at = g.ptr[from + size * i];
-            size == 1 ? g.vpinsrb(x, x, at, i) : size == 2 ? g.vpinsrw(x, x, at, i) : g.vpinsrd(x, x, at, i);
+        for_tail_pieces(size, [&](int offset, int bytes) {
+            const Address at = g.ptr[from + offset];
+            const int i = offset / bytes;
+            if (bytes > 4) return bytes == 8 ? g.vmovq(x, g.qword[from]) : g.vmovups(x, at);
+            bytes == 1 ? g.vpinsrb(x, x, at, i) : bytes == 2 ? g.vpinsrw(x, x, at, i) : g.vpinsrd(x, x, at, i);
         });
         widen(to, x, type, false);
     }
@@ -157,14 +191,8 @@ void Vec::store_part(const RegExp& to, const Reg& from, int size, bool tail) {
     const auto x = part(from, size * lanes);
     const Address whole = evex && tail ? g.ptr[to] | g.k1 : g.ptr[to];
     if (evex) return size == 2 ? g.vmovdqu16(whole, x) : g.vmovups(whole, x);
-    if (!tail)
-        return size * lanes == 4   ? g.vmovd(whole, x)
-               : size * lanes == 8 ? g.vmovq(g.qword[to], x)
-                                   : g.vmovdqu(whole, x);
-    for_tail_lanes([&](int i) {
-        const Address at = g.ptr[to + size * i];
-        size == 1 ? g.vpextrb(at, x, i) : size == 2 ? g.vpextrw(at, x, i) : g.vpextrd(at, x, i);
-    });
+    if (!tail) return store_piece(g, to, x, 0, size * lanes);
+    for_tail_pieces(size, [&](int offset, int bytes) { store_piece(g, to, x, offset, bytes); });
 }
 
 void Vec::store_low_bits(const RegExp& to, const Reg& from, int size, bool tail) {
