@@ -89,8 +89,8 @@ def candidates(r: Request) -> Iterator[Plan]:
     deep = all(least_depth <= len(phase.taps) * p.ic <= MOST_DEPTH for phase in p.phases)
     large = deep and p.oc >= FEWEST_CHANNELS and p.pixels >= FEWEST_PIXELS
     if r.sums == F32 and r.machine.crosses and large:
-        widest = r.widest(4)
-        yield from filter(None, (_plan(r, vectors) for vectors in range(widest, max(widest - 2, 1), -1)))
+        widths = [v for v in range(r.widest(4), 1, -1) if v * r.lanes % CROSS_SPAN == 0]
+        yield from filter(None, (_plan(r, vectors) for vectors in widths[:2]))
 
 
 def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
@@ -119,7 +119,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         epilogue=results.store(r, tile, tile.steps[3], Spread.PER_COLUMN)._replace(stream=plan.streams),
         b_padded=True,
         partial_stride=4 * plan.panel if steps < depth else 0,
-        prefetch_lines=ceil_div(4 * fetched, 64 * steps * ceil_div(pixels, tall)),
+        prefetch_bytes=ceil_div(fetched, steps * ceil_div(pixels, tall)),
         prefetch_dst=results.prefetches(r, tile),
         crossed=True,
     )

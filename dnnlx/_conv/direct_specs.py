@@ -54,14 +54,14 @@ def fold_steps(r: Request, columns: int, steps: int, batch: int) -> int:
     return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
 
 
-def _prefetched_lines(r: Request, plan: Plan, panels: Panels, tiles: int) -> int:
-    """For 4 steps of k in each of a row's `tiles`: of large weights, or of planes too many for the CPU to follow."""
+def _prefetched_bytes(r: Request, plan: Plan, panels: Panels, tiles: int) -> int:
+    """For a step of k in each of a row's `tiles`: of large weights, or of planes too many for the CPU to follow."""
     p, l2 = r.problem, r.machine.l2_bytes
     if not plan.detail.along_rows:
-        lines = ceil_div(4 * panels.step_bytes // 64, tiles * math.prod(plan.box[:3]))
-        return min(lines, 8) if panels.nbytes > l2 // 8 and plan.packing != Packing.LATE else 0
+        share = ceil_div(panels.step_bytes, tiles * math.prod(plan.box[:3]))
+        return min(share, 128) if panels.nbytes > l2 // 8 and plan.packing != Packing.LATE else 0
     scattered = not plan.window.staged and p.ic > 16 and p.oc >= 16 and r.is_large
-    return 4 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
+    return 64 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
 
 
 def _source_ahead(
@@ -69,15 +69,15 @@ def _source_ahead(
 ) -> tuple[int, int]:
     """For light sums on a source in memory, which a tile reads in an order that the CPU does not foresee.
 
-    The bytes from a row's input to what the next row adds, and the lines to fetch from there for 4 steps of k.
+    The bytes from a row's input to what the next row adds, and those to fetch from there for a step of k.
     """
     p, window, size = r.problem, plan.window, spec.dot.a_dtype.itemsize
     in_place = not (window.staged or window.image.blocked or plan.detail.along_rows) and p.groups == 1
-    if spec.prefetch_lines or not (in_place and r.is_large and pairs):
-        return 0, spec.prefetch_lines
-    lines = spec.tile_rows * window.steps[3] * p.stride[1] * size / 64 * 4 / (len(pairs) * steps)
+    if spec.prefetch_bytes or not (in_place and r.is_large and pairs):
+        return 0, spec.prefetch_bytes
+    share = spec.tile_rows * window.steps[3] * p.stride[1] * size / (len(pairs) * steps)
     next_row = window.image.strides[1] * size if p.src.size[1] > 1 else AHEAD
-    return (pairs[-1][0] + next_row, min(math.ceil(lines), 16)) if lines > 0.25 else (0, 0)
+    return (pairs[-1][0] + next_row, min(round_up(math.ceil(share), 16), 256)) if share > 4 else (0, 0)
 
 
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
@@ -92,7 +92,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         store = results.store(r, tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated)
         a_row, a_k, b_k = size * window.steps[3], size * dot.group, panels.step_bytes
     tall = min(tile_rows(r.machine, dot, vectors), rows)
-    lines = _prefetched_lines(r, plan, panels, ceil_div(rows, tall))
+    fetched = _prefetched_bytes(r, plan, panels, ceil_div(rows, tall))
     chunked = chunks.slice_steps < chunks.steps or chunks.steps * chunks.taps < panels.steps * panels.points
     return BrgemmSpec(
         dot,
@@ -109,8 +109,8 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         b_padded=not along_rows,
         offsets=True,
         partial_stride=round_up(columns * r.sums.itemsize, 64) if chunked else 0,
-        prefetch_lines=lines,
-        prefetch_b=along_rows and lines > 0,
+        prefetch_bytes=fetched,
+        prefetch_b=along_rows and fetched > 0,
         prefetch_dst=results.prefetches(r, tile),
     )
 
@@ -145,7 +145,7 @@ def _lags(r: Request, plan: Plan, spec: BrgemmSpec, panels: Panels) -> bool:
     light = 2 < program.length <= kernels.LONGEST_EPILOGUE and program.slots <= 6
     shallow = spec.dot == Dot.U8S8 and 16 * panels.step_bytes <= panels.panel_bytes <= r.machine.l1_bytes // 2
     several_tiles = plan.detail.vectors == 4 and plan.box[3] >= 2 * spec.tile_rows
-    return r.machine.crosses and plain and light and shallow and several_tiles
+    return r.machine.adds_beside_dots and plain and light and shallow and several_tiles
 
 
 def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
@@ -163,8 +163,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     all_rows, rows = (p.oc, plan.panel) if along_rows else (phase.size[2], min(plan.box[3], phase.size[2]))
     known = all_rows % rows == 0 and not (skips[2] and p.pads(2))
     spec = _spec(r, plan, panels, chunks)._replace(m=rows * known, present=present, last_bytes=last_bytes)
-    src_ahead, lines = _source_ahead(r, plan, spec, pairs, steps)
-    spec = spec._replace(prefetch_lines=lines)
+    src_ahead, fetched = _source_ahead(r, plan, spec, pairs, steps)
+    spec = spec._replace(prefetch_bytes=fetched)
     if not spec.partial_stride and not (skips[2] and p.pads(2)) and plan.box[2] > 1:
         step = window.steps[2] * dot.a_dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)

@@ -42,7 +42,7 @@ def crosses(r: Request, sizes: Sizes) -> bool:
     """Whether the products are crossed (balance.hpp), which for integers is exact."""
     p = r.problem
     deep = r.sums == S32 and p.ic // 2 >= CROSS_SPAN
-    return deep and r.machine.crosses and exact.fits_int16(axis_filters(r, p.phases[0], sizes), crossed=True)
+    return deep and r.machine.adds_beside_dots and exact.fits_int16(axis_filters(r, p.phases[0], sizes), crossed=True)
 
 
 def _tiles_along(extent: int, size: int, dilation: int) -> int:

@@ -117,7 +117,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         b_padded=True,
         offsets=planes > 1,
         partial_stride=4 * plan.panel if slice_steps < steps else 0,
-        prefetch_lines=ceil_div(4 * panels.step_bytes // 64, ceil_div(tiles, tall)) if streams else 0,
+        prefetch_bytes=ceil_div(panels.step_bytes, max(tiles // tall, 1)) if streams else 0,
         crossed=crossed,
     )
     widths = (round_up(n, r.lanes) for n in part_sizes(p.oc, plan.panel))

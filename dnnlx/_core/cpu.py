@@ -31,7 +31,12 @@ class Machine(NamedTuple):
 
     @property
     def crosses(self) -> bool:
-        """Whether crossed products (balance.hpp) beat plain ones."""
+        """Whether crossed products (balance.hpp) of floats beat plain ones."""
+        return self.spare_adders and self.has("avx2")
+
+    @property
+    def adds_beside_dots(self) -> bool:
+        """Whether integer dot products leave pipes to other work."""
         return self.spare_adders and self.has("avx512_vnni")
 
     @property

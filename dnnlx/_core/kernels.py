@@ -87,7 +87,7 @@ class BrgemmSpec(NamedTuple):
     a_batch_stride: int = 0
     b_batch_stride: int = 0
     partial_stride: int = 0
-    prefetch_lines: int = 0
+    prefetch_bytes: int = 0
     run_lines: int = 0
     a_band: int = 0
     a_band_stride: int = 0

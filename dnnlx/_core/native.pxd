@@ -69,7 +69,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         Type b_type
         flag b_padded, offsets
         int64_t a_batch_stride, b_batch_stride, partial_stride
-        int prefetch_lines, run_lines
+        int prefetch_bytes, run_lines
         flag prefetch_dst, prefetch_b, crossed, lags
         int batch_unroll, fold, last_bytes
         vector[RowRange] present

@@ -184,7 +184,7 @@ class Specs:
             )
         k = 0 if plan.steps % blocks.depth else min(blocks.depth, plan.steps)
         # While a piece of a panel serves all the tiles of rows, the next piece is fetched.
-        lines = ceil_div(4 * plan.tile.columns * self.b_size // 64, ceil_div(blocks.rows, plan.tile.rows))
+        fetched = ceil_div(plan.tile.columns * self.b_size, ceil_div(blocks.rows, plan.tile.rows))
         return BrgemmSpec(
             dot=plan.dot,
             m=m,
@@ -198,7 +198,7 @@ class Specs:
             epilogue=epilogue,
             offsets=True,
             partial_stride=partial_stride,
-            prefetch_lines=plan.far_panels * lines,
+            prefetch_bytes=plan.far_panels * fetched,
             prefetch_dst=plan.far_dst if p.hints.prefetch is None else p.hints.prefetch,
             batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
             fold=plan.tile.fold if plan.tile.folds(n, plan.lanes) else 1,

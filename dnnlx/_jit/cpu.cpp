@@ -50,8 +50,8 @@ void release_tiles() {
     if (tiles_granted) asm volatile(".byte 0xc4, 0xe2, 0x78, 0x49, 0xc0");  // tilerelease, for any assembler
 }
 
-// Measured on Zen 5, which is family 0x1a.
-bool has_spare_adders() { return cpu().has(Cpu::tAMD) && cpu().displayFamily >= 0x1a; }
+// Measured on Zen 3 and Zen 5, which are families 0x19 and 0x1a. Zen 4, the 0x19 with AVX-512, was not.
+bool has_spare_adders() { return cpu().has(Cpu::tAMD) && cpu().displayFamily >= (is_usable(AVX512) ? 0x1a : 0x19); }
 
 int64_t cache_bytes(int level) {
     const auto index = static_cast<uint32_t>(level - 1);

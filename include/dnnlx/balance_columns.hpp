@@ -12,7 +12,7 @@ constexpr bool flips_sign(int64_t k) { return k % CROSS_SPAN % 6 == 4; }
 // first two rows get the corrections and what the columns were divided by.
 struct BalanceColumnsSpec {
     Type src_type;
-    int n, width;          // at most 256 columns; a block is 16 or 32
+    int n, width;          // a block is 16 or 32 columns
     int64_t block_stride;  // in bytes
 };
 

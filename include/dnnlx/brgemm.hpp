@@ -26,10 +26,10 @@ struct BrgemmSpec {
     bool offsets;                       // the batch is a table, not strided
     int64_t a_batch_stride, b_batch_stride;
     int64_t partial_stride;  // between rows of partial sums; 0 if there are none
-    int prefetch_lines;      // cache lines fetched from BrgemmArgs::prefetch for every 4 steps of k
-    int run_lines;           // as many, if that points at a Run (lookahead.hpp) instead
+    int prefetch_bytes;      // fetched from BrgemmArgs::prefetch for each step of k
+    int run_lines;           // cache lines for every 4 steps, if that points at a Run (lookahead.hpp) instead
     bool prefetch_dst;
-    bool prefetch_b;   // those lines, a multiple of 4, come instead from the next columns of B, tile after tile
+    bool prefetch_b;   // those bytes, whole lines, come instead from the next columns of B, tile after tile
     int batch_unroll;  // terms in each round of the loop over the batch
     int fold;          // 1, or how many steps of k share the lanes of the last vector of columns: see x86/fold.hpp
     int64_t a_stack_stride, b_stack_stride;

@@ -15,8 +15,6 @@ from .cases import BF16, normal, pick
 @pytest.fixture
 def refusals(any_isa, rng, monkeypatch):
     """Makes any of the crossed plans win, and lists those that needed a stand-in."""
-    if not cpu.machine().has("avx512"):
-        pytest.skip("crossed plans are made for vectors of 16 lanes")
     best, stand_in, refused = plan.best, direct.stand_in, []
 
     def any_crossed(plans):

@@ -40,8 +40,6 @@ def force(monkeypatch):
 
 @pytest.fixture
 def taken(isa, force):
-    if not cpu.machine().has("avx512"):
-        pytest.skip("crossed plans are made for vectors of 16 lanes")
     return force()
 
 
@@ -57,9 +55,7 @@ def worst_error(x, w, axis):
 
 
 @pytest.mark.parametrize(("ic", "oc"), [(33, 33), (48, 64), (165, 40)])
-def test_kernels_on_every_set_of_16_lanes(any_isa, force, rng, ic, oc):
-    if not cpu.machine().has("avx512"):
-        pytest.skip("crossed plans are made for vectors of 16 lanes")
+def test_kernels_on_every_set(any_isa, force, rng, ic, oc):
     taken = force()
     assert worst_error(normal(rng, (11, ic), "f4"), normal(rng, (oc, ic), "f4"), None) < 1e-6
     assert {p.name for p in taken} == {"crossed"}

@@ -85,7 +85,7 @@ def test_nothing_to_do(on_tiles, dot):
 def test_offset_batch_with_reversed_rows_and_prefetches(on_tiles, dot):
     product, order = Product(dot, 40, 37, 17, batch=4).pack_b(), np.array([3, 0, 3])
     offsets = guarded(np.outer(order, [product.a.strides[0], product.b.strides[0]]))
-    changes = {"offsets": True, "a_row_stride": -product.a.strides[1], "prefetch_lines": 1, "prefetch_dst": True}
+    changes = {"offsets": True, "a_row_stride": -product.a.strides[1], "prefetch_bytes": 16, "prefetch_dst": True}
     result = on_tiles(product, changes, a=product.a[0, -1], offsets=offsets, batch=3)
     assert_same(result, product.terms[order].sum(0).astype(dot.sum_dtype)[::-1])
 

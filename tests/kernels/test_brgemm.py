@@ -94,7 +94,7 @@ def test_offset_batch(dot):
 @every_dot
 def test_packed_padded_b_with_prefetches(dot):
     product = Product(dot, 7, 5 * lanes(dot.sum_dtype) - 3, 9).pack_b()
-    assert_same(product.run({"prefetch_lines": 3, "prefetch_dst": True}, prefetch=product.b), product.sums)
+    assert_same(product.run({"prefetch_bytes": 40, "prefetch_dst": True}, prefetch=product.b), product.sums)
 
 
 @every_dot
@@ -225,7 +225,7 @@ def test_prefetching_uses_up_its_runs_and_stops():
 @every_dot
 def test_prefetching_b_changes_nothing(dot):
     product = Product(dot, 19, 70, 9)
-    assert_same(product.run({"prefetch_b": True, "prefetch_lines": 8}), product.sums)
+    assert_same(product.run({"prefetch_b": True, "prefetch_bytes": 128}), product.sums)
 
 
 @every_dot

@@ -17,7 +17,7 @@ from .crossed_core import CrossedCore
 from .reading import Reader, dy_problem
 from .split import Plan, Sums
 
-TALL, BLOCK, PANEL = 8, 16, 32  # the rows of a tile and of a call, and their columns
+BLOCK, VECTORS = 16, 2  # the rows of a call, and its columns
 FEWEST_CHANNELS, MOST_CHANNELS = 64, 256  # in a part
 MOST_ROWS = 512  # a part's channels of x, over all taps
 BALANCING = 4.5  # cycles for a vector
@@ -28,15 +28,15 @@ def candidates(r: Request) -> Iterator[Plan]:
     if not (r.machine.crosses and r.sums == F32 and min(p.ic, p.oc) >= FEWEST_CHANNELS) or p.pads():
         return
     readers = [reading.channels_last(r, q, F32) for q in (p, dy_problem(p))]
-    sums, windows = Sums(F32, p.groups, p.ic, p.oc, p.taps, PANEL), partial(reading.windows, readers)
-    most = r.machine.l1_bytes * 7 // 8 // (4 * (PANEL + BLOCK))  # a panel of dy must stay in L1
+    sums, windows = Sums(F32, p.groups, p.ic, p.oc, p.taps, VECTORS * r.lanes), partial(reading.windows, readers)
+    most = r.machine.l1_bytes * 7 // 8 // (4 * (sums.panel + BLOCK))  # a panel of dy must stay in L1
     box = r.fit(most) if p.extent[3] <= most else r.fit(most * 2 // 3, (1, 1, 1, CROSS_SPAN))
     pixels = math.prod(box)
     for part in split.parts(sums, r.lanes, FEWEST_CHANNELS, MOST_CHANNELS):
         ic, oc = part.channels(sums)
         if p.taps * ic > MOST_ROWS or readers[0].buffer_bytes(box, ic) > reading.LARGEST_WINDOW:
             continue
-        cycles = p.taps * ceil_div(ic, BLOCK) * part.panels * crossed_cycles(r, BLOCK, PANEL // r.lanes, pixels)
+        cycles = p.taps * ceil_div(ic, BLOCK) * part.panels * crossed_cycles(r, BLOCK, VECTORS, pixels)
         cycles += pixels * BALANCING * ((p.taps * ic + oc) / r.lanes + p.taps + 1)
         cycles += readers[0].cycles(box, ic, True) + readers[1].cycles(box, oc, True)
         cycles *= p.pixels / pixels * part.count(sums)
@@ -51,12 +51,13 @@ def _balancing(window: Window, channels: int, total: int, width: int, pixels: in
 
 def _core(readers: list[Reader], plan: Plan) -> CrossedCore:
     sums, (ic, oc), pixels = plan.sums, plan.part.channels(plan.sums), math.prod(plan.box)
-    tiles = sums.taps * ceil_div(ic, TALL) * plan.part.panels
+    tall, panel = plan.request.machine.registers // 4, sums.panel
+    tiles = sums.taps * ceil_div(ic, tall) * plan.part.panels
     lines = reading.prefetch_lines(reading.ahead(readers, plan), tiles * pixels)
-    multiply = BrgemmSpec(Dot.F32, 0, 0, 0, TALL, PANEL, 4, 4 * BLOCK, 4 * PANEL, 0, plan.store, True, crossed=True)
+    multiply = BrgemmSpec(Dot.F32, 0, 0, 0, tall, panel, 4, 4 * BLOCK, 4 * panel, 0, plan.store, True, crossed=True)
     specs = [
         *_balancing(plan.x, ic, sums.ic, BLOCK, pixels),
-        *_balancing(plan.dy, oc, sums.oc, PANEL, pixels),
+        *_balancing(plan.dy, oc, sums.oc, panel, pixels),
         *(multiply._replace(n=n, run_lines=lines) for n in sums.widths),
     ]
     _, offsets = staging.batch(plan.x, plan.request.problem.phases[0], (1, 1, 1))

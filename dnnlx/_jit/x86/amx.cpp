@@ -302,11 +302,11 @@ class AmxGenerator : public Generator {
 
     void prefetch() {
         prefetch_runs(*this, ahead, s.run_lines * depth / 4);
-        const int lines = s.prefetch_lines * depth / 4;
-        if (!lines) return;
+        const int bytes = s.prefetch_bytes * depth;
+        if (!bytes) return;
         mov(spare, ahead);
-        for (int line = 0; line < lines; ++line) prefetcht1(ptr[spare + 64 * line]);
-        add(ahead, 64 * lines);
+        for (int at = 0; at < bytes; at += 64) prefetcht1(ptr[spare + at]);
+        add(ahead, bytes);
     }
 
     // Moves the block's sums to the stack. Rows that belong to the block before land in front of them.

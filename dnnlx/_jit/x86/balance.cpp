@@ -1,22 +1,21 @@
 #include "dnnlx/balance.hpp"
 
+#include <numeric>
+
 #include "vec.hpp"
 
 namespace dnnlx {
 namespace {
 
-constexpr uint8_t LARGER_MAGNITUDE = 0b1011;  // vrangeps
+static_assert(!opens_pair(7), "a pair must not straddle two vectors of 8 lanes");
 
 class BalanceGenerator : public Generator {
   public:
     BalanceGenerator(Isa isa, const BalanceSpec& spec) : Generator(isa), s(spec), vec(*this, false) {
-        if (vec.lanes != CROSS_SPAN) throw Unsupported();
-        std::vector<uint32_t> next(CROSS_SPAN);
-        int openers = 0;
-        for (int k = 0; k < CROSS_SPAN; ++k) next[k] = k + 1, openers |= opens_pair(k) << k;
+        std::vector<uint32_t> next(vec.lanes);
+        std::iota(next.begin(), next.end(), 1);
         vec.move(partners, constant(next));
-        mov(spare, openers);
-        kmovw(k4, spare.cvt32());
+        vec.move(no_sign, vec.int32(0x7fffffff));
         vec.zero(greatest);
         vec.move(least, vec.int32(-1));
         repeat(fetch(arg(offsetof(BalanceArgs, m))), [&] { row(); });
@@ -41,45 +40,48 @@ class BalanceGenerator : public Generator {
         const Reg more = reg();
         for (int64_t k = first, count; k < end; k += count) {
             count = std::min(end - k, s.run - k % s.run);
-            const int64_t lane = k - first, at = s.runs[k / s.run] + (k % s.run - lane) * size_of(s.src_type);
-            if (count < vec.lanes) kmovw(k1, constant({((1u << count) - 1) << lane}));
+            const int64_t lane = k - first, at = s.runs[k / s.run] + k % s.run * size_of(s.src_type);
+            if (count < vec.lanes) vec.set_tail(static_cast<int>(count));
             vec.load(lane ? more : r, src + at, s.src_type, false, count < vec.lanes);
-            if (lane) vorps(r, r, more);
+            if (!lane) continue;
+            vec.shuffle(more, more, [&](int i) { return static_cast<int>(i + vec.lanes - lane) % vec.lanes; });
+            vorps(r, r, more);
         }
     }
 
+    // The vectors that find no register wait in their places in dst.
     void slice(int64_t first, int steps) {
         const Scope scope(*this);
-        const Tile a{1, (steps - 1) / vec.lanes + 1, false, vec.take((steps - 1) / vec.lanes + 1)};
-        for (int v = 0; v < a.vectors; ++v) {
-            gather(a(0, v), first + v * vec.lanes, first + std::min(steps, (v + 1) * vec.lanes));
-            vec.mul(a(0, v), a(0, v), ptr[gains + 4 * (first + v * vec.lanes)]);
+        const int vectors = (steps - 1) / vec.lanes + 1;
+        const auto pair = vec.take(2), held = vec.take(std::min(vectors, free_regs() - 3));
+        const Reg other = reg(), factor = reg();
+        const auto is_held = [&](int v) { return v < static_cast<int>(held.size()); };
+        for (const Reg& largest : pair) vec.zero(largest);
+        for (int v = 0; v < vectors; ++v) {
+            const Reg& a = is_held(v) ? held[v] : other;
+            gather(a, first + v * vec.lanes, first + std::min(steps, (v + 1) * vec.lanes));
+            vec.mul(a, a, ptr[gains + 4 * (first + v * vec.lanes)]);
+            if (!is_held(v)) vec.store_bits(to + v * vector_bytes, a);
+            vandps(other, a, no_sign);
+            vec.max(pair[v % 2], other, pair[v % 2]);  // passes over a NaN, which spoils its row's sums as it should
         }
-        scale(a);
-        const auto sums = vec.take(2);
-        const Reg partner = reg();
-        for (const Reg& sum : sums) vec.zero(sum);
-        for (int v = 0; v < steps / vec.lanes; ++v) {
-            vpermps(partner | k4 | T_z, partners, a(0, v));
-            vec.dot(DOT_F32, sums[v % 2], partner, a(0, v));
+        vec.max(pair[0], pair[0], pair[1]);
+        choose_scale(factor, pair[0]);
+        for (const Reg& sum : pair) vec.zero(sum);
+        for (int v = 0; v < vectors; ++v) {
+            const Scope inner(*this);
+            const Reg a = is_held(v) ? held[v] : reg();
+            is_held(v) ? vec.mul(a, factor, a) : vec.mul(a, factor, ptr[to + v * vector_bytes]);
+            vec.store_bits(to + v * vector_bytes, a);
+            if (v * vec.lanes >= steps - steps % CROSS_SPAN) continue;
+            vpermps(other, partners, a);
+            vfnmadd231ps(pair[v % 2], other, a);
         }
-        vec.add(sums[0], sums[0], sums[1]);
-        vec.reduce(sums[0], [&](const Reg& other) { vec.add(sums[0], sums[0], other); });
-        vec.zero(partner);
-        vec.sub(partner, partner, sums[0]);
-        vmovss(ptr[terms + offsetof(RowTerms, correction)], Xbyak::Xmm(partner.getIdx()));
+        store_correction(pair);
     }
 
-    // A NaN is passed over here, and spoils its row's sums as it should.
-    void scale(const Tile& a) {
-        const Scope scope(*this);
-        const auto largest = vec.take(2);
-        for (int v = 1; v < a.vectors; ++v)
-            vrangeps(largest[v % 2], v < 3 ? a(0, 0) : largest[v % 2], a(0, v), LARGER_MAGNITUDE);
-        const Reg &size = largest[0], &factor = largest[1];
-        if (a.vectors > 2) vrangeps(size, size, largest[1], LARGER_MAGNITUDE);
-        if (a.vectors <= 2) vec.move(size, a.vectors == 1 ? a(0, 0) : largest[1]);
-        vec.reduce(size, [&](const Reg& other) { vrangeps(size, size, other, LARGER_MAGNITUDE); });
+    void choose_scale(const Reg& factor, const Reg& size) {
+        vec.reduce(size, [&](const Reg& other) { vec.max(size, size, other); });
         vpmaxud(greatest, greatest, size);
         vpaddd(factor, size, vec.int32(-1));  // zero wraps, and so is never the least
         vpminud(least, least, factor);
@@ -87,18 +89,30 @@ class BalanceGenerator : public Generator {
         vmovss(ptr[terms + offsetof(RowTerms, scale)], Xbyak::Xmm(size.getIdx()));
         vxorps(factor, size, vec.int32(0x7f800000));  // 2 / size
         vpminud(factor, factor, vec.int32(0x7f000000));
-        for (int v = 0; v < a.vectors; ++v) {
-            vec.mul(a(0, v), a(0, v), factor);
-            vec.store_bits(to + v * vector_bytes, a(0, v));
-        }
     }
 
+    // From the products of all neighbours in the even and the odd vectors.
+    void store_correction(const std::vector<Reg>& sums) {
+        for (int v = 0; v < 2; ++v) {
+            std::vector<uint32_t> openers(vec.lanes);
+            for (int i = 0; i < vec.lanes; ++i) openers[i] = opens_pair(v * vec.lanes + i) ? ~0u : 0;
+            vandps(sums[v], sums[v], constant(openers));
+        }
+        vec.add(sums[0], sums[0], sums[1]);
+        vec.reduce(sums[0], [&](const Reg& other) { vec.add(sums[0], sums[0], other); });
+        vmovss(ptr[terms + offsetof(RowTerms, correction)], Xbyak::Xmm(sums[0].getIdx()));
+    }
+
+    // All lanes are alike.
     void judge() {
-        Label in_range;
-        vpcmpud(k2, greatest, vec.int32(GREATEST_SCALE), 6);  // above
-        vpcmpud(k3, least, vec.int32(LEAST_SCALE), 1);        // below
-        kortestw(k2, k3);
-        jz(in_range);
+        Label out_of_range, in_range;
+        vmovd(eax, Xbyak::Xmm(greatest.getIdx()));
+        cmp(eax, GREATEST_SCALE);
+        ja(out_of_range);
+        vmovd(eax, Xbyak::Xmm(least.getIdx()));
+        cmp(eax, LEAST_SCALE);
+        jae(in_range);
+        L(out_of_range);
         mov(spare, arg(offsetof(BalanceArgs, refused)));
         mov(dword[spare], 1);
         L(in_range);
@@ -109,7 +123,7 @@ class BalanceGenerator : public Generator {
     const Gpr src = fetch(arg(offsetof(BalanceArgs, src))), dst = fetch(arg(offsetof(BalanceArgs, dst)));
     const Gpr gains = fetch(arg(offsetof(BalanceArgs, gains))), to = gpr();
     const RegExp terms = to + (s.dst_stride - sizeof(RowTerms));
-    const Reg partners = reg(), greatest = reg(), least = reg();
+    const Reg partners = reg(), no_sign = reg(), greatest = reg(), least = reg();
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ class BrgemmGenerator : public Generator {
   public:
     BrgemmGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, s.dot == DOT_F64) {
         if (s.last_bytes && (isa < AVX512 || s.fold > 1)) throw Unsupported();
-        if (s.crossed && isa < AVX512) throw Unsupported();
+        if (s.crossed && s.dot == DOT_S16 && isa < AVX512) throw Unsupported();
         if (s.last_bytes) kmovd(k4, constant({s.last_bytes == 2 ? 0x55555555u : 7u}));
         mov(ahead, arg(offsetof(BrgemmArgs, prefetch)));
         for_stack(*this, s, [&] { matrix(); });
@@ -76,7 +76,7 @@ class BrgemmGenerator : public Generator {
         for (int m = 0; m < paired; ++m) release(acc(m, 0));
         if (paired < rows) store(acc.part(paired, rows));
         advance(a_rows, rows * s.a_row_stride);
-        if (s.prefetch_b) add(ahead, 64 * s.prefetch_lines / UNROLL);
+        if (s.prefetch_b) add(ahead, s.prefetch_bytes);
     }
 
     Ending ending(TileLines lines = {}) const { return ending_of<BrgemmArgs>(s.epilogue, s.partial_stride, lines); }
@@ -188,11 +188,10 @@ class BrgemmGenerator : public Generator {
                 if (crossed && opens_pair(k)) crossing.multiply(acc, a_k, b_k);
                 if (!fold && !crossed && !zips_rows) multiply(acc, a_k, b_k);
                 if (fold && (!whole || k % at_once == 0)) fold->multiply(acc, a_k, b_k, whole);
-                for (int line = k * s.prefetch_lines / UNROLL; line < (k + 1) * s.prefetch_lines / UNROLL; ++line)
-                    prefetcht1(ptr[s.prefetch_b ? b_k + ahead + 64 * (line % (s.prefetch_lines / UNROLL))
-                                                : ahead + 64 * line]);
+                for (int at = (k * s.prefetch_bytes + 63) / 64 * 64; at < (k + 1) * s.prefetch_bytes; at += 64)
+                    prefetcht1(ptr[s.prefetch_b ? b_k + ahead + at % s.prefetch_bytes : ahead + at]);
             }
-            if (!s.prefetch_b) advance(ahead, 64 * (count * s.prefetch_lines / UNROLL));
+            if (!s.prefetch_b) advance(ahead, count * s.prefetch_bytes);
             if (!then_advance) return;
             prefetch_runs(*this, ahead, count * s.run_lines / UNROLL);
             advance(a, count * s.a_k_stride);
