@@ -21,6 +21,8 @@ from .request import MOST_REPACKINGS, Packing, Plan, Request
 from .staging import Window
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
+SHALLOW = 32  # steps, whose operands stay in L1 however they lie
+LEAN_PANEL, LEAN_PIXELS = 12, 160
 TALL_KERNEL = 5  # rows
 WIDEST_TILE = 5  # vectors, with 32 registers
 WIDEST_MARGIN = 1.02  # by which that must win, since it measures a little worse than is estimated
@@ -193,25 +195,37 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
         yield Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
 
 
+def _planes_collide(r: Request, size: int) -> bool:
+    """Whether the planes share so few sets of the cache, and are read so often, that a copy pays."""
+    p, machine = r.problem, r.machine
+    apart = math.gcd(p.src.c_stride * size, machine.l2_bytes // 8)
+    if not machine.needs_l1:
+        return apart >= 4096 and p.oc > 16 and 16 < p.ic <= 128  # more would not stay in L1 anyway
+    return p.ic > 16 and (p.oc >= 48 or (p.oc > 6 and (p.ic > 128 or p.ic * apart > machine.l2_bytes // 4)))
+
+
 def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     p, phases = r.problem, len(r.problem.phases)
-    panel = even_part(p.oc, 96, 6) if p.oc > 96 else p.oc
+    lean = (
+        r.machine.needs_l1 and dot == Dot.F32 and p.ic * p.taps > SHALLOW and p.oc > 4
+    )  # a step takes one line of B, and less of A
+    most_rows = LEAN_PANEL if lean else 96
+    panel = even_part(p.oc, most_rows, 6) if p.oc > most_rows else p.oc
     groups = _groups_per_task(r, panel) if p.src.c_stride == 1 else 1
     per_pixel = p.groups * p.oc / r.lanes * (p.taps * p.ic / 2 + phases)
     size = dot.a_dtype.itemsize
-    box = _box(
-        r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes)
-    )
-    one_cache_set = p.src.c_stride * size % 4096 == 0 and p.oc > 16 and 16 < p.ic <= 128  # else L1 would hold them
+    unit = (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes)
+    box = _box(r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, unit)
+    if lean and math.prod(box) < LEAN_PIXELS:
+        box = r.fit(min(LEAN_PIXELS, r.machine.l2_bytes // 2 // (p.ic * size * groups * math.prod(p.stride))), unit)
     needs_padding = p.pads(2) if p.padding_mode == "zeros" else p.pads()  # rows of zeros are skipped
-    as_it_lies = (
-        p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1 and not (needs_padding or one_cache_set)
-    )
+    readable = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1
+    as_it_lies = readable and not (needs_padding or _planes_collide(r, size))
     window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
     tile = results.tile(r, box, panel * groups, True)
     k = p.taps / phases * (p.ic + 0.15)
     aligned = p.taps == 1 and window.image.c_stride % r.lanes == 0
-    in_l1 = p.ic * 4 * r.machine.vector_bytes < r.machine.l1_bytes * 0.7
+    in_l1 = p.ic * (2 if lean else 4) * r.machine.vector_bytes < r.machine.l1_bytes * 0.7
     b_load = (0.5 if aligned else 1) if in_l1 else (0.6 + r.machine.vector_bytes / 36 if aligned else 3.3)
 
     def row_cycles(vectors: int) -> float:
@@ -219,7 +233,7 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
             ceil_div(box[3], r.lanes), vectors, lambda v: gemm_cycles(r, dot, panel, v, k, b_load) - 35
         )
 
-    widest = min(ceil_div(box[3], r.lanes), max((r.machine.registers - 1) // (min(panel, 4) + 1), 1), 8)
+    widest = min(ceil_div(box[3], r.lanes), max((r.machine.registers - 1) // (min(panel, 4) + 1), 1), 2 if lean else 8)
     vectors = min(range(widest, 0, -1), key=row_cycles)
     cycles = row_cycles(vectors) * p.groups * ceil_div(p.oc, panel) * phases * r.boxes(box) * math.prod(box[:3])
     cycles += moving_cycles(r, box, window, tile, p.groups / groups)

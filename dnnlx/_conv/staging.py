@@ -109,11 +109,20 @@ def staged(base: Window, box: Box, dtype: DType, channels: int, planar: bool, pa
     return base._replace(image=image, staged=True, padded=padded, strip=triple(tuple(strip)), x_phases=x_phases)
 
 
+def _widened(window: Window, pitch: int) -> Window:
+    old = window.image
+    return window._replace(image=buffer(old.dtype, pitch, (old.n, *old.size), False)._replace(channels=old.channels))
+
+
 def in_pairs(window: Window) -> Window:
     """A staged channels-last window with a zero after an odd count of channels, for products of bfloat16 pairs."""
-    old = window.image
-    wider = buffer(old.dtype, old.channels + 1, (old.n, *old.size), False)
-    return window._replace(image=wider._replace(channels=old.channels), spare_channel=True)
+    return _widened(window, window.image.channels + 1)._replace(spare_channel=True)
+
+
+def spread(window: Window) -> Window:
+    """A staged channels-last window whose pixels take an odd number of cache lines, so that a panel fills L1 evenly."""
+    line = 64 // window.image.dtype.itemsize
+    return _widened(window, (ceil_div(window.image.channels, line) | 1) * line)
 
 
 class Tile(NamedTuple):

@@ -47,6 +47,11 @@ class Machine(NamedTuple):
     def registers(self) -> int:
         return _VECTOR_BYTES[self.isa] // 2
 
+    @property
+    def needs_l1(self) -> bool:
+        """Whether tiles are so small that a step is over before L2 could bring a line for each operand."""
+        return self.registers == 16
+
     def lanes(self, sums: DType) -> int:
         return _VECTOR_BYTES[self.isa] // (8 if sums == F64 else 4)
 

@@ -20,7 +20,7 @@ from .split import Plan, Sums
 BLOCK, VECTORS = 16, 2  # the rows of a call, and its columns
 FEWEST_CHANNELS, MOST_CHANNELS = 64, 256  # in a part
 MOST_ROWS = 512  # a part's channels of x, over all taps
-BALANCING = 4.5  # cycles for a vector
+BALANCING = {8: 5.5, 16: 4.5}  # cycles for a vector, by its lanes
 
 
 def candidates(r: Request) -> Iterator[Plan]:
@@ -30,14 +30,14 @@ def candidates(r: Request) -> Iterator[Plan]:
     readers = [reading.channels_last(r, q, F32) for q in (p, dy_problem(p))]
     sums, windows = Sums(F32, p.groups, p.ic, p.oc, p.taps, VECTORS * r.lanes), partial(reading.windows, readers)
     most = r.machine.l1_bytes * 7 // 8 // (4 * (sums.panel + BLOCK))  # a panel of dy must stay in L1
-    box = r.fit(most) if p.extent[3] <= most else r.fit(most * 2 // 3, (1, 1, 1, CROSS_SPAN))
+    box = r.fit(most) if p.extent[3] <= most else r.fit(most * 2 // 3 if r.lanes > 8 else most, (1, 1, 1, CROSS_SPAN))
     pixels = math.prod(box)
     for part in split.parts(sums, r.lanes, FEWEST_CHANNELS, MOST_CHANNELS):
         ic, oc = part.channels(sums)
         if p.taps * ic > MOST_ROWS or readers[0].buffer_bytes(box, ic) > reading.LARGEST_WINDOW:
             continue
         cycles = p.taps * ceil_div(ic, BLOCK) * part.panels * crossed_cycles(r, BLOCK, VECTORS, pixels)
-        cycles += pixels * BALANCING * ((p.taps * ic + oc) / r.lanes + p.taps + 1)
+        cycles += pixels * BALANCING[r.lanes] * ((p.taps * ic + oc) / r.lanes + p.taps + 1)
         cycles += readers[0].cycles(box, ic, True) + readers[1].cycles(box, oc, True)
         cycles *= p.pixels / pixels * part.count(sums)
         yield Plan("crossed", r, sums, part, box, cycles, windows, partial(_core, readers))
@@ -53,7 +53,8 @@ def _core(readers: list[Reader], plan: Plan) -> CrossedCore:
     sums, (ic, oc), pixels = plan.sums, plan.part.channels(plan.sums), math.prod(plan.box)
     tall, panel = plan.request.machine.registers // 4, sums.panel
     tiles = sums.taps * ceil_div(ic, tall) * plan.part.panels
-    lines = reading.prefetch_lines(reading.ahead(readers, plan), tiles * pixels)
+    held = 4 * pixels * (sums.taps * ic + oc) + plan.part.nbytes(sums)
+    lines = reading.prefetch_lines(reading.ahead(readers, plan, held), tiles * pixels)
     multiply = BrgemmSpec(Dot.F32, 0, 0, 0, tall, panel, 4, 4 * BLOCK, 4 * panel, 0, plan.store, True, crossed=True)
     specs = [
         *_balancing(plan.x, ic, sums.ic, BLOCK, pixels),

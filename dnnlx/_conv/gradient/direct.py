@@ -24,6 +24,9 @@ from .reading import Reader, dy_problem
 from .split import Part, Plan, Sums
 
 SHORTEST_SUM, LONGEST_SUM = 96, 1024  # pixels in one accumulator
+L1_PIXEL = 5 * 64  # bytes of L1 that a pixel takes: lines of x and of dy, which may be straddled, in uneven sets
+CLOSE_CHANNELS = 64  # pixels of no more lie so close that the CPU fetches them in time
+REUSING_ROWS = 256  # that repay a copy of dy
 STRIDED_LINE = 3.2  # cycles for a cache line of dy from L2, if a panel takes only a piece of each pixel
 
 
@@ -62,11 +65,14 @@ class Method:
         if folds:
             usable = src.channels_last and p.groups == 1 and not self.pads
         elif src.channels_last:
-            usable = src.strides[2] * src.dtype.itemsize % 4096 != 0  # all pixels would share one set of L1
+            # Pixels so far apart would share one set of L1, or too few for a panel of dy that many rows use.
+            reused = self.r.machine.needs_l1 and not is_x and self.r.problem.ic * self.r.problem.taps >= REUSING_ROWS
+            usable = src.strides[2] * src.dtype.itemsize % (512 if reused else 4096) != 0
         else:
             usable = is_x and not src.blocked  # A may have any strides
         planar = is_x and not folds and not src.channels_last and not src.blocked
-        return Reader(self.r, p, None if usable and src.dtype == self.dot.a_dtype else self.dot.a_dtype, planar, True)
+        dtype = None if usable and src.dtype == self.dot.a_dtype else self.dot.a_dtype
+        return Reader(self.r, p, dtype, planar, True, spread=self.r.machine.needs_l1 and not (folds or planar))
 
     def plans(self, merge: int) -> Iterator[Plan]:
         r, p = self.r, self.r.problem
@@ -78,6 +84,9 @@ class Method:
         # Pixels that lie a large power of two apart share few sets of the cache.
         apart = (math.gcd(side.base.steps[3] * r.sums.itemsize or 1, 1 << 16) for side in self.in_place)
         longest = min(LONGEST_SUM, r.machine.l2_bytes * 3 // 4 // max(apart, default=1))
+        several_tiles = ic * self.run_length * panel > r.machine.registers * r.lanes
+        if r.machine.needs_l1 and several_tiles and max(oc, ic * p.src.channels_last) > CLOSE_CHANNELS:
+            longest = min(longest, r.machine.l1_bytes // L1_PIXEL)
         shortest = SHORTEST_SUM if len(self.in_place) == 2 else 1
         unit = r.lanes if not p.dst.channels_last and p.extent[3] > LONGEST_SUM else 1  # pieces of planes stay aligned
         for part in split.parts(sums, r.lanes, 32, 512):
@@ -195,8 +204,8 @@ class PairedMethod(Method):
         extent = (half[0], *words.image.size)
         if made:
             words = words._replace(image=staging.buffer(S32, channels, extent, True))
-        elif channels % 32 == 0 and not wanted:  # an odd number of cache lines for each pixel spreads a panel over L1
-            words = words._replace(image=staging.buffer(S32, channels + 16, extent, False)._replace(channels=channels))
+        elif channels % 32 == 0 and not wanted:
+            words = staging.spread(words)
         scattered = made and self.r.machine.has("amx") and words.steps[3] > 1
         return words, turned if made != wanted or scattered else words
 

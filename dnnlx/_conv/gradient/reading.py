@@ -18,6 +18,7 @@ LARGEST_WINDOW = 4 << 20  # bytes
 FAR_BYTE = 0.035  # cycles to wait for a byte from beyond the L2 cache
 TURNED = 4  # times more a new run costs if planes become pixels, since no product hides the wait
 SHORT_RUN = 256  # bytes that could have come while a new run starts
+SPREAD_CHANNELS = 48  # fewer lie close enough together
 MOST_RUNS = 1024  # of adjacent bytes in a box, that are fetched ahead
 MOST_PREFETCHES = 4  # cache lines for every 4 steps of a brgemm tile
 
@@ -26,17 +27,24 @@ class Reader:
     """The source of `p`: in place, or if there is a `dtype`, through a buffer of that type."""
 
     def __init__(
-        self, r: Request, p: Problem, dtype: DType | None = None, planar: bool = False, padded: bool = False
+        self,
+        r: Request,
+        p: Problem,
+        dtype: DType | None = None,
+        planar: bool = False,
+        padded: bool = False,
+        spread: bool = False,
     ) -> None:
         self.p, self.lanes, self.base, self.dtype = p, r.lanes, staging.in_place(p), dtype
-        self.planar, self.padded = planar, padded
+        self.planar, self.padded, self.spread = planar, padded, spread
         self.move = None if dtype is None else staging.source_move(p.src, self.window(p.extent, p.src.channels))
         self.extents: dict[Box, tuple[int, int]] = {}
 
     def window(self, box: Box, channels: int) -> Window:
         if self.dtype is None:
             return self.base
-        return staging.staged(self.base, box, self.dtype, channels, self.planar, self.padded, strips=self.padded)
+        window = staging.staged(self.base, box, self.dtype, channels, self.planar, self.padded, strips=self.padded)
+        return staging.spread(window) if self.spread and channels > SPREAD_CHANNELS else window
 
     def extent(self, box: Box) -> tuple[int, int]:
         """The rows that the box reads, and their pixels."""
@@ -97,11 +105,11 @@ def windows(readers: Sequence[Reader], plan: Plan) -> list[Window]:
     return [reader.window(plan.box, c) for reader, c in zip(readers, plan.part.channels(plan.sums), strict=True)]
 
 
-def ahead(readers: Sequence[Reader], plan: Plan) -> int:
-    """The bytes of the next box that can be fetched, unless the whole job stays near."""
-    if plan.request.nbytes < plan.request.machine.l2_bytes:
-        return 0
-    return sum(reader.ahead(plan.box, c) for reader, c in zip(readers, plan.part.channels(plan.sums), strict=True))
+def ahead(readers: Sequence[Reader], plan: Plan, held: int = 0) -> int:
+    """The bytes of the next box to fetch, unless the whole job stays near or they would push out what is `held`."""
+    l2, channels = plan.request.machine.l2_bytes, plan.part.channels(plan.sums)
+    nbytes = sum(reader.ahead(plan.box, c) for reader, c in zip(readers, channels, strict=True))
+    return 0 if plan.request.nbytes < l2 or (held and held + nbytes >= 1.5 * l2) else nbytes
 
 
 def prefetch_lines(nbytes: float, steps: float) -> int:

@@ -183,9 +183,7 @@ def _core(
     tall = min(tile_rows(r.machine, Dot.F32, panel // r.lanes), rows)
     held = strides[0] * ceil_div(part.ic, block) + strides[1] * part.panels + len(terms) * strides[2]
     row_tiles = len(terms) * part.groups * part.panels * ceil_div(part.ic * phases, rows) * ceil_div(rows, tall)
-    ahead = reading.ahead(readers, plan)
-    has_room = held + ahead < 1.5 * r.machine.l2_bytes
-    lines = reading.prefetch_lines(ahead * has_room, row_tiles * tiles)
+    lines = reading.prefetch_lines(reading.ahead(readers, plan, held), row_tiles * tiles)
     store = plain_store(F32, F32, panel)
     multiply = BrgemmSpec(Dot.F32, 0, panel, 0, tall, panel, 4, 4 * block, 4 * panel, 0, store, offsets=True)
     ones = transform_axes(r, [((1.0,) * size,) for size in sizes])

@@ -7,6 +7,7 @@
 namespace dnnlx {
 namespace {
 
+constexpr int TEMPORARIES = 4;  // registers
 static_assert(!opens_pair(7), "a pair must not straddle two vectors of 8 lanes");
 
 class BalanceGenerator : public Generator {
@@ -53,7 +54,7 @@ class BalanceGenerator : public Generator {
     void slice(int64_t first, int steps) {
         const Scope scope(*this);
         const int vectors = (steps - 1) / vec.lanes + 1;
-        const auto pair = vec.take(2), held = vec.take(std::min(vectors, free_regs() - 3));
+        const auto pair = vec.take(2), held = vec.take(std::min(vectors, free_regs() - TEMPORARIES));
         const Reg other = reg(), factor = reg();
         const auto is_held = [&](int v) { return v < static_cast<int>(held.size()); };
         for (const Reg& largest : pair) vec.zero(largest);
