@@ -206,9 +206,8 @@ def _planes_collide(r: Request, size: int) -> bool:
 
 def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     p, phases = r.problem, len(r.problem.phases)
-    lean = (
-        r.machine.needs_l1 and dot == Dot.F32 and p.ic * p.taps > SHALLOW and p.oc > 4
-    )  # a step takes one line of B, and less of A
+    # A lean step takes one cache line of B, and less of A.
+    lean = r.machine.needs_l1 and dot == Dot.F32 and p.ic * p.taps > SHALLOW and p.oc > 4
     most_rows = LEAN_PANEL if lean else 96
     panel = even_part(p.oc, most_rows, 6) if p.oc > most_rows else p.oc
     groups = _groups_per_task(r, panel) if p.src.c_stride == 1 else 1

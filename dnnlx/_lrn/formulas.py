@@ -16,9 +16,8 @@ from .._core.dtypes import F32
 from .._core.elementary import exp, log, polynomial, power
 from .._core.program import (
     Value,
-    exponent,
     fma,
-    if_equal,
+    if_less,
     maximum,
     minimum,
     pow2,
@@ -43,12 +42,30 @@ def _fitted(function: Callable[[float], float], middle: float, radius: float, de
     return list(np.linalg.solve(np.vander(nodes, increasing=True), [function(middle + node) for node in nodes]))
 
 
+def _on_bits(op: str, x: Value, operand: Value | int) -> Value:
+    """An integer sum or difference of floats' bits."""
+    return Value(op, (x, operand if isinstance(operand, Value) else Value("constant", (), operand, True)), 0, True)
+
+
+def _newton(u: Value, rough: Value, start: float) -> Value:
+    """start - u * rough ** 2 / 2."""
+    # Adding to the bits gives -u / 2 in one step, and leaves it finite where u is Inf and the root 0.
+    return fma(Value("mul", (_on_bits("add", u, 0x7F800000), rough)), rough, start)
+
+
 def _reciprocal_root(u: Value) -> Value:
     """A rough one, refined by a step of Newton's method."""
     rough = rough_rsqrt(u)
-    # Adding to the bits gives -u / 2 in one step, and leaves it finite where u is Inf and the root 0.
-    half = Value("add", (u, Value("constant", (), 0x7F800000, True)), 0, True)
-    return rough * fma(Value("mul", (half, rough)), rough, 1.5)
+    return rough * _newton(u, rough, 1.5)
+
+
+def _root_beside_newton(x: Value, desc: LrnDesc) -> Value:
+    """x * u ** -0.75, where the square root does not wait for the step that refines it."""
+    shrink = 1.5 ** (-4 / 3)  # brings the factor 1.5 that the step lacks
+    u = fma(read(0), desc.scale * shrink, desc.k * shrink)
+    rough = rough_rsqrt(u)
+    root, step = sqrt(rough), _newton(u, rough, 7 / 6)
+    return x * rough * step * root
 
 
 def _by_two_estimates(u: Value) -> Value:
@@ -60,13 +77,14 @@ def _by_two_estimates(u: Value) -> Value:
 
 
 def _by_polynomials(u: Value, beta: float) -> Value:
-    """2 ** z for z = -beta * log2(u). With u = 2 ** -e * m, m is from 2 to 4."""
-    e = 1 - exponent(u)
-    z = fma(e, beta, polynomial(fma(u, pow2(e), -3), [-beta * c for c in _fitted(np.log2, 3, 1, 7)]))
+    """2 ** z for z = -beta * log2(u). With u = 2 ** e * m, m is from 2 to 4."""
+    e = _on_bits("sub", u, 128 << 23) >> 23
+    m = Value("add", (_on_bits("sub", u, e << 23), to_float(-3)))
+    z = fma(e, -beta, polynomial(m, [-beta * c for c in _fitted(np.log2, 3, 1, 7)]))
     whole = rint(z)
     fraction = polynomial(z - whole, _fitted(np.exp2, 0, 0.5, 5))
     finite = fraction * pow2(whole if abs(beta) < 0.98 else minimum(128, maximum(-127, whole)))
-    return if_equal(u, math.inf, 0 if beta > 0 else math.inf, finite)
+    return if_less(u, math.inf, finite, 1 / u if beta > 0 else u)
 
 
 def _by_roots(u: Value, beta: float) -> Value:
@@ -104,6 +122,9 @@ def _scaled(x: Value, desc: LrnDesc, machine: Machine) -> tuple[Value, Value, Va
 
 def normalized(desc: LrnDesc, machine: Machine) -> list[Value]:
     """y, from the sum and x."""
+    usual = desc.beta == 0.75 and desc.scale >= 0 and desc.k >= 4 * float(np.finfo(F32).tiny)
+    if usual and machine.isa.startswith("avx2") and desc.epilogue.dst.dtype == desc.epilogue.sums == F32:
+        return [_root_beside_newton(read(1), desc)]
     return [_scaled(read(1), desc, machine)[0]]
 
 

@@ -6,6 +6,7 @@ from functools import cache
 from .._core.program import Program, Value, lower, read, schedule
 
 SKEW = 2  # steps of a program by which each vector follows the last
+MOST_CONSTANTS = 8  # that can wait in registers for the later vectors; with more, all go in step
 
 Reader = Callable[[int], Value]  # of a row
 Formula = list[Value]  # its outputs; input 0 is the sum
@@ -21,7 +22,8 @@ def _staggered(formula: Formula, vectors: int, given: Callable[[int, int], Value
     copies = [
         {x: given(int(x.value), v) if x.op == "input" and not x.args else x for x in values} for v in range(vectors)
     ]
-    for _, v, number in sorted((number + SKEW * v, v, number) for v in range(vectors) for number in range(len(steps))):
+    skew = SKEW * (sum(value.op == "constant" for value in values) <= MOST_CONSTANTS)
+    for _, v, number in sorted((number + skew * v, v, number) for v in range(vectors) for number in range(len(steps))):
         step = steps[number]
         copies[v][step] = Value(step.op, tuple(copies[v][arg] for arg in step.args), step.value, step.integer)
     return [copy[output] for output in formula for copy in copies]

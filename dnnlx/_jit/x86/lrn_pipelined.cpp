@@ -10,7 +10,6 @@ namespace {
 class PipelinedGenerator : public LrnGenerator {
   public:
     PipelinedGenerator(Isa isa, const LrnSpec& spec) : LrnGenerator(isa, spec) {
-        if (unrolled && isa < AVX512) throw Unsupported();
         emit([&] { whole_row(); });
     }
 

@@ -130,6 +130,7 @@ class Vec {
     void to_int32(const Reg& r, Type type, bool integer);
     void round_to_odd(const Reg& r);
     void round_to_bfloat16(const Reg& r);
+    void pack_bfloat16(const Reg& low, const Reg& high);
     void zero_nan(const Reg& r);
     void store_bfloat16(const RegExp& to, const Reg& from, bool tail);
     void store_low_bits(const RegExp& to, const Reg& from, int size, bool tail);

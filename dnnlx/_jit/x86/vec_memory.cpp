@@ -232,6 +232,22 @@ void Vec::round_to_bfloat16(const Reg& r) {
     g.vpsrld(r, r, 16);
 }
 
+// With AVX2, for values that are not NaN. Rounding both vectors' halves at once takes half the instructions.
+void Vec::pack_bfloat16(const Reg& low, const Reg& high) {
+    const Generator::Scope scope(g);
+    const Reg dropped = g.reg();
+    move(dropped, g.constant({0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a}));
+    for (const Reg& r : {low, high}) g.vpshufb(r, r, dropped);
+    g.vpunpcklqdq(dropped, low, high);
+    g.vpunpckhqdq(low, low, high);
+    g.vpand(high, low, int32(0x00010001));
+    g.vpor(dropped, dropped, high);  // an odd value's tie is now above half
+    g.vpavgw(dropped, dropped, int32(0x7ffe7ffe));
+    g.vpsrlw(dropped, dropped, 15);
+    g.vpaddw(low, low, dropped);
+    order_packed(low, 2);
+}
+
 void Vec::store_bfloat16(const RegExp& to, const Reg& from, bool tail) {
     const Generator::Scope scope(g);
     Label emulate, done;
@@ -291,6 +307,14 @@ void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type
             g.jnz(emulate);
             g.vcvtne2ps2bf16(all, from[1], from[0]);
             g.jmp(done);
+        } else if (!evex) {
+            const Reg nans = g.reg();
+            g.vcmpps(nans, from[0], from[1], UNORDERED);
+            g.vtestps(nans, nans);
+            g.release(nans);
+            g.jnz(emulate);
+            pack_bfloat16(from[0], from[1]);
+            g.jmp(done);
         }
         g.L(emulate);
         for (const Reg& r : from) round_to_bfloat16(r);
@@ -314,6 +338,7 @@ void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type
 }
 
 void Vec::order_packed(const Reg& r, int count) {
+    if (!evex && count == 2) return g.vpermq(r, r, 0xd8);
     const int share = 4 / count, each = lanes / count;  // words of one source in 16 bytes, and in all
     std::vector<int> order(lanes);
     for (int i = 0; i < lanes; ++i) order[i] = i % each / share * 4 + i / each * share + i % share;
