@@ -79,7 +79,7 @@ def _plan(r: Request, vectors: int) -> Plan | None:
     per_box += 0.045 * weight_bytes * (weight_bytes > l2 // 2)
     cycles = p.groups * r.boxes(box) * per_box + packing_cycles(r, p.groups * weight_bytes, True)
     cycles += moving_cycles(r, box, window, tile, p.groups * readers)
-    streams = results.streams(r, tile, math.gcd(panel, p.oc))
+    streams = results.streams_panels(r, tile, panel)
     return Plan("crossed", cycles, box, window, tile, panel, per_task, _core, None, streams=streams, guarded=True)
 
 

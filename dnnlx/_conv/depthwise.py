@@ -150,6 +150,8 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + moving_cycles(r, box, window, tile, parts)
     plan = Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, core, detail)
     run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
+    if run * p.dst.dtype.itemsize == r.machine.vector_bytes:  # the next tile may complete the line
+        run = math.gcd(channels, 2 * run)
     return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=results.streams(r, tile, run))
 
 

@@ -18,7 +18,7 @@ from .costs import gemm_cycles, in_parts, moving_cycles, packing_cycles
 from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .problem import Box
 from .request import MOST_REPACKINGS, Packing, Plan, Request
-from .staging import Window
+from .staging import Tile, Window
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
 SHALLOW = 32  # steps, whose operands stay in L1 however they lie
@@ -170,6 +170,12 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
     widths = list(range(r.widest(WIDEST_TILE), 0, -1))
     widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
+    if (
+        r.machine.vector_bytes < 64
+        and 2 in widths
+        and results.streams_panels(r, Tile(p.dst, False, p.interleave), 2 * r.lanes)
+    ):
+        widths = [2]  # which fill a cache line
     panel_cycles = partial(_panel_cycles, r, dot, box[3], k=steps, depth=int(steps) or 1)
     vectors = min(widths, key=lambda v: panel_cycles(v) * (WIDEST_MARGIN if v > 4 else 1))
     panel = vectors * r.lanes
@@ -183,7 +189,7 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
     stagings = p.groups / groups * r.readers(box, ceil_div(p.oc, panel * per_task))
     needs: dict[str, Any] = {
         "compensated": _compensates(r, dot),
-        "streams": results.streams(r, tile, math.gcd(panel, p.oc)),
+        "streams": results.streams_panels(r, tile, panel),
         "flushes": dot == Dot.BF16 and r.fpmath == "strict",
     }
     for window in _windows(r, dot, base, box, groups):

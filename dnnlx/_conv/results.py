@@ -12,7 +12,7 @@ from .problem import Box
 from .request import Request
 from .staging import Tile
 
-LIGHT_WINDOW = 160  # bytes
+LIGHT_WINDOW, CLOSE_LINES = 160, 256  # bytes
 
 
 def _stores_blocks(r: Request) -> bool:
@@ -48,17 +48,23 @@ def tile(r: Request, box: Box, channels: int, planar: bool, apart: bool = False,
 def streams(r: Request, tile: Tile, run: int) -> bool:
     """Whether to store past the caches: for light sums over tensors that no cache would hold.
 
-    Only whole, aligned vectors can be; those of a narrow type are packed from a `run` of channels.
+    Only whole cache lines can be, which a `run` of channels must fill.
     """
     p, size = r.problem, r.problem.dst.dtype.itemsize
     pitch = math.gcd(p.dst.block, p.dst.block_stride, p.dst.n_stride, *p.dst.strides)
-    whole_lines = run * size % r.machine.vector_bytes == pitch * size % 64 == 0 and r.aligned
+    whole_lines = run * size % 64 == pitch * size % 64 == 0 and r.aligned
     written, products = p.dst.n * p.dst.n_stride * size, p.taps * p.ic
     light = products <= 64 and (len(p.phases) == 1 or written > r.machine.l3_bytes)  # phases stream more slowly
     # Streaming is slower than storing to L3, which only a sum that keeps the core busy meanwhile does not notice.
     busy = products * p.src.dtype.itemsize >= 24 * size
     large = r.machine.streams(r.nbytes * 3 // 2 if busy else (3 * r.nbytes - written) * 3 // 8)
     return large and whole_lines and light and not tile.staged and not r.epilogue.needs_out
+
+
+def streams_panels(r: Request, tile: Tile, panel: int) -> bool:
+    """A panel passes over many pixels before the next, and memory is slow to take lone lines that lie far apart."""
+    run, size = math.gcd(panel, r.problem.oc), r.problem.dst.dtype.itemsize
+    return streams(r, tile, run) and (run * size > 64 or tile.steps[3] * size <= CLOSE_LINES)
 
 
 def store(r: Request, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:

@@ -9,6 +9,9 @@
 namespace dnnlx {
 namespace {
 
+// That streaming stores have half filled. With more, Zen 3 sends halves to memory, and takes up to seven times as long.
+constexpr int MOST_OPEN_LINES = 8;
+
 // In an order in which neighbours share their lines of B.
 std::vector<Line> lines_of(const BrdgmmLines& s) {
     std::map<std::pair<int64_t, int64_t>, Line> sorted;
@@ -53,7 +56,10 @@ class BrdgmmGenerator : public Generator {
         for (const Line& line : lines) shared = std::max(shared, static_cast<int>(line.users.size()));
         const int others =
             taps_at_once * s.phases * shared + 1 + integer + s.zero_points + (s.group > 1) + (s.a_columns > 0);
-        return (free_regs() - std::max(others, 4)) / (vectors * s.lines.outputs * s.phases);
+        const int results = s.lines.outputs * s.phases,
+                  fitting = (free_regs() - std::max(others, 4)) / (vectors * results);
+        const bool leaves_lines_open = s.epilogue.stream && vectors * vector_bytes < 64;
+        return leaves_lines_open ? std::min(fitting, std::max(MOST_OPEN_LINES / results, 1)) : fitting;
     }
 
     void all_rows(int64_t first_column, int64_t columns) {
