@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from .._core.kernels import CROSS_SPAN, Dot
+from .._core.dnnlx_jit import CROSS_SPAN
+from .._core.kernels import Dot
 from .._core.panels import ceil_div
 from .._core.products import AMX_CALL_CYCLES, amx_step_cycles, tile_rows, uses_amx
 from . import staging

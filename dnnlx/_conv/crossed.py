@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from .._core import kernels
+from .._core.dnnlx_jit import CROSS_SPAN
 from .._core.dtypes import F32, is_integer
-from .._core.kernels import CROSS_SPAN, BalanceSpec, BrgemmSpec, Dot, Spread
+from .._core.kernels import BalanceSpec, BrgemmSpec, Dot, Spread
 from .._core.packing import Packer
 from .._core.panels import ceil_div, even_part, part_sizes
 from .._core.products import tile_rows

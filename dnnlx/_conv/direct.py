@@ -170,11 +170,8 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
     widths = list(range(r.widest(WIDEST_TILE), 0, -1))
     widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
-    if (
-        r.machine.vector_bytes < 64
-        and 2 in widths
-        and results.streams_panels(r, Tile(p.dst, False, p.interleave), 2 * r.lanes)
-    ):
+    halves = r.machine.vector_bytes < 64 and 2 in widths
+    if halves and results.streams_panels(r, Tile(p.dst, False, p.interleave), 2 * r.lanes):
         widths = [2]  # which fill a cache line
     panel_cycles = partial(_panel_cycles, r, dot, box[3], k=steps, depth=int(steps) or 1)
     vectors = min(widths, key=lambda v: panel_cycles(v) * (WIDEST_MARGIN if v > 4 else 1))

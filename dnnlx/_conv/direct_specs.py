@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._core import kernels
+from .._core.dnnlx_jit import LONGEST_EPILOGUE
 from .._core.dtypes import F32, S32
 from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread
 from .._core.layout import Triple
@@ -142,7 +143,7 @@ def _present_rows(r: Request, phase: Phase) -> tuple[RowRange, ...]:
 def _lags(r: Request, plan: Plan, spec: BrgemmSpec, panels: Panels) -> bool:
     """Whether each epilogue runs among the next tile's products. Tiles are then half as tall, so B must stay in L1."""
     program, plain = spec.epilogue.program, not (spec.present or spec.partial_stride or r.problem.oc % r.lanes)
-    light = 2 < program.length <= kernels.LONGEST_EPILOGUE and program.slots <= 6
+    light = 2 < program.length <= LONGEST_EPILOGUE and program.slots <= 6
     shallow = spec.dot == Dot.U8S8 and 16 * panels.step_bytes <= panels.panel_bytes <= r.machine.l1_bytes // 2
     several_tiles = plan.detail.vectors == 4 and plan.box[3] >= 2 * spec.tile_rows
     return r.machine.adds_beside_dots and plain and light and shallow and several_tiles

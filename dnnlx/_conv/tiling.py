@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import product
 
+from .._core.dnnlx_jit import CROSS_SPAN
 from .._core.dtypes import S32
-from .._core.kernels import CROSS_SPAN, Dot
+from .._core.kernels import Dot
 from .._core.panels import ceil_div, even_part
 from . import exact
 from .problem import Box, Phase

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
 
+from .._core.dnnlx_jit import LONGEST_EPILOGUE
 from .._core.dtypes import F32, S8, S32, U8, is_integer
-from .._core.kernels import LONGEST_EPILOGUE, Dot, Spread
+from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part
 from . import results, staging
 from .costs import CALL, gemm_cycles, in_parts, moving_cycles, packing_cycles

@@ -1,5 +1,9 @@
 from typing import Any
 
+CROSS_SPAN: int
+LONGEST_EPILOGUE: int
+MOST_OPEN_LINES: int
+
 class Kernel:
     code_bytes: int
     def __init__(self, isa: int, family: str, fields: dict[str, Any]) -> None: ...

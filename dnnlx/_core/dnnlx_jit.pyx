@@ -59,6 +59,8 @@ cdef extern from * namespace "dnnlx":
 
 ctypedef void (*Function)(const void*, const void*) noexcept nogil
 
+CROSS_SPAN, LONGEST_EPILOGUE, MOST_OPEN_LINES = native.CROSS_SPAN, native.LONGEST_EPILOGUE, native.MOST_OPEN_LINES
+
 cdef size_t LARGEST_SPARE = 64 << 20
 cdef double LONG_JOB = 5e6  # nanoseconds
 cdef double BRIEF = 8000  # nanoseconds: less than handing the GIL to another thread takes

@@ -105,10 +105,6 @@ class BrgemmSpec(NamedTuple):
     lags: bool = False
 
 
-CROSS_SPAN = 16  # steps of k
-LONGEST_EPILOGUE = 24  # instructions that are worth repeating for each output of a tile, as in epilogue.cpp
-
-
 class BalanceSpec(NamedTuple):
     src_type: DType
     run: int

@@ -21,6 +21,9 @@ cdef extern from "dnnlx/kernel.hpp" namespace "dnnlx" nogil:
 
 
 cdef extern from "dnnlx/program.hpp" namespace "dnnlx" nogil:
+    enum:
+        LONGEST_EPILOGUE, MOST_OPEN_LINES
+
     enum Op:
         pass
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .dnnlx_jit import CROSS_SPAN
 from .dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
 from .kernels import (
-    CROSS_SPAN,
     BrgemmSpec,
     Dot,
     EpilogueSpec,

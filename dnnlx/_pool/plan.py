@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
+from .._core.dnnlx_jit import MOST_OPEN_LINES
 from .._core.dtypes import BITS, F64, S32, DType, readable
 from .._core.epilogue import Reach
 from .._core.kernels import ReorderSpec, Spread, plain_store
@@ -224,7 +225,11 @@ class Planner:
     def streams(self, block: Block, dst: Grid) -> bool:
         """Whether the result is beyond the cache, and is stored in whole cache lines."""
         t = self.tiling
-        runs = [t.pitch, t.group, block.vectors * self.lanes]
+        halves = (
+            dst.itemsize * self.lanes == self.machine.vector_bytes == 32
+        )  # of a cache line, which the next block completes
+        completes = halves and self.kind != Kind.ROUTES and block.pixels <= MOST_OPEN_LINES
+        runs = [t.pitch, t.group, block.vectors * self.lanes * (1 + completes)]
         if not block.vectors:
             row = t.axes[2] if self.kind == Kind.ROUTES else Axis()
             cells = block.pixels * row.stride  # blocks store as many, from where PoolSpec::settled says

@@ -67,6 +67,10 @@ struct Operand {
     Spread spread;
 };
 
+constexpr size_t LONGEST_EPILOGUE = 24;  // instructions; a longer program runs in a loop over a tile's rows
+// Cache lines that streaming stores may leave half filled. With more, Zen 3 takes up to seven times as long.
+constexpr int MOST_OPEN_LINES = 8;
+
 // Input 0 of the program is the sum, in slot 0; input i + 1 is operand i. Its one output is rounded and saturated.
 struct EpilogueDesc {
     Program program;

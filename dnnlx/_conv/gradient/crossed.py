@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..._core import kernels
+from ..._core.dnnlx_jit import CROSS_SPAN
 from ..._core.dtypes import F32
-from ..._core.kernels import CROSS_SPAN, BalanceColumnsSpec, BrgemmSpec, Dot
+from ..._core.kernels import BalanceColumnsSpec, BrgemmSpec, Dot
 from ..._core.panels import ceil_div, part_sizes
 from .. import staging
 from ..costs import crossed_cycles

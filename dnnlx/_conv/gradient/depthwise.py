@@ -74,7 +74,8 @@ def _across_groups(r: Request) -> Iterator[Plan]:
             readers[0] = Reader(r, p, r.sums, padded=True)
         plan = Plan("depthwise", r, sums, Part(1, p.ic, 1), box, 0, partial(reading.windows, tuple(readers)), _core)
         call = _call_rows(r, plan) * box[3]
-        per_pixel = ceil_div(channels, r.lanes) * (max(0.6 * block, 4) + 2 * block / call) + CALL / call
+        product = 1 if p.ic == r.lanes else 0.6  # a permutation across AVX2's halves is slow, and serves few products
+        per_pixel = ceil_div(channels, r.lanes) * (max(product * block, 4) + 2 * block / call) + CALL / call
         cycles = math.prod(box) * p.ic * p.taps / block * per_pixel + sum(
             side.cycles(box, channels) for side in readers
         )

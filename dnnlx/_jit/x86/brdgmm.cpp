@@ -9,9 +9,6 @@
 namespace dnnlx {
 namespace {
 
-// That streaming stores have half filled. With more, Zen 3 sends halves to memory, and takes up to seven times as long.
-constexpr int MOST_OPEN_LINES = 8;
-
 // In an order in which neighbours share their lines of B.
 std::vector<Line> lines_of(const BrdgmmLines& s) {
     std::map<std::pair<int64_t, int64_t>, Line> sorted;

@@ -237,10 +237,23 @@ class BrgemmGenerator : public Generator {
             const int part = m % sharing;
             const Reg& factor = part ? acc(m, last) : a;  // a row that shares leaves its own register free
             broadcast_a(factor, a_k + s.a_row(m), partial);
+            if (s.dot == DOT_S16 && isa == AVX2 && sharing == 1 && last <= free_regs()) {
+                multiply_then_add(acc.part(m, m + 1), a, b);
+                continue;
+            }
             for (int v = 0; v < last; ++v) vec.dot(s.dot, acc(m, v), factor, b[v]);
             if (part) vec.take_part(a, factor, part, sharing);
             if (part == sharing - 1 || m == acc.rows - 1) vec.dot(s.dot, acc(m - part, last), a, b[last]);
         }
+    }
+
+    // A row of products of int16 without VNNI. In this order the additions keep Zen 3's multipliers waiting less.
+    void multiply_then_add(const Tile& row, const Reg& a, const std::vector<Reg>& b) {
+        const Scope scope(*this);
+        auto products = vec.take(row.vectors - 1);
+        products.push_back(a);
+        for (int v = 0; v < row.vectors; ++v) vpmaddwd(products[v], a, b[v]);
+        for (int v = 0; v < row.vectors; ++v) vpaddd(row(0, v), row(0, v), products[v]);
     }
 
     // What a partial group lacks is zero, and is not read.

@@ -18,6 +18,7 @@ class CorrelateGenerator : public Generator {
         if (s.group > 1) prepare_members();
         const int spare_regs = free_regs() - s.bands * static_cast<int>(s.taps.size());
         if (s.a_type == BF16 && spare_regs > LONGEST_RUN) vec.hold_widening();
+        xor_(column, column);
         vec.for_columns(column, arg(offsetof(CorrelateArgs, n)), s.ragged, [&](bool tail) {
             const Tile sums{s.bands, static_cast<int>(s.taps.size()), tail, vec.take(s.bands * s.taps.size())};
             const Reg total = reg();
@@ -85,7 +86,7 @@ class CorrelateGenerator : public Generator {
         for (const auto& [offset, users] : uses) {
             for (int band = 0; band < s.bands; ++band) {
                 vec.load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, false, sums.tail);
-                if (members) vpermps(a_lanes, *members, a_lanes);
+                if (members) s.group > 4 ? vpermps(a_lanes, *members, a_lanes) : vpermilps(a_lanes, a_lanes, *members);
                 for (const auto& [p, t] : users) vec.fma(sums(band, t), a_lanes, b_lanes[p], sums(band, t));
             }
         }

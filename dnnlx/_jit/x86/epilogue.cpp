@@ -5,8 +5,6 @@
 namespace dnnlx {
 namespace {
 
-constexpr size_t LONGEST_EPILOGUE = 24;  // instructions; a longer program runs in a loop over the tile's rows
-
 // Registers that Vec::store takes beside the value.
 int store_temporaries(Type type) { return type == BF16 || type == S32 ? 4 : type == S8 || type == S16 ? 3 : 2; }
 
@@ -162,6 +160,11 @@ void Epilogue::store_part(const Tile& sums, int part, int parts) {
     for (int m = 0; part == parts - 1 && m < sums.rows; ++m) store_values(sums, m);
 }
 
+bool Epilogue::runs_in_registers(int taken) const {
+    const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
+    return desc.program.code.size() <= LONGEST_EPILOGUE && needed + taken <= g.free_regs();
+}
+
 void Epilogue::store(const Tile& sums, const Gpr* rows) {
     const Generator::Scope scope(g);
     Label done;
@@ -170,8 +173,7 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
         g.dec(*rows);
         g.jz(done);
     };
-    const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
-    if (desc.program.code.size() > LONGEST_EPILOGUE || needed > g.free_regs()) {
+    if (!runs_in_registers(0)) {
         store_spilled(sums, count_row);
     } else if (rows) {
         for (int m = 0; m < sums.rows; ++m) {

@@ -41,6 +41,8 @@ class Epilogue {
     void store(const Reg& sum, int64_t m, int64_t n, bool tail);
     // If `rows` is given, it counts down the rows to store, from 1 or more, and may end the tile early.
     void store(const Tile& sums, const Gpr* rows = nullptr);
+    // Whether that needs no loop over the stack, once so many more registers are `taken`. Such a loop moves `offset`.
+    bool runs_in_registers(int taken) const;
     // One of several parts that together store a tile, for a short program.
     void store_part(const Tile& sums, int part, int parts);
     // The position's address in the tensor. May use `spare`.

@@ -112,39 +112,17 @@ class PackGenerator : public Generator {
         if (s.group > 1) vpermd(to, order, to);
     }
 
-    // AVX2 cannot mask bytes, so this emits `move(at, size)` for pieces of 8, 4, 2 and 1 that make up fewer than 16.
-    static void in_pieces(int64_t bytes, const std::function<void(int, int)>& move) {
-        for (int size = 8, at = 0; size; at += bytes & size, size /= 2)
-            if (bytes & size) move(at, size);
-    }
-
     void load_bytes(const Reg& to, const RegExp& from, int64_t bytes) {
         const Xmm x = Vec::part(to, bytes);
         if (8 * bytes == x.getBit()) return vmovups(x, ptr[from]);
-        if (isa >= AVX512) return vmovdqu8(x | k1 | T_z, ptr[from]);
-        const Xmm last = Vec::part(to, 16);
-        vec.zero(to);
-        in_pieces(bytes, [&](int at, int size) {
-            const Address piece = ptr[from + (bytes & 16) + at];
-            if (size >= 4) size == 8 ? vpinsrq(last, last, piece, 0) : vpinsrd(last, last, piece, at / 4);
-            if (size < 4) size == 2 ? vpinsrw(last, last, piece, at / 2) : vpinsrb(last, last, piece, at);
-        });
-        if (bytes < 16) return;
-        vinserti128(to, to, last, 1);
-        vinserti128(to, to, ptr[from], 0);
+        isa >= AVX512 ? vmovdqu8(x | k1 | T_z, ptr[from]) : vec.load_bytes(to, from, static_cast<int>(bytes));
     }
 
-    // Stores at most a vector. Overwrites `from`.
+    // Stores at most a vector.
     void store(const RegExp& to, const Reg& from, int64_t bytes) {
-        const Xmm x = Vec::part(from, std::min<int64_t>(bytes, vector_bytes)), last = Vec::part(from, 16);
+        const Xmm x = Vec::part(from, std::min<int64_t>(bytes, vector_bytes));
         if (8 * bytes >= x.getBit()) return vmovups(ptr[to], x);
-        if (isa >= AVX512) return vmovdqu8(ptr[to] | k2, x);
-        if (bytes > 16) vmovups(ptr[to], last), vextracti128(last, from, 1);
-        in_pieces(bytes, [&](int at, int size) {
-            const Address piece = ptr[to + (bytes & 16) + at];
-            if (size >= 4) size == 8 ? vpextrq(piece, last, 0) : vpextrd(piece, last, at / 4);
-            if (size < 4) size == 2 ? vpextrw(piece, last, at / 2) : vpextrb(piece, last, at);
-        });
+        isa >= AVX512 ? vmovdqu8(ptr[to] | k2, x) : vec.store_bytes(to, from, static_cast<int>(bytes));
     }
 
     const PackSpec& s;

@@ -48,6 +48,7 @@ class ReorderGenerator : public Generator {
         repeat(rows, [&] {
             xor_(column, column);
             Epilogue epilogue(*this, vec, s.epilogue, offsetof(ReorderArgs, output), row, column);
+            if (s.column_stride == 1 && isa < AVX512 && !s.epilogue.block) copy_packed(epilogue, src);
             vec.for_columns(column, arg(offsetof(ReorderArgs, n)), true, [&](bool tail) {
                 const Reg value = reg();
                 s.column_stride == 1 ? vec.load(value, src + column * size, s.src_type, integer, tail)
@@ -57,6 +58,23 @@ class ReorderGenerator : public Generator {
             });
             advance(src, s.row_stride * size);
             inc(row);
+        });
+    }
+
+    // AVX2 narrows one vector in several steps, and as many as fill a store in hardly more.
+    void copy_packed(Epilogue& epilogue, const Gpr& src) {
+        const Scope scope(*this);
+        const int vectors = vec.packed_count(s.epilogue.dst_type), width = vectors * vec.lanes;
+        if (vectors == 1 || !epilogue.runs_in_registers(vectors)) return;
+        const Gpr count = fetch(arg(offsetof(ReorderArgs, n)));
+        shr(count, __builtin_ctz(width));
+        repeat(count, [&] {
+            const Tile values{1, vectors, false, vec.take(vectors)};
+            for (int v = 0; v < vectors; ++v)
+                vec.load(values(0, v), src + column * size + v * vec.lanes * size, s.src_type, integer);
+            epilogue.store(values);
+            epilogue.advance(width);
+            add(column, width);
         });
     }
 

@@ -77,7 +77,7 @@ void Vec::for_columns(const Gpr& column, const Source& n, bool ragged, const std
     };
     const Gpr left = g.fetch(n);
     Label test, done;
-    g.xor_(column, column);
+    g.sub(left, column);
     g.jmp(test);
     const Label top = g.L();
     emit(false);

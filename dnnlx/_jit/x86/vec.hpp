@@ -45,12 +45,15 @@ class Vec {
     void set_tail(const Gpr& count);  // any value: it is clamped to [0, lanes]
     // Makes the tail the lanes i with 0 <= first + i < count. With AVX2, only for loads of whole lanes.
     void set_window(const Gpr& first, int64_t count);
-    // Emits `body(tail)` for each vector of n columns, with `column` counting from 0.
+    // Emits `body(tail)` for each vector from `column` up to column n.
     void for_columns(const Gpr& column, const Source& n, bool ragged, const std::function<void(bool)>& body);
 
     // Moves whole lanes, whatever they hold.
     void load_bits(const Reg& to, const RegExp& from, bool tail = false);
     void store_bits(const RegExp& to, const Reg& from, bool tail = false);
+    // For AVX2, which cannot mask bytes: moves fewer than 32 in pieces. A load leaves zeros after them.
+    void load_bytes(const Reg& to, const RegExp& from, int bytes);
+    void store_bytes(const RegExp& to, const Reg& from, int bytes);
     void broadcast_bits(const Reg& to, const RegExp& from);
     void broadcast_double(const Reg& to, const RegExp& from);
     // Converts elements of `type` to floats, or to int32 if `integer`.
@@ -135,12 +138,11 @@ class Vec {
     void store_bfloat16(const RegExp& to, const Reg& from, bool tail);
     void store_low_bits(const RegExp& to, const Reg& from, int size, bool tail);
     void store_part(const RegExp& to, const Reg& from, int size, bool tail);
-    void store_bytes(const RegExp& to, const Reg& from, int bytes);
     void load_tail_mask(const Reg& to);
     Xbyak::Xmm moved_part(const Reg& r, bool tail) const;
     bool tail_fills(const Xbyak::Xmm& r) const;
     int words_of_part(int part, int parts) const;
-    void for_tail_pieces(int size, const std::function<void(int, int)>& body);
+    void for_tail_lanes(const std::function<void(int)>& body);
 
     Generator& g;
     const bool evex;

@@ -13,7 +13,14 @@ static void for_pieces(int bytes, const std::function<void(int, int)>& body) {
         if (bytes & size) body(bytes & -2 * size, size);
 }
 
-// Each piece lies at a multiple of its size in `x`.
+// A piece lies at a multiple of its size within the 16 bytes of `x`.
+static void load_piece(Generator& g, const Xbyak::Xmm& x, const RegExp& from, int offset, int size) {
+    const Address at = g.ptr[from + offset];
+    const int index = offset % 16 / size;
+    if (size >= 4) return size == 8 ? g.vmovq(x, g.qword[from + offset]) : g.vpinsrd(x, x, at, index);
+    size == 2 ? g.vpinsrw(x, x, at, index) : g.vpinsrb(x, x, at, index);
+}
+
 static void store_piece(Generator& g, const RegExp& to, const Xbyak::Xmm& x, int offset, int size) {
     const int index = offset % 16 / size;
     if (size == 16) return g.vmovups(g.ptr[to + offset], x);
@@ -58,7 +65,16 @@ void Vec::store_bits(const RegExp& to, const Reg& from, bool tail) {
     g.vmaskmovps(g.ptr[to], mask, from);
 }
 
-// In pieces, since AVX2's masked store takes 12 cycles on Zen 3.
+void Vec::load_bytes(const Reg& to, const RegExp& from, int bytes) {
+    const Xbyak::Xmm last = part(to, 16);
+    zero(to);
+    for_pieces(bytes % 16, [&](int offset, int size) { load_piece(g, last, from, (bytes & 16) + offset, size); });
+    if (bytes < 16) return;
+    g.vinserti128(to, to, last, 1);
+    g.vinserti128(to, to, g.ptr[from], 0);
+}
+
+// Whole lanes go this way too, since a masked store takes 12 cycles on Zen 3.
 void Vec::store_bytes(const RegExp& to, const Reg& from, int bytes) {
     const Generator::Scope scope(g);
     const Xbyak::Xmm low = part(from, 16), high = bytes > 16 ? part(g.reg(), 16) : low;
@@ -78,14 +94,13 @@ void Vec::broadcast_double(const Reg& to, const RegExp& from) {
     g.vbroadcastss(to, x);
 }
 
-// AVX2 cannot mask elements narrower than a lane. If their count is not known yet, they move one by one.
-void Vec::for_tail_pieces(int size, const std::function<void(int, int)>& body) {
-    if (static_tail_ >= 0) return for_pieces(static_tail_ * size, body);
+// AVX2 cannot mask elements narrower than a lane, so those of a tail that the call tells move one by one.
+void Vec::for_tail_lanes(const std::function<void(int)>& body) {
     Label done;
     for (int i = 0; i < lanes; ++i) {
         g.cmp(g.qword[tail_count_], i);
         g.jle(done);
-        body(i * size, size);
+        body(i);
     }
     g.L(done);
 }
@@ -129,13 +144,8 @@ void Vec::load(const Reg& to, const RegExp& from, Type type, bool integer, bool 
         widen(to, g.ptr[from], type, tail);
     } else {
         const auto x = part(to, 16);
-        zero(to);
-        for_tail_pieces(size, [&](int offset, int bytes) {
-            const Address at = g.ptr[from + offset];
-            const int i = offset / bytes;
-            if (bytes > 4) return bytes == 8 ? g.vmovq(x, g.qword[from]) : g.vmovups(x, at);
-            bytes == 1 ? g.vpinsrb(x, x, at, i) : bytes == 2 ? g.vpinsrw(x, x, at, i) : g.vpinsrd(x, x, at, i);
-        });
+        load_bytes(to, from, std::max(static_tail_, 0) * size);
+        if (static_tail_ < 0) for_tail_lanes([&](int i) { load_piece(g, x, from, i * size, size); });
         widen(to, x, type, false);
     }
     to_lanes(to, type, integer);
@@ -192,7 +202,8 @@ void Vec::store_part(const RegExp& to, const Reg& from, int size, bool tail) {
     const Address whole = evex && tail ? g.ptr[to] | g.k1 : g.ptr[to];
     if (evex) return size == 2 ? g.vmovdqu16(whole, x) : g.vmovups(whole, x);
     if (!tail) return store_piece(g, to, x, 0, size * lanes);
-    for_tail_pieces(size, [&](int offset, int bytes) { store_piece(g, to, x, offset, bytes); });
+    if (static_tail_ >= 0) return store_bytes(to, from, static_tail_ * size);
+    for_tail_lanes([&](int i) { store_piece(g, to, x, i * size, size); });
 }
 
 void Vec::store_low_bits(const RegExp& to, const Reg& from, int size, bool tail) {
