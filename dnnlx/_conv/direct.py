@@ -204,7 +204,7 @@ def _planes_collide(r: Request, size: int) -> bool:
     apart = math.gcd(p.src.c_stride * size, machine.l2_bytes // 8)
     if not machine.needs_l1:
         return apart >= 4096 and p.oc > 16 and 16 < p.ic <= 128  # more would not stay in L1 anyway
-    return p.ic > 16 and (p.oc >= 48 or (p.oc > 6 and (p.ic > 128 or p.ic * apart > machine.l2_bytes // 4)))
+    return p.ic > 16 and p.oc > 6 and p.ic * apart >= machine.l2_bytes // 4
 
 
 def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:

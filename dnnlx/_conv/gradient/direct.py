@@ -84,9 +84,6 @@ class Method:
         # Pixels that lie a large power of two apart share few sets of the cache.
         apart = (math.gcd(side.base.steps[3] * r.sums.itemsize or 1, 1 << 16) for side in self.in_place)
         longest = min(LONGEST_SUM, r.machine.l2_bytes * 3 // 4 // max(apart, default=1))
-        several_tiles = ic * self.run_length * panel > r.machine.registers * r.lanes
-        if r.machine.needs_l1 and several_tiles and max(oc, ic * p.src.channels_last) > CLOSE_CHANNELS:
-            longest = min(longest, r.machine.l1_bytes // L1_PIXEL)
         shortest = SHORTEST_SUM if len(self.in_place) == 2 else 1
         unit = r.lanes if not p.dst.channels_last and p.extent[3] > LONGEST_SUM else 1  # pieces of planes stay aligned
         for part in split.parts(sums, r.lanes, 32, 512):
@@ -97,11 +94,20 @@ class Method:
             if self.dot == Dot.BF16 and p.dst.channels_last and cached > 2 * SHORTEST_SUM:
                 cached = cached * 2 // 3  # and the pairs
             pixels = min(max(cached, shortest), longest, ceil_div(p.pixels * part.count(sums), 8) + 128)
+            if self._crowds_l1(sums, part):
+                pixels = min(pixels, r.machine.l1_bytes // L1_PIXEL)
             box = r.fit(max(pixels, 1), (1, 1, 1, unit))
             if r.boxes(box) * part.count(sums) in (3, 5, 7):  # one thread would wait for the last
                 box = r.fit(ceil_div(p.pixels, r.boxes(box) + 1), (1, 1, 1, unit))
             cycles = self._box_cycles(sums, part, box) * p.pixels / math.prod(box) * part.count(sums)
             yield Plan("direct", r, sums, part, box, cycles, self.windows, self.core)
+
+    def _crowds_l1(self, sums: Sums, part: Part) -> bool:
+        """Whether several tiles read the same pixels, and these lie too far apart for a long box."""
+        r, dy_channels = self.r, sums.oc if self.readers[1] in self.in_place else part.oc(sums)
+        several_tiles = sums.ic * self.run_length * sums.panel > r.machine.registers * r.lanes
+        apart = max(dy_channels, sums.ic * r.problem.src.channels_last) > CLOSE_CHANNELS
+        return r.machine.needs_l1 and several_tiles and apart
 
     def _skips(self, box: Box) -> list[bool]:
         """The axes on which taps leave out the padding."""
@@ -121,10 +127,8 @@ class Method:
         r, vectors, m, rows = self.r, sums.panel // self.r.lanes, part.ic * self.run_length, math.prod(box[:3])
         steps = rows * (box[3] + 0.5) * share
         zips = self.folds and self.bands == 1 and 2 * sums.oc <= r.lanes and r.sums != F64  # two rows share a vector
-        call = (
-            gemm_cycles(r, self.dot, ceil_div(m, 1 + zips), vectors, steps, r.machine.vector_bytes / 32)
-            + 2 * m * vectors
-        )
+        in_l1 = r.machine.needs_l1 and math.prod(box) * vectors * r.machine.vector_bytes < r.machine.l1_bytes / 2
+        call = gemm_cycles(r, self.dot, ceil_div(m, 1 + zips), vectors, steps, 1 if in_l1 else 2) + 2 * m * vectors
         if not self.multiplies_padding:
             edges = self.edges / r.problem.stride[2] * box[3] / r.problem.extent[3]
             call += edges * (3 * m * vectors + 4 * rows + 2 * CALL)

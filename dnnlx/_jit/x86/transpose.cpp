@@ -169,25 +169,12 @@ void BitTranspose::move_pixels(const Regs& regs, const Gpr& pixels) {
         };
         if (ends_early && !to_planes) {
             if (lane) move_lane(sized(r, PIECE));
-            store_start(pixels + i * step, sized(r, PIECE), static_cast<int>(step));
+            Vec(g, false).store_bytes(pixels + i * step, whole, static_cast<int>(step));
         } else if (lane) {
             move_lane(at);
         } else {
             to_planes ? g.vmovups(sized(r, PIECE), at) : g.vmovups(at, sized(r, PIECE));
         }
-    }
-}
-
-void BitTranspose::store_start(const RegExp& at, const Xbyak::Xmm& r, int bytes) {
-    for (int part = 8, done = 0; part; part /= 2) {
-        if (!(bytes & part)) continue;
-        const Address to = g.ptr[at + done];
-        const auto i = static_cast<uint8_t>(done / part);
-        part == 8   ? g.vmovq(to, r)
-        : part == 4 ? g.vpextrd(to, r, i)
-        : part == 2 ? g.vpextrw(to, r, i)
-                    : g.vpextrb(to, r, i);
-        done += part;
     }
 }
 

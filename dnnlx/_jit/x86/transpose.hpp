@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dnnlx/reorder.hpp"
-#include "generator.hpp"
+#include "vec.hpp"
 
 namespace dnnlx {
 
@@ -39,7 +39,6 @@ class BitTranspose : Sides {
     void look_ahead(int bytes);
     void move_planes(const Regs& regs, const Gpr& planes);
     void move_pixels(const Regs& regs, const Gpr& pixels);
-    void store_start(const RegExp& at, const Xbyak::Xmm& r, int bytes);
     void sort_pieces(const Regs& regs);
     void transpose(Regs& regs);
 

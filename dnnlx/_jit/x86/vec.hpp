@@ -139,10 +139,11 @@ class Vec {
     void store_low_bits(const RegExp& to, const Reg& from, int size, bool tail);
     void store_part(const RegExp& to, const Reg& from, int size, bool tail);
     void load_tail_mask(const Reg& to);
+    void store_told_tail(const RegExp& to, const Reg& from);
     Xbyak::Xmm moved_part(const Reg& r, bool tail) const;
     bool tail_fills(const Xbyak::Xmm& r) const;
     int words_of_part(int part, int parts) const;
-    void for_tail_lanes(const std::function<void(int)>& body);
+    void for_tail_lanes(int first, int end, const std::function<void(int)>& body);
 
     Generator& g;
     const bool evex;

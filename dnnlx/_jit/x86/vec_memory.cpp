@@ -24,7 +24,7 @@ static void load_piece(Generator& g, const Xbyak::Xmm& x, const RegExp& from, in
 static void store_piece(Generator& g, const RegExp& to, const Xbyak::Xmm& x, int offset, int size) {
     const int index = offset % 16 / size;
     if (size == 16) return g.vmovups(g.ptr[to + offset], x);
-    if (size == 8) return g.vmovq(g.qword[to + offset], x);
+    if (size == 8) return index ? g.vmovhps(g.ptr[to + offset], x) : g.vmovq(g.qword[to + offset], x);
     if (size == 4) return index ? g.vpextrd(g.ptr[to + offset], x, index) : g.vmovd(g.ptr[to + offset], x);
     size == 2 ? g.vpextrw(g.ptr[to + offset], x, index) : g.vpextrb(g.ptr[to + offset], x, index);
 }
@@ -58,11 +58,24 @@ void Vec::store_bits(const RegExp& to, const Reg& from, bool tail) {
     const Xbyak::Xmm x = moved_part(from, tail);
     if (!tail || tail_fills(x)) return g.vmovups(g.ptr[to], x);
     if (evex) return wide ? g.vmovupd(g.ptr[to] | g.k1, x) : g.vmovups(g.ptr[to] | g.k1, x);
-    if (static_tail_ >= 0) return store_bytes(to, from, static_tail_ * g.vector_bytes / lanes);
+    // AVX2's masked store takes 12 cycles on Zen 3.
+    static_tail_ < 0 ? store_told_tail(to, from) : store_bytes(to, from, static_tail_ * g.vector_bytes / lanes);
+}
+
+void Vec::store_told_tail(const RegExp& to, const Reg& from) {
     const Generator::Scope scope(g);
-    const Reg mask = g.reg();
-    load_tail_mask(mask);
-    g.vmaskmovps(g.ptr[to], mask, from);
+    const int half = lanes / 2, size = 16 / half;
+    const Xbyak::Xmm low = part(from, 16), high = part(g.reg(), 16);
+    Label short_of_half, done;
+    g.cmp(g.qword[tail_count_], half);
+    g.jl(short_of_half);
+    store_piece(g, to, low, 0, 16);
+    g.vextractf128(high, from, 1);
+    for_tail_lanes(half, lanes, [&](int i) { store_piece(g, to, high, i * size, size); });
+    g.jmp(done);
+    g.L(short_of_half);
+    for_tail_lanes(0, half - 1, [&](int i) { store_piece(g, to, low, i * size, size); });
+    g.L(done);
 }
 
 void Vec::load_bytes(const Reg& to, const RegExp& from, int bytes) {
@@ -74,7 +87,6 @@ void Vec::load_bytes(const Reg& to, const RegExp& from, int bytes) {
     g.vinserti128(to, to, g.ptr[from], 0);
 }
 
-// Whole lanes go this way too, since a masked store takes 12 cycles on Zen 3.
 void Vec::store_bytes(const RegExp& to, const Reg& from, int bytes) {
     const Generator::Scope scope(g);
     const Xbyak::Xmm low = part(from, 16), high = bytes > 16 ? part(g.reg(), 16) : low;
@@ -94,10 +106,10 @@ void Vec::broadcast_double(const Reg& to, const RegExp& from) {
     g.vbroadcastss(to, x);
 }
 
-// AVX2 cannot mask elements narrower than a lane, so those of a tail that the call tells move one by one.
-void Vec::for_tail_lanes(const std::function<void(int)>& body) {
+// With AVX2, the lanes in [first, end) of a tail that the call tells, one by one.
+void Vec::for_tail_lanes(int first, int end, const std::function<void(int)>& body) {
     Label done;
-    for (int i = 0; i < lanes; ++i) {
+    for (int i = first; i < end; ++i) {
         g.cmp(g.qword[tail_count_], i);
         g.jle(done);
         body(i);
@@ -145,7 +157,7 @@ void Vec::load(const Reg& to, const RegExp& from, Type type, bool integer, bool 
     } else {
         const auto x = part(to, 16);
         load_bytes(to, from, std::max(static_tail_, 0) * size);
-        if (static_tail_ < 0) for_tail_lanes([&](int i) { load_piece(g, x, from, i * size, size); });
+        if (static_tail_ < 0) for_tail_lanes(0, lanes, [&](int i) { load_piece(g, x, from, i * size, size); });
         widen(to, x, type, false);
     }
     to_lanes(to, type, integer);
@@ -203,7 +215,7 @@ void Vec::store_part(const RegExp& to, const Reg& from, int size, bool tail) {
     if (evex) return size == 2 ? g.vmovdqu16(whole, x) : g.vmovups(whole, x);
     if (!tail) return store_piece(g, to, x, 0, size * lanes);
     if (static_tail_ >= 0) return store_bytes(to, from, static_tail_ * size);
-    for_tail_lanes([&](int i) { store_piece(g, to, x, i * size, size); });
+    for_tail_lanes(0, lanes, [&](int i) { store_piece(g, to, x, i * size, size); });
 }
 
 void Vec::store_low_bits(const RegExp& to, const Reg& from, int size, bool tail) {
