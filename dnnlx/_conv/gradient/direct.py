@@ -84,7 +84,8 @@ class Method:
         # Pixels that lie a large power of two apart share few sets of the cache.
         apart = (math.gcd(side.base.steps[3] * r.sums.itemsize or 1, 1 << 16) for side in self.in_place)
         longest = min(LONGEST_SUM, r.machine.l2_bytes * 3 // 4 // max(apart, default=1))
-        shortest = SHORTEST_SUM if len(self.in_place) == 2 else 1
+        x_stays = self.readers[0] in self.in_place and p.src.channels_last and r.machine.needs_l1
+        shortest = SHORTEST_SUM if len(self.in_place) == 2 or x_stays else 1
         unit = r.lanes if not p.dst.channels_last and p.extent[3] > LONGEST_SUM else 1  # pieces of planes stay aligned
         for part in split.parts(sums, r.lanes, 32, 512):
             part = part._replace(groups=1) if self.folds else part
