@@ -66,7 +66,7 @@ def _prefetched_bytes(r: Request, plan: Plan, panels: Panels, tiles: int) -> int
 
 
 def _source_ahead(
-    r: Request, plan: Plan, spec: BrgemmSpec, pairs: list[tuple[int, int]], steps: int
+    r: Request, plan: Plan, spec: BrgemmSpec, panels: Panels, pairs: list[tuple[int, int]], steps: int
 ) -> tuple[int, int]:
     """For light sums on a source in memory, which a tile reads in an order that the CPU does not foresee.
 
@@ -74,11 +74,12 @@ def _source_ahead(
     """
     p, window, size = r.problem, plan.window, spec.dot.a_dtype.itemsize
     in_place = not (window.staged or window.image.blocked or plan.detail.along_rows) and p.groups == 1
-    if spec.prefetch_bytes or not (in_place and r.is_large and pairs):
+    tile_bytes = spec.tile_rows * window.steps[3] * p.stride[1] * size
+    weights_stay = panels.nbytes <= r.machine.l2_bytes // 4 or not spec.prefetch_bytes
+    if not (in_place and r.is_large and weights_stay and 0 < 4 * len(pairs) * steps < tile_bytes):
         return 0, spec.prefetch_bytes
-    share = spec.tile_rows * window.steps[3] * p.stride[1] * size / (len(pairs) * steps)
-    next_row = window.image.strides[1] * size if p.src.size[1] > 1 else AHEAD
-    return (pairs[-1][0] + next_row, min(round_up(math.ceil(share), 16), 256)) if share > 4 else (0, 0)
+    next_row = window.image.strides[1] * size if p.src.size[1] > 1 else max(AHEAD, tile_bytes)
+    return pairs[-1][0] + next_row, min(round_up(ceil_div(tile_bytes, len(pairs) * steps), 8), 256)
 
 
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
@@ -164,7 +165,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     all_rows, rows = (p.oc, plan.panel) if along_rows else (phase.size[2], min(plan.box[3], phase.size[2]))
     known = all_rows % rows == 0 and not (skips[2] and p.pads(2))
     spec = _spec(r, plan, panels, chunks)._replace(m=rows * known, present=present, last_bytes=last_bytes)
-    src_ahead, fetched = _source_ahead(r, plan, spec, pairs, steps)
+    src_ahead, fetched = _source_ahead(r, plan, spec, panels, pairs, steps)
     spec = spec._replace(prefetch_bytes=fetched)
     if not spec.partial_stride and not (skips[2] and p.pads(2)) and plan.box[2] > 1:
         step = window.steps[2] * dot.a_dtype.itemsize

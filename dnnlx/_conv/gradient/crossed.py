@@ -30,7 +30,8 @@ def candidates(r: Request) -> Iterator[Plan]:
         return
     readers = [reading.channels_last(r, q, F32) for q in (p, dy_problem(p))]
     sums, windows = Sums(F32, p.groups, p.ic, p.oc, p.taps, VECTORS * r.lanes), partial(reading.windows, readers)
-    most = r.machine.l1_bytes * 7 // 8 // (4 * (sums.panel + BLOCK))  # a panel of dy must stay in L1
+    room = r.machine.l1_bytes * (5 if r.machine.needs_l1 else 7) // 8
+    most = room // (4 * (sums.panel + BLOCK))  # a panel of dy must stay in L1
     box = r.fit(most) if p.extent[3] <= most else r.fit(most * 2 // 3 if r.lanes > 8 else most, (1, 1, 1, CROSS_SPAN))
     pixels = math.prod(box)
     for part in split.parts(sums, r.lanes, FEWEST_CHANNELS, MOST_CHANNELS):
@@ -54,8 +55,8 @@ def _core(readers: list[Reader], plan: Plan) -> CrossedCore:
     sums, (ic, oc), pixels = plan.sums, plan.part.channels(plan.sums), math.prod(plan.box)
     tall, panel = plan.request.machine.registers // 4, sums.panel
     tiles = sums.taps * ceil_div(ic, tall) * plan.part.panels
-    held = 4 * pixels * (sums.taps * ic + oc) + plan.part.nbytes(sums)
-    lines = reading.prefetch_lines(reading.ahead(readers, plan, held), tiles * pixels)
+    ahead = 0 if plan.request.machine.needs_l1 else reading.ahead(readers, plan)  # on Zen 3, it costs 5%
+    lines = reading.prefetch_lines(ahead, tiles * pixels)
     multiply = BrgemmSpec(Dot.F32, 0, 0, 0, tall, panel, 4, 4 * BLOCK, 4 * panel, 0, plan.store, True, crossed=True)
     specs = [
         *_balancing(plan.x, ic, sums.ic, BLOCK, pixels),
