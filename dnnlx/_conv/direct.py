@@ -17,11 +17,10 @@ from . import results, staging
 from .costs import gemm_cycles, in_parts, moving_cycles, packing_cycles
 from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .problem import Box
-from .request import MOST_REPACKINGS, Packing, Plan, Request
+from .request import MOST_REPACKINGS, SHALLOW, Packing, Plan, Request
 from .staging import Tile, Window
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
-SHALLOW = 32  # steps, whose operands stay in L1 however they lie
 LEAN_PANEL, LEAN_PIXELS = 12, 160
 TALL_KERNEL = 5  # rows
 WIDEST_TILE = 5  # vectors, with 32 registers
@@ -207,17 +206,26 @@ def _planes_collide(r: Request, size: int) -> bool:
     return p.ic > 16 and p.oc > 6 and p.ic * apart >= machine.l2_bytes // 4
 
 
+def _planes_together(r: Request) -> int:
+    """Of the result. With small tiles, few enough for the CPU to follow each, or to keep in L1 if they collide."""
+    p = r.problem
+    if not r.machine.needs_l1:
+        return even_part(p.oc, 96, 6) if p.oc > 96 else p.oc
+    collide = p.dst.c_stride * p.dst.dtype.itemsize % 4096 == 0 and p.ic * p.taps < SHALLOW
+    return min(p.oc, 4 if collide else even_part(p.oc, LEAN_PANEL, 6))
+
+
 def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     p, phases = r.problem, len(r.problem.phases)
     # A lean step takes one cache line of B, and less of A.
     lean = r.machine.needs_l1 and dot == Dot.F32 and p.ic * p.taps > SHALLOW and p.oc > 4
-    most_rows = LEAN_PANEL if lean else 96
-    panel = even_part(p.oc, most_rows, 6) if p.oc > most_rows else p.oc
+    panel = _planes_together(r)
     groups = _groups_per_task(r, panel) if p.src.c_stride == 1 else 1
     per_pixel = p.groups * p.oc / r.lanes * (p.taps * p.ic / 2 + phases)
     size = dot.a_dtype.itemsize
     unit = (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes)
-    box = _box(r, per_pixel / math.sqrt(p.groups), p.ic * size * groups, 1, unit)
+    parts = ceil_div(p.oc, panel) if r.machine.needs_l1 and p.ic <= SHALLOW else 1  # few planes are cheap to read again
+    box = _box(r, per_pixel / math.sqrt(p.groups) / parts, p.ic * size * groups, 1, unit)
     if lean and math.prod(box) < LEAN_PIXELS:
         box = r.fit(min(LEAN_PIXELS, r.machine.l2_bytes // 2 // (p.ic * size * groups * math.prod(p.stride))), unit)
     needs_padding = p.pads(2) if p.padding_mode == "zeros" else p.pads()  # rows of zeros are skipped

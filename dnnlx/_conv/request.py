@@ -19,6 +19,7 @@ WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
 LONGEST_REDO = 1 << 30  # products in a task
 MOST_REPACKINGS = 2  # of large weights, once for each box
+SHALLOW = 32  # steps, whose operands stay in L1 however they lie
 MANY_PHASES = 16  # beyond which each picks its taps out before packing, which would read them all
 
 

@@ -9,7 +9,7 @@ from .._core.panels import ceil_div
 from .._core.program import Value, lower, read
 from . import staging
 from .problem import Box
-from .request import Request
+from .request import SHALLOW, Request
 from .staging import Tile
 
 LIGHT_WINDOW, CLOSE_LINES = 160, 256  # bytes
@@ -106,7 +106,8 @@ def panels_per_task(r: Request, box: Box, panel: int) -> int:
 
 
 def prefetches(r: Request, tile: Tile) -> bool:
-    """Whether brgemm should fetch each tile of the result: the CPU foresees neither planes nor a second tensor."""
+    """Whether brgemm should fetch each tile of the result: the CPU foresees no second tensor, nor many planes."""
     p = r.problem
-    scattered = not tile.staged and (tile.image.c_stride > 1 or r.reads_result_sized_operand)
+    planes = tile.image.c_stride > 1 and (p.ic * p.taps > SHALLOW or not r.machine.needs_l1)
+    scattered = not tile.staged and (planes or r.reads_result_sized_operand)
     return scattered and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes
