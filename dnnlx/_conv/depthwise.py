@@ -21,6 +21,7 @@ from .staging import Window
 
 MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
+MOSTLY_MASKED = 1.3  # times as long take rows so short that AVX2 masks most loads
 MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
 LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores
 CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to fetch ahead
@@ -195,6 +196,8 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
         box[2] * vectors * _vector_cycles(r, detail._replace(strips=min(detail.strips * step, vectors)), box[2])
         + CALL * len(p.phases)
     )
+    if masks and vectors <= 4 and not r.machine.has("avx512"):
+        cycles *= MOSTLY_MASKED
     cycles += moving_cycles(r, box, window, tile, p.dst.channels / channels)
     if window.x_phases > 1:
         cycles += calls * window.image.size[1] * window.x_phases * GATHERED_ROW

@@ -245,7 +245,7 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
 
     widest = min(ceil_div(box[3], r.lanes), max((r.machine.registers - 1) // (min(panel, 4) + 1), 1), 2 if lean else 8)
     vectors = min(range(widest, 0, -1), key=row_cycles)
-    cycles = row_cycles(vectors) * p.groups * ceil_div(p.oc, panel) * phases * r.boxes(box) * math.prod(box[:3])
+    cycles = row_cycles(vectors) * p.groups * p.oc / panel * phases * r.boxes(box) * math.prod(box[:3])
     cycles += moving_cycles(r, box, window, tile, p.groups / groups)
     weight_bytes = p.groups * p.ic * p.oc * p.taps * size
     cycles, packing = cycles + packing_cycles(r, weight_bytes), r.packing(weight_bytes, box)
