@@ -197,13 +197,14 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
         yield Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
 
 
-def _planes_collide(r: Request, size: int) -> bool:
-    """Whether the planes share so few sets of the cache, and are read so often, that a copy pays."""
+def _copy_pays(r: Request, size: int) -> bool:
+    """For planes that are read often, and share few sets of the cache or make each step straddle two lines."""
     p, machine = r.problem, r.machine
     apart = math.gcd(p.src.c_stride * size, machine.l2_bytes // 8)
     if not machine.needs_l1:
         return apart >= 4096 and p.oc > 16 and 16 < p.ic <= 128  # more would not stay in L1 anyway
-    return p.ic > 16 and p.oc > 6 and p.ic * apart >= machine.l2_bytes // 4
+    straddles = apart < 64 and p.ic >= 2 * SHALLOW and p.oc > (96 if r.is_large else 16)
+    return straddles or (p.ic > 16 and p.oc > 6 and p.ic * apart >= machine.l2_bytes // 4)
 
 
 def _planes_together(r: Request) -> int:
@@ -230,7 +231,7 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
         box = r.fit(min(LEAN_PIXELS, r.machine.l2_bytes // 2 // (p.ic * size * groups * math.prod(p.stride))), unit)
     needs_padding = p.pads(2) if p.padding_mode == "zeros" else p.pads()  # rows of zeros are skipped
     readable = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1
-    as_it_lies = readable and not (needs_padding or _planes_collide(r, size))
+    as_it_lies = readable and not (needs_padding or _copy_pays(r, size))
     window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
     tile = results.tile(r, box, panel * groups, True)
     k = p.taps / phases * (p.ic + 0.15)
