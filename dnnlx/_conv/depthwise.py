@@ -21,7 +21,6 @@ from .staging import Window
 
 MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
-MOSTLY_MASKED = 1.3  # times as long take rows so short that AVX2 masks most loads
 MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
 LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores
 CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to fetch ahead
@@ -53,16 +52,23 @@ def _vector_cycles(r: Request, detail: Detail, rows: int) -> float:
     sums = rows * detail.strips
     sharing = sums if detail.period == 1 else rows  # a vector of weights
     term, store = 6 if detail.masks else 2, 1 + 1.5 * (axis == 1) + 2 * (detail.period > 1)  # rows are not aligned
+    unaligned = 1.5 if r.machine.vector_bytes == 32 else 2  # lines that a load touches
     for phase in p.phases:
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
         loads = (
-            min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (2 if axis == 1 else 1) + taps / sharing
+            min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (unaligned if axis == 1 else 1)
+            + taps / sharing
         )
         sliding = max(taps, loads, 8 * taps / sums / 2) / 2 + term / sums + (0.15 * loads if p.ic > 1 else 0)
         sliding /= detail.dot.group if detail.dot else 1
         sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if detail.byte_taps else sliding
         cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + store + 12 / sums
     return cycles
+
+
+def _masking(r: Request) -> float:
+    """How many times as long a kernel takes if most of its loads need masks."""
+    return 1.35 if r.machine.vector_bytes == 32 else 1
 
 
 def _phases_together(r: Request) -> int:
@@ -148,6 +154,7 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     window = base if as_it_lies else staging.staged(base, box, dtype, channels, False, padded, len(p.phases) == 1)
     tile = results.tile(r, box, channels, False)
     row = box[3] * ceil_div(channels, r.lanes) * per_vector + CALL * len(p.phases)
+    row *= _masking(r) if total < r.lanes else 1
     cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + moving_cycles(r, box, window, tile, parts)
     plan = Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, core, detail)
     run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
@@ -196,8 +203,7 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
         box[2] * vectors * _vector_cycles(r, detail._replace(strips=min(detail.strips * step, vectors)), box[2])
         + CALL * len(p.phases)
     )
-    if masks and vectors <= 4 and not r.machine.has("avx512"):
-        cycles *= MOSTLY_MASKED
+    cycles *= _masking(r) if masks and vectors <= 4 else 1
     cycles += moving_cycles(r, box, window, tile, p.dst.channels / channels)
     if window.x_phases > 1:
         cycles += calls * window.image.size[1] * window.x_phases * GATHERED_ROW

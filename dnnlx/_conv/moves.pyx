@@ -158,12 +158,19 @@ cdef class Source:
                                 + y.place * self.buffer.axes[2]
                             )
                             for first in range(min(self.x_phases, x.length)):
+                                if is_unread(self, x.place + first):
+                                    continue
                                 self.mover.copy(
                                     pixel + first * self.image.axes[3] * self.src_size, channel, buffer,
                                     offset + x_offset(self, x.place + first), 0, <const void* const*>&zero_points,
                                     channel, channels, y.length,
                                     x.length if self.x_phases == 1 else pieces(x.length - first, self.x_phases),
                                 )
+
+
+cdef inline bint is_unread(Source s, int64_t place) noexcept nogil:
+    """A stride longer than the kernel leaves phases that no tap meets."""
+    return s.x_phases > s.reach[2] and s.padded and place % s.x_phases >= s.reach[2]
 
 
 cdef inline int64_t x_offset(Source s, int64_t place) noexcept nogil:

@@ -15,9 +15,9 @@ MOST_SCRATCH = 8 << 20  # bytes for a thread
 SLACK = 128  # bytes after a buffer that kernels may read and ignore
 
 
-def _off_cache_sets(stride: int, dtype: DType) -> int:
-    """Rows a multiple of 2 KiB apart would share few sets of the L1 cache."""
-    return stride + 64 // dtype.itemsize if stride * dtype.itemsize % 2048 == 0 else stride
+def _off_cache_sets(stride: int, dtype: DType, period: int = 2048) -> int:
+    """Rows a multiple of so many bytes apart would share few sets of the L1 cache."""
+    return stride + 64 // dtype.itemsize if stride * dtype.itemsize % period == 0 else stride
 
 
 def buffer(dtype: DType, channels: int, extent: Box, planar: bool, pitch: int = 0) -> Image:
@@ -25,7 +25,7 @@ def buffer(dtype: DType, channels: int, extent: Box, planar: bool, pitch: int = 
     n, depth, height, width = extent
     if planar:
         pitch = pitch or width
-        plane = _off_cache_sets(round_up(n * depth * height * pitch, 64 // dtype.itemsize), dtype)
+        plane = _off_cache_sets(round_up(n * depth * height * pitch, 64 // dtype.itemsize), dtype, 128)
         return Image(
             dtype, n, channels, extent[1:], depth * height * pitch, plane, (height * pitch, pitch, 1), channels, 0
         )
