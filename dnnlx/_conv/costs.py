@@ -65,5 +65,8 @@ def crossed_cycles(r: Request, rows: int, vectors: int, k: float) -> float:
     """As `gemm_cycles`, for one slice of crossed products."""
     tiles = ceil_div(rows, tile_rows(r.machine, Dot.F32, vectors, True))
     sums, loads, plain = rows / tiles * vectors, rows / tiles + vectors, k % CROSS_SPAN
-    steps = (k - plain) * max(0.33 * sums + 0.1 * loads, 0.6 * loads, 3) + plain * max(sums, loads, 8) / 2
-    return tiles * (steps + 2.5 * sums + 20) + CALL
+    if r.machine.weaves:  # each product loads its own element of A, and a whole vector loads in two halves
+        step, ending = max(0.35 * sums, 0.25 * (sums + 2 * vectors), 3), 2 * sums + 10
+    else:
+        step, ending = max(0.33 * sums + 0.1 * loads, 0.6 * loads, 3), 2.5 * sums + 20
+    return tiles * ((k - plain) * step + plain * max(sums, loads, 8) / 2 + ending) + CALL

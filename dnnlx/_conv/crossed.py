@@ -123,6 +123,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         prefetch_bytes=ceil_div(fetched, steps * ceil_div(pixels, tall)),
         prefetch_dst=results.prefetches(r, tile),
         crossed=True,
+        woven=r.machine.weaves,
     )
     taps = _adjacent_taps(r, window, phase)
     runs = tuple(staging.batch(window, phase, (1, 1, taps))[1])

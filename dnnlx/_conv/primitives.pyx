@@ -38,7 +38,8 @@ cdef enum:
     UNALIGNED = 32  # the result, where that matters
     DENORMALS = 64  # the bfloat16 products would lose some
     UNCROSSED = 128  # the weights do not suit crossed products
-    VARIANTS = 256
+    LARGE_SUMS = 256  # the weights are too large for the largest integer tiles
+    VARIANTS = 512
 
 
 cdef class Product(Primitive):
@@ -103,6 +104,8 @@ cdef class Product(Primitive):
             r = r._replace(machine=r.machine._replace(keeps_denormals=True))
         if variant & UNCROSSED:
             r = r._replace(machine=r.machine._replace(spare_adders=False))
+        if variant & LARGE_SUMS:
+            r = r._replace(large_sums=True)
         if variant & REDO:
             r = r.redoing(self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
         with kernels.recording(self.kernels):
@@ -174,6 +177,8 @@ cdef class Product(Primitive):
         cdef int outcome = self.run_sweep(sweep, call, w, weight_zero_point)
         if outcome == UNEVEN:
             self.run_variant(call, variant | UNCROSSED, src, w, weight_zero_point)
+        elif outcome == WOULD_SPREAD and self.request.sums == S32 and not variant & LARGE_SUMS:
+            self.run_variant(call, variant | LARGE_SUMS, src, w, weight_zero_point)
         elif outcome == WOULD_SPREAD:
             self.run_sweep(self.sweep(variant | NOT_FINITE | UNALIGNED), call, w, weight_zero_point)
         elif sweep.guarded and memchr(call.refused, True, refused.size()):

@@ -42,7 +42,7 @@ def axis_filters(r: Request, phase: Phase, sizes: Sizes) -> list[Filter]:
 def crosses(r: Request, sizes: Sizes) -> bool:
     """Whether the products are crossed (balance.hpp), which for integers is exact."""
     p = r.problem
-    deep = r.sums == S32 and p.ic // 2 >= CROSS_SPAN
+    deep = r.sums == S32 and p.ic // 2 >= CROSS_SPAN * (2 if r.machine.weaves else 1)
     return deep and r.machine.adds_beside_dots and exact.fits_int16(axis_filters(r, p.phases[0], sizes), crossed=True)
 
 
@@ -108,6 +108,8 @@ def tile_sizes(r: Request) -> Iterator[Sizes]:
     for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
         if z[3] * y[3] * x[3] > budget or z[0] * y[0] * x[0] == 1 or points > MOST_POINTS:
+            continue
+        if r.large_sums and z[0] * y[0] * x[0] >= 16:
             continue
         if all(size == 1 or products <= most_products for size, _, products, _ in (z, y, x)):
             ranked.append((points * (images * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))

@@ -46,14 +46,15 @@ def applies(r: Request) -> bool:
     return (r.sums == F32 or (r.sums == S32 and in_int16)) and all(phase.taps for phase in p.phases)
 
 
-def transform_cycles(ins: list[int], outs: list[int]) -> float:
+def transform_cycles(r: Request, ins: list[int], outs: list[int]) -> float:
     """For one vector of channels: about a cycle for each point that an axis reads or writes, more in a large tile."""
     read = written = math.prod(ins)
     passes = 0
     for before, after in zip(ins[::-1], outs[::-1], strict=True):
         lines = written // before
         passes, written = passes + lines * (before + after) * (before * after > 1), lines * after
-    return (0.7 * passes + read + written) * (1 + max(read, written) / 600)
+    in_l1 = min(0.8 * r.machine.l1_bytes / r.machine.vector_bytes, 600)
+    return (0.7 * passes + read + written) * (1 + max(read, written) / in_l1)
 
 
 def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int) -> Box:
@@ -87,8 +88,8 @@ def _transforms_cycles(r: Request, filters: list[Filter], panel: int, tiles_in: 
     """For one box, and all of a group's channels."""
     p, group = r.problem, product_dot(r).group
     ins, products = [len(f.inputs[0]) for f in filters], [f.products for f in filters]
-    forward = ceil_div(p.ic // group, r.lanes) * transform_cycles(ins, products) + 3 * math.prod(ins) + 2 * CALL
-    back = ceil_div(p.oc, r.lanes) * transform_cycles(products, [f.size for f in filters])
+    forward = ceil_div(p.ic // group, r.lanes) * transform_cycles(r, ins, products) + 3 * math.prod(ins) + 2 * CALL
+    back = ceil_div(p.oc, r.lanes) * transform_cycles(r, products, [f.size for f in filters])
     return tiles_in * forward + tiles_out * (back + ceil_div(p.oc, panel) * CALL)
 
 

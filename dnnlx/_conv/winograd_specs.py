@@ -119,6 +119,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         partial_stride=4 * plan.panel if slice_steps < steps else 0,
         prefetch_bytes=ceil_div(panels.step_bytes, max(tiles // tall, 1)) if streams else 0,
         crossed=crossed,
+        woven=crossed and r.machine.weaves,
     )
     widths = (round_up(n, r.lanes) for n in part_sizes(p.oc, plan.panel))
     specs = (

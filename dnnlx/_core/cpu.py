@@ -21,6 +21,7 @@ class Machine(NamedTuple):
     cores: int = 1  # that the machine offers, whatever the thread count or affinity, which must not change results
     keeps_denormals: bool = False  # rules out the bfloat16 products, which do not
     spare_adders: bool = False  # additions run beside multiply-adds
+    half_width: bool = False  # a vector of AVX-512 takes two turns in a pipe
 
     def has(self, isa: str) -> bool:
         return _RANKS[self.isa] >= _RANKS[isa]
@@ -32,7 +33,12 @@ class Machine(NamedTuple):
     @property
     def crosses(self) -> bool:
         """Whether crossed products (balance.hpp) of floats beat plain ones."""
-        return self.spare_adders and self.has("avx2")
+        return self.spare_adders and self.has("avx512" if self.half_width else "avx2")
+
+    @property
+    def weaves(self) -> bool:
+        """Whether they must be woven with plain ones for that (x86/crossing.hpp)."""
+        return self.half_width and self.has("avx512")
 
     @property
     def adds_beside_dots(self) -> bool:
@@ -90,7 +96,7 @@ def use_isa(isa: str) -> None:
     """Plans and kernels made from now on target `isa`, whether or not the CPU has it. For tests."""
     global _machine
     l1, l2, l3 = map(dnnlx_jit.data_cache_bytes, (1, 2, 3))
-    _machine = Machine(isa, l1, l2, l3, threads.MACHINE_CPUS, spare_adders=dnnlx_jit.spare_adders())
+    _machine = Machine(isa, l1, l2, l3, threads.MACHINE_CPUS, False, dnnlx_jit.spare_adders(), dnnlx_jit.half_width())
 
 
 def _cap() -> str:

@@ -37,6 +37,7 @@ cdef extern from * namespace "dnnlx":
     flag is_usable(Isa isa)
     flag request_tiles()
     flag has_spare_adders()
+    flag has_half_width()
     int64_t cache_bytes(int level)
     NativeKernel make_kernel(Isa, native.BrgemmSpec) except +
     NativeKernel make_kernel(Isa, native.BalanceSpec) except +
@@ -217,6 +218,10 @@ def tiles_permitted():
 
 def spare_adders():
     return has_spare_adders()
+
+
+def half_width():
+    return has_half_width()
 
 
 def data_cache_bytes(int level):

@@ -102,6 +102,7 @@ class BrgemmSpec(NamedTuple):
     prefetch_b: bool = False
     b_type: DType = F32
     crossed: bool = False
+    woven: bool = False
     lags: bool = False
 
 

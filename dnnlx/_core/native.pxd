@@ -73,7 +73,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         flag b_padded, offsets
         int64_t a_batch_stride, b_batch_stride, partial_stride
         int prefetch_bytes, run_lines
-        flag prefetch_dst, prefetch_b, crossed, lags
+        flag prefetch_dst, prefetch_b, crossed, woven, lags
         int batch_unroll, fold, last_bytes
         vector[RowRange] present
         int64_t a_stack_stride, b_stack_stride, dst_stack_stride

@@ -19,6 +19,8 @@ def choose_dot(machine: cpu.Machine, a: DType, b: DType, sums: DType, k: int, fp
 def tile_rows(machine: cpu.Machine, dot: Dot, vectors: int, crossed: bool = False) -> int:
     """The most rows that a brgemm tile of this width should have: its sums, a row of B and an A fill the registers."""
     temporaries = (2 if dot == Dot.S16 and not machine.vnni else 1) + crossed * (vectors + 3)
+    if crossed and machine.weaves:  # a third row of B, and no register for a float of A
+        temporaries += vectors - 2 * (dot == Dot.F32)
     return min((machine.registers - vectors - temporaries) // vectors, 14)
 
 

@@ -50,8 +50,10 @@ void release_tiles() {
     if (tiles_granted) asm volatile(".byte 0xc4, 0xe2, 0x78, 0x49, 0xc0");  // tilerelease, for any assembler
 }
 
-// Measured on Zen 3 and Zen 5, which are families 0x19 and 0x1a. Zen 4, the 0x19 with AVX-512, was not.
-bool has_spare_adders() { return cpu().has(Cpu::tAMD) && cpu().displayFamily >= (is_usable(AVX512) ? 0x1a : 0x19); }
+// Zen 3 and Zen 4 are family 0x19, and Zen 5 is 0x1a.
+bool has_spare_adders() { return cpu().has(Cpu::tAMD) && cpu().displayFamily >= 0x19; }
+
+bool has_half_width() { return cpu().has(Cpu::tAMD) && cpu().displayFamily == 0x19 && is_usable(AVX512); }
 
 int64_t cache_bytes(int level) {
     const auto index = static_cast<uint32_t>(level - 1);
@@ -63,6 +65,7 @@ bool is_usable(Isa isa) { return isa == PORTABLE; }
 bool request_tiles() { return false; }
 void release_tiles() {}
 bool has_spare_adders() { return false; }
+bool has_half_width() { return false; }
 int64_t cache_bytes(int level) { return MODEST_CACHE[level - 1]; }
 #endif
 

@@ -38,6 +38,7 @@ struct BrgemmSpec {
     std::vector<RowRange> present;
     int last_bytes;  // if not 0, A has only so many bytes in its last group of k, which must be fixed
     bool crossed;    // see balance.hpp; for one term of F32 and one padded tile of columns
+    bool woven;      // see x86/crossing.hpp; the sums are the same
     // See x86/backlog.hpp. Needs `offsets`, one tile of columns, room for two, and a short epilogue with no PER_ROW.
     bool lags;
     EpilogueDesc epilogue;

@@ -24,8 +24,11 @@ bool request_tiles();
 // Kernels leave their tiles configured for the next call. This ends that, so the system need not save them.
 void release_tiles();
 
-// Whether two vector additions run beside two multiply-adds in every cycle, at AVX-512's width.
+// Whether two vector additions run beside two multiply-adds in every cycle.
 bool has_spare_adders();
+
+// Whether those pipes take a vector of AVX-512 in two halves, as Zen 4's do.
+bool has_half_width();
 
 // Bytes of data cache that one core can use at level 1, 2 or 3; a modest guess where the CPU does not tell.
 int64_t cache_bytes(int level);

@@ -23,6 +23,7 @@ def refusals(any_isa, rng, monkeypatch):
         return best([pick(rng, crossed)] if crossed else plans)
 
     monkeypatch.setattr(cpu.Machine, "crosses", True)
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(half_width=rng.random() < 0.5))
     monkeypatch.setattr(plan, "best", any_crossed)
     monkeypatch.setattr(direct, "stand_in", lambda chosen: refused.append(chosen) or stand_in(chosen))
     return refused
@@ -46,6 +47,7 @@ def test_random_layers(refusals, rng, seed):
     hold, dtype = pick(rng, [channels_last, np.asarray]), pick(rng, ["f4", "f4", "f2", BF16])
     x, w_shape = normal(rng, (2, groups * ic, 4, rng.integers(5, 12)), dtype), (groups * oc, ic, *kernel)
     dy = normal(rng, dnnlx.ConvDesc(x, dnnlx.TensorDesc(w_shape, dtype), **options).dst_shape, dtype)
+    x = np.where(abs(x) < 0.1, 1, x).astype(dtype)  # in a last part of one channel, such a value is a faint pixel
     x, dy = guarded(hold(x)), guarded(hold(dy))
     results = (module.conv_backward_weights(x, dy, w_shape, **options) for module in (dnnlx, reference))
     assert max(map(worst_error, *results)) < 2e-6

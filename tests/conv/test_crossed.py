@@ -20,7 +20,7 @@ def normal(rng, shape, dtype):
 
 
 @pytest.fixture
-def force(monkeypatch):
+def force(monkeypatch, rng):
     """Makes crossed plans win wherever they apply, and lists the plans that calls take."""
     choose, taken = plan.choose, []
 
@@ -29,9 +29,10 @@ def force(monkeypatch):
         taken.append(offered[-1] if offered else choose(r, algorithm))
         return taken[-1]
 
-    def start():
+    def start(half_width=None):
+        half_width = rng.random() < 0.5 if half_width is None else half_width
         monkeypatch.setattr(cpu.Machine, "crosses", property(lambda m: m.spare_adders))
-        monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(spare_adders=True))
+        monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(spare_adders=True, half_width=half_width))
         monkeypatch.setattr(plan, "choose", prefer)
         return taken
 
@@ -54,9 +55,10 @@ def worst_error(x, w, axis):
     return (np.abs(pointwise(x, w) - exact).max(axis) / np.abs(exact).max(axis)).max()
 
 
+@pytest.mark.parametrize("half_width", [False, True])
 @pytest.mark.parametrize(("ic", "oc"), [(33, 33), (48, 64), (165, 40)])
-def test_kernels_on_every_set(any_isa, force, rng, ic, oc):
-    taken = force()
+def test_kernels_on_every_set(any_isa, force, rng, ic, oc, half_width):
+    taken = force(half_width)
     assert worst_error(normal(rng, (11, ic), "f4"), normal(rng, (oc, ic), "f4"), None) < 1e-6
     assert {p.name for p in taken} == {"crossed"}
 
@@ -83,6 +85,19 @@ def test_patches_of_few_channels(taken, rng, dtype, dilation):
     with dnnlx.verify():
         result = dnnlx.conv(x, w, stride=9, dilation=dilation, layout="nhwc")
     assert result.dtype == dtype and taken[0].name == "crossed"
+
+
+@pytest.mark.parametrize("oc", [32, 48, 64])
+@pytest.mark.parametrize(("ic", "taps"), [(3, 9), (300, 1)])
+def test_kernels_are_generated_and_weaving_keeps_their_sums(isa, force, rng, ic, taps, oc):
+    x, w, results = normal(rng, (2, 27, 27, ic), "f4"), normal(rng, (oc, ic, taps, taps), "f4"), []
+    for half_width in (False, True):
+        taken = force(half_width)
+        conv = dnnlx.Conv(dnnlx.ConvDesc(x, w, stride=taps, layout="nhwc"))
+        results.append(conv(x, w))
+        assert taken[-1].name == "crossed"
+        assert isa == "portable" or all(kernel.code_bytes for kernel in conv.kernels)
+    assert_same(*results)
 
 
 @pytest.mark.parametrize("positive", [False, True])

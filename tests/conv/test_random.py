@@ -32,7 +32,7 @@ def any_plan(isa, seed, rng, monkeypatch):
     monkeypatch.setattr(plan, "min", lambda *terms, key=None: pick(rng, *terms) if key else min(*terms), raising=False)
     l1_bytes, l2_bytes = pick(rng, [(4 << 10, 16 << 10), (32 << 10, 256 << 10), (48 << 10, 2 << 20)])
     machine = cpu.machine()._replace(l1_bytes=l1_bytes, l2_bytes=l2_bytes, cores=pick(rng, [1, 2, 7, 64]))
-    machine = machine._replace(l3_bytes=l2_bytes, spare_adders=True)
+    machine = machine._replace(l3_bytes=l2_bytes, spare_adders=True, half_width=rng.random() < 0.5)
     monkeypatch.setattr(cpu, "_machine", machine)
 
 
@@ -314,3 +314,14 @@ def test_tiles_leave_out_taps_that_meet_only_padding(any_plan, rng):
     types = pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
     epilogue, out = exact_epilogue(rng, case, types)
     assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_planes_whose_stride_is_longer_than_the_kernel(any_plan, rng):
+    """Staging leaves out the columns that no tap meets."""
+    stride, channels = int(rng.integers(2, 6)), pick(rng, [3, 20])
+    taps, groups, dtype = int(rng.integers(1, stride)), pick(rng, [1, channels]), pick(rng, ["f4", "f8", BF16])
+    x = guarded(small_integers(rng, (2, channels, 7, rng.integers(40, 200)), dtype))
+    w = small_integers(rng, (channels, channels // groups, 2, taps), dtype)
+    options = {"stride": stride, "groups": groups, "padding": [(0, 0), tuple(rng.integers(0, 4, 2).tolist())]}
+    assert_same(dnnlx.conv(x, w, algorithm="direct", **options), reference.conv(x, w, **options))

@@ -12,17 +12,18 @@ from dnnlx._core import cpu
 from .cases import normal
 
 
-@pytest.fixture
-def tiles(isa, monkeypatch):
+@pytest.fixture(params=[False, True], ids=["apart", "woven"])
+def tiles(isa, request, monkeypatch):
     """Forces a tile's sizes, and crossed products on any CPU."""
-    monkeypatch.setattr(cpu.Machine, "crosses", True)
+    monkeypatch.setattr(cpu.Machine, "adds_beside_dots", True)
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(half_width=request.param))
     return lambda *sizes: monkeypatch.setattr(winograd, "tile_sizes", lambda _: [sizes]) or dnnlx.cache_clear()
 
 
 def extremes(matrix, low, high):
-    """For each point of a tile, the two patterns that drive it furthest, repeated over 34 channels."""
+    """For each point of a tile, the two patterns that drive it furthest, repeated over 66 channels."""
     signs = np.einsum("ai,bj->abij", matrix, matrix).reshape(-1, 1, *[len(matrix[0])] * 2)
-    return np.where(np.concatenate([signs, -signs]) > 0, high, low).repeat(34, 1)
+    return np.where(np.concatenate([signs, -signs]) > 0, high, low).repeat(66, 1)
 
 
 @pytest.mark.parametrize(("dtype", "zero_point"), [("u1", 0), ("u1", 255), ("i1", 0), ("i1", -128)])
@@ -34,13 +35,25 @@ def test_crossed_integers_fit_at_every_point(tiles, dtype, zero_point):
     assert_same(dnnlx.conv(x, w, quant=quant, algorithm="winograd"), reference.conv(x, w, quant=quant))
 
 
-@pytest.mark.parametrize(("ic", "oc", "depth"), [(32, 16, 1), (62, 35, 3), (98, 70, 1)])
+@pytest.mark.parametrize(("ic", "oc", "depth"), [(32, 16, 1), (62, 35, 3), (66, 35, 3), (98, 70, 1)])
 def test_crossed_integers_are_exact(tiles, rng, ic, oc, depth):
     x, w = guarded(full_range(rng, (2, depth, 9, 22, ic), "u1")), full_range(rng, (oc, ic, depth, 3, 3), "i1")
     options = {"padding": "same", "layout": "ndhwc"}
     for sizes in [(1, 4, 4), (1, 2, 4), (1, 4, 1)]:
         tiles(*sizes)
         assert_same(dnnlx.conv(x, Weights(w), algorithm="winograd", **options), reference.conv(x, w, **options))
+
+
+@pytest.mark.parametrize("keep", [Weights, np.asarray])
+@pytest.mark.parametrize(("ic", "value", "last_tried"), [(128, 100, "f4"), (128, 127, "f4x2"), (512, 127, "f4x2")])
+def test_large_integer_sums_step_down_to_a_plan_that_holds_them(isa, monkeypatch, ic, value, last_tried, keep):
+    """F(4,3) on two axes recovers results below 2**25, and beside F(2,3) below 2**27."""
+    offered = winograd.tile_sizes
+    monkeypatch.setattr(winograd, "tile_sizes", lambda r: [max(set(offered(r)) & {(1, 4, 4), (1, 4, 2)})])
+    x, w = np.full((1, ic, 18, 18), 255, "u1"), np.full((16, ic, 3, 3), value, "i1")
+    conv = dnnlx.Conv(dnnlx.ConvDesc(x, w, algorithm="winograd"))
+    assert (conv(x, keep(w)) == 255 * value * 9 * ic).all()
+    assert conv.impl.startswith(f"winograd_{last_tried}:")
 
 
 @pytest.mark.parametrize(("dtype", "size", "stride"), [("u1", 4, 1), ("f4", 4, 1), ("f4", 5, 1), ("f4", 4, 2)])

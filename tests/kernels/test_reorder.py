@@ -45,6 +45,12 @@ def test_every_sixteen_bit_float_there_and_back(dtype):
     check(values.astype(F32), dtype)
 
 
+@pytest.mark.parametrize("dropped", [1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], ids=hex)
+def test_rounding_to_bfloat16_around_each_tie(dropped):
+    kept = np.arange(0, 2**16, 127, dtype=np.uint32)  # odd and even in turn
+    check((np.insert(kept, 0, 0x7F7F) << 16 | dropped).view(F32).reshape(1, -1), BF16)
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16, S32, S8], ids=str)
 def test_nan_of_any_payload(dtype):
     check(np.array([[0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF, 0xFF808000]], np.uint32).view(F32), dtype)

@@ -61,7 +61,7 @@ def _core(readers: list[Reader], plan: Plan) -> CrossedCore:
     specs = [
         *_balancing(plan.x, ic, sums.ic, BLOCK, pixels),
         *_balancing(plan.dy, oc, sums.oc, panel, pixels),
-        *(multiply._replace(n=n, run_lines=lines) for n in sums.widths),
+        *(multiply._replace(n=n, run_lines=lines, woven=plan.request.machine.weaves) for n in sums.widths),
     ]
     _, offsets = staging.batch(plan.x, plan.request.problem.phases[0], (1, 1, 1))
     return CrossedCore(plan, offsets, specs, list(map(kernels.make, specs)))

@@ -19,7 +19,7 @@ class BrgemmGenerator : public Generator {
   public:
     BrgemmGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, s.dot == DOT_F64) {
         if (s.last_bytes && (isa < AVX512 || s.fold > 1)) throw Unsupported();
-        if (s.crossed && s.dot == DOT_S16 && isa < AVX512) throw Unsupported();
+        if (s.crossed && isa < (s.dot == DOT_S16 ? AVX512_VNNI : s.woven ? AVX512 : AVX2)) throw Unsupported();
         if (s.last_bytes) kmovd(k4, constant({s.last_bytes == 2 ? 0x55555555u : 7u}));
         mov(ahead, arg(offsetof(BrgemmArgs, prefetch)));
         for_stack(*this, s, [&] { matrix(); });
@@ -184,7 +184,7 @@ class BrgemmGenerator : public Generator {
             for (int k = 0; k < count; ++k) {
                 const RegExp a_k = a + k * s.a_k_stride, b_k = b + k * s.b_k_stride;
                 const bool whole = k < count - count % at_once;
-                const bool crossed = s.crossed && whole && (opens_pair(k) || (k && opens_pair(k - 1)));
+                const bool crossed = s.crossed && whole && crossing.takes(k);
                 if (crossed && opens_pair(k)) crossing.multiply(acc, a_k, b_k);
                 if (!fold && !crossed && !zips_rows) multiply(acc, a_k, b_k);
                 if (fold && (!whole || k % at_once == 0)) fold->multiply(acc, a_k, b_k, whole);

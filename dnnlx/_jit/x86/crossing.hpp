@@ -17,18 +17,37 @@ class Crossing {
                   [&](const Reg& sum, const Reg& row, const Reg& across) { vec.add(sum, row, across); });
     }
 
+    // Whether `multiply`, at the start of a pair, does step k of a whole span.
+    bool takes(int k) const {
+        for (int i = 0; i < steps && i <= k; ++i)
+            if (opens_pair(k - i)) return true;
+        return false;
+    }
+
     // acc[m][v] += (A[m][k] + B[k + 1][v]) * (A[m][k + 1] + B[k][v])
+    //
+    // Zen 4 overlaps additions only with products close by, and a broadcast into a register holds up one of them. So a
+    // woven kernel does the plain step after the pair too, and floats are broadcast by the instructions that use them.
     void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k) {
         const Generator::Scope scope(g);
-        const std::vector<Reg> b[] = {vec.take(acc.vectors), vec.take(acc.vectors)}, a = vec.take(2), sum = vec.take(2);
+        const bool integer = s.dot == DOT_S16;
+        const auto b = vec.take(steps * acc.vectors), a = vec.take(s.woven && !integer ? 0 : 2), sum = vec.take(2);
         for (int v = 0; v < acc.vectors; ++v)
-            for (int i = 0; i < 2; ++i) vec.load_bits(b[i][v], b_k + i * s.b_k_stride + v * g.vector_bytes);
+            for (int i = 0; i < steps; ++i)
+                vec.load_bits(b[v * steps + i], b_k + i * s.b_k_stride + v * g.vector_bytes);
         for (int m = 0; m < acc.rows; ++m) {
-            for (int i = 0; i < 2; ++i) vec.broadcast_bits(a[i], a_k + m * s.a_row_stride + i * s.a_k_stride);
+            const auto a_at = [&](int i) { return a_k + m * s.a_row_stride + i * s.a_k_stride; };
+            for (size_t i = 0; i < a.size(); ++i) vec.broadcast_bits(a[i], a_at(i));
             for (int v = 0; v < acc.vectors; ++v) {
-                for (int i = 0; i < 2; ++i)
-                    s.dot == DOT_S16 ? g.vpaddw(sum[i], a[i], b[1 - i][v]) : vec.add(sum[i], a[i], b[1 - i][v]);
+                for (int i = 0; i < 2; ++i) {
+                    const Reg& other = b[v * steps + 1 - i];
+                    if (a.empty())
+                        vec.add(sum[i], other, g.ptr_b[a_at(i)]);
+                    else
+                        integer ? g.vpaddw(sum[i], a[i], other) : vec.add(sum[i], a[i], other);
+                }
                 vec.dot(s.dot, acc(m, v), sum[0], sum[1]);
+                if (s.woven) vec.dot(s.dot, acc(m, v), b[v * steps + 2], g.ptr_b[a_at(2)]);
             }
         }
     }
@@ -125,6 +144,7 @@ class Crossing {
     Generator& g;
     Vec& vec;
     const BrgemmSpec& s;
+    const int steps = s.woven ? 3 : 2;
     const RegExp row_terms = g.local(g.vector_bytes);
 };
 
