@@ -90,7 +90,7 @@ def candidates(r: Request) -> Iterator[Plan]:
     deep = all(least_depth <= len(phase.taps) * p.ic <= MOST_DEPTH for phase in p.phases)
     large = deep and p.oc >= FEWEST_CHANNELS and p.pixels >= FEWEST_PIXELS
     if r.sums == F32 and r.machine.crosses and large:
-        widths = [v for v in range(r.widest(4), 1, -1) if v * r.lanes % CROSS_SPAN == 0]
+        widths = [v for v in range(r.widest(3 if r.machine.weaves else 4), 1, -1) if v * r.lanes % CROSS_SPAN == 0]
         yield from filter(None, (_plan(r, vectors) for vectors in widths[:2]))
 
 
