@@ -61,8 +61,10 @@ def chosen(args: argparse.Namespace) -> dict[Problem, str]:
 
 
 def machine(threads: int) -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{model[1] if model else 'Unknown CPU'}, {dnnlx.isa()}, {threads} thread{'s' * (threads > 1)}"
+    """A virtual machine may hide all of the CPU's name but its brand, so the numbers are given too."""
+    found = re.search(r"family\s*: (.*)\nmodel\s*: (.*)\nmodel name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = found.expand(r"\3 (family \1, model \2)") if found else "Unknown CPU"
+    return f"{cpu}, {dnnlx.isa()}, {threads} thread{'s' * (threads > 1)}"
 
 
 def measure(problems: list[Problem], args: argparse.Namespace) -> dict[Problem, report.Row]:
