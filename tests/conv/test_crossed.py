@@ -87,17 +87,23 @@ def test_patches_of_few_channels(taken, rng, dtype, dilation):
     assert result.dtype == dtype and taken[0].name == "crossed"
 
 
-@pytest.mark.parametrize("oc", [32, 48, 64])
-@pytest.mark.parametrize(("ic", "taps"), [(3, 9), (300, 1)])
-def test_kernels_are_generated_and_weaving_keeps_their_sums(isa, force, rng, ic, taps, oc):
-    x, w, results = normal(rng, (2, 27, 27, ic), "f4"), normal(rng, (oc, ic, taps, taps), "f4"), []
-    for half_width in (False, True):
-        taken = force(half_width)
-        conv = dnnlx.Conv(dnnlx.ConvDesc(x, w, stride=taps, layout="nhwc"))
-        results.append(conv(x, w))
-        assert taken[-1].name == "crossed"
-        assert isa == "portable" or all(kernel.code_bytes for kernel in conv.kernels)
-    assert_same(*results)
+@pytest.mark.parametrize("half_width", [False, True])
+@pytest.mark.parametrize(("ic", "taps", "oc"), [(3, 9, 32), (3, 9, 64), (300, 1, 48), (300, 1, 64)])
+def test_no_kernel_is_left_portable(isa, force, rng, ic, taps, oc, half_width):
+    taken, x, w = force(half_width), normal(rng, (2, 27, 27, ic), "f4"), normal(rng, (oc, ic, taps, taps), "f4")
+    conv = dnnlx.Conv(dnnlx.ConvDesc(x, w, stride=taps, layout="nhwc"))
+    assert taken[0].name == "crossed"
+    assert {kernel.code_bytes > 0 for kernel in conv.kernels} == {isa != "portable"}
+
+
+@pytest.mark.parametrize("oc", [32, 48, 70])
+def test_weaving_keeps_the_sums(isa, force, rng, monkeypatch, oc):
+    force(half_width=True)
+    x, w, make = normal(rng, (30, 300), "f4"), normal(rng, (oc, 300), "f4"), kernels.make
+    woven = pointwise(x, w)
+    dnnlx.cache_clear()
+    monkeypatch.setattr(kernels, "make", lambda s: make(s._replace(woven=False) if type(s) is BrgemmSpec else s))
+    assert_same(pointwise(x, w), woven)
 
 
 @pytest.mark.parametrize("positive", [False, True])

@@ -136,6 +136,7 @@ def test_the_generator_knows_every_field_of_the_spec():
         "a_band",
         "a_band_stride",
         "crossed",
+        "woven",
         "b_type",
         "lags",
     }
