@@ -15,16 +15,16 @@ cdef double clip(double x, double low, double high) noexcept:
     return low if x < low else high if x > high else x
 
 
-cdef double sigmoid(double x) noexcept:
-    return c.exp(x) / (1 + c.exp(x)) if x < 0 else 1 / (1 + c.exp(-x))
+cdef long double sigmoid(double x) noexcept:
+    return c.expl(x) / (1 + c.expl(x)) if x < 0 else 1 / (1 + c.expl(-x))
 
 
-cdef double softplus(double x) noexcept:
-    return c.log1p(c.exp(x)) if x < 0 else x + c.log1p(c.exp(-x))
+cdef long double softplus(double x) noexcept:
+    return c.log1pl(c.expl(x)) if x < 0 else x + c.log1pl(c.expl(-x))
 
 
-cdef double gated(double x, double gate) noexcept:
-    """x * gate, with its limit where x is -Inf and the gate is shut."""
+cdef double gated(double x, long double gate) noexcept:
+    """x * gate, with its limit where x is -Inf and the gate is shut. A double gate would underflow too early."""
     return -0.0 if x == -c.INFINITY else x * gate
 
 
@@ -74,13 +74,13 @@ cdef double post_op(Op op, double x, double a, double b) noexcept:
     if op == ELU:
         return a * c.expm1(x) if x < 0 else x
     if op == GELU:
-        return gated(x, c.erfc(-x * c.M_SQRT1_2) / 2)
+        return gated(x, c.erfcl(-x * c.M_SQRT1_2) / 2)
     if op == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
         return gated(x, sigmoid(2 * c.sqrt(2 / c.M_PI) * (x + 0.044715 * x * x * x)))
     if op == SILU:
         return gated(x, sigmoid(x))
     if op == MISH:
-        return gated(x, c.tanh(softplus(x)))
+        return gated(x, c.tanhl(softplus(x)))
     if op == HARDSIGMOID:
         return clip(x + 3, 0, 6) / 6
     if op == HARDSWISH:

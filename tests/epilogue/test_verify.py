@@ -89,3 +89,12 @@ def test_a_sum_at_the_bottom_of_an_activation_is_accepted(op):
     with dnnlx.verify():
         y = dnnlx.matmul(a, np.ones((1, 1), np.float32), post_ops=[op])
     assert 0 < y.argmin() < 900
+
+
+@pytest.mark.parametrize(
+    ("op", "edge"), [(post.silu(), -730), (post.gelu(), -38), (post.gelu("tanh"), -21.4), (post.mish(), -730)], ids=repr
+)
+def test_gated_activations_are_accepted_where_float64_underflows(op, edge):
+    with dnnlx.verify():
+        y = reorder(edge * np.linspace(0.98, 1.02, 200), "w", "w", post_ops=[op])
+    assert ((y < 0) & (y > -np.finfo(np.float64).tiny)).sum() > 50
