@@ -47,7 +47,7 @@ cdef class Product(Primitive):
 
     cdef object request
     cdef list sweeps
-    cdef Sweep margins
+    cdef Sweep margins, named
     cdef int64_t src_channels, unused_channels, byte_shift
     cdef bint has_zero_points
     cdef list channel_operands
@@ -75,7 +75,7 @@ cdef class Product(Primitive):
             self.request = self.request._replace(src_zero_point=Spread.SCALAR)
         if desc.backward and may_join and phases.joined == 1 and not self.request.reads_result_sized_operand:
             self.leave_out_margins(problem.reached(g, *images))
-        self.sweep(desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, []))
+        self.name_after(self.sweep(desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, [])))
 
     cdef int leave_out_margins(self, inner) except -1:
         """Where they alone keep phases from joining. The whole result is then first filled as they must be."""
@@ -91,6 +91,12 @@ cdef class Product(Primitive):
         if sweep is None:
             sweep = self.sweeps[variant] = self.make_sweep(variant)
         return <Sweep>sweep
+
+    @cython.final
+    cdef inline Sweep name_after(self, Sweep sweep):
+        if sweep is not self.named:
+            self.named, self.algorithm = sweep, sweep.plan.name
+        return sweep
 
     cdef Sweep make_sweep(self, int variant):
         r = self.request._replace(fresh_weights=bool(variant & FRESH_WEIGHTS), aligned=not variant & UNALIGNED)
@@ -110,8 +116,6 @@ cdef class Product(Primitive):
             r = r.redoing(self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
         with kernels.recording(self.kernels):
             sweep = Sweep(r, plan.choose(r, "direct" if variant & (NOT_FINITE | REDO) else self.desc.algorithm))
-        if not variant & (DENORMALS | NOT_FINITE | REDO):
-            self.algorithm = sweep.plan.name
         self.scratch_bytes = max(self.scratch_bytes, sweep.scratch_bytes)
         self.table_bytes += sweep.table_bytes
         return sweep
@@ -174,13 +178,13 @@ cdef class Product(Primitive):
         if sweep.guarded:
             refused.resize(sweep.regions)
             call.refused = refused.data()
-        cdef int outcome = self.run_sweep(sweep, call, w, weight_zero_point)
+        cdef int outcome = self.run_sweep(self.name_after(sweep), call, w, weight_zero_point)
         if outcome == UNEVEN:
             self.run_variant(call, variant | UNCROSSED, src, w, weight_zero_point)
         elif outcome == WOULD_SPREAD and self.request.sums == S32 and not variant & LARGE_SUMS:
             self.run_variant(call, variant | LARGE_SUMS, src, w, weight_zero_point)
         elif outcome == WOULD_SPREAD:
-            self.run_sweep(self.sweep(variant | NOT_FINITE | UNALIGNED), call, w, weight_zero_point)
+            self.run_sweep(self.name_after(self.sweep(variant | NOT_FINITE | UNALIGNED)), call, w, weight_zero_point)
         elif sweep.guarded and memchr(call.refused, True, refused.size()):
             call.redo = True
             self.run_sweep(self.sweep(variant | REDO | UNALIGNED), call, w, weight_zero_point)

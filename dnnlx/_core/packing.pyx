@@ -117,7 +117,7 @@ cdef class Packer:
             self.fill(packed, np.asarray((<Weights>w).array, self.src_type))
         finally:
             set_flushing(flushing)
-        if packed.uneven:
+        if packed.uneven or not packed.finite:  # only the verdict is of use
             packed.memory = allocate(0)
         if self.transforms:
             make_room(w, packed.nbytes)

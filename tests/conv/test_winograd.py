@@ -45,15 +45,25 @@ def test_crossed_integers_are_exact(tiles, rng, ic, oc, depth):
 
 
 @pytest.mark.parametrize("keep", [Weights, np.asarray])
-@pytest.mark.parametrize(("ic", "value", "last_tried"), [(128, 100, "f4"), (128, 127, "f4x2"), (512, 127, "f4x2")])
-def test_large_integer_sums_step_down_to_a_plan_that_holds_them(isa, monkeypatch, ic, value, last_tried, keep):
+@pytest.mark.parametrize(("ic", "value", "name"), [(128, 100, "f4"), (128, 127, "f4x2"), (512, 127, "direct")])
+def test_large_integer_sums_step_down_to_a_plan_that_holds_them(isa, monkeypatch, ic, value, name, keep):
     """F(4,3) on two axes recovers results below 2**25, and beside F(2,3) below 2**27."""
     offered = winograd.tile_sizes
     monkeypatch.setattr(winograd, "tile_sizes", lambda r: [max(set(offered(r)) & {(1, 4, 4), (1, 4, 2)})])
     x, w = np.full((1, ic, 18, 18), 255, "u1"), np.full((16, ic, 3, 3), value, "i1")
     conv = dnnlx.Conv(dnnlx.ConvDesc(x, w, algorithm="winograd"))
     assert (conv(x, keep(w)) == 255 * value * 9 * ic).all()
-    assert conv.impl.startswith(f"winograd_{last_tried}:")
+    assert conv.impl.split(":")[0].removeprefix("winograd_").removesuffix("_rows") == name
+
+
+def test_refused_weights_keep_no_packing_and_leave_no_name(monkeypatch):
+    monkeypatch.setattr(winograd, "tile_sizes", lambda r: [(1, 4, 2 if r.large_sums else 4)])
+    x, w = np.ones((1, 512, 10, 10), "u1"), np.full((64, 512, 3, 3), 127, "i1")
+    conv, large = dnnlx.Conv(dnnlx.ConvDesc(x, Weights(w), algorithm="winograd")), Weights(w)
+    conv(x, large)
+    assert sorted(packed.nbytes > 0 for packed in large.packed.values()) == [False, False, True]
+    conv(x, Weights(w // 64))
+    assert conv.impl.startswith("winograd_f4:")
 
 
 @pytest.mark.parametrize(("dtype", "size", "stride"), [("u1", 4, 1), ("f4", 4, 1), ("f4", 5, 1), ("f4", 4, 2)])
