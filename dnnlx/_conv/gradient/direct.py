@@ -69,7 +69,9 @@ class Method:
             reused = self.r.machine.needs_l1 and not is_x and self.r.problem.ic * self.r.problem.taps >= REUSING_ROWS
             usable = src.strides[2] * src.dtype.itemsize % (512 if reused else 4096) != 0
         else:
-            usable = is_x and not src.blocked  # A may have any strides
+            # A may have any strides, but planes so far apart share one set of L1. A copy pays if it is used enough.
+            crowded = src.c_stride * src.dtype.itemsize % 4096 == 0 and p.ic > 8 and (p.oc >= 128 or p.stride[2] == 1)
+            usable = is_x and not src.blocked and not crowded
         planar = is_x and not folds and not src.channels_last and not src.blocked
         dtype = None if usable and src.dtype == self.dot.a_dtype else self.dot.a_dtype
         return Reader(self.r, p, dtype, planar, True, spread=self.r.machine.needs_l1 and not (folds or planar))
