@@ -188,6 +188,7 @@ class CorrelateSpec(NamedTuple):
     a_prefetch: int
     b_prefetch: int
     group: int
+    b_repeat: int
 
 
 class PairSpec(NamedTuple):

@@ -22,6 +22,7 @@ struct CorrelateSpec {
     int64_t sum_band_stride, sum_tap_stride;  // there is room for whole vectors
     bool ragged;                              // the columns may end within a vector
     int group;                                // a power of two; column n reads A's column n / group * group + member
+    int b_repeat;                             // 1 or 2; column n reads B's column n / b_repeat
     int a_prefetch, b_prefetch;               // vectors' worth fetched ahead, in one run, for each vector of B
 };
 

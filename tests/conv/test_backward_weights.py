@@ -145,10 +145,29 @@ def random_padding(rng, kernel):
     return [tuple(rng.integers(0, taps, 2).tolist()) for taps in kernel]
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_planes_at_a_stride_of_two_share_vectors_between_taps(isa, rng, seed, monkeypatch):
+    """The first and last planes keep to their rows, and an infinite dy must not meet the zeros beyond them."""
+    chosen = force(monkeypatch, lambda candidate: candidate.core is depthwise._planar_core)
+    kernel, size = (
+        rng.integers(1, 8, 2).tolist(),
+        [rng.integers(8, 20), pick(rng, [rng.integers(8, 70), rng.integers(8, 70), 2101])],
+    )
+    channels, dtype = pick(rng, [2, 3, 17]), pick(rng, ["f4", "f4", "f8", "f2", BF16])
+    options = {"padding": random_padding(rng, kernel), "stride": (pick(rng, [1, 2]), 2), "groups": channels}
+    x = np.abs(small_integers(rng, (2, channels, *size), dtype)) + np.ones((), dtype)
+    dy = gradient_for(rng, x, w_shape := (channels, 1, *kernel), small_integers, **options)
+    pick(rng, [x, dy, dy])[0, pick(rng, [0, 1]), 3 % dy.shape[2], pick(rng, [0, 1 % dy.shape[3], -1])] = np.inf
+    x, dy = (guarded(array, ("start", "end")[seed % 2]) for array in (x, dy))
+    assert_as_reference(x, dy, w_shape, **options)
+    conv = dnnlx.ConvBackwardWeights(dnnlx.ConvDesc(x, dnnlx.TensorDesc(w_shape, dtype), **options))
+    assert chosen and (isa == "portable" or all(kernel.code_bytes for kernel in conv.kernels))
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_planes_are_read_within_the_arrays_and_their_rows(isa, rng, seed, monkeypatch):
     chosen = force(monkeypatch, lambda candidate: candidate.core is depthwise._planar_core)
-    kernel, size = rng.integers(1, 8, 2).tolist(), [pick(rng, [14, 19, 33, 300]) for _ in range(2)]
+    kernel, size = rng.integers(1, 8, 2).tolist(), [pick(rng, [14, 19, 33, 300]), pick(rng, [14, 19, 33, 1100])]
     channels, dtype = pick(rng, [2, 3, 17]), pick(rng, ["f4", "f4", "f8", "f2", BF16])
     options = {"padding": random_padding(rng, kernel), "stride": (pick(rng, [1, 2]), 1), "groups": channels}
     options["dilation"] = pick(rng, [1, 1, 2])

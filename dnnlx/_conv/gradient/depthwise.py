@@ -22,17 +22,23 @@ from .split import Part, Plan, Sums
 
 WIDEST_PANEL = 1024  # channels
 STAGED_PANEL = 64
+WIDEST_ROW = 1024  # pixels; a box of whole rows can be fetched ahead in one run
 PLANES = 8  # in a task whose vectors run along the rows
 LONGEST_WALK = 256  # pixels
 MOST_TAP_RANGES = 4096  # over all kernels, which bounds their code
 
 
+def _band_taps(p: Problem, walk: int) -> int:
+    """Along rows at a stride of two, each element of dy fills two lanes, which meet x at neighbouring taps."""
+    return p.stride[2] if walk == 1 else 1
+
+
 def _tap_block(r: Request, walk: int) -> tuple[int, int]:
-    """How many taps one kernel sums: across the axis of its `walk`, and along it. The other registers hold dy."""
+    """How many bands one kernel sums across the axis of its `walk`, and taps along it. The other registers hold dy."""
     kernel, room = r.problem.phases[0].kernel, r.machine.registers - (6 if r.machine.registers > 16 else 4)
     room -= r.problem.ic > 1
     taps = even_part(kernel[walk], room)
-    return even_part(kernel[3 - walk], room // taps), taps
+    return even_part(ceil_div(kernel[3 - walk], _band_taps(r.problem, walk)), room // taps), taps
 
 
 def _stretches(p: Problem, walk: int, length: int) -> list[int]:
@@ -85,12 +91,18 @@ def _across_groups(r: Request) -> Iterator[Plan]:
 
 def _along_rows(r: Request) -> Iterator[Plan]:
     p, (images, depth, height, width), (bands, together) = r.problem, r.problem.extent, _tap_block(r, 1)
-    flat = depth == p.src.size[0] == p.phases[0].kernel[0] == 1 and p.stride[2] == 1
+    step, (_, kernel_height, kernel_width) = p.stride[2], p.phases[0].kernel
+    flat = depth == p.src.size[0] == p.phases[0].kernel[0] == 1 and (step == 1 or (step, p.dilation[2]) == (2, 1))
     planar = all(image.planar and not image.blocked for image in (p.src, p.dst))
-    if not (flat and planar) or max(p.overhang(p.phases[0], 2)) > p.src.size[2]:
+    if not (flat and planar) or max(p.overhang(p.phases[0], 2)) + step - 1 > p.src.size[2]:
         return
-    height, width = even_part(height, LONGEST_WALK), even_part(width, 16 * r.lanes, r.lanes if width > 256 else 1)
+    # A walk down a large plane must leave its rows in L2 for the next.
+    pitch = max(p.stride[1] * p.src.strides[1] * p.src.dtype.itemsize, 1)
+    height = even_part(height, min(max(r.machine.l2_bytes // 4 // pitch, 16), LONGEST_WALK))
     sums, channels = Sums(r.sums, 1, 1, p.groups, p.taps, PLANES, depthwise=True), min(PLANES, p.groups)
+    column_bytes = channels * p.taps * step * r.sums.itemsize
+    widest = min(max(r.machine.l2_bytes // 2 // column_bytes, 16 * r.lanes), WIDEST_ROW)
+    width = even_part(width, widest, r.lanes if width > widest else 1)
     box = (
         even_part(images, max(min(4 * LONGEST_WALK // height, images * sums.whole.panels // 16), 1)),
         1,
@@ -99,9 +111,11 @@ def _along_rows(r: Request) -> Iterator[Plan]:
     )
     readers, block = [Reader(r, q) for q in (p, dy_problem(p))], bands * together
     strip = height * max(0.6 * block, 1.5 * bands * p.stride[1] + 1) + 3 * block + 20
-    cycles = channels * (box[0] * p.taps / block * (ceil_div(width, r.lanes) * strip + CALL) + (p.taps + 1) * width)
+    calls = box[0] * kernel_height * ceil_div(kernel_width, step) / block
+    cycles = channels * (calls * (ceil_div(step * width, r.lanes) * strip + CALL) + (p.taps + 1) * width)
+    cycles *= 4 * step if r.machine.needs_l1 and pitch % 4096 == 0 else 1  # all rows share one set of L1
     cycles += sum(side.cycles(box, channels) for side in readers)
-    if _has_few_kernels(p, 1, height) and channels * p.taps * width * r.sums.itemsize <= reading.LARGEST_WINDOW:
+    if _has_few_kernels(p, 1, height) and column_bytes * width <= reading.LARGEST_WINDOW:
         cycles *= r.boxes(box) * p.groups / channels
         yield Plan("depthwise", r, sums, Part(1, 1, 1), box, cycles, partial(reading.windows, readers), _planar_core)
 
@@ -121,10 +135,11 @@ def _tables(
     p, length, (bands, together) = plan.request.problem, plan.box[1 + walk], _tap_block(plan.request, walk)
     taps = reading.taps(p, plan.x, (True, True, True))
     x, dy = ([step * window.image.dtype.itemsize for step in window.steps] for window in (plan.x, plan.dy))
-    band = taps[3 - walk][1].offset - taps[3 - walk][0].offset if len(taps[3 - walk]) > 1 else 0
+    across, step = taps[3 - walk], _band_taps(p, walk)
+    band = across[step].offset - across[0].offset if len(across) > step else 0
     types = plan.x.image.dtype, plan.dy.image.dtype, plan.sums.dtype
     spec = CorrelateSpec(
-        *types, 0, 0, (), x[2], band, x[1 + walk], dy[2], dy[1 + walk], *sum_strides, ragged, *prefetch, p.ic
+        *types, 0, 0, (), x[2], band, x[1 + walk], dy[2], dy[1 + walk], *sum_strides, ragged, *prefetch, p.ic, step
     )
     stretches, table = _stretches(p, walk, length), []
     for first in stretches:
@@ -146,8 +161,13 @@ def _core(plan: Plan) -> DepthwiseCore:
 
 def _planar_core(plan: Plan) -> PlanarCore:
     r, p, sums, size = plan.request, plan.request.problem, plan.sums, plan.sums.dtype.itemsize
-    row, streams = round_up(plan.box[3], r.lanes) * size, plan.box[2:] == p.extent[2:]
-    tables = _tables(plan, 1, (row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams))
+    step = p.stride[2]
+    row, streams = (
+        round_up(step * plan.box[3], r.lanes) * size,
+        plan.box[3] == p.extent[3] and (p.groups > 1 or plan.box[2] == p.extent[2]),
+    )
+    tables = _tables(plan, 1, (step * row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams))
     dot = Dot.F64 if sums.dtype == F64 else Dot.F32
-    add = BrgemmSpec(dot, 0, 1, 0, 8, r.lanes, (p.taps + 1) * row, size, 0, 0, sums.adding(1), fold=r.lanes // 2)
+    add = BrgemmSpec(dot, 0, 1, 0, 8, r.lanes, (p.taps + 1) * row, step * size, 0, 0, sums.adding(1))
+    add = add._replace(fold=r.lanes // 2 if step == 1 else 1)
     return PlanarCore(plan, *tables, kernels.make(add), row)

@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 from libcpp.vector cimport vector
 
+from ..._core.boxes cimport pieces
 from ..._core.dnnlx_jit cimport Kernel
 from ..._core.native cimport BrgemmArgs, CorrelateArgs, NativeKernel
 from .cores cimport Tap, TapCore, Work, adding_to, clip, dot
@@ -106,23 +107,24 @@ cdef class DepthwiseCore(CorrelatingCore):
 cdef class PlanarCore(CorrelatingCore):
     """Lanes are the pixels of a row, and a call walks down one plane, into columns[channel][tap][x].
 
-    A lane whose tap meets padding reads the neighbouring row instead. Adding up the columns leaves it out.
+    A lane whose tap meets padding reads the neighbouring row instead. Adding up the columns leaves it out. At a
+    stride of two, a band's odd lanes belong to the next tap.
     """
 
     cdef Kernel add_columns
-    cdef int64_t row_bytes, channel_bytes, columns_at, x_plane, dy_plane, last_image, last_channel
+    cdef int64_t row_bytes, channel_bytes, columns_at, x_plane, dy_plane, last_image, last_channel, stride
 
     def __init__(self, plan, taps, block, stretches, kernels, Kernel add_columns, int64_t row_bytes):
         CorrelatingCore.__init__(self, plan, taps, block, stretches, kernels)
         x, dy = plan.x.image, plan.dy.image
         self.add_columns, self.row_bytes, self.channel_bytes = add_columns, row_bytes, (plan.sums.taps + 1) * row_bytes
         self.x_plane, self.dy_plane = x.c_stride * x.dtype.itemsize, dy.c_stride * dy.dtype.itemsize
-        self.last_image, self.last_channel = x.n - 1, x.channels - 1
+        self.last_image, self.last_channel, self.stride = x.n - 1, x.channels - 1, plan.x.stride[2]
         self.columns_at = self.reserve(plan.sums.panel * self.channel_bytes + 64)
 
     cdef bint run(self, const Work* work) noexcept nogil:
         cdef const NativeKernel* kernels = self.kernels_from(work.box.first[2])
-        cdef int64_t n, c, tap, low, taps = self.taps[1].size() * self.taps[2].size()
+        cdef int64_t n, c, tap, low, odd, taps = self.taps[1].size() * self.taps[2].size()
         cdef char* columns = work.scratch + self.columns_at
         cdef BrgemmArgs args
         memset(columns, 0, work.oc * self.channel_bytes)
@@ -132,7 +134,8 @@ cdef class PlanarCore(CorrelatingCore):
         args.b, args.batch, args.m = <char*>&ONE_FLOAT if self.size == 4 else <char*>&ONE_DOUBLE, 1, work.oc
         for tap in range(taps):
             args.k = clip(&self.taps[2][tap % self.taps[2].size()], &work.box, 3, &low)
-            args.a = columns + tap * self.row_bytes + low * self.size
+            odd = tap % <int64_t>self.taps[2].size() % self.stride
+            args.a = columns + (tap - odd) * self.row_bytes + (low * self.stride + odd) * self.size
             args.output = adding_to(&work.sums, tap * self.panel)
             self.add_columns.native.call(&args)
         args.a, args.k, args.output = columns + taps * self.row_bytes, work.box.count[3], adding_to(&work.totals, 0)
@@ -145,21 +148,39 @@ cdef class PlanarCore(CorrelatingCore):
         cdef const char* x = work.x + n * self.x_steps[0] + c * self.x_plane
         cdef const char* dy = work.dy + n * self.dy_steps[0] + c * self.dy_plane
         cdef int64_t image = work.box.first[0] + n, channel = work.channel + c, width = self.taps[2].size()
-        cdef int64_t band = 0, bands, low = 0
-        # Beyond the first and last planes there is nothing to read, so each tap goes alone and keeps to its pixels.
-        cdef bint at_end = image == channel == 0 or (image == self.last_image and channel == self.last_channel)
+        cdef int64_t tap, bands
         cdef CorrelateArgs args
-        args.rows, args.n, args.b = 1, work.box.count[3], dy
+        args.rows, args.n, args.b = 1, work.box.count[3] * self.stride, dy
         args.totals = columns + self.channel_bytes - self.row_bytes
         args.a_ahead, args.b_ahead = x + self.x_plane, dy + self.dy_plane
-        if at_end:
+        if image == channel == 0 or (image == self.last_image and channel == self.last_channel):
             kernels[0].call(&args)
             args.totals = NULL
-        while band < width:
-            bands = 1 if at_end else min(self.bands, width - band)
-            if at_end:
-                args.n = clip(&self.taps[2][band], &work.box, 3, &low)
-            args.a, args.b = x + self.taps[2][band].offset + low * self.x_steps[3], dy + low * self.dy_steps[3]
-            args.sums = columns + band * self.row_bytes + low * self.size
+            for tap in range(pieces(width, self.stride)):
+                self.sum_band_within_rows(work, kernels, args, x, tap * self.stride, columns)
+            return
+        tap = 0
+        while tap < width:
+            bands = min(self.bands, pieces(width - tap, self.stride))
+            args.a, args.sums = x + self.taps[2][tap].offset, columns + tap * self.row_bytes
             self.correlate(kernels, bands, &args, width * self.row_bytes)
-            band += bands
+            tap += bands * self.stride
+
+    cdef void sum_band_within_rows(
+        self, const Work* work, const NativeKernel* kernels, CorrelateArgs args, const char* x, int64_t tap,
+        char* columns
+    ) noexcept nogil:
+        """For the first and last planes, beyond which there is nothing to read."""
+        cdef const char* dy = args.b
+        cdef int64_t width = self.taps[2].size(), first = args.n, end = 0, odd, low, count
+        for odd in range(min(self.stride, width - tap)):
+            count = clip(&self.taps[2][tap + odd], &work.box, 3, &low)
+            if count > 0:
+                first, end = min(first, low * self.stride + odd), max(end, (low + count - 1) * self.stride + odd + 1)
+        while first < end:
+            args.n = 1 if first % self.stride else end - first  # an odd first lane has an element of dy to itself
+            args.a = x + self.taps[2][tap].offset + first * self.x_steps[3] // self.stride
+            args.b = dy + first // self.stride * self.dy_steps[3]
+            args.sums = columns + tap * self.row_bytes + first * self.size
+            self.correlate(kernels, 1, &args, width * self.row_bytes)
+            first += args.n

@@ -18,7 +18,9 @@ void add_products(const CorrelateSpec& s, const CorrelateArgs& args, const Corre
             if (a) load(a_lanes, s.sum_type, a + r * s.a_row_stride + p * s.a_pixel_stride + tap.offset, s.a_type, n);
             for (int j = 0; s.group > 1 && j < n; ++j)
                 a_lanes.as<Sum>()[j] = a_lanes.as<Sum>()[(j & -s.group) + args.member];
-            load(b_lanes, s.sum_type, b + r * s.b_row_stride + p * s.b_pixel_stride, s.b_type, n);
+            load(b_lanes, s.sum_type, b + r * s.b_row_stride + p * s.b_pixel_stride, s.b_type,
+                 (n - 1) / s.b_repeat + 1);
+            for (int j = n - 1; s.b_repeat > 1 && j > 0; --j) b_lanes.as<Sum>()[j] = b_lanes.as<Sum>()[j / 2];
             for (int j = 0; j < n; ++j) total.as<Sum>()[j] += a_lanes.as<Sum>()[j] * b_lanes.as<Sum>()[j];
         }
     }
@@ -29,7 +31,7 @@ template <class Sum>
 void correlate(const CorrelateArgs& args, const CorrelateSpec& s) {
     for (int64_t column = 0; column < args.n; column += RUN) {
         const auto add = [&](const CorrelateTap& tap, const char* a, char* sums) {
-            add_products(s, args, tap, a, args.b + column * size_of(s.b_type), run_length(column, args.n),
+            add_products(s, args, tap, a, args.b + column / s.b_repeat * size_of(s.b_type), run_length(column, args.n),
                          reinterpret_cast<Sum*>(sums) + column);
         };
         for (int band = 0; band < s.bands; ++band)

@@ -38,16 +38,19 @@ class CorrelateGenerator : public Generator {
         vec.add(*members, *members, constant(firsts), true);
     }
 
-    Gpr at_column(size_t pointer, Type type) {
-        const Gpr address = fetch(arg(pointer));
-        lea(address, ptr[address + column * size_of(type)]);
+    Gpr at_column(size_t pointer, Type type, int repeats = 1) {
+        const Gpr address = fetch(column);
+        if (repeats > 1) shr(address, 1);
+        imul(address, address, size_of(type));
+        add(address, arg(pointer));
         return address;
     }
 
     void sum_rows(const Tile& sums, const Reg& total) {
         const Scope scope(*this);
         const Gpr a = at_column(offsetof(CorrelateArgs, a), s.a_type),
-                  b = at_column(offsetof(CorrelateArgs, b), s.b_type);
+                  b = at_column(offsetof(CorrelateArgs, b), s.b_type, s.b_repeat);
+        if (s.b_repeat > 1 && !sums.tail) vec.set_tail(vec.lanes / 2);
         const int length = std::min(free_regs() - 1, LONGEST_RUN) / 2 * 2;
         if (!length) throw Unsupported();
         repeat(fetch(arg(offsetof(CorrelateArgs, rows))), [&] {
@@ -71,18 +74,48 @@ class CorrelateGenerator : public Generator {
         return end - first;
     }
 
+    std::vector<Reg> load_b(const Gpr& b, int count, bool tail) {
+        const auto lanes = vec.take(count);
+        for (int p = 0; p < count; ++p) vec.load(lanes[p], b + p * s.b_pixel_stride, s.b_type, false, tail);
+        return lanes;
+    }
+
+    std::vector<Reg> load_repeated(const Gpr& b, int count, bool tail) {
+        if (tail) set_tail(true);
+        const auto lanes = load_b(b, count, true);
+        for (const Reg& r : lanes) vec.shuffle(r, r, [](int i) { return i / 2; });
+        if (!tail) return lanes;
+        // After an odd tail, the last element's twin would meet a zero, and turn Inf into NaN.
+        const Scope scope(*this);
+        set_tail(false);
+        const Reg present = reg();
+        vec.move(present, vec.int32(-1));
+        vec.store_bits(ones, present);
+        vec.load_bits(present, ones, true);
+        for (const Reg& r : lanes) vandps(r, r, present);
+        return lanes;
+    }
+
+    // To the columns that are left, or to the elements of B that they repeat.
+    void set_tail(bool halved) {
+        const Scope scope(*this);
+        const Gpr left = fetch(arg(offsetof(CorrelateArgs, n)));
+        sub(left, column);
+        if (halved) inc(left), shr(left, 1);
+        vec.set_tail(left);
+    }
+
     void sum_run(const Tile& sums, const Reg& total, const Gpr& a, const Gpr& b, int64_t first, int count) {
         const Scope scope(*this);
-        const auto b_lanes = vec.take(count);
+        const auto b_lanes = s.b_repeat > 1 ? load_repeated(b, count, sums.tail) : load_b(b, count, sums.tail);
         const Reg a_lanes = reg();
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // offset into A -> (pixel, tap)
         for (int p = 0; p < count; ++p) {
-            vec.load(b_lanes[p], b + p * s.b_pixel_stride, s.b_type, false, sums.tail);
             for (int t = 0; t < sums.vectors; ++t)
                 if (s.taps[t].low <= first + p && first + p < s.taps[t].high)
                     uses[p * s.a_pixel_stride + s.taps[t].offset].emplace_back(p, t);
         }
-        prefetch(b_ahead, count * s.b_prefetch * vec.lanes * size_of(s.b_type));
+        prefetch(b_ahead, count * s.b_prefetch * vec.lanes / s.b_repeat * size_of(s.b_type));
         for (const auto& [offset, users] : uses) {
             for (int band = 0; band < s.bands; ++band) {
                 vec.load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, false, sums.tail);
@@ -122,6 +155,7 @@ class CorrelateGenerator : public Generator {
     const CorrelateSpec& s;
     Vec vec;
     std::optional<Reg> members;
+    const RegExp ones = local(vector_bytes);
     const Gpr column = gpr();
     const Gpr a_ahead = fetch(arg(offsetof(CorrelateArgs, a_ahead))),
               b_ahead = fetch(arg(offsetof(CorrelateArgs, b_ahead)));
