@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._core.dtypes import DType
 from .._core.kernels import Spread
 from .._core.layout import Image, Triple, triple
-from .._core.panels import ceil_div, round_up
+from .._core.panels import ceil_div, odd_lines, round_up
 from .problem import Box, Phase, Problem
 
 CHANNEL, ROW, PIXEL = range(3)  # the axes c, y and x of a move
@@ -121,8 +121,7 @@ def in_pairs(window: Window) -> Window:
 
 def spread(window: Window) -> Window:
     """A staged channels-last window whose pixels take an odd number of cache lines, so that a panel fills L1 evenly."""
-    line = 64 // window.image.dtype.itemsize
-    return _widened(window, (ceil_div(window.image.channels, line) | 1) * line)
+    return _widened(window, odd_lines(window.image.channels, 64 // window.image.dtype.itemsize))
 
 
 class Tile(NamedTuple):

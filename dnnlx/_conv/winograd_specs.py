@@ -7,7 +7,7 @@ from .._core import kernels
 from .._core.dtypes import F32, S32, U16
 from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, plain_store
 from .._core.packing import Packer
-from .._core.panels import ceil_div, even_part, part_sizes, round_up
+from .._core.panels import ceil_div, even_part, odd_lines, part_sizes, round_up
 from .._core.products import tile_rows
 from . import exact, results
 from .matrix_programs import transform_axis
@@ -94,7 +94,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     # V[point][tile][ic] and M[point][tile][panel]; an odd number of cache lines between points spreads them over L1.
     v_row = round_up(steps, 16) + (16 if steps % 256 == 0 else 0)
     extents = (transformed_tiles(r, plan.box, sizes) * v_row, tiles * plan.panel)
-    v_point, m_point = ((ceil_div(extent, 16) | 1) * 16 for extent in extents)
+    v_point, m_point = (odd_lines(extent, 16) for extent in extents)
     # With one panel, each point of M takes the place of the point of V before it, which is still in the cache.
     overlaid = p.oc <= plan.panel and not late
     v_point, m_point = (max(v_point, m_point),) * 2 if overlaid else (v_point, m_point)

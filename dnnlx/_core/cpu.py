@@ -96,7 +96,8 @@ def use_isa(isa: str) -> None:
     """Plans and kernels made from now on target `isa`, whether or not the CPU has it. For tests."""
     global _machine
     l1, l2, l3 = map(dnnlx_jit.data_cache_bytes, (1, 2, 3))
-    _machine = Machine(isa, l1, l2, l3, threads.MACHINE_CPUS, False, dnnlx_jit.spare_adders(), dnnlx_jit.half_width())
+    spare_adders, half_width = dnnlx_jit.spare_adders(), dnnlx_jit.half_width()
+    _machine = Machine(isa, l1, l2, l3, threads.MACHINE_CPUS, spare_adders=spare_adders, half_width=half_width)
 
 
 def _cap() -> str:

@@ -34,6 +34,11 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def odd_lines(count: int, line: int) -> int:
+    """Rounds up to an odd number of cache lines, of `line` elements each. Rows so far apart use every set of L1."""
+    return (ceil_div(count, line) | 1) * line
+
+
 def even_part(total: int, most: int, unit: int = 1) -> int:
     """The size, in whole units, of the fewest nearly equal parts of at most `most` that cover `total`."""
     units = max(ceil_div(total, unit), 1)

@@ -16,7 +16,7 @@ from .._core.kernels import (
     carrier,
     plain_store,
 )
-from .._core.panels import Panels, ceil_div, part_sizes, round_up
+from .._core.panels import Panels, ceil_div, odd_lines, part_sizes, round_up
 from .._core.program import Value, lower, read
 from .orientation import Axis, Matrix
 from .plan import Plan, Source
@@ -58,7 +58,7 @@ class Specs:
         staged_row = blocks.columns if plan.problem.diagonal else blocks.depth * plan.group
         staged_bytes = staged_row * plan.dot.a_dtype.itemsize
         # Long rows take an odd number of cache lines, so that those of a tile fall into different sets.
-        staged_row_bytes = round_up(staged_bytes, 16) if staged_bytes <= 32 else (ceil_div(staged_bytes, 64) | 1) * 64
+        staged_row_bytes = round_up(staged_bytes, 16) if staged_bytes <= 32 else odd_lines(staged_bytes, 64)
         self.a_row_bytes = staged_row_bytes if plan.stages_a else plan.a.line_stride * plan.a.dtype.itemsize
         self.b_size = plan.group * plan.b_type.itemsize  # of a lane
         self.staged_panel_bytes = round_up(blocks.depth * plan.panel_width * self.b_size, plan.machine.vector_bytes)

@@ -225,9 +225,8 @@ class Planner:
     def streams(self, block: Block, dst: Grid) -> bool:
         """Whether the result is beyond the cache, and is stored in whole cache lines."""
         t = self.tiling
-        halves = (
-            dst.itemsize * self.lanes == self.machine.vector_bytes == 32
-        )  # of a cache line, which the next block completes
+        # A store may be half a cache line, which the next block completes.
+        halves = dst.itemsize * self.lanes == self.machine.vector_bytes == 32
         completes = halves and self.kind != Kind.ROUTES and block.pixels <= MOST_OPEN_LINES
         runs = [t.pitch, t.group, block.vectors * self.lanes * (1 + completes)]
         if not block.vectors:

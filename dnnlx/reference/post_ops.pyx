@@ -16,7 +16,8 @@ cdef double clip(double x, double low, double high) noexcept:
 
 
 cdef long double sigmoid(double x) noexcept:
-    return c.expl(x) / (1 + c.expl(x)) if x < 0 else 1 / (1 + c.expl(-x))
+    cdef long double small = c.expl(-c.fabs(x))
+    return (small if x < 0 else 1) / (1 + small)
 
 
 cdef long double softplus(double x) noexcept:

@@ -162,10 +162,8 @@ def _core(plan: Plan) -> DepthwiseCore:
 def _planar_core(plan: Plan) -> PlanarCore:
     r, p, sums, size = plan.request, plan.request.problem, plan.sums, plan.sums.dtype.itemsize
     step = p.stride[2]
-    row, streams = (
-        round_up(step * plan.box[3], r.lanes) * size,
-        plan.box[3] == p.extent[3] and (p.groups > 1 or plan.box[2] == p.extent[2]),
-    )
+    row = round_up(step * plan.box[3], r.lanes) * size
+    streams = plan.box[3] == p.extent[3] and (p.groups > 1 or plan.box[2] == p.extent[2])
     tables = _tables(plan, 1, (step * row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams))
     dot = Dot.F64 if sums.dtype == F64 else Dot.F32
     add = BrgemmSpec(dot, 0, 1, 0, 8, r.lanes, (p.taps + 1) * row, step * size, 0, 0, sums.adding(1))

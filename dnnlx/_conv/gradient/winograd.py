@@ -17,7 +17,7 @@ from ..._core import kernels
 from ..._core.dtypes import F32
 from ..._core.kernels import BrgemmSpec, Dot, TransformSpec, plain_store
 from ..._core.layout import triple
-from ..._core.panels import ceil_div, round_up
+from ..._core.panels import ceil_div, odd_lines, round_up
 from ..._core.products import tile_rows
 from .. import staging
 from ..costs import CALL, gemm_cycles
@@ -162,7 +162,7 @@ def _core(
 
     # V[block][point][tile][ic], U[panel][point][tile][oc] and M[point][ic][oc]. An odd number of cache lines between
     # points spreads them over L1.
-    v_point, u_point, m_point = ((ceil_div(size, 16) | 1) * 16 for size in (tiles * block, tiles * panel, rows * panel))
+    v_point, u_point, m_point = (odd_lines(size, 16) for size in (tiles * block, tiles * panel, rows * panel))
     v, u = [len(axis.x_rows) for axis in axes], [len(axis.dy_rows) for axis in axes]
     terms = [
         [
