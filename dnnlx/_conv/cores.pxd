@@ -1,7 +1,7 @@
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
-from .._core.native cimport Output
+from .._core.native cimport Output, Run
 from .._core.packing cimport Packer
 from .moves cimport Box
 
@@ -15,6 +15,7 @@ cdef struct Work:
     const int32_t* zero_points  # of the source, for each channel
     Output output  # the box's first output, at the first panel's first channel
     char* scratch
+    Run* runs  # what is left to fetch, of this box's result and the next one's source
     bint fresh  # false if this thread's last task had the same input
 
 

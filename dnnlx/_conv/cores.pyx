@@ -100,12 +100,11 @@ cdef class DirectCore(Core):
     cdef Kernel whole, last  # the last panel or, along rows, the last box may be narrower
     cdef bint along_rows, stacks  # a kernel that stacks does all the rows that have the same taps
     cdef int64_t steps, slice_steps, chunk_taps, src_k_bytes, partial_row_bytes, partial_stride
-    cdef int64_t src_ahead  # if not 0, kernels prefetch the source from so many bytes on, and not the weights
     cdef int64_t stretch  # if not 0, the window has its padding, and so many outputs take the taps that any one needs
     cdef int64_t row_share  # of a box, in 65536ths
 
-    def finish(self, kernels, spec, along_rows, chunks, partial_row_bytes, src_ahead, stretch):
-        (self.whole, self.last), self.src_ahead, self.stretch = kernels, src_ahead, stretch
+    def finish(self, kernels, spec, along_rows, chunks, partial_row_bytes, stretch):
+        (self.whole, self.last), self.stretch = kernels, stretch
         self.steps, self.slice_steps, self.chunk_taps = chunks
         self.along_rows, self.stacks, self.partial_stride = along_rows, spec.dst_stack_stride != 0, spec.partial_stride
         self.src_k_bytes, self.partial_row_bytes = spec.b_k_stride if along_rows else spec.a_k_stride, partial_row_bytes
@@ -159,7 +158,7 @@ cdef class DirectCore(Core):
         cdef const char* src
         cdef BrgemmArgs args
         cdef Taps taps
-        args.k, args.stack, args.output = chunk.steps, 1, work.output
+        args.k, args.stack, args.output, args.runs = chunk.steps, 1, work.output, work.runs
         args.output.row = args.output.column = work.output.column + chunk.channel
         # The rows share the fetching of the weights that follow these: in a network, they are seldom in a cache.
         cdef int64_t chunk_bytes = chunk.taps * chunk.steps * self.packer.step_bytes
@@ -190,7 +189,6 @@ cdef class DirectCore(Core):
                         args.output.offset = offset + x * self.dst_steps[3]
                         args.resume = partial + x * self.partial_stride if chunk.resumes else NULL
                         args.suspend = partial + x * self.partial_stride if chunk.suspends else NULL
-                        args.prefetch = args.a + self.src_ahead if self.src_ahead else args.prefetch
                         chunk.kernel.call(&args)
                         x += width
                     partial += self.partial_row_bytes

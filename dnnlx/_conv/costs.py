@@ -13,6 +13,7 @@ from .staging import Tile, Window
 
 CALL = 40  # from a core's loop into a kernel and back
 FAR_PLANE = 25  # to start on a run from memory
+HIDING = 2  # products that take as long as a byte from memory
 
 
 def in_parts(total: int, part: int, cycles: Callable[[int], float]) -> float:
@@ -27,24 +28,28 @@ def packing_cycles(r: Request, packed_bytes: float, balanced: bool = False, late
     return packed_bytes * (making + 0.06 * (packed_bytes > r.machine.l2_bytes))
 
 
-def _bytes_per_cycle(r: Request) -> int:
-    """At which a move reads; it writes at half that."""
-    return 16 if r.is_large else 28 if r.nbytes > 4 * r.machine.l2_bytes else 48
+def _is_far(r: Request, looks_ahead: bool) -> bool:
+    """Whether moves wait for memory: unless a plan fetches ahead, with enough products to do meanwhile."""
+    p = r.problem
+    return r.is_large and not (looks_ahead and p.pixels * p.dst.channels * p.ic * p.taps > HIDING * r.nbytes)
 
 
-def moving_cycles(r: Request, box: Box, window: Window, tile: Tile, stagings: float) -> float:
+def moving_cycles(
+    r: Request, box: Box, window: Window, tile: Tile, stagings: float, looks_ahead: bool = False
+) -> float:
     """For the whole job, if each box's input is staged `stagings` times. No arithmetic hides a move's bytes."""
-    p, cycles = r.problem, 0.0
+    p, cycles, far = r.problem, 0.0, _is_far(r, looks_ahead)
+    byte = 1 / (16 if far else 28 if r.nbytes > 4 * r.machine.l2_bytes and not r.is_large else 48)  # twice, to write
     if window.staged:
         image, phases = window.image, window.x_phases
         row = staging.source_move(p.src, window).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))
-        row += image.channels * image.size[2] * p.src.dtype.itemsize / _bytes_per_cycle(r) / phases
-        planes = FAR_PLANE * image.channels * (p.src.c_stride > 1 and r.is_large)
+        row += image.channels * image.size[2] * p.src.dtype.itemsize * byte / phases
+        planes = FAR_PLANE * image.channels * (p.src.c_stride > 1 and far)
         cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL + planes)
     if tile.staged:
         image, phases = tile.image, tile.x_phases
         row = staging.sink_move(tile, p.dst).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))
-        row += image.channels * image.size[2] * p.dst.dtype.itemsize * 2 / _bytes_per_cycle(r) / phases
+        row += image.channels * image.size[2] * p.dst.dtype.itemsize * 2 * byte / phases
         rows = image.n * image.size[0] * image.size[1] * phases
         cycles += p.dst.channels / image.channels * (rows * row + 3 * CALL)
     return cycles * r.boxes(box)

@@ -11,7 +11,7 @@ from .._core.kernels import BalanceSpec, BrgemmSpec, Dot, Spread
 from .._core.packing import Packer
 from .._core.panels import ceil_div, even_part, part_sizes
 from .._core.products import tile_rows
-from . import results, staging
+from . import lookahead, results, staging
 from .costs import CALL, crossed_cycles, in_parts, moving_cycles, packing_cycles
 from .crossed_core import CrossedCore
 from .problem import Box, Phase
@@ -79,9 +79,9 @@ def _plan(r: Request, vectors: int) -> Plan | None:
     per_box += readers * pixels * p.ic * p.src.dtype.itemsize / 32 * as_it_lies  # no arithmetic hides these reads
     per_box += 0.045 * weight_bytes * (weight_bytes > l2 // 2)
     cycles = p.groups * r.boxes(box) * per_box + packing_cycles(r, p.groups * weight_bytes, True)
-    cycles += moving_cycles(r, box, window, tile, p.groups * readers)
-    streams = results.streams_panels(r, tile, panel)
-    return Plan("crossed", cycles, box, window, tile, panel, per_task, _core, None, streams=streams, guarded=True)
+    cycles += moving_cycles(r, box, window, tile, p.groups * readers, looks_ahead=True)
+    plan = Plan("crossed", cycles, box, window, tile, panel, per_task, _core, None)
+    return plan._replace(streams=results.streams_panels(r, tile, panel), guarded=True, looks_ahead=True)
 
 
 def candidates(r: Request) -> Iterator[Plan]:
@@ -101,11 +101,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
     a_row, pixels, l2 = _row_bytes(steps), math.prod(plan.box), r.machine.l2_bytes
     flat = _is_flat(plan.box, tile, (p.dst.n, *phase.size))
     tall = min(tile_rows(r.machine, Dot.F32, plan.panel // r.lanes, True), pixels if flat else plan.box[3])
-    # Each call fetches its share of the next box's input or, if there is more of them, the next weights.
-    source = window.image.dtype
-    runs_on = not window.staged and pixels == plan.box[3] and window.steps[3] == p.ic * p.taps
-    input_share = pixels * steps * source.itemsize // panels.panels * (runs_on and p.pixels > p.oc)
-    fetched = input_share or steps * panels.step_bytes * (panels.nbytes > l2 // 8)
+    source, tiles = window.image.dtype, ceil_div(pixels, tall)
     spec = BrgemmSpec(
         Dot.F32,
         m=0,
@@ -120,7 +116,8 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         epilogue=results.store(r, tile, tile.steps[3], Spread.PER_COLUMN)._replace(stream=plan.streams),
         b_padded=True,
         partial_stride=4 * plan.panel if steps < depth else 0,
-        prefetch_bytes=ceil_div(fetched, steps * ceil_div(pixels, tall)),
+        prefetch_bytes=ceil_div(panels.step_bytes, tiles) * (panels.nbytes > l2 // 8),
+        run_lines=lookahead.pace(r, plan, tiles * ceil_div(p.oc, plan.panel) * depth),
         prefetch_dst=results.prefetches(r, tile),
         crossed=True,
         woven=r.machine.weaves,
@@ -130,4 +127,4 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
     balance = BalanceSpec(source, taps * p.ic, runs, steps, window.steps[3] * source.itemsize, a_row, pixels * a_row)
     specs = (balance, *(spec._replace(n=n) for n in part_sizes(p.oc, plan.panel)))
     core = CrossedCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0)
-    return core.finish(list(map(kernels.make, specs)), a_row, spec.partial_stride, input_share, flat)
+    return core.finish(list(map(kernels.make, specs)), a_row, spec.partial_stride, flat)

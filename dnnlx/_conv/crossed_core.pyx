@@ -14,14 +14,14 @@ cdef class CrossedCore(Core):
     """The scratch holds whether the input was refused, then A[slice][pixel][k], then the partial sums."""
 
     cdef Kernel balance, whole, last
-    cdef int64_t depth, slices, a_row, a_slice, partial_at, partial_row, input_share
+    cdef int64_t depth, slices, a_row, a_slice, partial_at, partial_row
     cdef bint flat  # a box's outputs are evenly spaced, so that one call does them all
 
-    def finish(self, kernels, int64_t a_row, int64_t partial_row, int64_t input_share, bint flat):
+    def finish(self, kernels, int64_t a_row, int64_t partial_row, bint flat):
         cdef int64_t pixels = self.box[0] * self.box[1] * self.box[2] * self.box[3]
         self.balance, self.whole, self.last = kernels
         self.a_row, self.a_slice, self.partial_row, self.flat = a_row, pixels * a_row, partial_row, flat
-        self.slices, self.input_share = self.packer.panels.slices, input_share
+        self.slices = self.packer.panels.slices
         self.depth, self.partial_at = self.packer.points * self.ic, 64 + self.slices * self.a_slice
         self.scratch_bytes, self.keeps_scratch = self.partial_at + pixels * partial_row, True
         return self
@@ -54,13 +54,11 @@ cdef class CrossedCore(Core):
         cdef int64_t panel = work.first_panel + number, rows = count[0] * count[1] * count[2], part, row, nbytes
         cdef bint narrow = (panel + 1) % self.panels_in_group == 0
         cdef const NativeKernel* kernel = &self.last.native if narrow else &self.whole.native
-        cdef const char* next_input = work.src + count[3] * self.src_steps[3]
         cdef const char* weights = work.weights + panel * self.packer.panel_bytes
         cdef char* partial
         cdef BrgemmArgs args
-        args.batch, args.m, args.output = 1, count[3] * (rows if self.flat else 1), work.output
+        args.batch, args.m, args.output, args.runs = 1, count[3] * (rows if self.flat else 1), work.output, work.runs
         args.output.row = args.output.column = work.output.column + number * self.panel
-        next_input += panel % self.panels_in_group * self.slices * self.input_share
         rows = 1 if self.flat else rows
         for part in range(self.slices):
             args.a = work.scratch + 64 + part * self.a_slice
@@ -69,8 +67,6 @@ cdef class CrossedCore(Core):
             args.column_terms = weights + (self.depth + 2 * part) * self.packer.step_bytes
             nbytes = args.k * self.packer.step_bytes
             args.prefetch = to_prefetch(self, work, args.b + nbytes, nbytes)
-            if self.input_share:
-                args.prefetch = next_input + part * self.input_share
             for row in range(rows):
                 partial = work.scratch + self.partial_at + row * args.m * self.partial_row
                 args.resume = partial if part else NULL

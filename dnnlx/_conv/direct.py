@@ -187,12 +187,14 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
         "compensated": _compensates(r, dot),
         "streams": results.streams_panels(r, tile, panel),
         "flushes": dot == Dot.BF16 and r.fpmath == "strict",
+        "looks_ahead": True,
     }
     for window in _windows(r, dot, base, box, groups):
         detail = _detail(r, dot, vectors, window, box)
         by_panel = small_share and not (_compensates(r, dot) or r.multiplies_padding(window))
         needs["packing"] = r.packing(weight_bytes, box, window if by_panel else None)
-        cycles = rows * _row_cycles(r, detail, window, box) + moving_cycles(r, box, window, tile, stagings)
+        cycles = rows * _row_cycles(r, detail, window, box)
+        cycles += moving_cycles(r, box, window, tile, stagings, looks_ahead=True)
         cycles += packing_cycles(r, weight_bytes, late=needs["packing"] == Packing.LATE)
         yield Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
 
@@ -247,11 +249,13 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     widest = min(ceil_div(box[3], r.lanes), max((r.machine.registers - 1) // (min(panel, 4) + 1), 1), 2 if lean else 8)
     vectors = min(range(widest, 0, -1), key=row_cycles)
     cycles = row_cycles(vectors) * p.groups * p.oc / panel * phases * r.boxes(box) * math.prod(box[:3])
-    cycles += moving_cycles(r, box, window, tile, p.groups / groups)
+    # Turning a channels-last source into rows stays slow even when it has been fetched.
+    cycles += moving_cycles(r, box, window, tile, p.groups / groups, looks_ahead=p.src.planar)
     weight_bytes = p.groups * p.ic * p.oc * p.taps * size
     cycles, packing = cycles + packing_cycles(r, weight_bytes), r.packing(weight_bytes, box)
     detail = Detail(dot, True, vectors, skips_rows=as_it_lies)
-    return Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, detail, packing=packing)
+    plan = Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, detail, packing=packing)
+    return plan._replace(looks_ahead=True)
 
 
 def _pairs_taps(r: Request) -> bool:

@@ -11,12 +11,11 @@ from .._core.layout import Triple
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, part_sizes, round_up
 from .._core.products import tile_rows
-from . import results, staging
+from . import lookahead, results, staging
 from .cores import DirectCore
 from .problem import Phase
 from .request import Packing, Plan, Request
 
-AHEAD = 4096  # bytes, by which prefetching leads along a row
 LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
 
 
@@ -56,30 +55,17 @@ def fold_steps(r: Request, columns: int, steps: int, batch: int) -> int:
 
 
 def _prefetched_bytes(r: Request, plan: Plan, panels: Panels, tiles: int) -> int:
-    """For a step of k in each of a row's `tiles`: of large weights, or of planes too many for the CPU to follow."""
-    p, l2 = r.problem, r.machine.l2_bytes
-    if not plan.detail.along_rows:
-        share = ceil_div(panels.step_bytes, tiles * math.prod(plan.box[:3]))
-        return min(share, 128) if panels.nbytes > l2 // 8 and plan.packing != Packing.LATE else 0
-    scattered = not plan.window.staged and p.ic > 16 and p.oc >= 16 and r.is_large
-    return 64 * ceil_div(plan.detail.vectors * r.machine.vector_bytes, 64 * tiles) * scattered
+    """Of large weights, for a step of k in each of a row's `tiles`."""
+    if plan.detail.along_rows or plan.packing == Packing.LATE or panels.nbytes <= r.machine.l2_bytes // 8:
+        return 0
+    return min(ceil_div(panels.step_bytes, tiles * math.prod(plan.box[:3])), 128)
 
 
-def _source_ahead(
-    r: Request, plan: Plan, spec: BrgemmSpec, panels: Panels, pairs: list[tuple[int, int]], steps: int
-) -> tuple[int, int]:
-    """For light sums on a source in memory, which a tile reads in an order that the CPU does not foresee.
-
-    The bytes from a row's input to what the next row adds, and those to fetch from there for a step of k.
-    """
-    p, window, size = r.problem, plan.window, spec.dot.a_dtype.itemsize
-    in_place = not (window.staged or window.image.blocked or plan.detail.along_rows) and p.groups == 1
-    tile_bytes = spec.tile_rows * window.steps[3] * p.stride[1] * size
-    weights_stay = panels.nbytes <= r.machine.l2_bytes // 4 or not spec.prefetch_bytes
-    if not (in_place and r.is_large and weights_stay and 0 < 4 * len(pairs) * steps < tile_bytes):
-        return 0, spec.prefetch_bytes
-    next_row = window.image.strides[1] * size if p.src.size[1] > 1 else max(AHEAD, tile_bytes)
-    return pairs[-1][0] + next_row, min(round_up(ceil_div(tile_bytes, len(pairs) * steps), 8), 256)
+def _tiles(r: Request, plan: Plan, spec: BrgemmSpec) -> int:
+    """In a box, for all the groups of a task."""
+    rows, columns = (r.problem.oc, plan.box[3]) if plan.detail.along_rows else (plan.box[3], r.problem.oc)
+    groups = plan.per_task if r.problem.oc <= plan.panel else 1
+    return groups * math.prod(plan.box[:3]) * ceil_div(rows, spec.tile_rows) * ceil_div(columns, spec.tile_columns)
 
 
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
@@ -94,7 +80,6 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         store = results.store(r, tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated)
         a_row, a_k, b_k = size * window.steps[3], size * dot.group, panels.step_bytes
     tall = min(tile_rows(r.machine, dot, vectors), rows)
-    fetched = _prefetched_bytes(r, plan, panels, ceil_div(rows, tall))
     chunked = chunks.slice_steps < chunks.steps or chunks.steps * chunks.taps < panels.steps * panels.points
     return BrgemmSpec(
         dot,
@@ -111,8 +96,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         b_padded=not along_rows,
         offsets=True,
         partial_stride=round_up(columns * r.sums.itemsize, 64) if chunked else 0,
-        prefetch_bytes=fetched,
-        prefetch_b=along_rows and fetched > 0,
+        prefetch_bytes=_prefetched_bytes(r, plan, panels, ceil_div(rows, tall)),
         prefetch_dst=results.prefetches(r, tile),
     )
 
@@ -165,8 +149,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     all_rows, rows = (p.oc, plan.panel) if along_rows else (phase.size[2], min(plan.box[3], phase.size[2]))
     known = all_rows % rows == 0 and not (skips[2] and p.pads(2))
     spec = _spec(r, plan, panels, chunks)._replace(m=rows * known, present=present, last_bytes=last_bytes)
-    src_ahead, fetched = _source_ahead(r, plan, spec, panels, pairs, steps)
-    spec = spec._replace(prefetch_bytes=fetched)
+    spec = spec._replace(run_lines=lookahead.pace(r, plan, _tiles(r, plan, spec) * len(pairs) * steps))
     if not spec.partial_stride and not (skips[2] and p.pads(2)) and plan.box[2] > 1:
         step = window.steps[2] * dot.a_dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)
@@ -182,4 +165,4 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     scratch = math.prod(plan.box[:3]) * partial_row_bytes
     stretch = trims * spec.tile_rows
     core = DirectCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=scratch)
-    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes, src_ahead, stretch)
+    return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes, stretch)

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 
 from .._core.dnnlx_jit cimport Kernel
-from .._core.native cimport ReorderArgs
+from .._core.native cimport ReorderArgs, Run
 
 
 cdef struct Box:
@@ -59,6 +59,12 @@ cdef class Source:
         self, const char* src, const Box* box, int64_t channel, int64_t channels, const int32_t* zero_points,
         int zero_byte, Held* held, char* buffer,
     ) noexcept nogil
+    cdef Run* list_runs(
+        self, const char* src, const Box* box, int64_t channel, int64_t channels, Run* last
+    ) noexcept nogil
+
+
+cdef int64_t runs_bytes(int tensors) noexcept
 
 
 @cython.final

@@ -4,12 +4,15 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy, memset
 
-from .._core.boxes cimport pieces
-from .._core.native cimport Output, ReorderArgs
+from .._core.boxes cimport Range, add_runs, pieces
+from .._core.native cimport Output, ReorderArgs, Run
 
 from .._core import kernels
 from . import staging
 from .geometry import PADDING_MODES
+from .lookahead import MOST_RUNS
+
+cdef int64_t MOST_LISTED = MOST_RUNS
 
 cdef enum:
     CHANNEL, ROW, PIXEL  # as in staging.py
@@ -88,8 +91,8 @@ cdef class Mover:
             memcpy(dst + m * self.dst_row_bytes, args.src + m * self.src_row_bytes, args.n * self.src_size)
 
 
-cdef struct Run:
-    # `length` pixels of one axis go from `source` on to `place` on. The next run starts at `place + length`.
+cdef struct Stretch:
+    # `length` pixels of one axis go from `source` on to `place` on. The next starts at `place + length`.
     int64_t place, source, length
     bint absent
 
@@ -134,19 +137,19 @@ cdef class Source:
         int zero_byte, Held* held, char* buffer,
     ) noexcept nogil:
         """Fills the buffer. Padding is bytes of `zero_byte`; `zero_points` is the move's one operand."""
-        cdef Run z, y, x
+        cdef Stretch z, y, x
         cdef int64_t n, depth, first, offset
         cdef const char* pixel
         if self.padded and self.mode == ZEROS and needs_clearing(self, box, held):
             memset(buffer, zero_byte, self.nbytes)
         elif self.spare_channel and held.key == 0:
             memset(buffer, 0, self.nbytes)
-        z = Run(0, 0, 0, False)
-        while next_run(self, box, 0, &z):
-            y = Run(0, 0, 0, False)
-            while not z.absent and next_run(self, box, 1, &y):
-                x = Run(0, 0, 0, False)
-                while not y.absent and next_run(self, box, 2, &x):
+        z = Stretch(0, 0, 0, False)
+        while next_stretch(self, box, 0, &z):
+            y = Stretch(0, 0, 0, False)
+            while not z.absent and next_stretch(self, box, 1, &y):
+                x = Stretch(0, 0, 0, False)
+                while not y.absent and next_stretch(self, box, 2, &x):
                     for n in range(0 if x.absent else box.count[0]):
                         for depth in range(z.length):
                             pixel = src + self.src_size * (
@@ -167,6 +170,39 @@ cdef class Source:
                                     x.length if self.x_phases == 1 else pieces(x.length - first, self.x_phases),
                                 )
 
+    cdef Run* list_runs(
+        self, const char* src, const Box* box, int64_t channel, int64_t channels, Run* last
+    ) noexcept nogil:
+        """Appends what the box reads, unless its runs could be too many."""
+        cdef Range[4] spans  # along c, z, y and x
+        cdef int[3] order = [0, 2, 3]  # adjacent elements last
+        cdef int64_t[3] strides
+        cdef int64_t first, end, n, z, count
+        cdef int axis
+        if self.image.channel == 1:
+            order = [2, 3, 0]
+        spans[0] = Range(channel, channels)
+        for axis in range(3):
+            first = box.first[1 + axis] * self.stride[axis] - self.before[axis]
+            end = min(first + (box.count[1 + axis] - 1) * self.stride[axis] + self.reach[axis], self.extent[axis])
+            spans[1 + axis] = Range(max(first, 0), max(end - max(first, 0), 0))
+            strides[axis] = (self.image.axes[order[axis]] if order[axis] else self.image.channel) * self.src_size
+        cdef Range outer = spans[order[0]], middle = spans[order[1]], inner = spans[order[2]]
+        count = 1 if inner.count * strides[2] == strides[1] else middle.count
+        count *= box.count[0] * spans[1].count * outer.count
+        if self.image.block_stride or count > MOST_LISTED:
+            return last
+        for n in range(box.first[0], box.first[0] + box.count[0]):
+            for z in range(spans[1].first, spans[1].first + spans[1].count):
+                first = (n * self.image.axes[0] + z * self.image.axes[1]) * self.src_size
+                last = add_runs(last, src + first, outer, middle, inner, strides)
+        return last
+
+
+cdef int64_t runs_bytes(int tensors) noexcept:
+    """Of a list that holds a box of so many."""
+    return (tensors * MOST_LISTED + 2) * sizeof(Run) // 64 * 64 + 64
+
 
 cdef inline bint is_unread(Source s, int64_t place) noexcept nogil:
     """A stride longer than the kernel leaves phases that no tap meets."""
@@ -177,30 +213,30 @@ cdef inline int64_t x_offset(Source s, int64_t place) noexcept nogil:
     return place * s.buffer.axes[3] if s.x_phases == 1 else place % s.x_phases * s.phase_stride + place // s.x_phases
 
 
-cdef bint next_run(Source s, const Box* box, int axis, Run* run) noexcept nogil:
-    """Steps to the run after `run`; false at the end of the window."""
+cdef bint next_stretch(Source s, const Box* box, int axis, Stretch* stretch) noexcept nogil:
+    """Steps to the stretch after `stretch`; false at the end of the window."""
     cdef int64_t start = box.first[1 + axis] * s.stride[axis] - s.before[axis], size = s.extent[axis]
     cdef int64_t span = (box.count[1 + axis] - 1) * s.stride[axis] + 1, end = start + span + s.reach[axis] - 1
-    run.place += run.length
+    stretch.place += stretch.length
     if not s.padded:
         start, end = max(start, 0), min(end, size)
     elif s.strip[axis]:
-        if run.place % s.strip[axis] >= span:
-            run.place += s.strip[axis] - span
-        if run.place // s.strip[axis] * s.dilation[axis] >= s.reach[axis]:
+        if stretch.place % s.strip[axis] >= span:
+            stretch.place += s.strip[axis] - span
+        if stretch.place // s.strip[axis] * s.dilation[axis] >= s.reach[axis]:
             return False
-        end = start + run.place // s.strip[axis] * s.dilation[axis] + span
-        start += run.place // s.strip[axis] * (s.dilation[axis] - s.strip[axis])
-    run.source = start + run.place
-    if run.source >= end:
+        end = start + stretch.place // s.strip[axis] * s.dilation[axis] + span
+        start += stretch.place // s.strip[axis] * (s.dilation[axis] - s.strip[axis])
+    stretch.source = start + stretch.place
+    if stretch.source >= end:
         return False
-    run.length, run.absent = min(end, size) - run.source, False
-    if 0 <= run.source < size:
+    stretch.length, stretch.absent = min(end, size) - stretch.source, False
+    if 0 <= stretch.source < size:
         return True
     if s.mode == ZEROS:
-        run.length, run.absent = (min(end, 0) if run.source < 0 else end) - run.source, True
+        stretch.length, stretch.absent = (min(end, 0) if stretch.source < 0 else end) - stretch.source, True
     else:
-        run.length, run.source = 1, folded(run.source, size, s.mode)
+        stretch.length, stretch.source = 1, folded(stretch.source, size, s.mode)
     return True
 
 

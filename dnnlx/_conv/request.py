@@ -165,5 +165,6 @@ class Plan(NamedTuple):
     streams: bool = False  # needs an aligned result
     repeats_channels: int = 0  # kernels see a row of this many pixels as one, so per-channel operands must repeat
     guarded: bool = False  # a core may refuse a box
+    looks_ahead: bool = False  # if the tensors are large, its cores fetch them ahead: see lookahead.py
     packing: Packing = Packing.SHARED
     flushes: bool = False  # its products would lose denormals, so a call must look for them

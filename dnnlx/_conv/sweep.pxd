@@ -25,7 +25,7 @@ cdef enum Outcome:
 cdef class Sweep:
     cdef readonly object plan
     cdef readonly int64_t scratch_bytes, table_bytes, regions
-    cdef Source source
+    cdef Source source, result  # the second only lists its runs
     cdef Sink sink
     cdef list cores
     cdef vector[void*] core_pointers
@@ -34,9 +34,10 @@ cdef class Sweep:
     cdef int64_t box[4]
     cdef int64_t boxes[4]
     cdef int64_t guarded_box[4]
-    cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, tile_at, packer_at, repeats_channels
+    cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, repeats_channels
+    cdef int64_t tile_at, runs_at, packer_at  # in the scratch
     cdef int packing
     cdef double nanoseconds
-    cdef bint compensated, guarded, has_gaps, streams, flushes
+    cdef bint compensated, guarded, has_gaps, streams, flushes, fetches_result, fetches_source
 
     cdef int run(self, Call* call, object w, object weight_zero_point) except -1

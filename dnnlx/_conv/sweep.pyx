@@ -5,13 +5,13 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memchr, memcpy, memset
 
 from .._core.arrays cimport data_of
-from .._core.boxes cimport pieces
+from .._core.boxes cimport close_runs, open_runs, pieces
 from .._core.dnnlx_jit cimport parallel_for
-from .._core.native cimport Output
+from .._core.native cimport Output, Run
 from .._core.packing cimport Packed, Packer
 from .._core.primitive cimport MOST_OPERANDS
 from .cores cimport Core, Work
-from .moves cimport Box, Held
+from .moves cimport Box, Held, runs_bytes
 
 from functools import partial
 
@@ -19,7 +19,7 @@ from .._core.dtypes import S8, S32, U8
 from .._core.kernels import EpilogueSpec, Operand, Spread, carrier
 from .._core.panels import round_up
 from .._core.program import lower, read
-from . import results
+from . import lookahead, results
 
 cdef enum:
     SHARED, PRIVATE, LATE  # as request.Packing
@@ -28,6 +28,12 @@ cdef enum:
 cdef struct Opening:
     Held held
     int64_t packed  # the first panel of those that are packed LATE
+
+
+cdef struct Share:
+    # What a task computes.
+    Box box
+    int64_t first_panel, panels, group, groups, region
 
 
 cdef int64_t BUFFER_AT = round_up(sizeof(Opening), 64)  # in the scratch
@@ -79,7 +85,10 @@ cdef class Sweep:
         self.sink = Sink(plan.tile, p.dst, partial(results.moved, request, plan.tile))
         self.cores = list(filter(None, [plan.core(request, plan, phase) for phase in p.phases]))  # one may do several
         self.tile_at = BUFFER_AT + self.source.nbytes
-        self.scratch_bytes = at = self.tile_at + self.sink.nbytes
+        self.runs_at = self.tile_at + self.sink.nbytes
+        self.fetches_result, self.fetches_source = lookahead.fetched(request, plan)
+        self.result = Source(p.dst, lookahead.result_window(p), "zeros", None) if self.fetches_result else None
+        self.scratch_bytes = at = self.runs_at + runs_bytes(self.fetches_result + self.fetches_source)
         for core in self.cores:
             self.core_pointers.push_back(<void*>core)
             self.core_scratch.push_back(at)
@@ -172,44 +181,66 @@ cdef int64_t guarded_number(Sweep s, const Box* box) noexcept nogil:
     return number
 
 
+cdef inline void find_share(Sweep s, int64_t index, Share* share) noexcept nogil:
+    cdef int64_t rest = quotient(index, s.parts)
+    cdef int axis
+    share.first_panel = (index - rest * s.parts) * s.per_task
+    share.panels = min(s.per_task, s.groups * s.panels_in_group - share.first_panel)
+    share.group = quotient(share.first_panel, s.panels_in_group)
+    share.groups = quotient(share.first_panel + share.panels - 1, s.panels_in_group) - share.group + 1
+    share.region = rest * s.groups + share.group
+    for axis in range(3, -1, -1):
+        share.box.first[axis] = (rest - quotient(rest, s.boxes[axis]) * s.boxes[axis]) * s.box[axis]
+        share.box.count[axis] = min(s.box[axis], s.extent[axis] - share.box.first[axis])
+        rest = quotient(rest, s.boxes[axis])
+
+
+cdef void list_runs(Sweep s, const Call* call, int64_t index, const Share* own, Run* runs) noexcept nogil:
+    """This region's result, and the source of the next."""
+    cdef Run* last = open_runs(runs)
+    cdef Share after
+    index += pieces(s.panels_in_group - own.first_panel % s.panels_in_group, s.per_task)
+    if s.fetches_result:
+        last = s.result.list_runs(call.binding.dst, &own.box, own.group * s.oc, own.groups * s.oc, last)
+    if s.fetches_source and index < s.tasks:
+        find_share(s, index, &after)
+        last = s.source.list_runs(call.src, &after.box, after.group * s.ic, after.groups * s.ic, last)
+    close_runs(runs, last)
+
+
 cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nogil:
     cdef const Call* call = job.call
     cdef Held* held = &(<Opening*>scratch).held
     cdef const void* operands[MOST_OPERANDS]
-    if s.packing == LATE and not s.source.staged:
-        index = index % (s.tasks // s.parts) * s.parts + index // (s.tasks // s.parts)
-    cdef int64_t number = quotient(index, s.parts), rest = number, group, groups, region, channel, offset
     cdef char* dst = scratch + s.tile_at if s.sink.staged else call.binding.dst
     cdef size_t i
-    cdef int axis
-    cdef Box box
+    cdef Share share
     cdef Work work
-    work.first_panel = (index - number * s.parts) * s.per_task
-    work.panels = min(s.per_task, s.groups * s.panels_in_group - work.first_panel)
-    group, channel = quotient(work.first_panel, s.panels_in_group), channel_of(s, work.first_panel)
-    groups = quotient(work.first_panel + work.panels - 1, s.panels_in_group) - group + 1
-    region = number * s.groups + group
-    for axis in range(3, -1, -1):
-        box.first[axis] = (rest - quotient(rest, s.boxes[axis]) * s.boxes[axis]) * s.box[axis]
-        box.count[axis] = min(s.box[axis], s.extent[axis] - box.first[axis])
-        rest = quotient(rest, s.boxes[axis])
-    cdef const uint8_t* refused = call.refused + guarded_number(s, &box) * s.groups + group if call.redo else NULL
+    if s.packing == LATE and not s.source.staged:
+        index = index % (s.tasks // s.parts) * s.parts + index // (s.tasks // s.parts)
+    find_share(s, index, &share)
+    cdef Box* box = &share.box
+    cdef int64_t group = share.group, groups = share.groups, channel = channel_of(s, share.first_panel), offset
+    work.first_panel, work.panels, work.runs = share.first_panel, share.panels, <Run*>(scratch + s.runs_at)
+    cdef const uint8_t* refused = call.refused + guarded_number(s, box) * s.groups + group if call.redo else NULL
     if (call.redo and not memchr(refused, True, groups)) or not provide_weights(s, job, &work, scratch):
         return
     if s.has_gaps and held.key == 0:
         memset(dst, 0, s.sink.nbytes)
-    work.fresh = held.key != region + 1
+    work.fresh = held.key != share.region + 1
     if work.fresh and s.source.staged:
         s.source.stage(
-            call.src, &box, group * s.ic, groups * s.ic, call.zero_points, call.zero_byte if s.compensated else 0, held,
+            call.src, box, group * s.ic, groups * s.ic, call.zero_points, call.zero_byte if s.compensated else 0, held,
             scratch + BUFFER_AT,
         )
-    held.key = region + 1
-    work.src, work.zero_points = s.source.origin(call.src, &box, group * s.ic, scratch + BUFFER_AT), call.zero_points
+    if work.fresh and (s.fetches_result or s.fetches_source):
+        list_runs(s, call, index, &share, work.runs)
+    held.key = share.region + 1
+    work.src, work.zero_points = s.source.origin(call.src, box, group * s.ic, scratch + BUFFER_AT), call.zero_points
     work.output = Output(dst, &call.binding.operands[0], 0, channel, channel)
     if s.compensated:
         work.output.operands = <const void**>memcpy(operands, call.binding.operands, sizeof(operands))
-    offset = 0 if s.sink.staged else s.sink.offset(&box, channel)
+    offset = 0 if s.sink.staged else s.sink.offset(box, channel)
     for i in range(s.core_pointers.size()):
         work.weights = job.weights[i] if s.packing == SHARED else scratch + s.core_weights[i]
         if s.packing == LATE:
@@ -217,14 +248,14 @@ cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nog
         if s.compensated:
             operands[0], operands[1] = work.weights + (<Core>s.core_pointers[i]).packer.sums_at, &call.zero_byte
         work.scratch = scratch + s.core_scratch[i]
-        if not run_core(<Core>s.core_pointers[i], &box, offset, &work):
-            memset(call.refused + region, True, groups)
+        if not run_core(<Core>s.core_pointers[i], box, offset, &work):
+            memset(call.refused + share.region, True, groups)
             return
     if s.sink.staged and call.redo and groups > 1:
-        flush_refused(s, call, &box, refused, channel, groups, dst)
+        flush_refused(s, call, box, refused, channel, groups, dst)
     elif s.sink.staged:
         s.sink.flush(
-            dst, &box, channel, channel_of(s, work.first_panel + work.panels) - channel, call.binding.dst,
+            dst, box, channel, channel_of(s, work.first_panel + work.panels) - channel, call.binding.dst,
             call.binding.operands,
         )
 

@@ -136,10 +136,10 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     weights, late = _weight_cycles(r, weight_bytes, box)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
     cycles = p.groups * (boxes * per_box + weights + checking)
-    cycles += moving_cycles(r, box, window, tile, p.groups * readers)
+    cycles += moving_cycles(r, box, window, tile, p.groups * readers, looks_ahead=True)
     plan = Plan(algorithm_name(sizes), cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors, late))
     packed_bytes = p.groups * (4 * p.taps * p.ic * p.oc if late else weight_bytes)
-    return plan._replace(guarded=r.sums == F32, packing=r.packing(packed_bytes, box))
+    return plan._replace(guarded=r.sums == F32, looks_ahead=True, packing=r.packing(packed_bytes, box))
 
 
 def candidates(r: Request) -> Iterator[Plan]:

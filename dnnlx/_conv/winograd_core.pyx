@@ -116,7 +116,7 @@ cdef class WinogradCore(Core):
         cdef const State* state = <State*>work.scratch
         cdef bint y = self.feeds[2 * point] & state.wanted[0], x = self.feeds[2 * point + 1] & state.wanted[1]
         cdef int64_t first = state.ends[1] if not y else state.ends[0] if not x else 0
-        args.m = state.ends[3 if x else 2] - first
+        args.m, args.runs = state.ends[3 if x else 2] - first, work.runs
         args.a = work.scratch + self.v_at + point * self.v_point + first * self.v_row
         args.output = Output(work.scratch + self.m_at + point * self.m_point + first * 4 * self.panel, NULL, 0, 0, 0)
 

@@ -9,7 +9,7 @@ from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, pl
 from .._core.packing import Packer
 from .._core.panels import ceil_div, even_part, odd_lines, part_sizes, round_up
 from .._core.products import tile_rows
-from . import exact, results
+from . import exact, lookahead, results
 from .matrix_programs import transform_axis
 from .problem import Phase
 from .request import Plan, Request
@@ -118,6 +118,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         offsets=planes > 1,
         partial_stride=4 * plan.panel if slice_steps < steps else 0,
         prefetch_bytes=ceil_div(panels.step_bytes, max(tiles // tall, 1)) if streams else 0,
+        run_lines=lookahead.pace(r, plan, points * ceil_div(tiles, tall) * ceil_div(p.oc, plan.panel) * planes * steps),
         crossed=crossed,
         woven=crossed and r.machine.weaves,
     )
@@ -128,7 +129,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         TransformSpec(F32, transform, panels.point_bytes, point_bytes // 4, plain_store(F32, F32, 0)) if late else None,
     )
     tiled = phase._replace(kernel=(1, *phase.kernel[1:])) if planes > 1 else phase
-    return WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0).finish(
+    core = WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0)
+    return core.finish(
         Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point)), r.sums == S32),
         [spec and kernels.make(spec) for spec in specs],
         weight_offsets[:points],

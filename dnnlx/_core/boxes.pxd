@@ -2,12 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-
-cdef extern from "dnnlx/lookahead.hpp" namespace "dnnlx" nogil:
-    struct Run:
-        const char* start
-        const char* end
-        const Run* next
+from .native cimport Run
 
 
 cdef struct Range:

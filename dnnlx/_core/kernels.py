@@ -99,7 +99,6 @@ class BrgemmSpec(NamedTuple):
     dst_stack_stride: int = 0
     present: tuple[RowRange, ...] = ()
     last_bytes: int = 0
-    prefetch_b: bool = False
     b_type: DType = F32
     crossed: bool = False
     woven: bool = False

@@ -20,6 +20,16 @@ cdef extern from "dnnlx/kernel.hpp" namespace "dnnlx" nogil:
         void call(const void* args)
 
 
+cdef extern from "dnnlx/lookahead.hpp" namespace "dnnlx" nogil:
+    enum:
+        RUN_STEPS
+
+    struct Run:
+        const char* start
+        const char* end
+        Run* next
+
+
 cdef extern from "dnnlx/program.hpp" namespace "dnnlx" nogil:
     enum:
         LONGEST_EPILOGUE, MOST_OPEN_LINES
@@ -73,7 +83,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         flag b_padded, offsets
         int64_t a_batch_stride, b_batch_stride, partial_stride
         int prefetch_bytes, run_lines
-        flag prefetch_dst, prefetch_b, crossed, woven, lags
+        flag prefetch_dst, crossed, woven, lags
         int batch_unroll, fold, last_bytes
         vector[RowRange] present
         int64_t a_stack_stride, b_stack_stride, dst_stack_stride
@@ -90,6 +100,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         int64_t stack
         Output output
         const char* column_terms
+        Run* runs
 
 
 cdef extern from "dnnlx/balance.hpp" namespace "dnnlx" nogil:

@@ -5,9 +5,9 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from .._core.arrays cimport data_of
-from .._core.boxes cimport Run, add_runs, close_runs, open_runs, pieces as count_pieces
+from .._core.boxes cimport add_runs, close_runs, open_runs, pieces as count_pieces
 from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
-from .._core.native cimport Output
+from .._core.native cimport Output, Run
 from .._core.values cimport Quant
 from .tables cimport Piece, ResampleArgs, Tap, resize_in_chunks
 

@@ -2,8 +2,8 @@ cimport cython
 from libc.stdint cimport int16_t, int32_t, int64_t
 from libcpp.vector cimport vector
 
-from .._core.boxes cimport Range, Run
-from .._core.native cimport Output
+from .._core.boxes cimport Range
+from .._core.native cimport Output, Run
 from .matrix cimport Band
 
 

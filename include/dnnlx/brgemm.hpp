@@ -1,6 +1,7 @@
 // C[m][n] = epilogue(sum_i sum_k A_i[m][k] * B_i[k][n]).
 #pragma once
 
+#include "lookahead.hpp"
 #include "program.hpp"
 
 namespace dnnlx {
@@ -27,9 +28,8 @@ struct BrgemmSpec {
     int64_t a_batch_stride, b_batch_stride;
     int64_t partial_stride;  // between rows of partial sums; 0 if there are none
     int prefetch_bytes;      // fetched from BrgemmArgs::prefetch for each step of k
-    int run_lines;           // cache lines for every 4 steps, if that points at a Run (lookahead.hpp) instead
+    int run_lines;           // cache lines fetched from BrgemmArgs::runs, for every RUN_STEPS
     bool prefetch_dst;
-    bool prefetch_b;   // those bytes, whole lines, come instead from the next columns of B, tile after tile
     int batch_unroll;  // terms in each round of the loop over the batch
     int fold;          // 1, or how many steps of k share the lanes of the last vector of columns: see x86/fold.hpp
     int64_t a_stack_stride, b_stack_stride;
@@ -59,6 +59,7 @@ struct BrgemmArgs {
     int64_t stack;
     Output output;
     const char* column_terms;  // for crossed products: a row like B's of corrections, then one of scales
+    Run* runs;                 // a list, which the call uses up
 };
 
 Kernel make_kernel(Isa isa, const BrgemmSpec& spec);

@@ -3,10 +3,12 @@
 
 namespace dnnlx {
 
-// A run of memory that is needed soon. The last of a list is its own successor.
+constexpr int RUN_STEPS = 4;  // of brgemm, over which its rate of prefetching along a list is counted
+
+// A run of memory that is needed soon. A list opens with an empty one, and its last is its own successor.
 struct Run {
     const char *start, *end;
-    const Run* next;
+    Run* next;
 };
 
 }  // namespace dnnlx

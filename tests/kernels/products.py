@@ -16,10 +16,10 @@ def has_instruction(dot):
 
 
 def prefetch_runs(array):
-    """A list with a run for each row, and then the empty one."""
-    runs = np.zeros((len(array) + 1, 3), np.int64)
-    runs[:-1, :2] = array.ctypes.data + np.arange(len(array))[:, None] * array.strides[0] + [0, array[0].nbytes]
-    runs[:, 2] = runs.ctypes.data + np.minimum(np.arange(len(runs)) + 1, len(array)) * runs.strides[0]
+    """A list with a run for each row, between the two empty ones."""
+    runs = np.zeros((len(array) + 2, 3), np.int64)
+    runs[1:-1, :2] = array.ctypes.data + np.arange(len(array))[:, None] * array.strides[0] + [0, array[0].nbytes]
+    runs[:, 2] = runs.ctypes.data + np.minimum(np.arange(len(runs)) + 1, len(array) + 1) * runs.strides[0]
     return runs
 
 

@@ -118,7 +118,7 @@ def test_a_stack(on_tiles, dot):
 
 def test_prefetching_uses_up_its_runs_and_stops(on_tiles):
     product, runs = Product(Dot.BF16, 40, 32, 64, batch=2).pack_b(), prefetch_runs(np.zeros((3, 100), F32))
-    assert_same(on_tiles(product, {"run_lines": 2}, prefetch=runs), product.sums)
+    assert_same(on_tiles(product, {"run_lines": 2}, runs=runs), product.sums)
     assert (runs[:, 0] == runs[:, 1]).all()
 
 
@@ -128,7 +128,6 @@ def test_the_generator_knows_every_field_of_the_spec():
     read_there = re.findall(r"\bs\.(\w+)", (folder / "amx.cpp").read_text() + (folder / "stack.hpp").read_text())
     assert set(BrgemmSpec._fields) - set(read_there) == {
         "prefetch_dst",
-        "prefetch_b",
         "batch_unroll",
         "fold",
         "present",

@@ -218,14 +218,8 @@ def test_rows_in_bands(dot, n, column_major):
 
 def test_prefetching_uses_up_its_runs_and_stops():
     product, runs = Product(Dot.F32, 9, 20, 64), prefetch_runs(np.zeros((3, 100), F32))
-    assert_same(product.run({"run_lines": 3}, prefetch=runs), product.sums)
+    assert_same(product.run({"run_lines": 3}, runs=runs), product.sums)
     assert (runs[:, 0] == runs[:, 1]).all() == (cpu.machine().isa != "portable")
-
-
-@every_dot
-def test_prefetching_b_changes_nothing(dot):
-    product = Product(dot, 19, 70, 9)
-    assert_same(product.run({"prefetch_b": True, "prefetch_bytes": 128}), product.sums)
 
 
 @every_dot

@@ -2,9 +2,8 @@ from libc.stdint cimport int64_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from ..._core.boxes cimport Run
 from ..._core.dnnlx_jit cimport Kernel
-from ..._core.native cimport NativeKernel, Output
+from ..._core.native cimport NativeKernel, Output, Run
 from ..moves cimport Box
 
 
@@ -17,7 +16,7 @@ cdef struct Work:
     char* sums  # of the first panel, tap and input channel
     char* totals  # of dy, for the bias; null if another task sums them
     char* scratch
-    const Run** ahead  # what is left to fetch of the next box
+    Run* runs  # what is left to fetch of the next box
     bint fresh  # the scratch holds another task's leavings
     bint flushes  # the caller does not mind losing denormals
 
@@ -66,13 +65,6 @@ cdef inline int64_t dot(const int64_t* steps, int64_t n, int64_t z, int64_t y) n
 cdef inline Output adding_to(char* const* sums, int64_t offset) noexcept nogil:
     """For the epilogue of Sums.adding."""
     return Output(sums[0], <const void* const*>sums, offset, 0, 0)
-
-
-cdef inline const char* next_to_fetch(const Work* work) noexcept nogil:
-    cdef const Run* run = work.ahead[0]
-    while run.start == run.end and run.next != run:
-        run = work.ahead[0] = run.next
-    return <const char*>run
 
 
 cdef inline int64_t panels_of(Core core, const Work* work) noexcept nogil:

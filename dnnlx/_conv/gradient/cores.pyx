@@ -153,7 +153,7 @@ cdef inline void multiply_run(
         args.a = work.x + c.taps[2][tap].offset + low * c.x_steps[3]
         args.b = work.dy + panel * c.dy_panel + low * c.dy_steps[3]
         args.output = adding_to(&work.sums, panel * c.panel_size + at + tap * c.tap_size)
-        args.prefetch = next_to_fetch(work)
+        args.runs = work.runs
         c.products[is_narrow(c, work, panel)].call(args)
 
 

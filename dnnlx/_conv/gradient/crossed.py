@@ -11,6 +11,7 @@ from ..._core.kernels import BalanceColumnsSpec, BrgemmSpec, Dot
 from ..._core.panels import ceil_div, part_sizes
 from .. import staging
 from ..costs import crossed_cycles
+from ..lookahead import run_lines
 from ..request import Request
 from ..staging import Window
 from . import reading, split
@@ -56,7 +57,7 @@ def _core(readers: list[Reader], plan: Plan) -> CrossedCore:
     tall, panel = plan.request.machine.registers // 4, sums.panel
     tiles = sums.taps * ceil_div(ic, tall) * plan.part.panels
     ahead = 0 if plan.request.machine.needs_l1 else reading.ahead(readers, plan)  # on Zen 3, it costs 5%
-    lines = reading.prefetch_lines(ahead, tiles * pixels)
+    lines = run_lines(ahead, tiles * pixels)
     multiply = BrgemmSpec(Dot.F32, 0, 0, 0, tall, panel, 4, 4 * BLOCK, 4 * panel, 0, plan.store, True, crossed=True)
     specs = [
         *_balancing(plan.x, ic, sums.ic, BLOCK, pixels),

@@ -7,7 +7,7 @@ from libcpp.vector cimport vector
 from ..._core.boxes cimport pieces
 from ..._core.dnnlx_jit cimport Kernel
 from ..._core.native cimport BalanceColumnsArgs, BrgemmArgs, Magnitudes, NativeKernel
-from .cores cimport TapCore, Work, adding_to, dot, is_narrow, next_to_fetch, panels_of
+from .cores cimport TapCore, Work, adding_to, dot, is_narrow, panels_of
 
 cdef uint32_t LEAST = (127 - 60) << 23, GREATEST = (127 + 50) << 23  # so that no product of scales leaves the range
 cdef uint32_t OUTLIER = 6 << 23  # a factor of 64
@@ -92,7 +92,7 @@ cdef class CrossedCore(TapCore):
         args.a = work.scratch + self.x.at + tap * self.x.tap_bytes + 8 * self.rows
         args.b = args.column_terms + 8 * self.panel
         for block in range(pieces(work.ic, self.rows)):
-            args.m, args.prefetch = min(self.rows, work.ic - block * self.rows), next_to_fetch(work)
+            args.m, args.runs = min(self.rows, work.ic - block * self.rows), work.runs
             args.output = adding_to(&work.sums, at + block * self.rows * self.row_stride)
             self.kernels[4 + is_narrow(self, work, panel)].call(&args)
             args.a += self.x.block_bytes

@@ -14,6 +14,7 @@ from ..._core.panels import ceil_div, even_part, part_sizes, round_up
 from ..._core.products import choose_dot, tile_rows, uses_amx
 from .. import staging
 from ..costs import CALL, gemm_cycles
+from ..lookahead import run_lines
 from ..problem import Box, Problem
 from ..request import Request
 from ..staging import Window
@@ -149,7 +150,7 @@ class Method:
         tall = m if self.bands > 1 else min(tile_rows(r.machine, self.dot, sums.panel // r.lanes), m)
         k = box[3] if regular and not skips[2] else 0
         tiles = part.groups * part.panels * sums.taps / self.run_length * ceil_div(m, tall)
-        lines = reading.prefetch_lines(reading.ahead(self.readers, plan), tiles * math.prod(box))
+        lines = run_lines(reading.ahead(self.readers, plan), tiles * math.prod(box))
         a_strides, b_stride = (size if self.folds else x.image.c_stride * size, x.steps[3] * size), dy.steps[3] * size
         multiply = BrgemmSpec(
             self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, plan.store, dy.staged, offsets=True

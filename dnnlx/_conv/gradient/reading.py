@@ -9,6 +9,7 @@ from ..._core.kernels import CorrelateTap
 from ..._core.panels import ceil_div
 from .. import staging
 from ..costs import CALL
+from ..lookahead import RUN_BYTES, Footprint
 from ..problem import Box, Phase, Problem
 from ..request import Request
 from ..staging import Window
@@ -17,13 +18,10 @@ from .split import Plan
 LARGEST_WINDOW = 4 << 20  # bytes
 FAR_BYTE = 0.035  # cycles to wait for a byte from beyond the L2 cache
 TURNED = 4  # times more a new run costs if planes become pixels, since no product hides the wait
-SHORT_RUN = 256  # bytes that could have come while a new run starts
 SPREAD_CHANNELS = 48  # fewer lie close enough together
-MOST_RUNS = 1024  # of adjacent bytes in a box, that are fetched ahead
-MOST_PREFETCHES = 4  # cache lines for every 4 steps of a brgemm tile
 
 
-class Reader:
+class Reader(Footprint):
     """The source of `p`: in place, or if there is a `dtype`, through a buffer of that type."""
 
     def __init__(
@@ -35,10 +33,10 @@ class Reader:
         padded: bool = False,
         spread: bool = False,
     ) -> None:
-        self.p, self.lanes, self.base, self.dtype = p, r.lanes, staging.in_place(p), dtype
+        super().__init__(staging.in_place(p))
+        self.p, self.lanes, self.dtype = p, r.lanes, dtype
         self.planar, self.padded, self.spread = planar, padded, spread
         self.move = None if dtype is None else staging.source_move(p.src, self.window(p.extent, p.src.channels))
-        self.extents: dict[Box, tuple[int, int]] = {}
 
     def window(self, box: Box, channels: int) -> Window:
         if self.dtype is None:
@@ -46,45 +44,18 @@ class Reader:
         window = staging.staged(self.base, box, self.dtype, channels, self.planar, self.padded, strips=self.padded)
         return staging.spread(window) if self.spread and channels > SPREAD_CHANNELS else window
 
-    def extent(self, box: Box) -> tuple[int, int]:
-        """The rows that the box reads, and their pixels."""
-        if box not in self.extents:
-            axes = zip(box[1:], self.p.stride, self.base.reach, self.p.src.size, strict=True)
-            depth, height, width = (min((count - 1) * stride + reach, size) for count, stride, reach, size in axes)
-            self.extents[box] = box[0] * depth * height, width
-        return self.extents[box]
-
-    def nbytes(self, box: Box, channels: int) -> int:
-        rows, width = self.extent(box)
-        return rows * width * channels * self.p.src.dtype.itemsize
-
     def buffer_bytes(self, box: Box, channels: int) -> int:
         return 0 if self.dtype is None else math.prod(self.extent(box)) * channels * self.dtype.itemsize
 
-    def run(self, box: Box, channels: int) -> int:
-        """How many of the box's bytes are adjacent."""
-        src, (rows, width) = self.p.src, self.extent(box)
-        counts = (channels, width, rows // box[0], box[0])
-        strides = (src.c_stride, src.strides[2], src.strides[1], src.n_stride)
-        run = 1
-        for axis in (0, 1, 2, 3) if src.c_stride == 1 else (1, 2, 0, 3):
-            run *= counts[axis] if strides[axis] == run else 1
-        return run * src.dtype.itemsize
-
-    def ahead(self, box: Box, channels: int) -> int:
-        """The box's bytes, if they can be fetched while the one before is multiplied."""
-        nbytes = self.nbytes(box, channels)
-        return nbytes if nbytes <= MOST_RUNS * self.run(box, channels) and not self.p.src.blocked else 0
-
     def cycles(self, box: Box, channels: int, fetches: bool = False) -> float:
         """To bring one box within reach of a core. Short runs defeat the CPU's own prefetcher."""
-        wait = (0.3 if fetches and self.ahead(box, channels) else 1) + SHORT_RUN / self.run(box, channels)
+        wait = (0.3 if fetches and self.ahead(box, channels) else 1) + RUN_BYTES / self.run(box, channels)
         cycles = self.nbytes(box, channels) * FAR_BYTE * wait
         if self.move:
             rows, width = self.extent(box)
             cycles += rows * self.move.cycles(self.lanes, channels, width) + (2 + box[0] * box[1]) * CALL
         if self.move and not self.p.src.channels_last and not self.planar:
-            cycles += self.buffer_bytes(box, channels) * FAR_BYTE * (1 + TURNED * SHORT_RUN / self.run(box, channels))
+            cycles += self.buffer_bytes(box, channels) * FAR_BYTE * (1 + TURNED * RUN_BYTES / self.run(box, channels))
         return cycles
 
 
@@ -110,11 +81,6 @@ def ahead(readers: Sequence[Reader], plan: Plan, held: int = 0) -> int:
     l2, channels = plan.request.machine.l2_bytes, plan.part.channels(plan.sums)
     nbytes = sum(reader.ahead(plan.box, c) for reader, c in zip(readers, channels, strict=True))
     return 0 if plan.request.nbytes < l2 or (held and held + nbytes >= 1.5 * l2) else nbytes
-
-
-def prefetch_lines(nbytes: float, steps: float) -> int:
-    """For brgemm to fetch the next box within so many steps of its tiles."""
-    return min(math.ceil(nbytes / steps / 16), MOST_PREFETCHES)
 
 
 def reached(p: Problem, axis: int, tap: int) -> tuple[int, int]:

@@ -5,9 +5,10 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ..._core.boxes cimport Range, Run, add_runs, close_runs, open_runs
+from ..._core.boxes cimport close_runs, open_runs
 from ..._core.dnnlx_jit cimport Memory, borrow, parallel_for
-from ..moves cimport Box, Held
+from ..._core.native cimport Run
+from ..moves cimport Box, Held, runs_bytes
 from .cores cimport Work
 from .reduction cimport Block, Results, block_of
 
@@ -15,11 +16,9 @@ from ..._core.dnnlx_jit import flushing
 from ..._core.panels import ceil_div, round_up
 from ..staging import SLACK
 from .cores import byte_steps
-from .reading import MOST_RUNS
 from .split import converting
 
 cdef double LONGEST_TASK = 3e7  # nanoseconds. Longer slices are added in rounds, between which Ctrl-C is heard.
-cdef int64_t RUNS = MOST_RUNS
 
 
 cdef struct Call:
@@ -55,7 +54,7 @@ cdef class Adder:
         self.x_channel_bytes, self.dy_channel_bytes = byte_steps(plan.x.image)[4], byte_steps(plan.dy.image)[4]
         self.x_at, self.dy_at, self.core_at = at, at + self.x.nbytes, at + self.x.nbytes + self.dy.nbytes
         self.runs_at, self.table_bytes = self.core_at + self.core.scratch_bytes, self.core.table_bytes + 4096
-        self.end = self.runs_at + round_up((2 * RUNS * self.core.fetches + 2) * sizeof(Run), 64)
+        self.end = self.runs_at + runs_bytes(2 * self.core.fetches)
 
 
 @cython.final
@@ -145,15 +144,14 @@ cdef void sum_box(Sweep s, Call* call, Task* task, const Box* box, const Box* fo
     cdef bint stood_in = False
     cdef Run* runs = <Run*>(task.scratch + s.adder.runs_at)
     cdef Run* last = open_runs(runs)
-    cdef const Run* ahead = runs
     cdef Work work
-    work.box, work.ahead, work.flushes, work.fresh = box[0], &ahead, call.flushes, task.fresh
+    work.box, work.runs, work.flushes, work.fresh = box[0], runs, call.flushes, task.fresh
     work.channel = dy_channel if s.depthwise else block.first[0] * shape.ic + block.first[1]
     work.oc = min(block.count[2] * shape.panel, shape.oc - first_oc)
     work.ic = work.oc if s.depthwise else block.count[1]
     if following:
-        last = list_runs(s.adder.x, call.x, following, work.channel, block.count[0] * work.ic, last)
-        last = list_runs(s.adder.dy, call.dy, following, dy_channel, block.count[0] * work.oc, last)
+        last = s.adder.x.list_runs(call.x, following, work.channel, block.count[0] * work.ic, last)
+        last = s.adder.dy.list_runs(call.dy, following, dy_channel, block.count[0] * work.oc, last)
     close_runs(runs, last)
     for group in range(block.count[0]):
         work.sums = task.sums + group * shape.group_bytes
@@ -184,30 +182,3 @@ cdef bint add(
     work.dy = a.dy.origin(call.dy, &work.box, dy_channel, dy_buffer) + group * work.oc * a.dy_channel_bytes
     work.scratch = task.scratch + a.core_at
     return a.core.run(work)
-
-
-cdef Run* list_runs(
-    Source s, const char* src, const Box* box, int64_t channel, int64_t channels, Run* last
-) noexcept nogil:
-    """Appends what the box reads, unless its runs could be too many."""
-    cdef Range[4] spans  # along c, z, y and x
-    cdef int[3] order = [0, 2, 3]  # adjacent elements last
-    cdef int64_t[3] strides
-    cdef int64_t first, end, n, z, count
-    cdef int axis
-    if s.image.channel == 1:
-        order = [2, 3, 0]
-    spans[0] = Range(channel, channels)
-    for axis in range(3):
-        first = box.first[1 + axis] * s.stride[axis] - s.before[axis]
-        end = min(first + (box.count[1 + axis] - 1) * s.stride[axis] + s.reach[axis], s.extent[axis])
-        spans[1 + axis] = Range(max(first, 0), max(end - max(first, 0), 0))
-        strides[axis] = (s.image.axes[order[axis]] if order[axis] else s.image.channel) * s.src_size
-    cdef Range outer = spans[order[0]], middle = spans[order[1]], inner = spans[order[2]]
-    count = 1 if inner.count * strides[2] == strides[1] else middle.count
-    count *= box.count[0] * spans[1].count * outer.count
-    for n in range(box.first[0], box.first[0] + (0 if s.image.block_stride or count > RUNS else box.count[0])):
-        for z in range(spans[1].first, spans[1].first + spans[1].count):
-            first = (n * s.image.axes[0] + z * s.image.axes[1]) * s.src_size
-            last = add_runs(last, src + first, outer, middle, inner, strides)
-    return last

@@ -21,6 +21,7 @@ from ..._core.panels import ceil_div, odd_lines, round_up
 from ..._core.products import tile_rows
 from .. import staging
 from ..costs import CALL, gemm_cycles
+from ..lookahead import run_lines
 from ..problem import Box, Phase, Problem
 from ..request import MANY_CHANNELS, Request
 from ..staging import Window
@@ -183,7 +184,7 @@ def _core(
     tall = min(tile_rows(r.machine, Dot.F32, panel // r.lanes), rows)
     held = strides[0] * ceil_div(part.ic, block) + strides[1] * part.panels + len(terms) * strides[2]
     row_tiles = len(terms) * part.groups * part.panels * ceil_div(part.ic * phases, rows) * ceil_div(rows, tall)
-    lines = reading.prefetch_lines(reading.ahead(readers, plan, held), row_tiles * tiles)
+    lines = run_lines(reading.ahead(readers, plan, held), row_tiles * tiles)
     store = plain_store(F32, F32, panel)
     multiply = BrgemmSpec(Dot.F32, 0, panel, 0, tall, panel, 4, 4 * block, 4 * panel, 0, store, offsets=True)
     ones = transform_axes(r, [((1.0,) * size,) for size in sizes])

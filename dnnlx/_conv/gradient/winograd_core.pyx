@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 from ..._core.dnnlx_jit cimport Kernel
 from ..._core.native cimport BrgemmArgs, NativeKernel, Output, TransformArgs
 from ..tiles cimport HUGE, LONGEST_SIDE, OUTLIER, TINY, Cursor, Side, Tiler, is_loud
-from .cores cimport Core, Work, adding_to, dot, is_narrow, next_to_fetch, panels_of
+from .cores cimport Core, Work, adding_to, dot, is_narrow, panels_of
 
 from ..staging import buffer_bytes
 from .cores import byte_steps
@@ -184,12 +184,11 @@ cdef class WinogradCore(Core):
         cdef int64_t phase
         args.a = work.scratch + self.x.at + first // self.x.block * self.x.block_bytes + first % self.x.block * 4
         args.b = work.scratch + self.dy.at + panel * self.dy.block_bytes
-        args.m, args.k = min(self.rows, work.ic * self.phases - first), tiles
+        args.m, args.k, args.runs = min(self.rows, work.ic * self.phases - first), tiles, work.runs
         for point in range(self.first_terms.size() - 1):
             args.offsets = self.terms.data() + 2 * self.first_terms[point]
             args.batch = self.first_terms[point + 1] - self.first_terms[point]
             args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
-            args.prefetch = next_to_fetch(work)
             self.products[is_narrow(self, work, panel)].call(&args)
         back.n, back.output = args.m // self.phases * self.panel, adding_to(&work.sums, panel * self.panel_size)
         back.output.offset += first * self.panel

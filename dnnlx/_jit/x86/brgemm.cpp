@@ -47,7 +47,6 @@ class BrgemmGenerator : public Generator {
         zips_rows = fitting > 1 && sharing == 1 && !fold && adjacent_rows;
         mov(a_rows, arg(offsetof(BrgemmArgs, a)));
         mov(row, 0);
-        if (s.prefetch_b) mov(ahead, s.b_tile_stride);
         const Scope scope(*this);
         if (s.lags && !s.partial_stride && !fold && columns % vec.lanes == 0)
             backlog.emplace(*this, vec, s, columns, row, column);
@@ -76,7 +75,6 @@ class BrgemmGenerator : public Generator {
         for (int m = 0; m < paired; ++m) release(acc(m, 0));
         if (paired < rows) store(acc.part(paired, rows));
         advance(a_rows, rows * s.a_row_stride);
-        if (s.prefetch_b) add(ahead, s.prefetch_bytes);
     }
 
     Ending ending(TileLines lines = {}) const { return ending_of<BrgemmArgs>(s.epilogue, s.partial_stride, lines); }
@@ -189,11 +187,11 @@ class BrgemmGenerator : public Generator {
                 if (!fold && !crossed && !zips_rows) multiply(acc, a_k, b_k);
                 if (fold && (!whole || k % at_once == 0)) fold->multiply(acc, a_k, b_k, whole);
                 for (int at = (k * s.prefetch_bytes + 63) / 64 * 64; at < (k + 1) * s.prefetch_bytes; at += 64)
-                    prefetcht1(ptr[s.prefetch_b ? b_k + ahead + at % s.prefetch_bytes : ahead + at]);
+                    prefetcht1(ptr[ahead + at]);
             }
-            if (!s.prefetch_b) advance(ahead, count * s.prefetch_bytes);
+            advance(ahead, count * s.prefetch_bytes);
+            prefetch_runs(*this, arg(offsetof(BrgemmArgs, runs)), (s.run_lines * count + RUN_STEPS - 1) / RUN_STEPS);
             if (!then_advance) return;
-            prefetch_runs(*this, ahead, count * s.run_lines / UNROLL);
             advance(a, count * s.a_k_stride);
             advance(b, count * s.b_k_stride);
         };

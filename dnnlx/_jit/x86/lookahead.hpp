@@ -6,12 +6,12 @@
 
 namespace dnnlx {
 
-// Into L2, using up the list itself: `current` holds the address of a Run, which shrinks, and moves on to the next when
-// that is spent.
-inline void prefetch_runs(Generator& g, const Xbyak::Operand& current, int lines) {
+// Into L2, using up the list whose address is at `list`: its first open run shrinks, and is dropped when spent.
+inline void prefetch_runs(Generator& g, const Address& list, int lines) {
     if (!lines) return;
     const Generator::Scope scope(g);
-    const Gpr run = current.isREG() ? Gpr(current.getIdx()) : g.fetch(current);
+    const Address current = g.qword[g.fetch(list) + offsetof(Run, next)];
+    const Gpr run = g.fetch(current);
     const Address at = g.ptr[run + offsetof(Run, start)], end = g.ptr[run + offsetof(Run, end)];
     g.mov(g.spare, at);
     for (int line = 0; line < lines; ++line) g.prefetcht1(g.ptr[g.spare + 64 * line]);
@@ -20,7 +20,7 @@ inline void prefetch_runs(Generator& g, const Xbyak::Operand& current, int lines
     g.cmovae(g.spare, end);
     g.mov(at, g.spare);
     g.cmovae(run, g.ptr[run + offsetof(Run, next)]);
-    if (!current.isREG()) g.mov(current, run);
+    g.mov(current, run);
 }
 
 // Into L1, leaving the list as it is: the arguments hold a copy of a Run at offset `run`, which moves on `pace` bytes.
