@@ -6,10 +6,8 @@ from .._core.dnnlx_jit import CROSS_SPAN
 from .._core.kernels import Dot
 from .._core.panels import ceil_div
 from .._core.products import AMX_CALL_CYCLES, amx_step_cycles, tile_rows, uses_amx
-from . import staging
-from .problem import Box
-from .request import Request
-from .staging import Tile, Window
+from . import lookahead, staging
+from .request import Plan, Request
 
 CALL = 40  # from a core's loop into a kernel and back
 FAR_PLANE = 25  # to start on a run from memory
@@ -28,31 +26,29 @@ def packing_cycles(r: Request, packed_bytes: float, balanced: bool = False, late
     return packed_bytes * (making + 0.06 * (packed_bytes > r.machine.l2_bytes))
 
 
-def _is_far(r: Request, looks_ahead: bool) -> bool:
-    """Whether moves wait for memory: unless a plan fetches ahead, with enough products to do meanwhile."""
-    p = r.problem
-    return r.is_large and not (looks_ahead and p.pixels * p.dst.channels * p.ic * p.taps > HIDING * r.nbytes)
+def _byte_cycles(r: Request, far: bool) -> float:
+    """To read a byte from memory, the last cache or L2. Writing one takes twice as long."""
+    return 1 / (16 if far else 28 if r.nbytes > 4 * r.machine.l2_bytes and not r.is_large else 48)
 
 
-def moving_cycles(
-    r: Request, box: Box, window: Window, tile: Tile, stagings: float, looks_ahead: bool = False
-) -> float:
-    """For the whole job, if each box's input is staged `stagings` times. No arithmetic hides a move's bytes."""
-    p, cycles, far = r.problem, 0.0, _is_far(r, looks_ahead)
-    byte = 1 / (16 if far else 28 if r.nbytes > 4 * r.machine.l2_bytes and not r.is_large else 48)  # twice, to write
+def with_moves(r: Request, plan: Plan, stagings: float) -> Plan:
+    """Adds the moves, if each box's input is staged `stagings` times. Only products can hide a wait for memory."""
+    p, window, tile, cycles = r.problem, plan.window, plan.tile, 0.0
+    hides = p.pixels * p.dst.channels * p.ic * p.taps > HIDING * r.nbytes
+    far_result, far_source = (r.is_large and not (hides and nbytes) for nbytes in lookahead.fetched(r, plan))
     if window.staged:
         image, phases = window.image, window.x_phases
         row = staging.source_move(p.src, window).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))
-        row += image.channels * image.size[2] * p.src.dtype.itemsize * byte / phases
-        planes = FAR_PLANE * image.channels * (p.src.c_stride > 1 and far)
+        row += image.channels * image.size[2] * p.src.dtype.itemsize * _byte_cycles(r, far_source) / phases
+        planes = FAR_PLANE * image.channels * (p.src.c_stride > 1 and far_source)
         cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL + planes)
     if tile.staged:
         image, phases = tile.image, tile.x_phases
         row = staging.sink_move(tile, p.dst).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))
-        row += image.channels * image.size[2] * p.dst.dtype.itemsize * 2 * byte / phases
+        row += image.channels * image.size[2] * p.dst.dtype.itemsize * 2 * _byte_cycles(r, far_result) / phases
         rows = image.n * image.size[0] * image.size[1] * phases
         cycles += p.dst.channels / image.channels * (rows * row + 3 * CALL)
-    return cycles * r.boxes(box)
+    return plan._replace(cycles=plan.cycles + cycles * r.boxes(plan.box))
 
 
 def gemm_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, b_load: float = 0.5) -> float:

@@ -12,7 +12,7 @@ from .._core.packing import Packer
 from .._core.panels import ceil_div, even_part, part_sizes
 from .._core.products import tile_rows
 from . import lookahead, results, staging
-from .costs import CALL, crossed_cycles, in_parts, moving_cycles, packing_cycles
+from .costs import CALL, crossed_cycles, in_parts, packing_cycles, with_moves
 from .crossed_core import CrossedCore
 from .problem import Box, Phase
 from .request import MANY_CHANNELS, Plan, Request
@@ -79,9 +79,8 @@ def _plan(r: Request, vectors: int) -> Plan | None:
     per_box += readers * pixels * p.ic * p.src.dtype.itemsize / 32 * as_it_lies  # no arithmetic hides these reads
     per_box += 0.045 * weight_bytes * (weight_bytes > l2 // 2)
     cycles = p.groups * r.boxes(box) * per_box + packing_cycles(r, p.groups * weight_bytes, True)
-    cycles += moving_cycles(r, box, window, tile, p.groups * readers, looks_ahead=True)
-    plan = Plan("crossed", cycles, box, window, tile, panel, per_task, _core, None)
-    return plan._replace(streams=results.streams_panels(r, tile, panel), guarded=True, looks_ahead=True)
+    plan = Plan("crossed", cycles, box, window, tile, panel, per_task, _core, None, guarded=True, looks_ahead=True)
+    return with_moves(r, plan._replace(streams=results.streams_panels(r, tile, panel)), p.groups * readers)
 
 
 def candidates(r: Request) -> Iterator[Plan]:

@@ -13,7 +13,7 @@ from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part
 from .._core.products import choose_dot
 from . import results, staging
-from .costs import CALL, moving_cycles
+from .costs import CALL, with_moves
 from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
 from .problem import Box
 from .request import Plan, Request
@@ -155,8 +155,8 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     tile = results.tile(r, box, channels, False)
     row = box[3] * ceil_div(channels, r.lanes) * per_vector + CALL * len(p.phases)
     row *= _masking(r) if total < r.lanes else 1
-    cycles = parts * r.boxes(box) * math.prod(box[:3]) * row + moving_cycles(r, box, window, tile, parts)
-    plan = Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, core, detail)
+    cycles = parts * r.boxes(box) * math.prod(box[:3]) * row
+    plan = with_moves(r, Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, core, detail), parts)
     run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
     if run * p.dst.dtype.itemsize == r.machine.vector_bytes:  # the next tile may complete the line
         run = math.gcd(channels, 2 * run)
@@ -204,10 +204,10 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
         + CALL * len(p.phases)
     )
     cycles *= _masking(r) if masks and vectors <= 4 else 1
-    cycles += moving_cycles(r, box, window, tile, p.dst.channels / channels)
     if window.x_phases > 1:
         cycles += calls * window.image.size[1] * window.x_phases * GATHERED_ROW
-    return Plan("depthwise_rows", cycles, box, window, tile, 1, channels, core, detail, repeats_channels=box[3] * flat)
+    plan = Plan("depthwise_rows", cycles, box, window, tile, 1, channels, core, detail, repeats_channels=box[3] * flat)
+    return with_moves(r, plan, p.dst.channels / channels)
 
 
 def _folded(r: Request, base: Window) -> Plan:
@@ -224,8 +224,8 @@ def _folded(r: Request, base: Window) -> Plan:
     term *= 4 if r.machine.isa == "portable" else 1  # that kernel gains from long rows, and these are one vector
     row = ceil_div(box[3], r.lanes) * (p.taps / taps * term + 2) + CALL
     cycles = p.dst.channels * r.boxes(box) * box[1] * box[2] * row
-    cycles += moving_cycles(r, box, window, tile, p.dst.channels / channels)
-    return Plan("depthwise_rows", cycles, box, window, tile, 1, channels, core, Detail(2, 1, fold=fold))
+    plan = Plan("depthwise_rows", cycles, box, window, tile, 1, channels, core, Detail(2, 1, fold=fold))
+    return with_moves(r, plan, p.dst.channels / channels)
 
 
 def candidates(r: Request) -> Iterator[Plan]:

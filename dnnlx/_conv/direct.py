@@ -14,7 +14,7 @@ from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part, round_up
 from .._core.products import AMX_BLOCK, amx_paid_steps, choose_dot, uses_amx
 from . import results, staging
-from .costs import gemm_cycles, in_parts, moving_cycles, packing_cycles
+from .costs import gemm_cycles, in_parts, packing_cycles, with_moves
 from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .problem import Box
 from .request import MOST_REPACKINGS, SHALLOW, Packing, Plan, Request
@@ -194,9 +194,9 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
         by_panel = small_share and not (_compensates(r, dot) or r.multiplies_padding(window))
         needs["packing"] = r.packing(weight_bytes, box, window if by_panel else None)
         cycles = rows * _row_cycles(r, detail, window, box)
-        cycles += moving_cycles(r, box, window, tile, stagings, looks_ahead=True)
         cycles += packing_cycles(r, weight_bytes, late=needs["packing"] == Packing.LATE)
-        yield Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
+        plan = Plan("direct", cycles, box, window, tile, panel, per_task, make_core, detail, **needs)
+        yield with_moves(r, plan, stagings)
 
 
 def _copy_pays(r: Request, size: int) -> bool:
@@ -249,13 +249,11 @@ def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
     widest = min(ceil_div(box[3], r.lanes), max((r.machine.registers - 1) // (min(panel, 4) + 1), 1), 2 if lean else 8)
     vectors = min(range(widest, 0, -1), key=row_cycles)
     cycles = row_cycles(vectors) * p.groups * p.oc / panel * phases * r.boxes(box) * math.prod(box[:3])
-    # Turning a channels-last source into rows stays slow even when it has been fetched.
-    cycles += moving_cycles(r, box, window, tile, p.groups / groups, looks_ahead=p.src.planar)
     weight_bytes = p.groups * p.ic * p.oc * p.taps * size
     cycles, packing = cycles + packing_cycles(r, weight_bytes), r.packing(weight_bytes, box)
     detail = Detail(dot, True, vectors, skips_rows=as_it_lies)
     plan = Plan("direct_rows", cycles, box, window, tile, panel, groups, make_core, detail, packing=packing)
-    return plan._replace(looks_ahead=True)
+    return with_moves(r, plan._replace(looks_ahead=p.src.planar), p.groups / groups)
 
 
 def _pairs_taps(r: Request) -> bool:

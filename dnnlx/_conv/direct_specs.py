@@ -64,8 +64,8 @@ def _prefetched_bytes(r: Request, plan: Plan, panels: Panels, tiles: int) -> int
 def _tiles(r: Request, plan: Plan, spec: BrgemmSpec) -> int:
     """In a box, for all the groups of a task."""
     rows, columns = (r.problem.oc, plan.box[3]) if plan.detail.along_rows else (plan.box[3], r.problem.oc)
-    groups = plan.per_task if r.problem.oc <= plan.panel else 1
-    return groups * math.prod(plan.box[:3]) * ceil_div(rows, spec.tile_rows) * ceil_div(columns, spec.tile_columns)
+    in_row = ceil_div(rows, spec.tile_rows) * ceil_div(columns, spec.tile_columns)
+    return r.groups(plan) * math.prod(plan.box[:3]) * in_row
 
 
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:

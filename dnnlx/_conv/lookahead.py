@@ -3,7 +3,6 @@
 import math
 
 from .._core.dnnlx_jit import RUN_STEPS
-from .._core.panels import ceil_div
 from . import staging
 from .problem import Box, Problem
 from .request import Packing, Plan, Request
@@ -71,7 +70,7 @@ def fetched(r: Request, plan: Plan) -> tuple[float, float]:
     p = r.problem
     if not (plan.looks_ahead and r.is_large and p.src.nbytes) or plan.packing == Packing.LATE or r.box:
         return 0, 0
-    groups = min(ceil_div(plan.per_task, ceil_div(p.oc, plan.panel)), p.groups)
+    groups = r.groups(plan)
     return nbytes(result_window(p), groups * p.oc) * (not plan.streams), nbytes(staging.in_place(p), groups * p.ic)
 
 

@@ -64,7 +64,7 @@ cdef class Source:
     ) noexcept nogil
 
 
-cdef int64_t runs_bytes(int tensors) noexcept
+cdef int64_t runs_bytes(int tensors) except -1
 
 
 @cython.final

@@ -8,6 +8,7 @@ from .._core.boxes cimport Range, add_runs, pieces
 from .._core.native cimport Output, ReorderArgs, Run
 
 from .._core import kernels
+from .._core.panels import round_up
 from . import staging
 from .geometry import PADDING_MODES
 from .lookahead import MOST_RUNS
@@ -188,8 +189,10 @@ cdef class Source:
             spans[1 + axis] = Range(max(first, 0), max(end - max(first, 0), 0))
             strides[axis] = (self.image.axes[order[axis]] if order[axis] else self.image.channel) * self.src_size
         cdef Range outer = spans[order[0]], middle = spans[order[1]], inner = spans[order[2]]
-        count = 1 if inner.count * strides[2] == strides[1] else middle.count
-        count *= box.count[0] * spans[1].count * outer.count
+        count = outer.count * middle.count
+        if inner.count * strides[2] == strides[1]:
+            count = 1 if middle.count * strides[1] == strides[0] else outer.count
+        count *= box.count[0] * spans[1].count
         if self.image.block_stride or count > MOST_LISTED:
             return last
         for n in range(box.first[0], box.first[0] + box.count[0]):
@@ -199,9 +202,9 @@ cdef class Source:
         return last
 
 
-cdef int64_t runs_bytes(int tensors) noexcept:
+cdef int64_t runs_bytes(int tensors) except -1:
     """Of a list that holds a box of so many."""
-    return (tensors * MOST_LISTED + 2) * sizeof(Run) // 64 * 64 + 64
+    return round_up((tensors * MOST_LISTED + 2) * sizeof(Run), 64)
 
 
 cdef inline bint is_unread(Source s, int64_t place) noexcept nogil:

@@ -135,6 +135,10 @@ class Request(NamedTuple):
         panels = self.problem.groups * ceil_div(self.problem.oc, plan.panel)
         return self.boxes(plan.box) * ceil_div(panels, plan.per_task)
 
+    def groups(self, plan: "Plan") -> int:
+        """In a task."""
+        return min(ceil_div(plan.per_task, ceil_div(self.problem.oc, plan.panel)), self.problem.groups)
+
     def readers(self, box: Box, parts: int) -> int:
         """How many cores prepare the same input, if each box and group has so many tasks."""
         return min(ceil_div(self.machine.cores, self.boxes(box) * self.problem.groups), parts)

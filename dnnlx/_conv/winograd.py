@@ -10,7 +10,7 @@ from .._core.dtypes import F32, S8, S32, U8, is_integer
 from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part
 from . import results, staging
-from .costs import CALL, gemm_cycles, in_parts, moving_cycles, packing_cycles
+from .costs import CALL, gemm_cycles, in_parts, packing_cycles, with_moves
 from .problem import Box
 from .request import Packing, Plan, Request
 from .staging import Window
@@ -136,10 +136,10 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     weights, late = _weight_cycles(r, weight_bytes, box)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
     cycles = p.groups * (boxes * per_box + weights + checking)
-    cycles += moving_cycles(r, box, window, tile, p.groups * readers, looks_ahead=True)
     plan = Plan(algorithm_name(sizes), cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors, late))
     packed_bytes = p.groups * (4 * p.taps * p.ic * p.oc if late else weight_bytes)
-    return plan._replace(guarded=r.sums == F32, looks_ahead=True, packing=r.packing(packed_bytes, box))
+    plan = plan._replace(guarded=r.sums == F32, looks_ahead=True, packing=r.packing(packed_bytes, box))
+    return with_moves(r, plan, p.groups * readers)
 
 
 def candidates(r: Request) -> Iterator[Plan]:

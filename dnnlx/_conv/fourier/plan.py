@@ -8,7 +8,7 @@ from ..._core.dtypes import S32
 from ..._core.layout import Image
 from ..._core.panels import ceil_div, even_part, kept_bytes
 from .. import staging
-from ..costs import CALL, moving_cycles
+from ..costs import CALL, with_moves
 from ..problem import Box, Phase, Problem
 from ..request import Plan, Request
 from ..staging import Tile
@@ -85,8 +85,9 @@ def _plan(r: Request, box: Box, length: int) -> Plan:
     cycles = p.groups * (
         r.boxes(box) * per_box + r.fresh_weights * p.ic * p.oc * (transform + 3 * spectrum + 4 * p.taps)
     )
-    cycles += moving_cycles(r, box, window, tile, readers * p.groups / groups)
-    return Plan("fft", cycles * MARGIN, box, window, tile, panel, groups, _core, shape, guarded=True)
+    plan = Plan("fft", cycles, box, window, tile, panel, groups, _core, shape, guarded=True)
+    plan = with_moves(r, plan, readers * p.groups / groups)
+    return plan._replace(cycles=plan.cycles * MARGIN)
 
 
 def candidates(r: Request) -> Iterator[Plan]:

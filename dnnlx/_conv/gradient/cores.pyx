@@ -71,7 +71,7 @@ cdef class DirectCore(TapCore):
     cdef bint run(self, const Work* work) noexcept nogil:
         cdef BrgemmArgs args
         cdef int64_t z, c
-        args.offsets = <int64_t*>(work.scratch + self.table_at)
+        args.offsets, args.runs = <int64_t*>(work.scratch + self.table_at), work.runs
         if work.totals or self.multiplies_padding:
             args.a, args.b, args.k = self.one.data(), work.dy, work.box.count[3] // self.abreast
             args.batch = list_rows(self, work, &EVERYWHERE, &EVERYWHERE, False)
@@ -153,7 +153,6 @@ cdef inline void multiply_run(
         args.a = work.x + c.taps[2][tap].offset + low * c.x_steps[3]
         args.b = work.dy + panel * c.dy_panel + low * c.dy_steps[3]
         args.output = adding_to(&work.sums, panel * c.panel_size + at + tap * c.tap_size)
-        args.runs = work.runs
         c.products[is_narrow(c, work, panel)].call(args)
 
 

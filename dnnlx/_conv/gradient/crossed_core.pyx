@@ -88,11 +88,11 @@ cdef class CrossedCore(TapCore):
         cdef int64_t block, at = panel * self.panel_size + tap * self.tap_size
         cdef BrgemmArgs args
         args.batch, args.k = 1, work.box.count[0] * work.box.count[1] * work.box.count[2] * work.box.count[3]
-        args.column_terms = work.scratch + self.dy.at + panel * self.dy.block_bytes
+        args.runs, args.column_terms = work.runs, work.scratch + self.dy.at + panel * self.dy.block_bytes
         args.a = work.scratch + self.x.at + tap * self.x.tap_bytes + 8 * self.rows
         args.b = args.column_terms + 8 * self.panel
         for block in range(pieces(work.ic, self.rows)):
-            args.m, args.runs = min(self.rows, work.ic - block * self.rows), work.runs
+            args.m = min(self.rows, work.ic - block * self.rows)
             args.output = adding_to(&work.sums, at + block * self.rows * self.row_stride)
             self.kernels[4 + is_narrow(self, work, panel)].call(&args)
             args.a += self.x.block_bytes

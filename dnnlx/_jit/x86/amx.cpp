@@ -301,7 +301,7 @@ class AmxGenerator : public Generator {
     RegExp copied(const Tmm& tile) const { return tails + (tile.getIdx() - FIRST_A) * TILE_BYTES; }
 
     void prefetch() {
-        prefetch_runs(*this, arg(offsetof(BrgemmArgs, runs)), (s.run_lines * depth + RUN_STEPS - 1) / RUN_STEPS);
+        prefetch_runs(*this, arg(offsetof(BrgemmArgs, runs)), s.run_lines, depth);
         const int bytes = s.prefetch_bytes * depth;
         if (!bytes) return;
         mov(spare, ahead);

@@ -190,7 +190,7 @@ class BrgemmGenerator : public Generator {
                     prefetcht1(ptr[ahead + at]);
             }
             advance(ahead, count * s.prefetch_bytes);
-            prefetch_runs(*this, arg(offsetof(BrgemmArgs, runs)), (s.run_lines * count + RUN_STEPS - 1) / RUN_STEPS);
+            prefetch_runs(*this, arg(offsetof(BrgemmArgs, runs)), s.run_lines, count);
             if (!then_advance) return;
             advance(a, count * s.a_k_stride);
             advance(b, count * s.b_k_stride);

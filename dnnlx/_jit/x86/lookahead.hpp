@@ -7,7 +7,9 @@
 namespace dnnlx {
 
 // Into L2, using up the list whose address is at `list`: its first open run shrinks, and is dropped when spent.
-inline void prefetch_runs(Generator& g, const Address& list, int lines) {
+// Fetches what is due for so many steps, at `rate` lines for every RUN_STEPS.
+inline void prefetch_runs(Generator& g, const Address& list, int rate, int steps) {
+    const int lines = (rate * steps + RUN_STEPS - 1) / RUN_STEPS;
     if (!lines) return;
     const Generator::Scope scope(g);
     const Address current = g.qword[g.fetch(list) + offsetof(Run, next)];
