@@ -8,7 +8,7 @@ import torch
 from benchmarks.problems import Call, Conv, Gemm, Lrn, Pool, Problem, Reorder, Resample, relative_error
 from torch.nn import functional
 
-import dnnlx
+import dnnlx.reference
 
 TYPES = {"f64": torch.float64, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "u8": torch.uint8}
 TOLERANCES = {"f64": 1e-12, "f32": 2e-5, "f16": 1e-3, "bf16": 8e-3}  # of the largest exact value
@@ -78,6 +78,12 @@ def pytorch(p: Problem) -> Iterator[Call]:
             yield call(p, p.dtype)
 
 
+def exact_resampling(p: Resample) -> np.ndarray:
+    timed = p.call(dnnlx.reference)
+    src, size = timed.args
+    return timed.func(src.astype(np.float64), size, mode=p.mode, antialias=p.antialias)
+
+
 def is_right(p: Problem) -> bool:
     """Judges a warm call, which must overwrite all that the one before it left."""
     ours = p.call()
@@ -90,6 +96,8 @@ def is_right(p: Problem) -> bool:
         result = np.moveaxis(result, -1, 1)
     short_sums = isinstance(p, Conv) and p.step != "bwd_w" and p.dtype != "f64"  # float64 would take minutes
     exact = call(p, "f32" if short_sums else "f64")().numpy().reshape(result.shape)
+    if isinstance(p, Resample) and max(p.size) * max(p.out) > 2**22:  # PyTorch floors each position in float32
+        exact = exact_resampling(p)
     if result.dtype.kind not in "iu":
         return relative_error(result, exact) <= TOLERANCES["f32" if p.step == "bwd_w" else p.dtype]
     limits = np.iinfo(result.dtype)

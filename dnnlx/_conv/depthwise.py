@@ -10,14 +10,15 @@ from collections.abc import Iterator
 
 from .._core.dtypes import BF16, F32, F64, S8, S32
 from .._core.kernels import Dot, Spread
-from .._core.panels import ceil_div, even_part
+from .._core.layout import Image
+from .._core.panels import PAGE, ceil_div, even_part, l1_sets
 from .._core.products import choose_dot
 from . import results, staging
 from .costs import CALL, with_moves
 from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
 from .problem import Box
 from .request import Plan, Request
-from .staging import Window
+from .staging import Tile, Window
 
 MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
@@ -78,13 +79,22 @@ def _phases_together(r: Request) -> int:
     return 2 if p.interleave[2] == 2 and p.dst.size[2] % 2 == 0 and p.ic == p.dilation[2] == 1 and short else 1
 
 
+def _needs_whole_lines(r: Request) -> bool:
+    """Whether pixels share so few sets of L1 that half a line would not last until the next tile, even in a store."""
+    p = r.problem
+    streams = results.streams(r, Tile(p.dst, False, p.interleave), 2 * r.lanes)
+    return l1_sets(p.dst.strides[2] * p.dst.dtype.itemsize) <= (2 if not streams else 8 if p.taps > LIGHT_TAPS else 16)
+
+
 def _strips(r: Request, together: int) -> int:
     """The vectors side by side in a tile across channels. Only the lightest sums can afford more than one."""
-    p = r.problem
-    if p.ic > 1 or p.taps > LIGHT_TAPS or p.dst.blocked or r.machine.registers == 16:
+    p, halves = r.problem, r.machine.vector_bytes < 64
+    if halves and p.dst.channels_last and _needs_whole_lines(r):
+        return 2
+    if p.ic > 1 or p.taps > LIGHT_TAPS or p.dst.blocked:
         return 1
     pairs = p.src.dtype == BF16 and p.dilation[2] == 1  # share the test for denormals as they are stored
-    skips_pixels = len(p.phases) > 1 and together == 1  # and so writes long runs of each
+    skips_pixels = len(p.phases) > 1 and together == 1 and not halves  # and so writes long runs of each
     wanted = 4 if skips_pixels else 2 if pairs else 1
     return min(wanted, ceil_div(p.dst.channels, r.lanes))
 
@@ -114,6 +124,15 @@ def _with_tile(r: Request, detail: Detail) -> Detail:
     heights = {even_part(p.extent[2], n + 1) for n in range(most)}
     lines = min(sorted(lines for lines in heights if r.fits(2, lines)), key=loads)
     return detail._replace(lines=lines, strips=strips, phases=phases)
+
+
+def _crowding(r: Request, window: Window) -> float:
+    """How many times as long a large kernel takes if the pixels under a tile overflow their sets of L1."""
+    p, image = r.problem, window.image
+    _, height, width = p.phases[0].kernel
+    lines = min(height, image.size[1]) * min(tallest(r) * p.stride[2] + width - 1, image.size[2])
+    room = l1_sets(image.strides[2] * image.dtype.itemsize) * r.machine.l1_bytes / PAGE
+    return min(max(1.2 * lines / room, 1), 1.8) if r.machine.needs_l1 and height * width > LIGHT_TAPS else 1
 
 
 def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:
@@ -154,7 +173,7 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     window = base if as_it_lies else staging.staged(base, box, dtype, channels, False, padded, len(p.phases) == 1)
     tile = results.tile(r, box, channels, False)
     row = box[3] * ceil_div(channels, r.lanes) * per_vector + CALL * len(p.phases)
-    row *= _masking(r) if total < r.lanes else 1
+    row *= _masking(r) if total < r.lanes else _crowding(r, window)
     cycles = parts * r.boxes(box) * math.prod(box[:3]) * row
     plan = with_moves(r, Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, core, detail), parts)
     run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
@@ -168,16 +187,25 @@ def _reads_rows(r: Request, flat: bool) -> bool:
     src = r.problem.src
     widens = src.dtype == BF16 and r.sums == F32 and r.machine.has("avx512") and not flat
     dense = src.channels_last and src.strides[2] == src.channels if flat else src.planar and not src.blocked
-    return dense and (src.dtype == r.sums or widens) and r.problem.stride[2] <= 2 and r.problem.padding_mode == "zeros"
+    _, height, width = r.problem.phases[0].kernel
+    crowded = r.machine.needs_l1 and _row_sets(src) == 1 and height >= 5 and width > 1
+    readable = dense and (src.dtype == r.sums or widens)
+    return readable and not crowded and r.problem.stride[2] <= 2 and r.problem.padding_mode == "zeros"
 
 
-def _row_strips(r: Request, rows: int, window: Window, period: int) -> int:
+def _row_sets(image: Image) -> int:
+    return l1_sets(image.strides[1] * image.dtype.itemsize)
+
+
+def _row_strips(r: Request, rows: int, window: Window, tile: Tile, period: int) -> int:
     """A tile is tall if taps share its rows, unless those share cache sets: each term reads the same lines again."""
-    if rows > 1 and any(phase.kernel[1] > 1 for phase in r.problem.phases):
-        collides = window.image.strides[1] * window.image.dtype.itemsize % 2048 == 0 and period == 1
-        return 1 if not collides or r.sums == S32 else tallest(r) // 4
-    whole = ceil_div(period, r.lanes)
-    return r.machine.registers // 2 // min(rows, 4) // whole * whole or 1
+    whole, sets = ceil_div(period, r.lanes), _row_sets(window.image)
+    shares_rows = rows > 1 and any(phase.kernel[1] > 1 for phase in r.problem.phases)
+    usual = 1 if shares_rows else r.machine.registers // 2 // min(rows, 4) // whole * whole or 1
+    crowded = sets <= 2 or (r.machine.needs_l1 and _row_sets(tile.image) <= 2)
+    if not crowded or rows == 1 or r.sums == S32 or whole > 4:
+        return usual
+    return max(usual, (4 if sets == 1 else tallest(r) // 4) // whole * whole or whole)
 
 
 def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
@@ -196,7 +224,7 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     window = base if masks else staging.staged(base, box, staged_dtype(r), channels, not flat, True, len(p.phases) == 1)
     tile = results.tile(r, box, channels, not flat)
     period, step = math.lcm(channels, r.lanes) if flat else 1, p.stride[2] if masks else 1
-    detail = Detail(1, period, strips=ceil_div(_row_strips(r, height, window, period), step), masks=masks)
+    detail = Detail(1, period, strips=ceil_div(_row_strips(r, height, window, tile, period), step), masks=masks)
     vectors = ceil_div((box[3] * row_channels - 1) * step + 1, r.lanes)
     calls = p.dst.channels // row_channels * r.boxes(box) * box[0] * box[1]
     cycles = calls * (

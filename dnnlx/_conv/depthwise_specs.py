@@ -9,7 +9,7 @@ from .._core.dtypes import F64, S16, S32, DType
 from .._core.kernels import BrdgmmLines, BrdgmmSpec, Dot, Spread
 from .._core.layout import Triple
 from .._core.packing import Packer
-from .._core.panels import Panels, ceil_div, part_sizes, round_up
+from .._core.panels import Panels, ceil_div, l1_sets, odd_lines, part_sizes, round_up
 from . import results, staging
 from .arrangements import RepeatChannels, SwapWithinGroups, TapsInWords
 from .cores import DepthwiseCore
@@ -47,6 +47,8 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
     p, period = r.problem, plan.detail.period
     columns = period if period > 1 else p.dst.channels
     width = round_up(columns, r.lanes)
+    if plan.per_task * p.oc <= 4 * r.lanes < width and l1_sets(width * r.sums.itemsize) <= 16:  # a line of each tap
+        width = odd_lines(width, 64 // r.sums.itemsize)
     if plan.detail.byte_taps and phase.taps:
         words: Any = TapsInWords(phase.taps, phase.kernel[2])
         count = len(phase.taps) // words.width * words.words

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._core.dtypes import S32
 from .._core.kernels import Dot, Spread
-from .._core.panels import ceil_div, even_part, round_up
+from .._core.panels import ceil_div, even_part, l1_sets, round_up
 from .._core.products import AMX_BLOCK, amx_paid_steps, choose_dot, uses_amx
 from . import results, staging
 from .costs import gemm_cycles, in_parts, packing_cycles, with_moves
@@ -214,7 +214,7 @@ def _planes_together(r: Request) -> int:
     p = r.problem
     if not r.machine.needs_l1:
         return even_part(p.oc, 96, 6) if p.oc > 96 else p.oc
-    collide = p.dst.c_stride * p.dst.dtype.itemsize % 4096 == 0 and p.ic * p.taps < SHALLOW
+    collide = l1_sets(p.dst.c_stride * p.dst.dtype.itemsize) == 1 and p.ic * p.taps < SHALLOW
     return min(p.oc, 4 if collide else even_part(p.oc, LEAN_PANEL, 6))
 
 

@@ -1,7 +1,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.object cimport Py_TYPE, PyTypeObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libcpp.vector cimport vector
 
 
@@ -21,6 +21,8 @@ cdef class TensorDesc:
     cdef int check(self, cnp.ndarray array, str name) except -1
     cpdef cnp.ndarray conform(self, object value, str name)
     cpdef cnp.ndarray empty(self)
+    cdef cnp.ndarray result_of(self, object src)
+    cdef cnp.ndarray placed(self, uintptr_t address, int64_t period)
 
 
 @cython.final

@@ -31,6 +31,9 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef enum:
     ALIGNMENT = 64
+    PAGE = 4096
+    STAGGER = 1408  # far from each multiple of 256, 512, 1024, 2048 and 4096, the strides that crowd L1
+    LEAST_STAGGERED = 16 * PAGE
     # From dlpack.h: a type's code for unsigned and bfloat, and where that code lies in each kind of capsule.
     DL_UINT = 1
     DL_BFLOAT = 4
@@ -178,8 +181,18 @@ cdef class TensorDesc:
 
     cpdef cnp.ndarray empty(self):
         """A new array in this form, aligned to a cache line."""
-        cdef cnp.ndarray raw = new_bytes(self.nbytes + ALIGNMENT), array
-        cdef char* data = data_of(raw) + (-<uintptr_t>data_of(raw) & (ALIGNMENT - 1)) + self.lead_bytes
+        return self.placed(0, ALIGNMENT)
+
+    cdef cnp.ndarray result_of(self, object src):
+        """As `empty`. L1 takes addresses a page apart for the same, so stores must not keep step with the loads."""
+        if self.nbytes < LEAST_STAGGERED or type(src) is not cnp.ndarray:
+            return self.empty()
+        return self.placed((<uintptr_t>data_of(src) + STAGGER) & -ALIGNMENT, PAGE)
+
+    cdef cnp.ndarray placed(self, uintptr_t address, int64_t period):
+        """A new array that starts at `address` modulo `period`, a power of two."""
+        cdef cnp.ndarray raw = new_bytes(self.nbytes + period), array
+        cdef char* data = data_of(raw) + ((address - <uintptr_t>data_of(raw)) & (period - 1)) + self.lead_bytes
         Py_INCREF(self.dtype)  # NumPy steals it
         array = new_from_descr(
             &PyArray_Type, self.dtype, self.extents.size(), self.extents.data(), self.byte_strides.data(), data,

@@ -1,5 +1,6 @@
 """The packed form of weights: panels of columns that a kernel reads from start to end."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def l1_sets(stride_bytes: int) -> int:
+    """How many of L1's 64 sets hold rows that are so far apart. A set has room for 8 or 12 lines."""
+    return min(PAGE // math.gcd(stride_bytes, PAGE), 64)
 
 
 def odd_lines(count: int, line: int) -> int:

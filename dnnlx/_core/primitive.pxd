@@ -49,7 +49,7 @@ cdef class Primitive:
     cdef int bind(self, Binding* binding, list keep, object bias, tuple post_ops, Quant quant) except -1
     cdef Py_ssize_t gather(self, tuple inputs, list arrays) except -1
     cpdef object execute(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out)
-    cdef cnp.ndarray stand_in(self, cnp.ndarray target)
+    cdef cnp.ndarray stand_in(self, cnp.ndarray target, object src)
     cdef bint reads_as_they_are(self, object src, object w) except -1
     cdef bint compute_again(self, object src, object w, Binding* binding) except -1
     cdef int prepare_repeat(self, object src, object w, object bias, object out) except -1

@@ -200,11 +200,11 @@ cdef class Primitive:
             self.result.check(target, "out")
         elif self.needs_out:
             raise ValueError("out must be given: post.sum and row_mask keep what it holds")
-        dst = target if target is not None and self.dst.describes(target) else self.stand_in(target)
+        dst = target if target is not None and self.dst.describes(target) else self.stand_in(target, arrays[0])
         binding.dst = data_of(dst)
         self.bind(&binding, arrays, bias, post_ops, quant)
         if dst is target and is_read(target, arrays, gathered):
-            dst = self.stand_in(target)
+            dst = self.stand_in(target, arrays[0])
             binding.dst = data_of(dst)
             self.bind(&binding, arrays, bias, post_ops, quant)
         if self.dst.size:
@@ -216,8 +216,8 @@ cdef class Primitive:
             np.copyto(target, dst, casting="unsafe")
         return target if out is None else out
 
-    cdef cnp.ndarray stand_in(self, cnp.ndarray target):
-        cdef cnp.ndarray dst = self.dst.empty()
+    cdef cnp.ndarray stand_in(self, cnp.ndarray target, object src):
+        cdef cnp.ndarray dst = self.dst.result_of(src)
         if self.needs_out:
             np.copyto(dst, target, casting="unsafe")
         return dst
@@ -258,7 +258,7 @@ cdef class Primitive:
             or meets(w, forms + 1, out, forms + 3) or meets(bias, forms + 2, out, forms + 3)
         ):
             return None
-        dst = self.dst.empty() if out is None else out
+        dst = self.dst.result_of(src) if out is None else out
         binding.dst = data_of(dst)
         if not self.only_bias:
             keep = []

@@ -11,7 +11,7 @@ from ..._core import kernels
 from ..._core.dnnlx_jit import Kernel
 from ..._core.dtypes import F64
 from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap, Dot
-from ..._core.panels import ceil_div, even_part, round_up
+from ..._core.panels import ceil_div, even_part, l1_sets, round_up
 from ..costs import CALL
 from ..problem import Problem
 from ..request import Request
@@ -113,7 +113,7 @@ def _along_rows(r: Request) -> Iterator[Plan]:
     strip = height * max(0.6 * block, 1.5 * bands * p.stride[1] + 1) + 3 * block + 20
     calls = box[0] * kernel_height * ceil_div(kernel_width, step) / block
     cycles = channels * (calls * (ceil_div(step * width, r.lanes) * strip + CALL) + (p.taps + 1) * width)
-    cycles *= 4 * step if r.machine.needs_l1 and pitch % 4096 == 0 else 1  # all rows share one set of L1
+    cycles *= 4 * step if r.machine.needs_l1 and l1_sets(pitch) == 1 else 1
     cycles += sum(side.cycles(box, channels) for side in readers)
     if _has_few_kernels(p, 1, height) and column_bytes * width <= reading.LARGEST_WINDOW:
         cycles *= r.boxes(box) * p.groups / channels

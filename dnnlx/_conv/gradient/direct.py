@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._core.dtypes import BF16, F64, S32
 from ..._core.kernels import BrgemmSpec, Dot, plain_store
-from ..._core.panels import ceil_div, even_part, part_sizes, round_up
+from ..._core.panels import ceil_div, even_part, l1_sets, part_sizes, round_up
 from ..._core.products import choose_dot, tile_rows, uses_amx
 from .. import staging
 from ..costs import CALL, gemm_cycles
@@ -71,7 +71,7 @@ class Method:
             usable = src.strides[2] * src.dtype.itemsize % (512 if reused else 4096) != 0
         else:
             # A may have any strides, but planes so far apart share one set of L1. A copy pays if it is used enough.
-            crowded = src.c_stride * src.dtype.itemsize % 4096 == 0 and p.ic > 8 and (p.oc >= 128 or p.stride[2] == 1)
+            crowded = l1_sets(src.c_stride * src.dtype.itemsize) == 1 and p.ic > 8 and (p.oc >= 128 or p.stride[2] == 1)
             usable = is_x and not src.blocked and not crowded
         planar = is_x and not folds and not src.channels_last and not src.blocked
         dtype = None if usable and src.dtype == self.dot.a_dtype else self.dot.a_dtype
