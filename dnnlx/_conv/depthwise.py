@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from .._core.dtypes import BF16, F32, F64, S8, S32
 from .._core.kernels import Dot, Spread
 from .._core.layout import Image
-from .._core.panels import PAGE, ceil_div, even_part, l1_sets
+from .._core.panels import ceil_div, even_part, l1_sets
 from .._core.products import choose_dot
 from . import results, staging
 from .costs import CALL, with_moves
@@ -131,7 +131,7 @@ def _crowding(r: Request, window: Window) -> float:
     p, image = r.problem, window.image
     _, height, width = p.phases[0].kernel
     lines = min(height, image.size[1]) * min(tallest(r) * p.stride[2] + width - 1, image.size[2])
-    room = l1_sets(image.strides[2] * image.dtype.itemsize) * r.machine.l1_bytes / PAGE
+    room = r.machine.lines_held(image.strides[2] * image.dtype.itemsize)
     return min(max(1.2 * lines / room, 1), 1.8) if r.machine.needs_l1 and height * width > LIGHT_TAPS else 1
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from . import dnnlx_jit, threads
 from .dtypes import F64, DType
+from .panels import PAGE, l1_sets
 
 # In the order of Isa in kernel.hpp.
 ISAS = ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx")
@@ -68,6 +69,10 @@ class Machine(NamedTuple):
     def streams(self, moved: int) -> bool:
         """Whether its result should bypass the cache, which other programs share."""
         return moved > 0.9 * min(self.l3_bytes, LAST_CACHE_BYTES)
+
+    def lines_held(self, stride_bytes: int) -> int:
+        """How many cache lines that lie so far apart L1 can hold at once."""
+        return l1_sets(stride_bytes) * self.l1_bytes // PAGE
 
     def spilled(self, nbytes: float) -> float:
         """About what share of a working set does not stay in L2."""

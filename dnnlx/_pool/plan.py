@@ -120,7 +120,8 @@ class Planner:
     def best_block(self, row: Row, channels: int, axes: list[Axis]) -> Block:
         shared = channels == self.tiling.pitch and (channels == 1 or not self.per_channel)
         far = self.far or (not self.tiling.overlaps and self.moved > 2 * self.machine.cores * self.machine.l2_bytes)
-        return best_block(self.kind, row, channels, axes, shared, far, self.lanes, self.machine)
+        held = self.machine.lines_held(self.tiling.pitch * self.types[0].itemsize)
+        return best_block(self.kind, row, channels, axes, shared, far, held, self.lanes, self.machine)
 
     def reserve(self, size: int) -> int:
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)

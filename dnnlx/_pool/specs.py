@@ -89,6 +89,7 @@ class Block(NamedTuple):
 MAXIMUM_CYCLES, SUM_CYCLES = (1, 0.6), (0.9, 0.5)
 BLOCK_CYCLES = 12
 SHORT_RUN_CYCLES = 2.7
+EVICTED_CYCLES = 2  # for a cache line that leaves L1 before the next block reads the rest of it
 MOST_RESULTS = 26  # vectors in a block
 MOST_CELLS = 128  # vectors in a row of a block that routes
 
@@ -162,9 +163,20 @@ def _routing(row: Row, block: Block, channels: int, axes: list[Axis], far: bool,
 
 
 def best_block(
-    kind: Kind, row: Row, channels: int, axes: list[Axis], packs: bool, far: bool, lanes: int, machine: Machine
+    kind: Kind,
+    row: Row,
+    channels: int,
+    axes: list[Axis],
+    packs: bool,
+    far: bool,
+    held: int,
+    lanes: int,
+    machine: Machine,
 ) -> Block:
-    """For lines that loop over `axes`. Only if `packs` may pixels share a vector. It has none if nothing fits."""
+    """For lines that loop over `axes`. Only if `packs` may pixels share a vector. It has none if nothing fits.
+
+    L1 has room for one cache line of each of `held` pixels.
+    """
     taps, whole = math.prod(axis.taps(kind == Kind.SHARES) for axis in axes), ceil_div(channels, lanes)
     found = [Block(math.inf, 0, 0)]
     for block in _shapes(kind, row, channels, packs, lanes) if row.steps(kind) > 0 else ():
@@ -173,6 +185,9 @@ def best_block(
             cycles = _routing(row, block, channels, axes, far, lanes, machine)
         else:
             cycles = _reducing(kind, row, block, channels, taps, lanes, machine)
+            read = taps * min((pixels - 1) * row.stride + row.window, row.cells)
+            if machine.needs_l1 and vectors == 1 and read > 1.5 * held:
+                cycles += EVICTED_CYCLES * read * min(read / held - 1, 2)
         ragged = bool((channels if vectors else pixels * channels) % lanes) * (pixels if vectors else 1)
         cycles += ragged * (1 if machine.has("avx512") else 4)
         if vectors and whole % vectors and whole > MOST_RESULTS:  # runs of uneven lengths defeat the prefetchers too

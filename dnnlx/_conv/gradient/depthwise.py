@@ -53,18 +53,32 @@ def _has_few_kernels(p: Problem, walk: int, length: int) -> bool:
     return taps * taps < MOST_TAP_RANGES / 8 or len(_stretches(p, walk, length)) * taps <= MOST_TAP_RANGES
 
 
+def _pixel_sets(r: Request) -> int:
+    """Of L1, that x uses in place. That matters where vectors are half lines: each must last until its second half."""
+    src = r.problem.src
+    return l1_sets(src.strides[2] * src.dtype.itemsize) if r.machine.needs_l1 and src.channels_last else 64
+
+
+def _longest_walk(r: Request) -> int:
+    """In pixels read in place."""
+    return max(sets, 7) if (sets := _pixel_sets(r)) <= 16 else LONGEST_WALK
+
+
 def _call_rows(r: Request, plan: Plan) -> int:
     """Enough to pay for adding a call's sums to memory, and few enough for the next call's input to wait in L2."""
     pixel_bytes = plan.sums.panel * r.sums.itemsize * (1 + math.prod(r.problem.stride))
     room = r.machine.l2_bytes // (4 if r.is_large else 2)
     room = room if r.problem.ic == 1 else r.machine.l1_bytes * 2 // 3  # members share their input
     pixels = min(max(room // pixel_bytes, 48), 2 * LONGEST_WALK)
+    if not plan.x.staged and _longest_walk(r) < LONGEST_WALK:
+        pixels = _longest_walk(r)
     return min(max(pixels // plan.box[3], 1), plan.box[2])
 
 
 def _across_groups(r: Request) -> Iterator[Plan]:
     p, block = r.problem, math.prod(_tap_block(r, 2))
-    copies, total = p.ic > 2, p.dst.channels  # a group's members each read the input, which only a copy keeps in L1
+    # A group's members each read the input, which only a copy keeps in L1.
+    copies, total = p.ic > 2 or (_pixel_sets(r) <= 2 and p.src.dtype == r.sums), p.dst.channels
     readers = [Reader(r, q, r.sums) if copies else reading.channels_last(r, q, r.sums) for q in (p, dy_problem(p))]
     in_place = p.src.channels_last and p.dst.channels_last and not copies
     half = min(max(total // 2 + r.lanes, STAGED_PANEL), WIDEST_PANEL)
@@ -74,6 +88,8 @@ def _across_groups(r: Request) -> Iterator[Plan]:
         staged_pixels = r.machine.l2_bytes // 4 // (channels * (1 + math.prod(p.stride)) * r.sums.itemsize)
         pixels = min(4096 if in_place else staged_pixels, ceil_div(p.pixels * sums.whole.panels, 16) + 128)
         box = r.fit(max(min(pixels, LONGEST_WALK) if p.extent[3] > LONGEST_WALK else pixels, 1))
+        if in_place:
+            box = (*box[:3], even_part(box[3], _longest_walk(r)))
         if not _has_few_kernels(p, 2, box[3]):
             continue
         if readers[0].buffer_bytes(box, channels) > reading.LARGEST_WINDOW:  # a very wide dilation
