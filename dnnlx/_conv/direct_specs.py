@@ -79,7 +79,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         rows, columns = plan.box[3], plan.panel
         store = results.store(r, tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated)
         a_row, a_k, b_k = size * window.steps[3], size * dot.group, panels.step_bytes
-    tall = min(tile_rows(r.machine, dot, vectors), rows)
+    tall = min(tile_rows(r.machine, dot, vectors), rows, r.machine.lines_held(a_row))
     chunked = chunks.slice_steps < chunks.steps or chunks.steps * chunks.taps < panels.steps * panels.points
     return BrgemmSpec(
         dot,

@@ -7,7 +7,7 @@
 namespace dnnlx {
 namespace {
 
-constexpr int PIECE = 16, LINE = 64, PLANES_AHEAD = 256;  // bytes
+constexpr int PIECE = 16, LINE = 64, PLANES_AHEAD = 256, CROWDED_STRIDE = 1024;  // bytes
 
 Xbyak::Xmm sized(const Xbyak::Xmm& r, int bytes) {
     return Xbyak::Xmm(r.getIdx(), bytes == 64 ? Reg::ZMM : bytes == 32 ? Reg::YMM : Reg::XMM, 8 * bytes);
@@ -21,11 +21,13 @@ Sides::Sides(const ReorderSpec& s)
                              : s.column_stride * size_of(s.src_type)),
       pixel_stride(to_planes ? s.column_stride * size_of(s.src_type)
                              : s.epilogue.row_stride * size_of(s.epilogue.dst_type)),
+      stretch_unit(plane_stride % CROWDED_STRIDE ? 1 : LINE / size_of(to_planes ? s.epilogue.dst_type : s.src_type)),
       channel_count(to_planes ? offsetof(ReorderArgs, m) : offsetof(ReorderArgs, n)),
       pixel_count(to_planes ? offsetof(ReorderArgs, n) : offsetof(ReorderArgs, m)) {}
 
 int Sides::stretch(int lanes) const {
-    return lanes * static_cast<int>(std::clamp<int64_t>(STRETCH_BYTES / (lanes * std::abs(pixel_stride) + 1), 1, 64));
+    const auto vectors = std::clamp<int64_t>(STRETCH_BYTES / (lanes * std::abs(pixel_stride) + 1), 1, 64);
+    return (lanes * static_cast<int>(vectors) + stretch_unit - 1) / stretch_unit * stretch_unit;
 }
 
 BitTranspose::BitTranspose(Generator& g, const ReorderSpec& s)

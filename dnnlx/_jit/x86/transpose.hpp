@@ -17,6 +17,7 @@ struct Sides {
 
     const bool to_planes;
     const int64_t plane_stride, pixel_stride;  // in bytes
+    const int stretch_unit;                    // a cache line of each plane, if they share sets of L1
     const size_t channel_count, pixel_count;   // offsets in the arguments
 };
 
