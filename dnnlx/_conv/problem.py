@@ -168,7 +168,8 @@ def simplified(p: Problem) -> Problem:
         # A kernel that gathers along a planar row needs to know the row's stride.
         if _is_pointwise(p, axis) and (axis < 2 or not p.src.planar):
             p = _subsampled(p, axis)
-    return _joined(p) if all(_is_pointwise(p, axis) for axis in range(3)) and p.stride == (1, 1, 1) else p
+    plain = [_is_pointwise(p, axis) and p.stride[axis] == 1 for axis in range(3)]
+    return _joined(p) if all(plain) else _planes_as_rows(p) if plain[1] and plain[2] else p
 
 
 def _is_pointwise(p: Problem, axis: int) -> bool:
@@ -195,6 +196,18 @@ def _subsampled(p: Problem, axis: int) -> Problem:
     strides = _with(p.src.strides, axis, p.src.strides[axis] * p.stride[axis])
     src = p.src._replace(size=_with(p.src.size, axis, p.dst.size[axis]), strides=strides)
     return p._replace(src=src, stride=_with(p.stride, axis, 1))
+
+
+def _planes_as_rows(p: Problem) -> Problem:
+    """For taps along z alone, which become taps along y: kernels can slide along that."""
+    if any(image.strides[1] != p.dst.size[2] * image.strides[2] for image in (p.src, p.dst)):
+        return p
+    size = (p.dst.size[0], p.dst.size[1] * p.dst.size[2], 1)
+    src, dst = (
+        image._replace(size=(image.size[0], *size[1:]), strides=(image.strides[0], image.strides[2], 0))
+        for image in (p.src, p.dst)
+    )
+    return _rolled(p._replace(src=src, dst=dst, phases=(p.phases[0]._replace(size=size),)))
 
 
 def _joined(p: Problem) -> Problem:
