@@ -1,4 +1,4 @@
-"""The plain sum on channels-first planes where they lie, with the vectors along the rows (row_dots.hpp)."""
+"""The plain sum with the vectors along the rows (row_dots.hpp): on planes where they lie or, for few channels, copies."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from ..._core.dtypes import F32
 from ..._core.kernels import RowDotsSpec
 from ..._core.panels import ceil_div, even_part, part_sizes
 from ..costs import CALL
+from ..problem import Problem
 from ..request import Request
 from . import reading, split
 from .cores import DirectCore, byte_steps
@@ -18,30 +19,41 @@ from .split import Plan, Sums
 COLUMNS, PANEL = 4, 64  # of a tile and of a call
 
 
+def _reader(r: Request, p: Problem) -> Reader:
+    as_it_lies = p.src.planar and not p.src.blocked and p.stride[2] == 1
+    return Reader(r, p, None if as_it_lies else F32, planar=True, padded=True)
+
+
 def candidates(r: Request) -> Iterator[Plan]:
     p, tall = r.problem, (r.machine.registers - 1) // (COLUMNS + 1)
-    planar = all(image.planar and not image.blocked for image in (p.src, p.dst))
-    if not (planar and p.stride[2] == 1 and r.sums == F32 and r.machine.has("avx2")) or p.ic == p.oc == 1:
+    if r.sums != F32 or not r.machine.has("avx2") or p.ic == p.oc == 1:
         return
-    readers = [Reader(r, q) for q in (p, dy_problem(p))]
+    readers = [_reader(r, q) for q in (p, dy_problem(p))]
+    copies = any(reader.dtype for reader in readers)
+    if copies and not p.oc < r.lanes <= p.extent[3]:  # brgemm would fill its vectors as well
+        return
     sums = Sums(F32, p.groups, p.ic, p.oc, p.taps, even_part(p.oc, PANEL, r.lanes))
-    box = r.fit(r.machine.l1_bytes // (4 * (tall + COLUMNS + 1)), (1, 1, 1, r.lanes))  # a tile's rows stay in L1
-    rows, vectors = math.prod(box[:3]), ceil_div(box[3], r.lanes)
     load = 0.5 if p.taps == 1 and p.extent[3] % r.lanes == 0 else 1.3  # others straddle cache lines
     for part in split.parts(sums, r.lanes, 16, 128):
         tiles, (ic, oc) = ceil_div(part.ic, tall), part.channels(sums)
-        products, loads = part.ic / tiles * COLUMNS, part.ic / tiles + COLUMNS
-        step = max(0.56 * products, load * loads, 4) + 0.25 * loads * (p.src.dtype != F32)
+        pixels = r.machine.l1_bytes // (4 * (tall + COLUMNS + 1))  # a tile's rows stay in L1
+        if copies:
+            pixels = min(pixels, r.machine.l2_bytes // 8 // (ic * math.prod(p.stride) + oc))
+        box = r.fit(pixels, (1, 1, 1, r.lanes))
+        rows, vectors = math.prod(box[:3]), ceil_div(box[3], r.lanes)
+        products, loads = part.ic / tiles * COLUMNS, part.ic / tiles + min(p.oc, COLUMNS)
+        step = max(0.56 * products * min(p.oc / COLUMNS, 1), load * loads, 4) + 0.25 * loads * (p.src.dtype != F32)
         columns = part.groups * ceil_div(part.oc(sums), COLUMNS)
-        cycles = p.taps * (columns * tiles * (rows * (vectors * step + 4) + 2 * products) + part.panels * CALL)
+        calls = part.groups * part.panels * CALL
+        cycles = p.taps * (columns * tiles * (rows * (vectors * step + 4) + 2 * products) + calls)
         cycles += columns * rows * vectors * 3 + readers[0].cycles(box, ic) + readers[1].cycles(box, oc)
         cycles *= r.boxes(box) * part.count(sums)
         yield Plan("direct_rows", r, sums, part, box, cycles, partial(reading.windows, readers), _core)
 
 
 def _core(plan: Plan) -> DirectCore:
-    p, sums = plan.request.problem, plan.sums
-    spec = RowDotsSpec(p.src.dtype, p.dst.dtype, 0, byte_steps(p.src)[4], byte_steps(p.dst)[4], 4 * sums.panel)
+    p, sums, x, dy = plan.request.problem, plan.sums, plan.x.image, plan.dy.image
+    spec = RowDotsSpec(x.dtype, dy.dtype, 0, byte_steps(x)[4], byte_steps(dy)[4], 4 * sums.panel)
     totals = [spec._replace(n=n, c_stride=0) for n in part_sizes(sums.oc, plan.part.oc(sums))]
     calls = Calls([spec._replace(n=n) for n in sums.widths], totals)
     return DirectCore(plan, plan.x, plan.dy, reading.taps(p, plan.x, (True, True, True)), calls)
