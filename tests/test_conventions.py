@@ -162,21 +162,31 @@ def test_tiny_weights_keep_their_accuracy():
     assert np.abs(dnnlx.conv(x, w) - exact).max() <= 2e-5 * np.abs(exact).max()
 
 
+@pytest.mark.parametrize("offset", [0, 16, 64, 2688, 4092])
+def test_a_large_result_is_aligned_and_out_of_step_with_its_source(offset):
+    raw = np.zeros(1 << 18, np.uint8)
+    x = raw[(offset - raw.ctypes.data) % 4096 :][: 1 << 17].view("f4").reshape(1, 1, 32, 1024)
+    w = np.ones((1, 1, 3, 3), "f4")
+    for result in [dnnlx.lrn(x), dnnlx.pool(x, 1), *(dnnlx.conv(x, w, padding=1) for _ in range(3))]:
+        assert result.ctypes.data % 64 == 0
+        assert 256 <= (result.ctypes.data - x.ctypes.data) % 1024 <= 768
+
+
 def test_a_large_result_is_reused_only_once_nothing_refers_to_it():
     dnnlx.cache_clear()
     x = np.zeros(1 << 19, np.float32)
     slices = [dnnlx.reorder(x + i, "w", "w")[5:9] for i in range(6)]
     assert [part[0] for part in slices] == list(range(6))
-    address = slices.pop(3).ctypes.data
+    address = slices.pop(3).base.ctypes.data
     weights = dnnlx.Weights(x)
-    assert weights.array[5:].ctypes.data == address
+    assert weights.array.base.ctypes.data == address
     del weights
     result = dnnlx.reorder(x, "w", "w")
-    assert result[5:].ctypes.data == address
+    assert result.base.ctypes.data == address
     result.flags.writeable = False
     result.flags.writeable = True
     del result
-    assert dnnlx.reorder(x[: 1 << 18], "w", "w")[5:].ctypes.data == address
+    assert dnnlx.reorder(x[: 1 << 18], "w", "w").base.ctypes.data == address
 
 
 @pytest.mark.parametrize(("repeats", "most"), [(1, 0), (3, 64)])

@@ -10,7 +10,7 @@ from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread
 from .._core.layout import Triple
 from .._core.packing import Packer
 from .._core.panels import Panels, ceil_div, even_part, part_sizes, round_up
-from .._core.products import tile_rows
+from .._core.products import tile_rows, uses_amx
 from . import lookahead, results, staging
 from .cores import DirectCore
 from .problem import Phase
@@ -52,6 +52,12 @@ def fold_steps(r: Request, columns: int, steps: int, batch: int) -> int:
         return 2  # a tile one vector wide waits on its broadcasts, and this halves them
     folds = (fold for fold in (1, 2, 4, 8, 16) if fold == 1 or fold * last <= r.lanes)
     return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
+
+
+def _packed_width(r: Request, dot: Dot, panel: int) -> int:
+    """One load brings all the steps of a deep fold, if they are adjacent. Other loads run on into the next steps."""
+    narrow = r.problem.oc <= r.lanes // 4 and not uses_amx(r.machine, dot, r.problem.pixels)
+    return 1 << (r.problem.oc - 1).bit_length() if narrow else panel
 
 
 def _prefetched_bytes(r: Request, plan: Plan, panels: Panels, tiles: int) -> int:
@@ -138,7 +144,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     p, window, (dot, along_rows, _, merged, skips_rows, clips, trims) = r.problem, plan.window, plan.detail
     merge = phase.kernel[2] if merged and phase.taps else 1
     survey = dot if plan.compensated or r.multiplies_padding(window) else None
-    panels = r.panels(phase, dot.b_dtype, dot.group, plan.panel, merge=merge, survey=survey)
+    width = plan.panel if along_rows else _packed_width(r, dot, plan.panel)
+    panels = r.panels(phase, dot.b_dtype, dot.group, width, merge=merge, survey=survey)
     places, pairs, steps = _terms(r, plan, phase, panels)
     present = _present_rows(r, phase) if clips else ()
     may_overread = window.spare_channel or (window.staged and r.sums == S32)

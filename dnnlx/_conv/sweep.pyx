@@ -99,7 +99,7 @@ cdef class Sweep:
         for core in self.cores if self.packing != SHARED else ():
             self.core_weights.push_back(self.packer_at)
             nbytes = core.packer.nbytes if self.packing == PRIVATE else plan.per_task * core.packer.panel_bytes
-            self.packer_at += round_up(nbytes, 64)
+            self.packer_at += round_up(nbytes, 64) + 64  # a vector may start at the last step of a narrow panel
         for core in self.cores if self.packing != SHARED else ():
             self.scratch_bytes = max(self.scratch_bytes, self.packer_at + core.packer.scratch_bytes)
 

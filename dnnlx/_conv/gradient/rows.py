@@ -1,4 +1,4 @@
-"""The plain sum with the vectors along the rows (row_dots.hpp): on planes where they lie or, for few channels, copies."""
+"""The plain sum with the vectors along the rows (row_dots.hpp): on planes in place or, for few channels, on copies."""
 
 import math
 from collections.abc import Iterator

@@ -45,15 +45,16 @@ void Fold::multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool 
 // Lanes of steps from `count` on hold zero.
 void Fold::load_b(const std::vector<Reg>& b, const RegExp& b_k, int count) {
     const Generator::Scope scope(g);
+    const int width = vec.lanes / steps;
     if (vectors == 2) {
         const Reg second = g.reg();
         load_rows(b[1], b_k, 0, steps, count);
         load_rows(second, b_k, 1, steps, count);
         unpack(b[0], b[1], second, false);
         unpack(b[1], b[1], second, true);
-    } else if (count * columns == vec.lanes && s.b_k_stride == columns * lane_bytes) {
+    } else if (count == steps && s.b_k_stride == width * lane_bytes && (columns == width || s.b_padded)) {
         vec.load_bits(b[0], b_k);
-        if (columns > 1) vec.shuffle(b[0], b[0], [&](int i) { return i % steps * columns + i / steps; });
+        if (width > 1) vec.shuffle(b[0], b[0], [&](int i) { return i % steps * width + i / steps; });
     } else {
         load_rows(b[0], b_k, 0, 1, count);
     }
