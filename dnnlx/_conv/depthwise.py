@@ -10,20 +10,18 @@ from collections.abc import Iterator
 
 from .._core.dtypes import BF16, F32, F64, S8, S32
 from .._core.kernels import Dot, Spread
-from .._core.layout import Image
-from .._core.panels import ceil_div, even_part, l1_sets
+from .._core.panels import ceil_div, even_part
 from .._core.products import choose_dot
 from . import results, staging
 from .costs import CALL, with_moves
 from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
+from .depthwise_tiles import LIGHT_TAPS, row_sets, row_strips, with_tile
 from .problem import Box
 from .request import Plan, Request
-from .staging import Tile, Window
+from .staging import Window
 
 MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
-MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
-LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores
 CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to fetch ahead
 
 
@@ -72,60 +70,6 @@ def _masking(r: Request) -> float:
     return 1.35 if r.machine.vector_bytes == 32 else 1
 
 
-def _phases_together(r: Request) -> int:
-    """Those of a stride of two along x, if they are alike: a row of the result is then written in order."""
-    p = r.problem
-    short = not p.has_gaps and all(phase.kernel[2] <= 3 and phase.taps for phase in p.phases)
-    return 2 if p.interleave[2] == 2 and p.dst.size[2] % 2 == 0 and p.ic == p.dilation[2] == 1 and short else 1
-
-
-def _needs_whole_lines(r: Request) -> bool:
-    """Whether pixels share so few sets of L1 that half a line would not last until the next tile, even in a store."""
-    p = r.problem
-    streams = results.streams(r, Tile(p.dst, False, p.interleave), 2 * r.lanes)
-    return l1_sets(p.dst.strides[2] * p.dst.dtype.itemsize) <= (2 if not streams else 8 if p.taps > LIGHT_TAPS else 16)
-
-
-def _strips(r: Request, together: int) -> int:
-    """The vectors side by side in a tile across channels. Only the lightest sums can afford more than one."""
-    p, halves = r.problem, r.machine.vector_bytes < 64
-    if halves and p.dst.channels_last and _needs_whole_lines(r):
-        return 2
-    if p.ic > 1 or p.taps > LIGHT_TAPS or p.dst.blocked:
-        return 1
-    pairs = p.src.dtype == BF16 and p.dilation[2] == 1  # share the test for denormals as they are stored
-    skips_pixels = len(p.phases) > 1 and together == 1 and not halves  # and so writes long runs of each
-    wanted = 4 if skips_pixels else 2 if pairs else 1
-    return min(wanted, ceil_div(p.dst.channels, r.lanes))
-
-
-def _with_tile(r: Request, detail: Detail) -> Detail:
-    """Adds the tile that loads least for each sum. Lines come from beyond L1, which costs twice as much again."""
-    p, phases = r.problem, _phases_together(r)
-    strips = _strips(r, phases)
-    height, width = (max(phase.kernel[axis] for phase in p.phases) for axis in (1, 2))
-    unrolls = height * width * p.ic <= MOST_IN_LINES
-    if detail.byte_taps:
-        return detail._replace(lines=even_part(p.extent[2], 3 if unrolls else 1))
-
-    def loads(lines: int) -> float:
-        read = [h * p.stride[1] + k * p.dilation[1] for h in range(lines) for k in range(height)]
-        held = width * phases * max(map(read.count, read), default=0)
-        free = r.machine.registers - max(held + 2 + 2 * (r.sums == S32) + (p.ic > 1), 5)
-        free //= phases
-        if free < 3 * lines * strips:
-            return math.inf
-        rows = even_part(p.extent[3], min(free // (lines * strips), 16))
-        across = len({m * p.stride[2] + t * p.dilation[2] for m in range(rows) for t in range(width)})
-        return (len(set(read)) * (across + 2 * rows) + height * width) / (lines * rows)
-
-    affordable = 4 if len(p.phases) == 1 else 2  # each phase has its own code
-    most = affordable if unrolls and width <= 8 and strips < 4 else 1
-    heights = {even_part(p.extent[2], n + 1) for n in range(most)}
-    lines = min(sorted(lines for lines in heights if r.fits(2, lines)), key=loads)
-    return detail._replace(lines=lines, strips=strips, phases=phases)
-
-
 def _crowding(r: Request, window: Window) -> float:
     """How many times as long a large kernel takes if the pixels under a tile overflow their sets of L1."""
     p, image = r.problem, window.image
@@ -160,7 +104,7 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     else:
         channels = max(p.src.block, p.ic) if p.src.blocked else even_part(total, widest, r.lanes)
     channels = min(channels, total)
-    detail = _with_tile(r, Detail(2, byte_taps=byte_taps, dot=dot))
+    detail = with_tile(r, Detail(2, byte_taps=byte_taps, dot=dot))
     per_vector, parts = _vector_cycles(r, detail._replace(strips=1), p.extent[3]), ceil_div(total, channels)
     pixels = r.task_pixels(ceil_div(total, r.lanes) * per_vector) * (total // channels)
     if not whole_pixels:
@@ -183,29 +127,17 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
 
 
 def _reads_rows(r: Request, flat: bool) -> bool:
-    """Whether the kernel gains from reading the source's rows as they lie; most narrow types are best widened once."""
+    """Whether the kernel gains from reading the source's rows as they lie; most narrow types are best widened once.
+
+    So are rows that share one set of L1, if many are read again for each tap along x.
+    """
     src = r.problem.src
     widens = src.dtype == BF16 and r.sums == F32 and r.machine.has("avx512") and not flat
     dense = src.channels_last and src.strides[2] == src.channels if flat else src.planar and not src.blocked
     _, height, width = r.problem.phases[0].kernel
-    crowded = r.machine.needs_l1 and _row_sets(src) == 1 and height >= 5 and width > 1
+    crowded = r.machine.needs_l1 and row_sets(src) == 1 and min(height, src.size[1]) >= 4 and width > 1
     readable = dense and (src.dtype == r.sums or widens)
     return readable and not crowded and r.problem.stride[2] <= 2 and r.problem.padding_mode == "zeros"
-
-
-def _row_sets(image: Image) -> int:
-    return l1_sets(image.strides[1] * image.dtype.itemsize)
-
-
-def _row_strips(r: Request, rows: int, window: Window, tile: Tile, period: int) -> int:
-    """A tile is tall if taps share its rows, unless those share cache sets: each term reads the same lines again."""
-    whole, sets = ceil_div(period, r.lanes), _row_sets(window.image)
-    shares_rows = rows > 1 and any(phase.kernel[1] > 1 for phase in r.problem.phases)
-    usual = 1 if shares_rows else r.machine.registers // 2 // min(rows, 4) // whole * whole or 1
-    crowded = sets <= 2 or (r.machine.needs_l1 and _row_sets(tile.image) <= 2)
-    if not crowded or rows == 1 or r.sums == S32 or whole > 4:
-        return usual
-    return max(usual, (4 if sets == 1 else tallest(r) // 4) // whole * whole or whole)
 
 
 def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
@@ -224,7 +156,7 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
     window = base if masks else staging.staged(base, box, staged_dtype(r), channels, not flat, True, len(p.phases) == 1)
     tile = results.tile(r, box, channels, not flat)
     period, step = math.lcm(channels, r.lanes) if flat else 1, p.stride[2] if masks else 1
-    detail = Detail(1, period, strips=ceil_div(_row_strips(r, height, window, tile, period), step), masks=masks)
+    detail = Detail(1, period, strips=ceil_div(row_strips(r, height, window, tile, period), step), masks=masks)
     vectors = ceil_div((box[3] * row_channels - 1) * step + 1, r.lanes)
     calls = p.dst.channels // row_channels * r.boxes(box) * box[0] * box[1]
     cycles = calls * (

@@ -5,11 +5,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from .._core import kernels
+from .._core.cpu import l1_sets
 from .._core.dtypes import F64, S16, S32, DType
 from .._core.kernels import BrdgmmLines, BrdgmmSpec, Dot, Spread
 from .._core.layout import Triple
 from .._core.packing import Packer
-from .._core.panels import Panels, ceil_div, l1_sets, odd_lines, part_sizes, round_up
+from .._core.panels import Panels, ceil_div, odd_lines, part_sizes, round_up
 from . import results, staging
 from .arrangements import RepeatChannels, SwapWithinGroups, TapsInWords
 from .cores import DepthwiseCore

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from .._core.cpu import l1_sets
 from .._core.dtypes import S32
 from .._core.kernels import Dot, Spread
-from .._core.panels import ceil_div, even_part, l1_sets, round_up
+from .._core.panels import ceil_div, even_part, round_up
 from .._core.products import AMX_BLOCK, amx_paid_steps, choose_dot, uses_amx
 from . import results, staging
 from .costs import gemm_cycles, in_parts, packing_cycles, with_moves

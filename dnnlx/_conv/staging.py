@@ -4,6 +4,7 @@ import math
 from itertools import product
 from typing import NamedTuple
 
+from .._core.cpu import l1_sets
 from .._core.dtypes import DType
 from .._core.kernels import Spread
 from .._core.layout import Image, Triple, triple
@@ -15,9 +16,9 @@ MOST_SCRATCH = 8 << 20  # bytes for a thread
 SLACK = 128  # bytes after a buffer that kernels may read and ignore
 
 
-def _off_cache_sets(stride: int, dtype: DType, period: int = 2048) -> int:
-    """Rows a multiple of so many bytes apart would share few sets of the L1 cache."""
-    return stride + 64 // dtype.itemsize if stride * dtype.itemsize % period == 0 else stride
+def _off_cache_sets(stride: int, dtype: DType, too_few: int = 2) -> int:
+    """A cache line more, if rows so far apart would share `too_few` sets of L1."""
+    return stride + 64 // dtype.itemsize if l1_sets(stride * dtype.itemsize) <= too_few else stride
 
 
 def buffer(dtype: DType, channels: int, extent: Box, planar: bool, pitch: int = 0) -> Image:
@@ -25,7 +26,7 @@ def buffer(dtype: DType, channels: int, extent: Box, planar: bool, pitch: int = 
     n, depth, height, width = extent
     if planar:
         pitch = pitch or width
-        plane = _off_cache_sets(round_up(n * depth * height * pitch, 64 // dtype.itemsize), dtype, 128)
+        plane = _off_cache_sets(round_up(n * depth * height * pitch, 64 // dtype.itemsize), dtype, 32)
         return Image(
             dtype, n, channels, extent[1:], depth * height * pitch, plane, (height * pitch, pitch, 1), channels, 0
         )

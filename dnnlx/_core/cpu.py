@@ -1,17 +1,23 @@
 """The instruction set in use, and what plans need to know of the CPU."""
 
+import math
 import os
 from typing import NamedTuple
 
 from . import dnnlx_jit, threads
 from .dtypes import F64, DType
-from .panels import PAGE, l1_sets
 
 # In the order of Isa in kernel.hpp.
 ISAS = ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx")
 _RANKS = {isa: rank for rank, isa in enumerate(ISAS)}
 _VECTOR_BYTES = {isa: 64 if rank >= _RANKS["avx512"] else 32 for isa, rank in _RANKS.items()}
 LAST_CACHE_BYTES = 32 << 20  # at most: a larger one is shared among many cores, and slow
+PAGE = 4096  # bytes, after which the sets of L1 repeat
+
+
+def l1_sets(stride_bytes: int) -> int:
+    """How many of L1's 64 sets hold rows that are so far apart. A set has room for 8 or 12 lines."""
+    return min(PAGE // math.gcd(stride_bytes, PAGE), 64)
 
 
 class Machine(NamedTuple):

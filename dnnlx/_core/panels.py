@@ -1,9 +1,9 @@
 """The packed form of weights: panels of columns that a kernel reads from start to end."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .cpu import PAGE
 from .dnnlx_jit import CROSS_SPAN
 from .dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
 from .kernels import (
@@ -24,7 +24,6 @@ from .program import lower, read
 FETCH_BYTES = 24 << 10  # of weights at a time, so that they stay in L1 between the two steps of packing
 STREAMS = 16  # rows that hardware prefetchers follow at once
 SQUARE = 16  # steps of k that make whole squares for a transposition
-PAGE = 4096
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -33,11 +32,6 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
-
-
-def l1_sets(stride_bytes: int) -> int:
-    """How many of L1's 64 sets hold rows that are so far apart. A set has room for 8 or 12 lines."""
-    return min(PAGE // math.gcd(stride_bytes, PAGE), 64)
 
 
 def odd_lines(count: int, line: int) -> int:

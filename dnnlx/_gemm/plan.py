@@ -2,11 +2,11 @@
 
 from enum import IntEnum
 
-from .._core.cpu import Machine
+from .._core.cpu import PAGE, Machine, l1_sets
 from .._core.dtypes import BF16, F16, F64, NATIVE, S8, S32, DType, is_integer, readable
 from .._core.epilogue import Reach
 from .._core.kernels import Dot
-from .._core.panels import PAGE, STREAMS, can_pack, ceil_div, round_up
+from .._core.panels import STREAMS, can_pack, ceil_div, round_up
 from .._core.products import choose_dot, tile_rows
 from .blocking import (
     FAR_ROW_CYCLES,
@@ -140,7 +140,7 @@ class Plan(Orientation):
 
     def _tile(self) -> Tile:
         a, b = self.a, self.b
-        one_cache_set = not self.stages_a and a.line_stride * a.dtype.itemsize % PAGE == 0
+        one_cache_set = not self.stages_a and l1_sets(a.line_stride * a.dtype.itemsize) == 1
         most_rows, may_fold = 8 if one_cache_set else a.extent, self.stages_a or a.k_stride == 1
         batch = self.problem.batch or 1
         return choose_tile(

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._core.arrays import TensorDesc
-from .._core.cpu import Machine
+from .._core.cpu import Machine, l1_sets
 from .._core.kernels import ReorderSpec, plain_store
 from .._core.panels import ceil_div, round_up
 from . import sliding
@@ -126,11 +126,13 @@ class Planner(Passes):
         aligned = (self.rows.inner if self.rows.halo else elements) * size % 64 == 0
         aligned |= realigns and elements * size >= RAGGED_STREAM_BYTES
         aligned &= self.strands == 1 or self.rows.period * size % 64 == 0
+        # Loads from the same set of L1 hold up the half-filled lines of a stack, at up to eight times the cost.
+        crowded = taps == Taps.STACKED and self.machine.needs_l1 and l1_sets(self.rows.inner * size) <= 2
         return (
             self.machine.streams(self.moved * 2 // 3)  # until then, enough of it would stay in the cache
             and aligned
             and whole_vectors
-            and not self.block
+            and not (self.block or crowded)
         )
 
     def nanoseconds(self, passes: list[Pass]) -> float:

@@ -60,7 +60,8 @@ class Costs(Geometry):
             return 2 * vectors * (math.prod(self.taps[axis] for axis in step.axes) * load + store)
         if step.carried:
             loads = self.taps[H] * min(self.taps[W], before[W] / after[W])
-            return vectors * (loads * load + 0.25 * self.taps[W] + store) + steps * (1.5 + loads + self.taps[W]) + tails
+            branches = (1.5 + loads + self.taps[W]) * (1 if self.machine.has("avx512") else 1.6)
+            return vectors * (loads * load + 0.25 * self.taps[W] + store) + steps * branches + tails
         taps = math.prod(self.taps[axis] for axis in step.axes)
         return vectors * (taps * load + store) + steps * (1.5 + taps) + tails
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..._core import kernels
+from ..._core.cpu import l1_sets
 from ..._core.dnnlx_jit import Kernel
 from ..._core.dtypes import F64
 from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap, Dot
-from ..._core.panels import ceil_div, even_part, l1_sets, round_up
+from ..._core.panels import ceil_div, even_part, round_up
 from ..costs import CALL
 from ..problem import Problem
 from ..request import Request

@@ -1,0 +1,84 @@
+"""The shape of the tile that a depthwise kernel keeps in registers."""
+
+import math
+
+from .._core.cpu import l1_sets
+from .._core.dtypes import BF16, S32
+from .._core.layout import Image
+from .._core.panels import ceil_div, even_part
+from . import results
+from .depthwise_specs import Detail, tallest
+from .request import Request
+from .staging import Tile, Window
+
+MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
+LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores
+
+
+def _phases_together(r: Request) -> int:
+    """Those of a stride of two along x, if they are alike: a row of the result is then written in order."""
+    p = r.problem
+    short = not p.has_gaps and all(phase.kernel[2] <= 3 and phase.taps for phase in p.phases)
+    return 2 if p.interleave[2] == 2 and p.dst.size[2] % 2 == 0 and p.ic == p.dilation[2] == 1 and short else 1
+
+
+def _needs_whole_lines(r: Request) -> bool:
+    """Whether pixels share so few sets of L1 that half a line would not last until the next tile, even in a store."""
+    p = r.problem
+    streams = results.streams(r, Tile(p.dst, False, p.interleave), 2 * r.lanes)
+    return l1_sets(p.dst.strides[2] * p.dst.dtype.itemsize) <= (2 if not streams else 8 if p.taps > LIGHT_TAPS else 16)
+
+
+def _strips(r: Request, together: int) -> int:
+    """The vectors side by side in a tile across channels. Only the lightest sums can afford more than one."""
+    p, halves = r.problem, r.machine.vector_bytes < 64
+    if halves and p.dst.channels_last and _needs_whole_lines(r):
+        return 2
+    if p.ic > 1 or p.taps > LIGHT_TAPS or p.dst.blocked:
+        return 1
+    pairs = p.src.dtype == BF16 and p.dilation[2] == 1  # share the test for denormals as they are stored
+    skips_pixels = len(p.phases) > 1 and together == 1 and not halves  # and so writes long runs of each
+    wanted = 4 if skips_pixels else 2 if pairs else 1
+    return min(wanted, ceil_div(p.dst.channels, r.lanes))
+
+
+def with_tile(r: Request, detail: Detail) -> Detail:
+    """Adds the tile that loads least for each sum. Lines come from beyond L1, which costs twice as much again."""
+    p, phases = r.problem, _phases_together(r)
+    strips = _strips(r, phases)
+    height, width = (max(phase.kernel[axis] for phase in p.phases) for axis in (1, 2))
+    unrolls = height * width * p.ic <= MOST_IN_LINES
+    if detail.byte_taps:
+        return detail._replace(lines=even_part(p.extent[2], 3 if unrolls else 1))
+
+    def loads(lines: int) -> float:
+        read = [h * p.stride[1] + k * p.dilation[1] for h in range(lines) for k in range(height)]
+        held = width * phases * max(map(read.count, read), default=0)
+        free = r.machine.registers - max(held + 2 + 2 * (r.sums == S32) + (p.ic > 1), 5)
+        free //= phases
+        if free < 3 * lines * strips:
+            return math.inf
+        rows = even_part(p.extent[3], min(free // (lines * strips), 16))
+        across = len({m * p.stride[2] + t * p.dilation[2] for m in range(rows) for t in range(width)})
+        return (len(set(read)) * (across + 2 * rows) + height * width) / (lines * rows)
+
+    affordable = 4 if len(p.phases) == 1 else 2  # each phase has its own code
+    most = affordable if unrolls and width <= 8 and strips < 4 else 1
+    heights = {even_part(p.extent[2], n + 1) for n in range(most)}
+    lines = min(sorted(lines for lines in heights if r.fits(2, lines)), key=loads)
+    return detail._replace(lines=lines, strips=strips, phases=phases)
+
+
+def row_sets(image: Image) -> int:
+    return l1_sets(image.strides[1] * image.dtype.itemsize)
+
+
+def row_strips(r: Request, rows: int, window: Window, tile: Tile, period: int) -> int:
+    """A tile is tall if taps share its rows, unless those share cache sets: each term reads the same lines again."""
+    whole, sets = ceil_div(period, r.lanes), row_sets(window.image)
+    shares_rows = rows > 1 and any(phase.kernel[1] > 1 for phase in r.problem.phases)
+    usual = 1 if shares_rows else r.machine.registers // 2 // min(rows, 4) // whole * whole or 1
+    crowded = sets <= 2 or (r.machine.needs_l1 and row_sets(tile.image) <= 2)
+    if not crowded or rows == 1 or r.sums == S32 or whole > 4:
+        return usual
+    return max(usual, (4 if sets == 1 else tallest(r) // 4) // whole * whole or whole)
