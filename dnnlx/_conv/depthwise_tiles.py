@@ -31,7 +31,7 @@ def _needs_whole_lines(r: Request) -> bool:
 
 def _strips(r: Request, together: int) -> int:
     """The vectors side by side in a tile across channels. Only the lightest sums can afford more than one."""
-    p, halves = r.problem, r.machine.vector_bytes < 64
+    p, halves = r.problem, r.machine.needs_l1
     if halves and p.dst.channels_last and _needs_whole_lines(r):
         return 2
     if p.ic > 1 or p.taps > LIGHT_TAPS or p.dst.blocked:

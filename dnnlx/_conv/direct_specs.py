@@ -55,7 +55,10 @@ def fold_steps(r: Request, columns: int, steps: int, batch: int) -> int:
 
 
 def _packed_width(r: Request, dot: Dot, panel: int) -> int:
-    """One load brings all the steps of a deep fold, if they are adjacent. Other loads run on into the next steps."""
+    """The columns in a step of packed weights: so few that one load brings a deep fold's steps, where that applies.
+
+    Other loads then run on into the next steps, so a vector of memory must follow the last.
+    """
     narrow = r.problem.oc <= r.lanes // 4 and not uses_amx(r.machine, dot, r.problem.pixels)
     return 1 << (r.problem.oc - 1).bit_length() if narrow else panel
 

@@ -16,9 +16,9 @@ MOST_SCRATCH = 8 << 20  # bytes for a thread
 SLACK = 128  # bytes after a buffer that kernels may read and ignore
 
 
-def _off_cache_sets(stride: int, dtype: DType, too_few: int = 2) -> int:
-    """A cache line more, if rows so far apart would share `too_few` sets of L1."""
-    return stride + 64 // dtype.itemsize if l1_sets(stride * dtype.itemsize) <= too_few else stride
+def _off_cache_sets(stride: int, dtype: DType) -> int:
+    """A cache line more, if rows so far apart would share only one or two sets of L1."""
+    return stride + 64 // dtype.itemsize if l1_sets(stride * dtype.itemsize) <= 2 else stride
 
 
 def buffer(dtype: DType, channels: int, extent: Box, planar: bool, pitch: int = 0) -> Image:
@@ -26,7 +26,7 @@ def buffer(dtype: DType, channels: int, extent: Box, planar: bool, pitch: int = 
     n, depth, height, width = extent
     if planar:
         pitch = pitch or width
-        plane = _off_cache_sets(round_up(n * depth * height * pitch, 64 // dtype.itemsize), dtype, 32)
+        plane = odd_lines(n * depth * height * pitch, 64 // dtype.itemsize)
         return Image(
             dtype, n, channels, extent[1:], depth * height * pitch, plane, (height * pitch, pitch, 1), channels, 0
         )

@@ -32,7 +32,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef enum:
     ALIGNMENT = 64
     PAGE = 4096
-    STAGGER = 1408  # far from each multiple of 256, 512, 1024, 2048 and 4096, the strides that crowd L1
+    STAGGER = 1408  # bytes; modulo any power of two from 256 on, it is over a cache line from zero
     LEAST_STAGGERED = 16 * PAGE
     # From dlpack.h: a type's code for unsigned and bfloat, and where that code lies in each kind of capsule.
     DL_UINT = 1

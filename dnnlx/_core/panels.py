@@ -135,6 +135,7 @@ class Panels(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """Unless they are crossed, with room for a vector that starts at the last step."""
         if self.crossed_slice:
             return self.sums_at + 4 * self.matrices * round_up(self.points * self.steps, CROSS_SPAN)
         return self.sums_at + 4 * (self.matrices * (self.panels * self.depth if self.transform else self.columns) + 16)

@@ -23,7 +23,7 @@ struct BrgemmSpec {
     int64_t a_band, a_band_stride;      // if not 0, A's rows come in bands of so many; one plain tile must hold all m
     int64_t b_k_stride, b_tile_stride;  // within a tile, B's columns are adjacent
     Type b_type;                        // F32, unless DOT_F32 is to widen a B of F16 or BF16; then there is no fold
-    bool b_padded;                      // whole vectors of B may be read beyond column n
+    bool b_padded;                      // whole vectors of B may be read beyond column n, whatever they hold
     bool offsets;                       // the batch is a table, not strided
     int64_t a_batch_stride, b_batch_stride;
     int64_t partial_stride;  // between rows of partial sums; 0 if there are none
