@@ -184,7 +184,8 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     staging = staging_cycles(a_vectors, work.a_staging) + staging_cycles(vectors, work.b_staging) + work.b_row_cycles
     fixed = TASK_CYCLES + calls * (CALL_CYCLES + rows * vectors)
     fixed += (slices > 1) * (SLICE_CYCLES + rows * vectors * MERGE_CYCLES)
-    fixed += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > STREAMS else 1)
+    open_rows = STREAMS // 2 if machine.needs_l1 else STREAMS  # a tile may end within a line, which must stay in L1
+    fixed += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > open_rows else 1)
     return fixed + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
 
 

@@ -164,6 +164,7 @@ class Plan(Orientation):
         if b.line_stride != 1 or b.zero_point or not can_pack(b.dtype, self.b_type):
             b_cycles += self.group * (COPY_CYCLES if b.line_stride == 1 else TRANSPOSE_CYCLES)
         self.far_dst = self.dst.nbytes > l2_bytes and b.extent > 4 * self.tile.columns
+        crowded_dst = self.machine.needs_l1 and l1_sets(self.row_stride * self.dst.dtype.itemsize) == 1
         large_b = self.source != Source.PACKED and b.line_stride == 1 and self.b_form.nbytes > l2_bytes // 2
         work = Work(
             m=a.extent,
@@ -177,7 +178,7 @@ class Plan(Orientation):
             a_staging=self.stages_a * a_cycles,
             b_staging=(self.source == Source.STAGED) * b_cycles,
             b_row_cycles=self.group * (FAR_ROW_CYCLES if self.far_b_rows else large_b * NEAR_ROW_CYCLES),
-            dst_row_cycles=self.far_dst * FAR_ROW_CYCLES,
+            dst_row_cycles=(self.far_dst or crowded_dst) * FAR_ROW_CYCLES,
             diagonal=p.diagonal,
         )
         self.blocks = choose_blocks(self.machine, work)

@@ -4,7 +4,8 @@
 
 namespace dnnlx {
 
-constexpr int MOST_ROWS = 18;  // each needs a load for every product, so only height spreads those of B
+constexpr int MOST_ROWS = 18;            // each needs a load for every product, so only height spreads those of B
+constexpr int PAGE = 4096, L1_WAYS = 8;  // rows that are whole pages apart share one set
 
 Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
     : steps(spec.fold),
@@ -24,7 +25,10 @@ Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
     vec.move(interleaving = g.reg(), g.constant(order));
 }
 
-int Fold::most_rows() const { return std::min((g.free_regs() - 3 - __builtin_ctz(steps)) / vectors, MOST_ROWS); }
+int Fold::most_rows() const {
+    const int fitting = (g.free_regs() - 3 - __builtin_ctz(steps)) / vectors;
+    return std::min(fitting, s.a_row_stride % PAGE ? MOST_ROWS : L1_WAYS);
+}
 
 Tile Fold::take_tile(int rows) {
     if (columns < vec.lanes) vec.set_tail(columns);
