@@ -132,7 +132,8 @@ class Plan(Orientation):
         far_a, far_b = (abs(m.k_stride) * depth * m.dtype.itemsize > room for m in (a, b))
         self.stages_a |= far_a and b.extent > 2 * self.tile.columns
         far_b &= abs(b.k_stride) > self.tile.columns
-        self.source = self._source(far_b)
+        crowded_b = self.machine.needs_l1 and depth > self.machine.lines_held(b.k_stride * b.dtype.itemsize)
+        self.source = self._source(far_b or crowded_b)
         self.far_b_rows = far_b and b.line_stride == 1 and self.source != Source.PACKED
         if not self.far_b_rows:
             return deepest
