@@ -52,13 +52,14 @@ def _vector_cycles(r: Request, detail: Detail, rows: int) -> float:
     sharing = sums if detail.period == 1 else rows  # a vector of weights
     term, store = 6 if detail.masks else 2, 1 + 1.5 * (axis == 1) + 2 * (detail.period > 1)  # rows are not aligned
     unaligned = 1.5 if r.machine.vector_bytes == 32 else 2  # lines that a load touches
+    shuffles = p.ic > 1 and not (p.ic == r.lanes and r.sums == F32 and not detail.dot)  # or else it broadcasts
     for phase in p.phases:
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
         loads = (
             min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (unaligned if axis == 1 else 1)
             + taps / sharing
         )
-        sliding = max(taps, loads, 8 * taps / sums / 2) / 2 + term / sums + (0.15 * loads if p.ic > 1 else 0)
+        sliding = max(taps, loads, 8 * taps / sums / 2) / 2 + term / sums + (0.15 * loads if shuffles else 0)
         sliding /= detail.dot.group if detail.dot else 1
         sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if detail.byte_taps else sliding
         cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + store + 12 / sums

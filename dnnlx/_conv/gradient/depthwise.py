@@ -97,7 +97,7 @@ def _across_groups(r: Request) -> Iterator[Plan]:
             readers[0] = Reader(r, p, r.sums, padded=True)
         plan = Plan("depthwise", r, sums, Part(1, p.ic, 1), box, 0, partial(reading.windows, tuple(readers)), _core)
         call = _call_rows(r, plan) * box[3]
-        product = 1 if p.ic == r.lanes else 0.6  # a permutation across AVX2's halves is slow, and serves few products
+        product = 0.5 if p.ic == r.lanes else 0.6  # a vector that is one group is broadcast, with no shuffle
         per_pixel = ceil_div(channels, r.lanes) * (max(product * block, 4) + 2 * block / call) + CALL / call
         cycles = math.prod(box) * p.ic * p.taps / block * per_pixel + sum(
             side.cycles(box, channels) for side in readers

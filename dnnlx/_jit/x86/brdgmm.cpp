@@ -233,7 +233,8 @@ class BrdgmmGenerator : public Generator {
                 const int tap = m % s.phases * s.taps + t;
                 if (has_tap(s, tap) && is_present(part.first, r)) uses[r].emplace_back(m, tap);
             }
-        const bool crosses_quads = s.group > 4 && !vec.wide;
+        const bool broadcasts = s.group == vec.lanes && s.a_type == F32 && !vec.wide;
+        const bool crosses_quads = s.group > 4 && !vec.wide && !broadcasts;
         const Reg order = s.word_groups || crosses_quads ? member_words(part.member) : Reg();
         const Dot kind = product();
         const Reg zero_point = s.zero_points ? reg() : Reg();
@@ -258,10 +259,14 @@ class BrdgmmGenerator : public Generator {
                 if_present(line, [&] {
                     for (const auto& [r, users] : uses) {
                         const RegExp at = a_line + r * s.a_row_stride;
-                        s.word_groups ? load_words(a, at, order, part.member, masked)
-                                      : vec.load(a, at, s.a_type, integer, masked);
+                        if (broadcasts)
+                            vec.broadcast_bits(a, at + 4 * part.member);
+                        else if (s.word_groups)
+                            load_words(a, at, order, part.member, masked);
+                        else
+                            vec.load(a, at, s.a_type, integer, masked);
                         if (s.zero_points) vec.sub(a, a, zero_point, true);
-                        if (s.group > 1 && !s.word_groups)
+                        if (s.group > 1 && !s.word_groups && !broadcasts)
                             crosses_quads ? vpermps(a, order, a) : spread_member(a, part.member);
                         for (const auto& [h, k] : line.users)
                             for (const auto& [m, t] : users) vec.dot(kind, acc(h * rows + m, v), a, b[k][t]);

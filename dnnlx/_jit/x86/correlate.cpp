@@ -15,7 +15,7 @@ constexpr int LONGEST_RUN = 8, LINE = 64;
 class CorrelateGenerator : public Generator {
   public:
     CorrelateGenerator(Isa isa, const CorrelateSpec& spec) : Generator(isa), s(spec), vec(*this, s.sum_type == F64) {
-        if (s.group > 1) prepare_members();
+        if (s.group > 1 && !broadcasts) prepare_members();
         const int spare_regs = free_regs() - s.bands * static_cast<int>(s.taps.size());
         if (s.a_type == BF16 && spare_regs > LONGEST_RUN) vec.hold_widening();
         xor_(column, column);
@@ -50,6 +50,7 @@ class CorrelateGenerator : public Generator {
         const Scope scope(*this);
         const Gpr a = at_column(offsetof(CorrelateArgs, a), s.a_type),
                   b = at_column(offsetof(CorrelateArgs, b), s.b_type, s.b_repeat);
+        if (broadcasts) imul(spare, arg(offsetof(CorrelateArgs, member)), 4), add(a, spare);
         if (s.b_repeat > 1 && !sums.tail) vec.set_tail(vec.lanes / 2);
         const int length = std::min(free_regs() - 1, LONGEST_RUN) / 2 * 2;
         if (!length) throw Unsupported();
@@ -118,7 +119,8 @@ class CorrelateGenerator : public Generator {
         prefetch(b_ahead, count * s.b_prefetch * vec.lanes / s.b_repeat * size_of(s.b_type));
         for (const auto& [offset, users] : uses) {
             for (int band = 0; band < s.bands; ++band) {
-                vec.load(a_lanes, a + offset + band * s.a_band_stride, s.a_type, false, sums.tail);
+                const RegExp at = a + offset + band * s.a_band_stride;
+                broadcasts ? vec.broadcast_bits(a_lanes, at) : vec.load(a_lanes, at, s.a_type, false, sums.tail);
                 if (members) s.group > 4 ? vpermps(a_lanes, *members, a_lanes) : vpermilps(a_lanes, a_lanes, *members);
                 for (const auto& [p, t] : users) vec.fma(sums(band, t), a_lanes, b_lanes[p], sums(band, t));
             }
@@ -154,6 +156,7 @@ class CorrelateGenerator : public Generator {
 
     const CorrelateSpec& s;
     Vec vec;
+    const bool broadcasts = s.group == vec.lanes && s.a_type == F32 && !vec.wide;  // a vector is one group
     std::optional<Reg> members;
     const RegExp ones = local(vector_bytes);
     const Gpr column = gpr();
