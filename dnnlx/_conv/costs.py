@@ -69,7 +69,8 @@ def gemm_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, b_load:
     tiles = ceil_div(rows, tile_rows(r.machine, dot, vectors))
     sums = rows / tiles * vectors
     product = 0.75 if dot == Dot.S16 and not r.machine.vnni else 0.5
-    step = max(sums * product, rows / tiles / 2 + vectors * min(b_load, 1), vectors * b_load, 4)
+    broadcast = 0.65 if r.machine.needs_l1 else 0.5  # which AVX2 cannot fold into a product
+    step = max(sums * product, rows / tiles * broadcast + vectors * min(b_load, 1), vectors * b_load, 4)
     return tiles * (k * (step + 0.03 * vectors * b_load + 0.05 * rows / tiles) + 1.2 * sums + 15) + CALL
 
 
