@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._core.cpu import Machine
 from .._core.kernels import Dot
-from .._core.panels import STREAMS, ceil_div, even_part, round_up
+from .._core.panels import ceil_div, even_part, round_up
 from .._core.products import AMX_BLOCK, AMX_SIDE, amx_step_cycles, tile_rows, uses_amx
 from .staging import MOST_TERMS
 
@@ -63,6 +63,7 @@ class Work(NamedTuple):
     b_staging: float
     b_row_cycles: float  # to start reading a row of B from beyond L2
     dst_row_cycles: float
+    open_rows: int  # of the result; with more, each panel starts on all of them anew
     diagonal: bool
 
 
@@ -184,8 +185,7 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     staging = staging_cycles(a_vectors, work.a_staging) + staging_cycles(vectors, work.b_staging) + work.b_row_cycles
     fixed = TASK_CYCLES + calls * (CALL_CYCLES + rows * vectors)
     fixed += (slices > 1) * (SLICE_CYCLES + rows * vectors * MERGE_CYCLES)
-    open_rows = STREAMS // 2 if machine.needs_l1 else STREAMS  # a tile may end within a line, which must stay in L1
-    fixed += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > open_rows else 1)
+    fixed += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > work.open_rows else 1)
     return fixed + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
 
 

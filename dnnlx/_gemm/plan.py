@@ -132,7 +132,8 @@ class Plan(Orientation):
         far_a, far_b = (abs(m.k_stride) * depth * m.dtype.itemsize > room for m in (a, b))
         self.stages_a |= far_a and b.extent > 2 * self.tile.columns
         far_b &= abs(b.k_stride) > self.tile.columns
-        crowded_b = self.machine.needs_l1 and depth > self.machine.lines_held(b.k_stride * b.dtype.itemsize)
+        step = b.k_stride * b.dtype.itemsize
+        crowded_b = self.machine.needs_l1 and l1_sets(step) <= 16 and depth > self.machine.lines_held(step)
         self.source = self._source(far_b or crowded_b)
         self.far_b_rows = far_b and b.line_stride == 1 and self.source != Source.PACKED
         if not self.far_b_rows:
@@ -165,7 +166,9 @@ class Plan(Orientation):
         if b.line_stride != 1 or b.zero_point or not can_pack(b.dtype, self.b_type):
             b_cycles += self.group * (COPY_CYCLES if b.line_stride == 1 else TRANSPOSE_CYCLES)
         self.far_dst = self.dst.nbytes > l2_bytes and b.extent > 4 * self.tile.columns
-        crowded_dst = self.machine.needs_l1 and l1_sets(self.row_stride * self.dst.dtype.itemsize) == 1
+        # With AVX2 a tile may end within a cache line, which must stay in L1 until the next panel.
+        row_bytes = self.row_stride * self.dst.dtype.itemsize * self.machine.needs_l1
+        crowded_dst = row_bytes > 0 and l1_sets(row_bytes) == 1
         large_b = self.source != Source.PACKED and b.line_stride == 1 and self.b_form.nbytes > l2_bytes // 2
         work = Work(
             m=a.extent,
@@ -180,6 +183,7 @@ class Plan(Orientation):
             b_staging=(self.source == Source.STAGED) * b_cycles,
             b_row_cycles=self.group * (FAR_ROW_CYCLES if self.far_b_rows else large_b * NEAR_ROW_CYCLES),
             dst_row_cycles=(self.far_dst or crowded_dst) * FAR_ROW_CYCLES,
+            open_rows=self.tile.rows if crowded_dst else STREAMS // 2 if row_bytes >= PAGE // 2 else STREAMS,
             diagonal=p.diagonal,
         )
         self.blocks = choose_blocks(self.machine, work)
