@@ -42,7 +42,7 @@ def chosen(isa, rng, monkeypatch):
 def depthwise_case(rng):
     """A random geometry, with other channels."""
     case = random_case(rng, channels=16, work=3e4, layouts=False, kernels=(1, 2, 3, 3, 3, 3, 5, 7))
-    group = pick(rng, [1, 1, 1, 1, 2, 4])
+    group = pick(rng, [1, 1, 1, 1, 2, 4, 8])
     channels = group * pick(rng, [3, 16, 20, 33, 64, 83, 208 // group])
     case = replace(
         case,

@@ -44,7 +44,7 @@ def assert_all_directions_exact(rng, x_shape, w_shape, layouts, stride=1):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_depthwise_layers_of_power_of_two_channels(any_last_cache, rng, seed):
-    channels, group, taps = pick(rng, [64, 128, 256, 512, 1024]), pick(rng, [1, 1, 1, 2, 4]), pick(rng, [3, 3, 5, 7])
+    channels, group, taps = pick(rng, [64, 128, 256, 512, 1024]), pick(rng, [1, 1, 2, 4, 8]), pick(rng, [3, 3, 5, 7])
     x_shape = (1, channels, rng.integers(1, 9), rng.integers(1, 2560 // channels + 12))
     layouts = ["nhwc", "nhwc", "nhwc", None]
     assert_all_directions_exact(rng, x_shape, (channels, group, taps, taps), layouts, pick(rng, [1, 1, 2]))

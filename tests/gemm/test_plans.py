@@ -33,6 +33,15 @@ def test_tiny_caches_change_no_result(isa, monkeypatch):
         test_brgemm.check(rng, name, *test_brgemm.random_call(rng, pick(rng, TYPES), 90, name == "brdgmm"))
 
 
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize(("m", "n", "k"), [(37, 3, 1024), (21, 1024, 2), (30, 1024, 17), (520, 128, 70)])
+def test_rows_that_crowd_the_cache_change_no_result(isa, dtype, m, n, k):
+    rng = np.random.default_rng(m)
+    a, b = (guarded(small_integers(rng, shape, dtype)) for shape in ((m, k), (k, n)))
+    for weights in (b, dnnlx.Weights(b)):
+        assert_same(dnnlx.matmul(a, weights), a @ b)
+
+
 @pytest.mark.parametrize("dtype", [F32, F64, BF16, S8], ids=str)
 def test_every_width_has_a_plan(dtype):
     for isa, n, m in itertools.product(["avx2", "amx"], range(1, 70), [7, 150]):
