@@ -15,7 +15,7 @@ from .._core.products import choose_dot
 from . import results, staging
 from .costs import CALL, with_moves
 from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
-from .depthwise_tiles import LIGHT_TAPS, row_sets, row_strips, with_tile
+from .depthwise_tiles import LIGHT_TAPS, row_strips, with_tile
 from .problem import Box
 from .request import Plan, Request
 from .staging import Window
@@ -130,13 +130,13 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
 def _reads_rows(r: Request, flat: bool) -> bool:
     """Whether the kernel gains from reading the source's rows as they lie; most narrow types are best widened once.
 
-    So are rows that share one set of L1, if many are read again for each tap along x.
+    Rows that share one set of L1 are best copied too, if many are read again for each tap along x.
     """
     src = r.problem.src
     widens = src.dtype == BF16 and r.sums == F32 and r.machine.has("avx512") and not flat
     dense = src.channels_last and src.strides[2] == src.channels if flat else src.planar and not src.blocked
     _, height, width = r.problem.phases[0].kernel
-    crowded = r.machine.needs_l1 and row_sets(src) == 1 and min(height, src.size[1]) >= 4 and width > 1
+    crowded = r.machine.needs_l1 and src.row_sets == 1 and min(height, src.size[1]) >= 4 and width > 1
     readable = dense and (src.dtype == r.sums or widens)
     return readable and not crowded and r.problem.stride[2] <= 2 and r.problem.padding_mode == "zeros"
 

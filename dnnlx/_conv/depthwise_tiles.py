@@ -2,9 +2,7 @@
 
 import math
 
-from .._core.cpu import l1_sets
 from .._core.dtypes import BF16, S32
-from .._core.layout import Image
 from .._core.panels import ceil_div, even_part
 from . import results
 from .depthwise_specs import Detail, tallest
@@ -25,8 +23,9 @@ def _phases_together(r: Request) -> int:
 def _needs_whole_lines(r: Request) -> bool:
     """Whether pixels share so few sets of L1 that half a line would not last until the next tile, even in a store."""
     p = r.problem
-    streams = results.streams(r, Tile(p.dst, False, p.interleave), 2 * r.lanes)
-    return l1_sets(p.dst.strides[2] * p.dst.dtype.itemsize) <= (2 if not streams else 8 if p.taps > LIGHT_TAPS else 16)
+    if not results.streams(r, Tile(p.dst, False, p.interleave), 2 * r.lanes):
+        return p.dst.pixel_sets <= 2
+    return p.dst.pixel_sets <= (8 if p.taps > LIGHT_TAPS else 16)
 
 
 def _strips(r: Request, together: int) -> int:
@@ -69,16 +68,12 @@ def with_tile(r: Request, detail: Detail) -> Detail:
     return detail._replace(lines=lines, strips=strips, phases=phases)
 
 
-def row_sets(image: Image) -> int:
-    return l1_sets(image.strides[1] * image.dtype.itemsize)
-
-
 def row_strips(r: Request, rows: int, window: Window, tile: Tile, period: int) -> int:
     """A tile is tall if taps share its rows, unless those share cache sets: each term reads the same lines again."""
-    whole, sets = ceil_div(period, r.lanes), row_sets(window.image)
+    whole, sets = ceil_div(period, r.lanes), window.image.row_sets
     shares_rows = rows > 1 and any(phase.kernel[1] > 1 for phase in r.problem.phases)
     usual = 1 if shares_rows else r.machine.registers // 2 // min(rows, 4) // whole * whole or 1
-    crowded = sets <= 2 or (r.machine.needs_l1 and row_sets(tile.image) <= 2)
+    crowded = sets <= 2 or (r.machine.needs_l1 and tile.image.row_sets <= 2)
     if not crowded or rows == 1 or r.sums == S32 or whole > 4:
         return usual
     return max(usual, (4 if sets == 1 else tallest(r) // 4) // whole * whole or whole)

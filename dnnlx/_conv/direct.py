@@ -216,7 +216,7 @@ def _planes_together(r: Request) -> int:
     p = r.problem
     if not r.machine.needs_l1:
         return even_part(p.oc, 96, 6) if p.oc > 96 else p.oc
-    collide = l1_sets(p.dst.c_stride * p.dst.dtype.itemsize) == 1 and p.ic * p.taps < SHALLOW
+    collide = p.dst.plane_sets == 1 and p.ic * p.taps < SHALLOW
     return min(p.oc, 4 if collide else even_part(p.oc, LEAN_PANEL, 6))
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from .arrays import TensorDesc
+from .cpu import l1_sets
 from .dtypes import DType
 
 Triple = tuple[int, int, int]
@@ -48,6 +49,19 @@ class Image(NamedTuple):
     def planar(self) -> bool:
         """The pixels of a row are adjacent. With one channel, an image is both planar and channels-last."""
         return self.strides[2] == 1
+
+    @property
+    def plane_sets(self) -> int:
+        """How many sets of L1 hold the same place in each channel."""
+        return l1_sets(self.c_stride * self.dtype.itemsize)
+
+    @property
+    def row_sets(self) -> int:
+        return l1_sets(self.strides[1] * self.dtype.itemsize)
+
+    @property
+    def pixel_sets(self) -> int:
+        return l1_sets(self.strides[2] * self.dtype.itemsize)
 
 
 class Layout(NamedTuple):

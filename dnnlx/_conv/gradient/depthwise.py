@@ -57,7 +57,7 @@ def _has_few_kernels(p: Problem, walk: int, length: int) -> bool:
 def _pixel_sets(r: Request) -> int:
     """Of L1, that x uses in place. That matters where vectors are half lines: each must last until its second half."""
     src = r.problem.src
-    return l1_sets(src.strides[2] * src.dtype.itemsize) if r.machine.needs_l1 and src.channels_last else 64
+    return src.pixel_sets if r.machine.needs_l1 and src.channels_last else 64
 
 
 def _longest_walk(r: Request) -> int:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.cpu import l1_sets
 from ..._core.dtypes import BF16, F64, S32
 from ..._core.kernels import BrgemmSpec, Dot, plain_store
 from ..._core.panels import ceil_div, even_part, part_sizes, round_up
@@ -69,10 +68,10 @@ class Method:
         elif src.channels_last:
             # Pixels so far apart would share one set of L1, or too few for a panel of dy that many rows use.
             reused = self.r.machine.needs_l1 and not is_x and self.r.problem.ic * self.r.problem.taps >= REUSING_ROWS
-            usable = l1_sets(src.strides[2] * src.dtype.itemsize) > (8 if reused else 1)
+            usable = src.pixel_sets > (8 if reused else 1)
         else:
             # A may have any strides, but planes so far apart share one set of L1. A copy pays if it is used enough.
-            crowded = l1_sets(src.c_stride * src.dtype.itemsize) == 1 and p.ic > 8 and (p.oc >= 128 or p.stride[2] == 1)
+            crowded = src.plane_sets == 1 and p.ic > 8 and (p.oc >= 128 or p.stride[2] == 1)
             usable = is_x and not src.blocked and not crowded
         planar = is_x and not folds and not src.channels_last and not src.blocked
         dtype = None if usable and src.dtype == self.dot.a_dtype else self.dot.a_dtype

@@ -19,19 +19,19 @@ from .split import Plan, Sums
 COLUMNS, PANEL = 4, 64  # of a tile and of a call
 
 
-def _reader(r: Request, p: Problem) -> Reader:
-    as_it_lies = p.src.planar and not p.src.blocked and p.stride[2] == 1
-    return Reader(r, p, None if as_it_lies else F32, planar=True, padded=True)
+def _needs_copy(p: Problem) -> bool:
+    return not p.src.planar or p.src.blocked or p.stride[2] != 1
 
 
 def candidates(r: Request) -> Iterator[Plan]:
     p, tall = r.problem, (r.machine.registers - 1) // (COLUMNS + 1)
     if r.sums != F32 or not r.machine.has("avx2") or p.ic == p.oc == 1:
         return
-    readers = [_reader(r, q) for q in (p, dy_problem(p))]
-    copies = any(reader.dtype for reader in readers)
+    sides = p, dy_problem(p)
+    copies = any(map(_needs_copy, sides))
     if copies and not p.oc < r.lanes <= p.extent[3]:  # brgemm would fill its vectors as well
         return
+    readers = [Reader(r, q, F32 if _needs_copy(q) else None, planar=True, padded=True) for q in sides]
     sums = Sums(F32, p.groups, p.ic, p.oc, p.taps, even_part(p.oc, PANEL, r.lanes))
     load = 0.5 if p.taps == 1 and p.extent[3] % r.lanes == 0 else 1.3  # others straddle cache lines
     for part in split.parts(sums, r.lanes, 16, 128):
