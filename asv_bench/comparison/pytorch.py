@@ -95,8 +95,8 @@ def is_right(p: Problem) -> bool:
     if isinstance(p, Reorder) and not p.last:
         result = np.moveaxis(result, -1, 1)
     short_sums = isinstance(p, Conv) and p.step != "bwd_w" and p.dtype != "f64"  # float64 would take minutes
-    if isinstance(p, Resample) and max(p.size) * max(p.out) > 2**22:  # PyTorch floors each position in float32
-        exact = exact_resampling(p)
+    if isinstance(p, Resample) and (p.mode == "nearest" or max(p.size) * max(p.out) > 2**22):
+        exact = exact_resampling(p)  # PyTorch floors each position in float32
     else:
         exact = call(p, "f32" if short_sums else "f64")().numpy().reshape(result.shape)
     if result.dtype.kind not in "iu":

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pickle
+import signal
 import statistics
 import subprocess
 import sys
@@ -40,6 +41,7 @@ EVERYDAY = (
 )  # they take fresh arrays on every call, so `plain` problems are theirs
 JUDGE = "judge"
 SECONDS = 0.04  # for each way of solving a problem
+PATIENCE = 10  # seconds, after which a peer that is still being timed on one way is stopped
 MARK = "answer: "  # peers print lines of their own
 
 
@@ -54,6 +56,15 @@ def seconds_per_call(call: Call) -> float:
         samples.append((time.perf_counter() - before) / repeats)
         repeats = math.ceil(3e-4 / samples[-1])
     return statistics.median(samples)
+
+
+def seconds_within_patience(call: Call) -> float:
+    """An alarm that has no handler ends the process, which also stops a call that is in native code."""
+    signal.alarm(PATIENCE)
+    try:
+        return seconds_per_call(call)
+    finally:
+        signal.alarm(0)
 
 
 def implementations(call: Call) -> str:
@@ -81,7 +92,7 @@ def answer(name: str, p: Problem) -> dict[str, Any]:
     if name == "dnnlx":
         call = p.call()
         return {"impl": implementations(call), "seconds": seconds_per_call(call)}
-    return {"seconds": min(map(seconds_per_call, ways(name, p)), default=None)}
+    return {"seconds": min(map(seconds_within_patience, ways(name, p)), default=None)}
 
 
 def ask(name: str, problems: list[Problem], threads: int) -> list[dict[str, Any]]:
@@ -102,7 +113,10 @@ def ask(name: str, problems: list[Problem], threads: int) -> list[dict[str, Any]
         lines = done.stdout.decode(errors="replace").splitlines()
         answers += [json.loads(line.partition(MARK)[2]) for line in lines if MARK in line]
         if len(answers) < len(problems):
-            answers.append({"error": f"the process ended with status {done.returncode}"})
+            if done.returncode == -signal.SIGALRM:
+                answers.append({"seconds": None, "error": f"stopped after {PATIENCE} s"})
+            else:
+                answers.append({"error": f"the process ended with status {done.returncode}"})
     return answers
 
 
