@@ -7,6 +7,7 @@ removes the odd factor and a shift the even one, which is exact if the result fi
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -14,24 +15,33 @@ import numpy as np
 
 from .._core.kernels import TransformAxis
 from .._core.program import Value, lower, read
-from .toom_cook import Filter, minimal_filter, toom_cook
+from .toom_cook import Filter, minimal_filter
 
 Step = Callable[[Value], Value]
 
-SIZES = (2, 4)  # outputs of a filter of 3 taps
-_SCALES = {1: 1, 2: 2, 4: 24}
+_COMMON_SCALE = 24  # makes the weights' matrix whole at any of the points
+_LARGEST_SHRUNK = 7  # of the sum of a row's magnitudes
+
+
+def _shrinking(row: list[int]) -> int:
+    """A power of two that divides the row."""
+    factor = 1
+    while sum(map(abs, row)) > factor * _LARGEST_SHRUNK and math.gcd(*row) % (2 * factor) == 0:
+        factor *= 2
+    return factor
 
 
 @cache
 def integer_filter(size: int, taps: int, stride: int, shrunk: bool) -> Filter:
-    """With two axes of F(4,3) the weights would outgrow int16, so one has them `shrunk`, and its outputs make up."""
-    if size == 1:
-        return minimal_filter(size, taps, stride)
-    f = toom_cook(size, taps, (1, 2)[: size // 2])
-    restored = (1, 2, 2, 1, 1, 4) if shrunk and size == 4 else (1,) * f.products
-    scales = [_SCALES[size] // factor for factor in restored]
-    weights = tuple(tuple(float(round(g * s)) for g in row) for row, s in zip(f.weights, scales, strict=True))
-    return Filter(f.inputs, weights, tuple(tuple(map(mul, row, restored)) for row in f.outputs))
+    """With two axes the weights would outgrow int16, so one has them `shrunk`, and its outputs make up."""
+    f = minimal_filter(size, taps, stride, True)
+    rows = [[round(g * _COMMON_SCALE) for g in row] for row in f.weights]
+    surplus = math.gcd(_COMMON_SCALE, *chain(*rows))
+    rows = [[g // surplus for g in row] for row in rows]
+    restored = [_shrinking(row) if shrunk else 1 for row in rows]
+    weights = tuple(tuple(g / factor for g in row) for row, factor in zip(rows, restored, strict=True))
+    outputs = tuple(tuple(map(mul, row, restored)) for row in f.outputs)
+    return Filter(f.inputs, weights, outputs, _COMMON_SCALE // surplus)
 
 
 def fits_int16(filters: Sequence[Filter], crossed: bool = False) -> bool:
@@ -46,16 +56,19 @@ def fits_int16(filters: Sequence[Filter], crossed: bool = False) -> bool:
     return all((max(up, down) + weight if crossed else max(up, down, weight)) < 2**15 for up, down, weight in points)
 
 
-def _factors(sizes: Sequence[int]) -> tuple[int, int]:
-    """The odd part of the scale, and the exponent of its even part."""
-    scale = math.prod(_SCALES[size] for size in sizes)
+def scale_of(filters: Sequence[Filter]) -> int:
+    return math.prod(f.scale for f in filters)
+
+
+def _factors(scale: int) -> tuple[int, int]:
+    """The odd part, and the exponent of the even part."""
     shift = (scale & -scale).bit_length() - 1
     return scale >> shift, shift
 
 
 @cache
-def unscaling(sizes: tuple[int, ...]) -> Step:
-    odd, shift = _factors(sizes)
+def unscaling(scale: int) -> Step:
+    odd, shift = _factors(scale)
     inverse = (pow(odd, -1, 2**32) + 2**31) % 2**32 - 2**31
     return lambda x: (x * inverse if odd > 1 else x) >> shift
 
@@ -73,8 +86,8 @@ class SmallSums(NamedTuple):
         return 255 * int(max(positive.max(), (positive - w.sum(axes, np.int32)).max())) < self.limit
 
 
-def result_limit(sizes: Sequence[int]) -> int:
-    return 2 ** (31 - _factors(sizes)[1])
+def result_limit(filters: Sequence[Filter]) -> int:
+    return 2 ** (31 - _factors(scale_of(filters))[1])
 
 
 @cache

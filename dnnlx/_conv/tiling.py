@@ -12,13 +12,14 @@ from .._core.panels import ceil_div, even_part
 from . import exact
 from .problem import Box, Phase
 from .request import Request
-from .toom_cook import POINTS, Filter, minimal_filter, shares
+from .toom_cook import Filter, minimal_filter, most_products, shares
 
 MOST_PRODUCTS = 24  # along one axis, whose transform holds about a register for each
 MOST_POINTS = 512  # in a tile
 # On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
 # one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
 ERROR_BUDGET = 460
+LARGE_SUMS = 2**27  # that integer tiles must recover, once the weights have proved too large for others
 SLICES = (256, 128, 64)  # input channels in one accumulator
 
 Sizes = tuple[int, ...]
@@ -39,11 +40,23 @@ def axis_filters(r: Request, phase: Phase, sizes: Sizes) -> list[Filter]:
     return [exact.integer_filter(*axis, i < 2) for i, axis in enumerate(axes)]
 
 
+def _fits_int16(r: Request, sizes: Sizes, crossed: bool = False) -> bool:
+    return all(exact.fits_int16(axis_filters(r, phase, sizes), crossed) for phase in r.problem.phases)
+
+
+def _result_limit(r: Request, sizes: Sizes) -> int:
+    return min(exact.result_limit(axis_filters(r, phase, sizes)) for phase in r.problem.phases)
+
+
+def _is_exact(r: Request, sizes: Sizes) -> bool:
+    return _fits_int16(r, sizes) and not (r.large_sums and _result_limit(r, sizes) < LARGE_SUMS)
+
+
 def crosses(r: Request, sizes: Sizes) -> bool:
     """Whether the products are crossed (balance.hpp), which for integers is exact."""
     p = r.problem
     deep = r.sums == S32 and p.ic // 2 >= CROSS_SPAN * (2 if r.machine.weaves else 1)
-    return deep and r.machine.adds_beside_dots and exact.fits_int16(axis_filters(r, p.phases[0], sizes), crossed=True)
+    return deep and r.machine.adds_beside_dots and _fits_int16(r, sizes, crossed=True)
 
 
 def _tiles_along(extent: int, size: int, dilation: int) -> int:
@@ -76,12 +89,13 @@ def axis_options(
 ) -> list[tuple[int, int, int, float]]:
     """(size, tiles, products, error) of each tile size that needs fewer products than all smaller ones."""
     longest, options = ceil_div(taps, stride), [(1, extent, taps, 1.0)]
-    if longest < 2 or taps >= MOST_PRODUCTS or (stride > 1 and dilation > 1) or (integer and (taps, stride) != (3, 1)):
+    if longest < 2 or taps >= MOST_PRODUCTS or (stride > 1 and dilation > 1):
         return options
-    for size in exact.SIZES if integer else range(2, max(POINTS) + 2 - min(longest, 3)):
-        tiles, products = _tiles_along(extent, size, dilation), taps + (size - 1) * len(shares(size, taps, stride))
+    for size in range(2, most_products(integer) + 2 - min(longest, 3)):
+        tiles = _tiles_along(extent, size, dilation)
+        products = taps + (size - 1) * len(shares(size, taps, stride, integer))
         if products <= MOST_PRODUCTS and tiles * products < options[-1][1] * options[-1][2]:
-            options.append((size, tiles, products, minimal_filter(size, taps, stride).error))
+            options.append((size, tiles, products, minimal_filter(size, taps, stride, integer).error))
     return options
 
 
@@ -99,28 +113,22 @@ def summed_channels(r: Request, filters: list[Filter]) -> int:
 def tile_sizes(r: Request) -> Iterator[Sizes]:
     """The tile sizes that are accurate enough, or for integers exact; roughly the fastest first."""
     p, integer, ranked = r.problem, r.sums == S32, []
-    if integer and len(p.phases) > 1:
-        return
     kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
     budget = math.inf if integer else _error_budget(r, SLICES[-1])
-    images, most_products = p.dst.n, r.machine.registers - 3
+    images, in_registers = p.dst.n, r.machine.registers - 3
     streaming = 16 if r.fresh_weights else 9  # tiles whose arithmetic takes as long as their weights
     for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
         if z[3] * y[3] * x[3] > budget or z[0] * y[0] * x[0] == 1 or points > MOST_POINTS:
             continue
-        if r.large_sums and z[0] * y[0] * x[0] >= 16:
-            continue
-        if all(size == 1 or products <= most_products for size, _, products, _ in (z, y, x)):
+        if all(size == 1 or products <= in_registers for size, _, products, _ in (z, y, x)):
             ranked.append((points * (images * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
-    yield from (
-        sizes for _, sizes in sorted(ranked) if not integer or exact.fits_int16(axis_filters(r, p.phases[0], sizes))
-    )
+    yield from (sizes for _, sizes in sorted(ranked) if not integer or _is_exact(r, sizes))
 
 
 def sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
     """For integer layers so deep that some weights would make results too large to recover."""
-    p, limit = r.problem, exact.result_limit(sizes) if r.sums == S32 else None
+    p, limit = r.problem, _result_limit(r, sizes) if r.sums == S32 else None
     if limit is None or 255 * 128 * p.ic * p.taps < limit:
         return None
     shape = (p.groups, *((p.ic, p.oc) if p.transposed else (p.oc, p.ic)), p.stored_taps)

@@ -20,6 +20,7 @@ POINTS = {
     8: (0.5625, 1, 1.8125),
     9: (0.25, 0.71875, 1.09375, 2),
 }
+WHOLE_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0)  # an integer filter takes the first few; more would outgrow int16
 
 
 class Filter(NamedTuple):
@@ -28,6 +29,7 @@ class Filter(NamedTuple):
     inputs: Matrix
     weights: Matrix
     outputs: Matrix
+    scale: int = 1  # by which y comes out too large
 
     @property
     def size(self) -> int:
@@ -49,25 +51,30 @@ class Filter(NamedTuple):
 
     @property
     def error(self) -> float:
-        return rounding_error(*self)
+        return rounding_error(self.inputs, self.weights, self.outputs)
 
 
-def toom_cook(size: int, taps: int, positive_points: tuple[float, ...] = ()) -> Filter:
+def most_products(integer: bool) -> int:
+    """In one filter of a sum."""
+    return len(WHOLE_POINTS) + 1 if integer else max(POINTS)
+
+
+def _toom_cook(size: int, taps: int, integer: bool) -> Filter:
     """Evaluates both polynomials at `size + taps - 1` points, and interpolates, transposed."""
     n = size + taps - 1
     if size == 1 or taps == 1:
         eye = tuple([(0.0,) * i + (1.0,) + (0.0,) * (n - 1 - i) for i in range(n)])
         return Filter(eye, eye, ((1.0,) * n,)) if size == 1 else Filter(eye, ((1.0,),) * n, eye)
-    points = [0.0] * (1 - n % 2) + [sign * point for point in positive_points or POINTS[n] for sign in (1.0, -1.0)]
-    return Filter(*interpolation(points, size, taps))
+    points = [0.0] * (1 - n % 2) + [sign * point for point in POINTS[n] for sign in (1.0, -1.0)]
+    return Filter(*interpolation(WHOLE_POINTS[: n - 1] if integer else points, size, taps))
 
 
-def shares(size: int, taps: int, stride: int) -> list[range]:
+def shares(size: int, taps: int, stride: int, integer: bool) -> list[range]:
     """The taps of each filter in a sum: those at one position within the stride, in pieces that have enough points."""
-    if stride == 1 and size + taps - 1 <= max(POINTS):
+    if stride == 1 and size + taps - 1 <= most_products(integer):
         return [range(taps)]
     phases = [range(first, taps, stride) for first in range(min(stride, taps))]
-    counts = [ceil_div(len(phase), max(POINTS) + 1 - size) if size > 1 else 1 for phase in phases]
+    counts = [ceil_div(len(phase), most_products(integer) + 1 - size) if size > 1 else 1 for phase in phases]
     return [
         phase[i * len(phase) // n : (i + 1) * len(phase) // n]
         for phase, n in zip(phases, counts, strict=True)
@@ -76,11 +83,11 @@ def shares(size: int, taps: int, stride: int) -> list[range]:
 
 
 @cache
-def minimal_filter(size: int, taps: int, stride: int) -> Filter:
+def minimal_filter(size: int, taps: int, stride: int, integer: bool = False) -> Filter:
     """A strided or long filter is a sum of several."""
-    parts = shares(size, taps, stride)
+    parts = shares(size, taps, stride, integer)
     if stride == len(parts) == 1:
-        return toom_cook(size, taps)
+        return _toom_cook(size, taps, integer)
 
     def spread(rows: Matrix, first: int, length: int) -> Matrix:
         wide = [[0.0] * length for _ in rows]
@@ -92,7 +99,7 @@ def minimal_filter(size: int, taps: int, stride: int) -> Filter:
     weights: Matrix = ()
     outputs: Matrix = ((),) * size
     for share in parts:
-        part, first = toom_cook(size, len(share)), share.start
+        part, first = _toom_cook(size, len(share), integer), share.start
         inputs += spread(part.inputs, first, (size - 1) * stride + taps)
         weights += spread(part.weights, first, taps)
         outputs = tuple(so_far + row for so_far, row in zip(outputs, part.outputs, strict=True))

@@ -56,9 +56,8 @@ def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride
 
 def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
     tile = plan.tile
-    axes = transform_axes(
-        r, [f.outputs for f in filters], after=exact.unscaling(plan.detail.sizes) if r.sums == S32 else None
-    )
+    after = exact.unscaling(exact.scale_of(filters)) if r.sums == S32 else None
+    axes = transform_axes(r, [f.outputs for f in filters], after)
     ahead = 0 if tile.staged else _next_tile(r, filters) * tile.steps[3] * tile.image.dtype.itemsize
     store, ragged = results.store(r, tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0
     return TransformSpec(r.sums, axes, 4 * point_stride, 0, store, ragged, dst_ahead=ahead)

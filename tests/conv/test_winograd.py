@@ -6,10 +6,10 @@ from helpers import assert_same, full_range, guarded
 
 import dnnlx
 from dnnlx import Quant, Weights, reference
-from dnnlx._conv import exact, winograd
+from dnnlx._conv import exact, tiling, winograd
 from dnnlx._core import cpu
 
-from .cases import normal
+from .cases import normal, pick
 
 
 @pytest.fixture(params=[False, True], ids=["apart", "woven"])
@@ -20,19 +20,49 @@ def tiles(isa, request, monkeypatch):
     return lambda *sizes: monkeypatch.setattr(winograd, "tile_sizes", lambda _: [sizes]) or dnnlx.cache_clear()
 
 
-def extremes(matrix, low, high):
-    """For each point of a tile, the two patterns that drive it furthest, repeated over 66 channels."""
-    signs = np.einsum("ai,bj->abij", matrix, matrix).reshape(-1, 1, *[len(matrix[0])] * 2)
-    return np.where(np.concatenate([signs, -signs]) > 0, high, low).repeat(66, 1)
+def extremes(along_y, along_x, low, high, channels=66):
+    """For each point of a tile, the two patterns that drive it furthest, alike in every channel."""
+    signs = np.einsum("ai,bj->abij", along_y, along_x).reshape(-1, 1, len(along_y[0]), len(along_x[0]))
+    return np.where(np.concatenate([signs, -signs]) > 0, high, low).repeat(channels, 1)
 
 
 @pytest.mark.parametrize(("dtype", "zero_point"), [("u1", 0), ("u1", 255), ("i1", 0), ("i1", -128)])
 def test_crossed_integers_fit_at_every_point(tiles, dtype, zero_point):
     tiles(1, 4, 4)
     f, limits = exact.integer_filter(4, 3, 1, False), np.iinfo(dtype)
-    x, w = extremes(f.inputs, limits.min, limits.max).astype(dtype), extremes(f.weights, -128, 127).astype("i1")
+    x = extremes(f.inputs, f.inputs, limits.min, limits.max).astype(dtype)
+    w = extremes(f.weights, f.weights, -128, 127).astype("i1")
     quant = Quant(src_zero_point=zero_point)
     assert_same(dnnlx.conv(x, w, quant=quant, algorithm="winograd"), reference.conv(x, w, quant=quant))
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(2, 1), (3, 1), (4, 1), (5, 1), (3, 2), (4, 2), (5, 2), (4, 3)])
+def test_every_integer_tile_on_offer_holds_its_extremes(isa, monkeypatch, taps, stride):
+    offered, w = [], np.zeros((16, 2, taps, taps), "i1")
+    monkeypatch.setattr(winograd, "tile_sizes", lambda r: offered.extend(tiling.tile_sizes(r)) or offered[:1])
+    dnnlx.Conv(dnnlx.ConvDesc(np.zeros((1, 2, 200, 200), "u1"), w, stride=stride, algorithm="winograd"))
+    for sizes in offered:
+        monkeypatch.setattr(winograd, "tile_sizes", lambda _, sizes=sizes: [sizes])
+        y, x = (exact.integer_filter(size, taps, stride, False) for size in sizes[1:])
+        src = extremes(y.inputs, x.inputs, 0, 255, 2).astype("u1")
+        w = extremes(y.weights, x.weights, -128, 127, 2).astype("i1")
+        conv = dnnlx.Conv(dnnlx.ConvDesc(src, w, stride=stride, algorithm="winograd"))
+        assert_same(conv(src, w), reference.conv(src, w, stride=stride))
+        assert conv.impl.startswith("winograd")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_integer_filters_serve_any_stride_and_direction(isa, rng, monkeypatch, seed):
+    monkeypatch.setattr(cpu.Machine, "adds_beside_dots", True)
+    monkeypatch.setattr(winograd, "tile_sizes", lambda r: [pick(rng, list(tiling.tile_sizes(r)))])
+    axes, function, dtype = pick(rng, [1, 2, 2, 3]), pick(rng, ["conv", "conv_transpose"]), pick(rng, ["u1", "i1"])
+    stride = rng.integers(1, 3, axes)
+    x = guarded(full_range(rng, (2, *rng.integers(7, (60, 20, 11)[axes - 1], axes), pick(rng, [6, 34])), dtype))
+    w = full_range(rng, (x.shape[-1], x.shape[-1], *(stride + rng.integers(1, 6 - axes, axes))), "i1")
+    options = {"stride": stride.tolist(), "padding": 1, "layout": f"n{'dhw'[-axes:]}c"}
+    options["quant"] = pick(rng, [None, Quant(src_zero_point=full_range(rng, (), dtype))])
+    result = getattr(dnnlx, function)(x, pick(rng, [w, Weights(w)]), algorithm="winograd", **options)
+    assert_same(result, getattr(reference, function)(x, w, **options))
 
 
 @pytest.mark.parametrize(("ic", "oc", "depth"), [(32, 16, 1), (62, 35, 3), (66, 35, 3), (98, 70, 1)])
