@@ -14,7 +14,7 @@ cdef struct Box:
 cdef struct Strides:
     # In elements; see Image.
     int64_t axes[4]
-    int64_t channel, block, block_stride
+    int64_t channel, block, block_stride, start
 
 
 cdef struct Held:

@@ -25,7 +25,7 @@ cdef enum:
 cdef Strides strides_of(image):
     cdef Strides strides
     strides.axes = [image.n_stride, *image.strides]
-    strides.channel, strides.block_stride = image.c_stride, image.block_stride
+    strides.channel, strides.block_stride, strides.start = image.c_stride, image.block_stride, image.start
     strides.block = image.block if image.blocked else 2**62
     return strides
 
@@ -124,7 +124,7 @@ cdef class Source:
 
     cdef const char* origin(self, const char* src, const Box* box, int64_t channel, const char* buffer) noexcept nogil:
         """The address of the window's first pixel at `channel`. Unless it is padded, that may lie outside."""
-        cdef int64_t offset = 0 if self.staged else box.first[0] * self.image.axes[0]
+        cdef int64_t offset = 0 if self.staged else self.image.start + box.first[0] * self.image.axes[0]
         cdef int64_t start
         cdef int axis
         offset += 0 if self.staged else channel_offset(&self.image, channel)
@@ -145,6 +145,7 @@ cdef class Source:
             memset(buffer, zero_byte, self.nbytes)
         elif self.spare_channel and held.key == 0:
             memset(buffer, 0, self.nbytes)
+        src += self.image.start * self.src_size
         z = Stretch(0, 0, 0, False)
         while next_stretch(self, box, 0, &z):
             y = Stretch(0, 0, 0, False)
@@ -197,7 +198,7 @@ cdef class Source:
             return last
         for n in range(box.first[0], box.first[0] + box.count[0]):
             for z in range(spans[1].first, spans[1].first + spans[1].count):
-                first = (n * self.image.axes[0] + z * self.image.axes[1]) * self.src_size
+                first = (self.image.start + n * self.image.axes[0] + z * self.image.axes[1]) * self.src_size
                 last = add_runs(last, src + first, outer, middle, inner, strides)
         return last
 
@@ -274,7 +275,7 @@ cdef class Sink:
 
     cdef int64_t offset(self, const Box* box, int64_t channel) noexcept nogil:
         """Of the box's first output in the result."""
-        cdef int64_t offset = box.first[0] * self.image.axes[0] + channel_offset(&self.image, channel)
+        cdef int64_t offset = self.image.start + box.first[0] * self.image.axes[0] + channel_offset(&self.image, channel)
         cdef int axis
         for axis in range(3):
             offset += box.first[1 + axis] * self.interleave[axis] * self.image.axes[1 + axis]

@@ -6,9 +6,11 @@ from functools import partial
 from .._core.panels import ceil_div
 from . import crossed, depthwise, direct, staging, winograd
 from .fourier import plan as fourier
+from .problem import Problem, undilated
 from .request import MANY_CHANNELS, SMALLEST_TASK, Plan, Request
 
 IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planning
+UNDILATED_SHARE = 0.95  # of the time, under which two sweeps and their two packings are worth it
 
 
 def choose(r: Request, algorithm: str) -> Plan:
@@ -24,6 +26,28 @@ def choose(r: Request, algorithm: str) -> Plan:
     if _core_cycles(r, cheapest) * (1 - IDLE_SHARE) > cheapest.cycles and not r.box:
         plans += filter(_is_lean, _candidates(_finer(r, cheapest), algorithm))
     return min(plans, key=partial(_core_cycles, r, cores=_cores(r, cheapest)))
+
+
+def parts(r: Request, algorithm: str) -> list[Problem]:
+    """The problem, or its `undilated` ones if they are faster.
+
+    Winograd's tiles interleave along a dilated axis, so a box spans whole dilations, which may be far too large.
+    """
+    p = r.problem
+    axis = 1 if p.dilation[1] > 1 else 2
+    least_box = p.dilation[axis] * math.prod(p.extent[2 + axis :]) * p.ic * r.sums.itemsize
+    others = undilated(p) if least_box >= r.machine.l2_bytes // 4 and _tries_winograd(r, algorithm) else []
+
+    def cycles(problem: Problem) -> float:
+        plans = _lean_candidates(r._replace(problem=problem), algorithm)
+        return min((plan.cycles for plan in plans), default=math.inf)
+
+    return others if others and sum(map(cycles, others)) < UNDILATED_SHARE * cycles(p) else [p]
+
+
+def _tries_winograd(r: Request, algorithm: str) -> bool:
+    many_channels = min(r.problem.ic, r.problem.oc) >= MANY_CHANNELS
+    return (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r)
 
 
 def _is_lean(plan: Plan) -> bool:
@@ -43,10 +67,7 @@ def _lean_candidates(r: Request, algorithm: str) -> list[Plan]:
 
 
 def _candidates(r: Request, algorithm: str) -> list[Plan]:
-    many_channels = min(r.problem.ic, r.problem.oc) >= MANY_CHANNELS
-    plans: list[Plan] = []
-    if (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r):
-        plans += winograd.candidates(r)
+    plans = list(winograd.candidates(r)) if _tries_winograd(r, algorithm) else []
     if algorithm == "auto":
         plans += filter(_is_lean, fourier.candidates(r))
     if algorithm == "auto" and all(plan.cycles > crossed.SHARE * direct.least_cycles(r) for plan in plans):

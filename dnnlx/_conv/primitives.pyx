@@ -39,14 +39,32 @@ cdef enum:
     DENORMALS = 64  # the bfloat16 products would lose some
     UNCROSSED = 128  # the weights do not suit crossed products
     LARGE_SUMS = 256  # the weights are too large for the largest integer tiles
-    VARIANTS = 512
+    SECOND_PART = 512  # of a problem that has two
+    VARIANTS = 1024
+
+
+cdef object varied(r, int variant):
+    r = r._replace(fresh_weights=bool(variant & FRESH_WEIGHTS), aligned=not variant & UNALIGNED)
+    if variant & WEIGHT_ZERO_POINT:
+        r = r._replace(weight_zero_point=Spread.PER_COLUMN)
+    if variant & WIDE_ZERO_POINT:
+        r = r._replace(src_zero_point=Spread.PER_COLUMN)
+    if variant & NOT_FINITE:
+        r = r._replace(skip_padding=r.problem.padding_mode == "zeros" and r.sums != S32)
+    if variant & (DENORMALS | NOT_FINITE | REDO):
+        r = r._replace(machine=r.machine._replace(keeps_denormals=True))
+    if variant & UNCROSSED:
+        r = r._replace(machine=r.machine._replace(spare_adders=False))
+    if variant & LARGE_SUMS:
+        r = r._replace(large_sums=True)
+    return r
 
 
 cdef class Product(Primitive):
     """Convolution in either direction."""
 
     cdef object request
-    cdef list sweeps
+    cdef list parts, sweeps
     cdef Sweep margins, named
     cdef int64_t src_channels, unused_channels, byte_shift
     cdef bint has_zero_points
@@ -75,7 +93,10 @@ cdef class Product(Primitive):
             self.request = self.request._replace(src_zero_point=Spread.SCALAR)
         if desc.backward and may_join and phases.joined == 1 and not self.request.reads_result_sized_operand:
             self.leave_out_margins(problem.reached(g, *images))
-        self.name_after(self.sweep(desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, [])))
+        variant = desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, [])
+        self.parts = plan.parts(varied(self.request, variant), desc.algorithm)
+        for part in reversed(range(len(self.parts))):
+            self.name_after(self.sweep(variant | part * SECOND_PART))
 
     cdef int leave_out_margins(self, inner) except -1:
         """Where they alone keep phases from joining. The whole result is then first filled as they must be."""
@@ -99,19 +120,7 @@ cdef class Product(Primitive):
         return sweep
 
     cdef Sweep make_sweep(self, int variant):
-        r = self.request._replace(fresh_weights=bool(variant & FRESH_WEIGHTS), aligned=not variant & UNALIGNED)
-        if variant & WEIGHT_ZERO_POINT:
-            r = r._replace(weight_zero_point=Spread.PER_COLUMN)
-        if variant & WIDE_ZERO_POINT:
-            r = r._replace(src_zero_point=Spread.PER_COLUMN)
-        if variant & NOT_FINITE:
-            r = r._replace(skip_padding=r.problem.padding_mode == "zeros" and r.sums != S32)
-        if variant & (DENORMALS | NOT_FINITE | REDO):
-            r = r._replace(machine=r.machine._replace(keeps_denormals=True))
-        if variant & UNCROSSED:
-            r = r._replace(machine=r.machine._replace(spare_adders=False))
-        if variant & LARGE_SUMS:
-            r = r._replace(large_sums=True)
+        r = varied(self.request._replace(problem=self.parts[variant // SECOND_PART]), variant)
         if variant & REDO:
             r = r.redoing(self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
         with kernels.recording(self.kernels):
@@ -145,7 +154,7 @@ cdef class Product(Primitive):
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
         cdef Call call = Call(data_of(arrays[0]), binding, NULL, self.byte_shift, NULL, False)
         cdef int variant = self.read_zero_points(quant, &call, arrays)
-        self.run_variant(&call, variant, arrays[0], arrays[1], arrays[-1] if self.has_zero_points else None)
+        self.run_parts(&call, variant, arrays[0], arrays[1], arrays[-1] if self.has_zero_points else None)
         if self.unused_channels:
             axis = self.desc.geometry.layout.channel_axis
             np.moveaxis(dst, axis, 0)[-1, ..., -self.unused_channels:] = 0
@@ -158,8 +167,17 @@ cdef class Product(Primitive):
 
     cdef bint compute_again(self, object src, object w, Binding* binding) except -1:
         cdef Call call = Call(data_of(src), binding, NULL, self.byte_shift, NULL, False)
-        self.run_variant(&call, 0, src, w, None)
+        self.run_parts(&call, 0, src, w, None)
         return True
+
+    @cython.final
+    cdef inline int run_parts(self, Call* call, int variant, object src, object w, object weight_zero_point) except -1:
+        if self.margins is not None:
+            self.margins.run(call, w, None)
+        if len(self.parts) > 1:
+            self.run_variant(call, variant | SECOND_PART, src, w, weight_zero_point)
+            call.redo = False
+        return self.run_variant(call, variant, src, w, weight_zero_point)
 
     @cython.final
     cdef int run_variant(self, Call* call, int variant, object src, object w, object weight_zero_point) except -1:
@@ -167,8 +185,6 @@ cdef class Product(Primitive):
         cdef vector[uint8_t] refused
         variant |= 0 if type(w) is Weights else FRESH_WEIGHTS
         cdef Sweep sweep = self.sweep(variant)
-        if self.margins is not None:
-            self.margins.run(call, w, None)
         if sweep.flushes and would_flush(src, w):
             variant |= DENORMALS
             sweep = self.sweep(variant)

@@ -1,7 +1,7 @@
 """A convolution in either direction, as forward phases between two images."""
 
 import math
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from .._core.layout import Image, Triple, triple
@@ -150,6 +150,38 @@ def without_sums(p: Problem) -> Problem:
     """The epilogue alone, on all of the result."""
     nothing = Phase((0, 0, 0), p.dst.size, (0, 0, 0), (0, 0, 0), ())
     return p._replace(interleave=(1, 1, 1), phases=(nothing,))
+
+
+def undilated(p: Problem) -> list[Problem]:
+    """The same sums with no dilation along the outermost axis of a row or plane; none if that cannot be.
+
+    Position `q * dilation + r` becomes (q, r), with the taps along q. If the axis ends within a q, the r that have one
+    more make a problem of their own.
+    """
+    phase, axis = p.phases[0], 1 if p.dilation[1] > 1 else 2
+    step, sizes = p.dilation[axis], (p.src.size[axis], p.dst.size[axis])
+    plain = p.interleave == (1, 1, 1) and p.stride[axis] == 1 and (p.padding_mode == "zeros" or not p.pads(axis))
+    free = p.src.size[axis - 1] == p.dst.size[axis - 1] == 1 and _is_pointwise(p, axis - 1)
+    if not (
+        plain and free and 1 < step <= min(sizes) and phase.before[axis] % step == (sizes[0] - sizes[1]) % step == 0
+    ):
+        return []
+
+    def split(values: Triple, along_q: int, along_r: int) -> Triple:
+        return _with(_with(values, axis - 1, along_q), axis, along_r)
+
+    def part(image: Image, first: int, end: int) -> Image:
+        size, stride = split(image.size, ceil_div(image.size[axis] - first, step), end - first), image.strides[axis]
+        return image._replace(size=size, strides=split(image.strides, step * stride, stride), start=first * stride)
+
+    kernel, before = split(phase.kernel, phase.kernel[axis], 1), split(phase.before, phase.before[axis] // step, 0)
+    p = p._replace(stride=split(p.stride, 1, 1), dilation=split(p.dilation, 1, 1))
+    cuts = sorted({0, sizes[0] % step, step})
+    images = [(part(p.src, *ends), part(p.dst, *ends)) for ends in pairwise(cuts)]
+    return [
+        p._replace(src=src, dst=dst, phases=(phase._replace(size=dst.size, kernel=kernel, before=before),))
+        for src, dst in images
+    ]
 
 
 def simplified(p: Problem) -> Problem:

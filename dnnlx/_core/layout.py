@@ -31,6 +31,7 @@ class Image(NamedTuple):
     strides: Triple
     block: int
     block_stride: int
+    start: int = 0  # of the first element within its array
 
     @property
     def nbytes(self) -> int:

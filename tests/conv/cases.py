@@ -90,7 +90,7 @@ def random_case(
             break
     case.side = pick(rng, ["end", "end", "start"])
     if layouts:
-        _choose_layout(rng, case)
+        choose_layout(rng, case)
     return case
 
 
@@ -123,7 +123,7 @@ def _geometry(rng, function, channels, kernels, steps):
     return Case(function, src_shape, (groups * oc, ic, *kernel.tolist()), dst_shape, options)
 
 
-def _choose_layout(rng, case):
+def choose_layout(rng, case):
     rank = len(case.src_shape)
     spatial = "dhw"[5 - rank :]
     layouts = [None, None, None, f"n{spatial}c", f"n{spatial}c", f"nC{spatial}8c", f"nC{spatial}16c"]

@@ -6,7 +6,7 @@ from helpers import assert_same, full_range, guarded, small_integers
 
 import dnnlx
 from dnnlx import Quant, post, reference
-from dnnlx._conv import plan
+from dnnlx._conv import plan, problem
 from dnnlx._core import cpu
 
 from .cases import (
@@ -14,7 +14,9 @@ from .cases import (
     BYTE_PAIRS,
     FLOAT_PAIRS,
     MIXED_PAIRS,
+    FUNCTIONS,
     Case,
+    choose_layout,
     exact_epilogue,
     normal,
     operands,
@@ -116,6 +118,32 @@ def test_winograd_keeps_the_promised_accuracy(any_plan, rng):
         else:
             assert np.isfinite(result.astype(np.float64)).all()
             return
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_a_dilated_axis_may_be_taken_apart(any_plan, rng, monkeypatch):
+    monkeypatch.setattr(plan, "parts", lambda r, _: problem.undilated(r.problem))
+    axes, function, types = pick(rng, [1, 2, 2]), pick(rng, FUNCTIONS), pick(rng, FLOAT_PAIRS[:4] + BYTE_PAIRS[:3])
+    step, taps, groups, ic, oc = rng.integers([2, 2, 1, 1, 1], [12, 5, 3, 12, 40]).tolist()
+    pads, size = rng.integers(taps, size=2) * step, rng.integers((taps + 1) * step, 9 * step, axes)
+    x_shape = (pick(rng, [1, 2]), groups * 2 * ic, *size.tolist())
+    y_shape = (x_shape[0], groups * 2 * oc, *(size + pads.sum() - (taps - 1) * step).tolist())
+    shapes = (x_shape, y_shape)[:: 1 if function == "conv" else -1]
+    options = {"dilation": step, "padding": [pads.tolist()] * axes, "groups": groups}
+    case = Case(function, shapes[0], (y_shape[1], 2 * ic, *[taps] * axes), shapes[1], options)
+    choose_layout(rng, case)
+    epilogue, out = exact_epilogue(rng, case, types)
+    assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
+    src, w = operands(rng, case, types, full_range if types in BYTE_PAIRS else normal)
+    if types not in BYTE_PAIRS:
+        src.flat[rng.integers(src.size, size=3)] = np.nan
+    with dnnlx.verify():
+        case.run(dnnlx, src, w, algorithm="winograd")
+
+
+def test_a_deep_layer_keeps_winograd_at_a_wide_dilation():
+    x, w = np.zeros((1, 1024, 65, 65), "f4"), dnnlx.Weights(np.zeros((64, 1024, 3, 3), "f4"))
+    assert dnnlx.Conv(dnnlx.ConvDesc(x, w, dilation=12, padding=12)).impl.startswith("winograd")
 
 
 @pytest.mark.parametrize(("groups", "stride", "spoilt"), [(1, 1, 1), (2, 1, np.inf), (1, 2, 1e20)])
