@@ -275,8 +275,9 @@ cdef class Sink:
 
     cdef int64_t offset(self, const Box* box, int64_t channel) noexcept nogil:
         """Of the box's first output in the result."""
-        cdef int64_t offset = self.image.start + box.first[0] * self.image.axes[0] + channel_offset(&self.image, channel)
+        cdef int64_t offset = self.image.start + channel_offset(&self.image, channel)
         cdef int axis
+        offset += box.first[0] * self.image.axes[0]
         for axis in range(3):
             offset += box.first[1 + axis] * self.interleave[axis] * self.image.axes[1 + axis]
         return offset

@@ -7,7 +7,9 @@ then a kernel sweeps them, slice by slice. `.impl` names the way:
     pixels      a line is one result, for windows too wide for that
     planes      a window is a whole plane, whose cells are in the lanes
     transposed  small planes fill few lanes, so a task transposes some into a block of channels, and its results back
-    sliding     NumPy in float64, for windows that overlap heavily; a kernel only runs the epilogue
+    gathered    the same with a plain copy, for pixels so long that they crowd the cache
+    separable   wide windows at a stride of 1: see that package
+    sliding     NumPy in float64, for other windows that overlap heavily; a kernel only runs the epilogue
 
 No indices pass from forward to backward. A maximum's gradient searches each window again and "routes" dy to the winner;
 an average's gathers for each cell the "shares" of the windows over it.

@@ -16,11 +16,13 @@ from .._core.native cimport NativeKernel, Output, ReorderArgs
 from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
 from .lines cimport ROUTES, SHARES, Box, Geometry, Grid, PoolArgs, PoolLine, Sweep, Task, list_lines, task_at
+from .separable.tasks cimport Separable
 
 from .._core import cpu, kernels
 from . import sliding
 from .descriptor import PoolDesc
 from .plan import best_plan
+from .separable.plan import faster_than
 
 cnp.import_array()
 
@@ -94,7 +96,8 @@ cdef void run_sweep(const Job* job, const Task& task, char* scratch, PoolArgs* a
 
 cdef inline char* planes_at(const Job* job, int number, int64_t slice) noexcept nogil:
     cdef const Transposition* t = &job.transpositions[number]
-    return job.tensors[number] + slice * job.geometry.block * t.cells * t.itemsize
+    cdef int64_t within = slice % job.geometry.image_blocks if job.geometry.image_blocks else 0
+    return job.tensors[number] + ((slice - within) * t.cells + within) * job.geometry.block * t.itemsize
 
 
 cdef void transpose(const Job* job, int number, int64_t slice, char* scratch) noexcept nogil:
@@ -108,6 +111,8 @@ cdef void transpose(const Job* job, int number, int64_t slice, char* scratch) no
         args = ReorderArgs(planes, t.cells, count, Output(scratch + t.buffer, NULL, 0, 0, 0))
         if count < g.block:  # stale lanes might hold denormals, which are slow
             memset(scratch + t.buffer, 0, g.block * t.cells * t.itemsize)
+    elif g.image_blocks:
+        args.m, args.n = t.cells, count
     t.kernel.call(&args)
 
 
@@ -149,6 +154,7 @@ cdef class PoolPrimitive(Primitive):
     cdef Transposition transpositions[3]
     cdef int count
     cdef double nanoseconds
+    cdef Separable separable  # if not None, it has the first try
     cdef object fill_dtype, sliding_desc
 
     descriptor = PoolDesc
@@ -168,6 +174,9 @@ cdef class PoolPrimitive(Primitive):
             self.transpositions[<int>number] = Transposition(
                 &(<Kernel>kernel).native, cells, spec.src_type.itemsize, buffer
             )
+        if better := faster_than(plan.cycles, desc, cpu.machine(), list(plan.inputs.values()), plan.dst):
+            self.separable, self.algorithm = Separable(better, cpu.machine()), "separable"
+            self.scratch_bytes = max(self.scratch_bytes, self.separable.scratch_bytes)
 
     cdef int compute(self, list arrays, Quant quant, cnp.ndarray dst, Binding* binding) except -1:
         cdef Job job
@@ -178,6 +187,8 @@ cdef class PoolPrimitive(Primitive):
         job.tensors[self.count] = binding.dst
         for number in range(self.count):
             job.tensors[number] = data_of(arrays[inputs - self.count + number])
+        if self.separable is not None and self.separable.run(data_of(arrays[0]), data_of(arrays[inputs - 1]), binding):
+            return 0
         if self.sliding_desc is not None:
             epilogue = self.sliding_desc.epilogue
             plain = not epilogue.steps and not epilogue.slots

@@ -46,7 +46,8 @@ cdef struct Grid:
 cdef struct Geometry:
     Axis axes[3]
     int64_t slices, slices_per_image, task_slices, pitch, group, real_size, tasks
-    int64_t planes, block  # if not 0, a slice is `block` of the planes, transposed
+    int64_t planes, block  # if not 0, a slice is `block` of the planes, moved into the lanes
+    int64_t image_blocks  # if not 0, the planes are the channels of images that are channels-last, with so many blocks
     int64_t ahead  # bytes by which loads prefetch; if 0, they reach into the next task
     bint count_padding, per_channel
 

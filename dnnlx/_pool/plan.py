@@ -18,6 +18,7 @@ from .tiling import Tiling
 
 LONGEST_PLAIN_SUM = 512
 AHEAD = 12288  # bytes that are prefetched, over all streams of loads
+GATHERED = 32  # channels that a task copies out of pixels which crowd the cache
 LINE_CYCLES = 100  # to list one, and to start on it
 LINE_BYTES, TAP_BYTES = 64, 32  # of a PoolLine and a PoolTap
 
@@ -68,6 +69,7 @@ class Plan(NamedTuple):
     transpositions: list[Transposition]  # of the sources, and of the result
     fill: DType | None  # the type in which padding needs the source's zero point
     scratch_bytes: int
+    cycles: float
     nanoseconds: float
 
 
@@ -76,9 +78,12 @@ def _grid(itemsize: int, extents: list[int], pitch: int) -> Grid:
 
 
 class Planner:
-    """If `finishing`, it plans only the epilogue, on results that `sliding` has made."""
+    """If `moving`, tasks work on copies of a block of channels.
 
-    def __init__(self, desc: PoolDesc, machine: Machine, transposing: bool = False, finishing: bool = False) -> None:
+    If `finishing`, it plans only the epilogue, on results that `sliding` has made.
+    """
+
+    def __init__(self, desc: PoolDesc, machine: Machine, moving: bool = False, finishing: bool = False) -> None:
         self.desc, self.machine, self.epilogue = desc, machine, desc.epilogue
         self.sums, self.lanes = self.epilogue.sums, machine.lanes(self.epilogue.sums)
         x = desc.layout.served(desc.x, readable(desc.src_dtype, self.sums) if desc.dy else desc.src_dtype)
@@ -105,7 +110,11 @@ class Planner:
         pitch = max(image.block if image.blocked or image.channels_last else 1, 1)
         self.slices_per_image = image.channels // pitch
         slices, self.planes, self.block = image.n * self.slices_per_image, 0, 0
-        if transposing:
+        self.image_blocks = pitch // GATHERED if moving else 0
+        if self.image_blocks:
+            self.planes, self.block = slices * pitch, GATHERED
+            pitch, slices = self.block, slices * self.image_blocks
+        elif moving:
             fitting = machine.l1_bytes // 6 // self.packed.itemsize // math.prod(image.size)
             self.planes, self.block = slices, even_part(slices, fitting, self.lanes * packing)
             pitch, slices = self.block, ceil_div(slices, self.block)
@@ -116,6 +125,14 @@ class Planner:
         self.far = machine.prefetches(self.moved)
         self.tiling = Tiling(axes, slices, pitch, self.kind, self.lanes, machine)
         self.scratch_bytes = 64  # the first bytes are the driver's own
+
+    def is_crowded(self) -> bool:
+        """Whether cells are read many times, and L1 cannot keep them, while a copy of a few channels would fit L2."""
+        t, machine = self.tiling, self.machine
+        reads = math.prod(axis.taps() / axis.stride for axis in t.axes)
+        crowded = machine.needs_l1 and reads > 1.4 * machine.lines_held(t.pitch * self.types[0].itemsize)
+        fits = t.pitch % (4 * GATHERED) == 0 and t.cells * GATHERED * self.sums.itemsize <= machine.l2_bytes // 2
+        return crowded and fits and self.kind != Kind.ROUTES
 
     def best_block(self, row: Row, channels: int, axes: list[Axis]) -> Block:
         shared = channels == self.tiling.pitch and (channels == 1 or not self.per_channel)
@@ -265,7 +282,10 @@ class Planner:
         for tensor in self.tensors if self.block else ():
             cells, bits = tensor.size // self.planes, BITS[tensor.dtype.itemsize]
             rows, columns = (self.block, cells) if tensor is self.dst else (cells, self.block)
-            spec = ReorderSpec(bits, 1, rows, plain_store(F64 if bits == F64 else S32, bits, columns))
+            strides = (1, rows)
+            if pixel := self.image_blocks * self.block:
+                strides, columns = ((self.block, 1), pixel) if tensor is self.dst else ((pixel, 1), self.block)
+            spec = ReorderSpec(bits, *strides, plain_store(F64 if bits == F64 else S32, bits, columns))
             reuses = len(found) == 2 and tensor.nbytes == self.tensors[0].nbytes
             buffer = found[0].buffer if reuses else self.reserve(cells * self.block * bits.itemsize)
             found.append(Transposition(spec, cells, buffer))
@@ -292,14 +312,18 @@ class Planner:
             unrolls, variants = self.choose_blocks()
             sweep = self.sweep(unrolls, variants)
             kernels, arithmetic = self.kernels(sweep, variants), t.lines() * variants[0][2].cycles
-            algorithm = "transposed" if self.block else "rows" if unrolls else "pixels"
+            algorithm = "rows" if unrolls else "pixels"
+            algorithm = "gathered" if self.image_blocks else "transposed" if self.block else algorithm
         transpositions = self.transpositions()
         cycles = self.moved / 32 + arithmetic + sum(map(self.cycles_of, transpositions))
         geometry = t.fields() | {
             "ahead": self.ahead(),
             "count_padding": self.desc.count_include_pad,
             "real_size": self.sums.itemsize,
-            **{name: getattr(self, name) for name in ("slices_per_image", "per_channel", "planes", "block")},
+            **{
+                name: getattr(self, name)
+                for name in ("slices_per_image", "per_channel", "planes", "block", "image_blocks")
+            },
         }
         return Plan(
             algorithm=algorithm,
@@ -311,6 +335,7 @@ class Planner:
             transpositions=transpositions,
             fill=self.sums if self.fills else None,
             scratch_bytes=self.scratch_bytes,
+            cycles=cycles,
             nanoseconds=self.machine.nanoseconds(cycles, self.dst.nbytes),
         )
 
@@ -318,10 +343,12 @@ class Planner:
 def best_plan(desc: PoolDesc, machine: Machine) -> Plan:
     planner = Planner(desc, machine)
     t, plan = planner.tiling, planner.plan()
-    fits = t.cells * machine.vector_bytes <= machine.l2_bytes // 2 and machine.isa != "portable"
-    if t.pitch == 1 and 2 * t.slices >= t.lanes and fits and not desc.epilogue.slots and plan.algorithm != "planes":
-        other = Planner(desc, machine, transposing=True).plan()
-        plan = min(plan, other, key=lambda each: each.nanoseconds)
-    if plan.nanoseconds > sliding.nanoseconds(desc):
-        return Planner(desc, machine, finishing=True).plan()._replace(algorithm="sliding")
+    moves = not desc.epilogue.slots and machine.isa != "portable" and plan.algorithm != "planes"
+    if moves and planner.is_crowded():
+        plan = Planner(desc, machine, moving=True).plan()
+    elif moves and t.pitch == 1 and 2 * t.slices >= t.lanes and t.cells * machine.vector_bytes <= machine.l2_bytes // 2:
+        plan = min(plan, Planner(desc, machine, moving=True).plan(), key=lambda each: each.nanoseconds)
+    if plan.nanoseconds > (nanoseconds := sliding.nanoseconds(desc)):
+        cycles = plan.cycles * nanoseconds / plan.nanoseconds
+        return Planner(desc, machine, finishing=True).plan()._replace(algorithm="sliding", cycles=cycles)
     return plan

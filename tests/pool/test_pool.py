@@ -154,7 +154,7 @@ def test_sliding_keeps_what_the_epilogue_reads_from_out(always_sliding):
 
 def test_windows_of_100_000_cells_slide():
     x, size = np.arange(300_000.0), 100_001
-    assert dnnlx.Pool(dnnlx.PoolDesc(x, size, stride=1, layout="w")).impl.startswith("sliding")
+    assert dnnlx.Pool(dnnlx.PoolDesc(x, size, stride=1, layout="w")).impl.startswith(("sliding", "separable"))
     y = dnnlx.pool(x, size, stride=1, layout="w")
     assert_same(y, x[size - 1 :])
     assert_same(dnnlx.pool(x, size, mode="avg", stride=1, layout="w"), y - size // 2)
@@ -190,6 +190,17 @@ def test_small_planes_are_transposed(isa, dtype, mode):
             dnnlx.pool_backward(x, dy, post_ops=[post.relu()], out=guarded_like(x), **options)
         impls.add(dnnlx.PoolBackward(dnnlx.PoolDesc(x, dy=dy, **options)).impl.split(":")[0])
     assert "transposed" in impls or isa == "portable"
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("dtype", "channels"), [("f4", 1024), ("f8", 512), (bfloat16, 2048), ("u1", 4096)])
+def test_crowded_pixels_are_gathered(isa, dtype, channels, mode):
+    x = guarded(small_integers(np.random.default_rng(6), (2, 7, 9, channels), dtype, 99))
+    options = {"size": 5, "stride": 1, "padding": 2, "mode": mode, "layout": "nhwc"}
+    with dnnlx.verify():
+        y = dnnlx.pool(x, out=guarded_like(x), **options)
+        dnnlx.pool_backward(x, y, post_ops=[post.relu()], out=guarded_like(x), **options)
+    assert dnnlx.Pool(dnnlx.PoolDesc(x, **options)).impl.startswith("gathered") == isa.startswith("avx2")
 
 
 @pytest.mark.parametrize("flush", [False, True])
