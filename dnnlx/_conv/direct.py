@@ -23,6 +23,7 @@ from .staging import Tile, Window
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
 LEAN_PANEL, LEAN_PIXELS = 12, 160
+FEW_PLANES = 5
 TALL_KERNEL = 5  # rows
 WIDEST_TILE = 5  # vectors, with 32 registers
 WIDEST_MARGIN = 1.02  # by which that must win, since it measures a little worse than is estimated
@@ -220,19 +221,33 @@ def _planes_together(r: Request) -> int:
     return min(p.oc, 4 if collide else even_part(p.oc, LEAN_PANEL, 6))
 
 
-def _along_rows(r: Request, dot: Dot, base: Window) -> Plan:
-    p, phases = r.problem, len(r.problem.phases)
-    # A lean step takes one cache line of B, and less of A.
-    lean = r.machine.needs_l1 and dot == Dot.F32 and p.ic * p.taps > SHALLOW and p.oc > 4
-    panel = _planes_together(r)
-    groups = _groups_per_task(r, panel) if p.src.c_stride == 1 else 1
-    per_pixel = p.groups * p.oc / r.lanes * (p.taps * p.ic / 2 + phases)
-    size = dot.a_dtype.itemsize
+def _is_lean(r: Request, dot: Dot) -> bool:
+    """A lean step takes one cache line of B, and less of A."""
+    p = r.problem
+    return r.machine.needs_l1 and dot == Dot.F32 and p.ic * p.taps > SHALLOW and p.oc > 4
+
+
+def _groups_along_rows(r: Request) -> int:
+    return _groups_per_task(r, _planes_together(r)) if r.problem.src.c_stride == 1 else 1
+
+
+def _row_boxes(r: Request, dot: Dot, base: Window) -> Iterator[Box]:
+    """The usual one. With few planes of results, staging counts for much, so then also a taller and a longer one."""
+    p, panel, pixel_bytes = r.problem, _planes_together(r), r.problem.ic * dot.a_dtype.itemsize * _groups_along_rows(r)
+    per_pixel = p.groups * p.oc / r.lanes * (p.taps * p.ic / 2 + len(p.phases))
+    fitting = r.machine.l2_bytes // 2 // (pixel_bytes * math.prod(p.stride) or 1)
     unit = (1, 1, min(2 * base.reach[1] - 1, 5), 4 * r.lanes)
     parts = ceil_div(p.oc, panel) if r.machine.needs_l1 and p.ic <= SHALLOW else 1  # few planes are cheap to read again
-    box = _box(r, per_pixel / math.sqrt(p.groups) / parts, p.ic * size * groups, 1, unit)
-    if lean and math.prod(box) < LEAN_PIXELS:
-        box = r.fit(min(LEAN_PIXELS, r.machine.l2_bytes // 2 // (p.ic * size * groups * math.prod(p.stride))), unit)
+    box = _box(r, per_pixel / math.sqrt(p.groups) / parts, pixel_bytes, 1, unit)
+    yield r.fit(min(LEAN_PIXELS, fitting), unit) if _is_lean(r, dot) and math.prod(box) < LEAN_PIXELS else box
+    if r.machine.needs_l1 and p.oc <= FEW_PLANES and p.ic >= SHALLOW // 2 and base.reach[1] > 1:
+        yield r.fit(math.prod(box), (1, 1, 8, 3 * r.lanes))
+        yield r.fit(min(4 * p.extent[3], 4 * fitting), (1, 1, 4, 3 * r.lanes))
+
+
+def _along_rows(r: Request, dot: Dot, base: Window, box: Box) -> Plan:
+    p, phases, size, lean = r.problem, len(r.problem.phases), dot.a_dtype.itemsize, _is_lean(r, dot)
+    panel, groups = _planes_together(r), _groups_along_rows(r)
     needs_padding = p.pads(2) if p.padding_mode == "zeros" else p.pads()  # rows of zeros are skipped
     readable = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1
     as_it_lies = readable and not (needs_padding or _copy_pays(r, size))
@@ -287,4 +302,5 @@ def candidates(r: Request) -> Iterator[Plan]:
         if not min(plans, key=lambda plan: plan.cycles).window.staged:
             break
     if r.sums != S32 and not r.skip_padding and p.taps:
-        yield _along_rows(r, dot if dot.group == 1 else Dot.F32, base)
+        dot = dot if dot.group == 1 else Dot.F32
+        yield from (_along_rows(r, dot, base, box) for box in dict.fromkeys(_row_boxes(r, dot, base)))
