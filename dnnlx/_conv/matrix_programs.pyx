@@ -44,24 +44,45 @@ cdef object combine(row, list values, bint integer):
     return total
 
 
-@cache
-def transform_axis(matrix, bint integer=False, after=None):
-    """The program for `after(matrix @ x)`."""
+cdef list blocks(matrix):
+    """The numbers of the rows and of the columns of each part of the matrix that shares none with the others."""
+    cdef list found = []
+    cdef set rows, columns
+    for number, row in enumerate(matrix):
+        rows, columns = {number}, {i for i, x in enumerate(row) if x}
+        for block in [block for block in found if not columns.isdisjoint(block[1])]:
+            found.remove(block)
+            rows, columns = rows | block[0], columns | block[1]
+        found.append((rows, columns))
+    return [(sorted(rows), sorted(columns)) for rows, columns in found]
+
+
+cdef list product(list rows, list values, bint integer, after):
     cdef Py_ssize_t i
-    cdef list values = [read(i, integer) for i in range(len(matrix[0]))]
-    cdef list columns = list(zip(*matrix)), results = []
-    for i in range(len(values) - 1 if len(matrix) < len(values) else 0):
+    cdef list columns = list(zip(*rows)), results = []
+    for i in range(len(values) - 1 if len(rows) < len(values) else 0):
         if mirrored(a := columns[i], b := columns[i + 1]):
             values[i : i + 2] = values[i] + values[i + 1], values[i] - values[i + 1]
             columns[i : i + 2] = part(a, b, True), part(a, b, False)
-    cdef list rows = list(zip(*columns))
+    rows = list(zip(*columns))
     while (i := len(results)) < len(rows):
         if i + 1 < len(rows) and mirrored(rows[i], rows[i + 1]) and len(values) - rows[i].count(0) > 2:
             even, odd = [combine(part(rows[i], rows[i + 1], same), values, integer) for same in (True, False)]
             results += [finished(even + odd, after), finished(even - odd, after)]
         else:
             results.append(finished(combine(rows[i], values, integer), after))
-    return TransformAxis(len(values), len(rows), lower(results))
+    return results
+
+
+@cache
+def transform_axis(matrix, bint integer=False, after=None):
+    """The program for `after(matrix @ x)`. It takes one block at a time, so that few values are live."""
+    cdef list results = [None] * len(matrix)
+    for rows, columns in blocks(matrix):
+        block = [[matrix[i][j] for j in columns] for i in rows]
+        for number, value in zip(rows, product(block, [read(j, integer) for j in columns], integer, after)):
+            results[number] = value
+    return TransformAxis(len(matrix[0]), len(matrix), lower(results))
 
 
 cdef object finished(value, after):

@@ -18,9 +18,9 @@ def choose(r: Request, algorithm: str) -> Plan:
     plans = _lean_candidates(r, algorithm)
     if not plans:
         raise ValueError(
-            "algorithm 'winograd' needs an axis with several outputs and 2 to 20 taps (11 without AVX-512; for bytes, "
-            "fewer), more than its stride; and floats of 16 or 32 bits, or else bytes with even channels and int8 "
-            "weights that have no zero point; use 'auto' or 'direct'"
+            "algorithm 'winograd' needs an axis with several outputs and more taps than its stride, at most about 200 "
+            "taps in all, and floats of 16 or 32 bits, or else bytes with even channels and int8 weights that have no "
+            "zero point; use 'auto' or 'direct'"
         )
     cheapest = min(plans, key=lambda plan: plan.cycles)
     if _core_cycles(r, cheapest) * (1 - IDLE_SHARE) > cheapest.cycles and not r.box:

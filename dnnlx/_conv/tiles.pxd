@@ -8,7 +8,7 @@ from .._core.native cimport TransformArgs
 from .moves cimport Box
 
 cdef enum:
-    LONGEST_SIDE = 64  # inputs of a tile along one axis
+    LONGEST_SIDE = 256  # inputs of a tile along one axis
 
 cdef enum:  # as the bits of a float32
     HUGE = 0x55000000  # 9e12: times as large a weight, the transformed products might overflow

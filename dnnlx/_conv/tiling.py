@@ -14,7 +14,7 @@ from .problem import Box, Phase
 from .request import Request
 from .toom_cook import Filter, minimal_filter, most_products, shares
 
-MOST_PRODUCTS = 24  # along one axis, whose transform holds about a register for each
+MOST_PRODUCTS = 256  # along one axis, which has no more inputs: see LONGEST_SIDE in tiles.pxd
 MOST_POINTS = 512  # in a tile
 # On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
 # one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
@@ -115,14 +115,12 @@ def tile_sizes(r: Request) -> Iterator[Sizes]:
     p, integer, ranked = r.problem, r.sums == S32, []
     kernel = (max(phase.kernel[axis] for phase in p.phases) for axis in range(3))
     budget = math.inf if integer else _error_budget(r, SLICES[-1])
-    images, in_registers = p.dst.n, r.machine.registers - 3
     streaming = 16 if r.fresh_weights else 9  # tiles whose arithmetic takes as long as their weights
     for z, y, x in product(*map(axis_options, [integer] * 3, p.extent[1:], kernel, p.stride, p.dilation)):
         points = z[2] * y[2] * x[2]
         if z[3] * y[3] * x[3] > budget or z[0] * y[0] * x[0] == 1 or points > MOST_POINTS:
             continue
-        if all(size == 1 or products <= in_registers for size, _, products, _ in (z, y, x)):
-            ranked.append((points * (images * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
+        ranked.append((points * (p.dst.n * z[1] * y[1] * x[1] + streaming), (z[0], y[0], x[0])))
     yield from (sizes for _, sizes in sorted(ranked) if not integer or _is_exact(r, sizes))
 
 

@@ -44,6 +44,16 @@ class Filter(NamedTuple):
         return tuple(dict.fromkeys(self.weights))
 
     @property
+    def sums(self) -> list[int]:
+        """For each product, the number of its sum: those that the outputs take alike are added first."""
+        numbers: dict[tuple[float, ...], int] = {}
+        return [numbers.setdefault(column, len(numbers)) for column in zip(*self.outputs, strict=True)]
+
+    @property
+    def outputs_of_sums(self) -> Matrix:
+        return tuple(zip(*dict.fromkeys(zip(*self.outputs, strict=True)), strict=True))
+
+    @property
     def feeds(self) -> list[int]:
         """For each product, a bit for each output that needs it."""
         bits = [1 << o for o in range(self.size)]
@@ -69,25 +79,33 @@ def _toom_cook(size: int, taps: int, integer: bool) -> Filter:
     return Filter(*interpolation(WHOLE_POINTS[: n - 1] if integer else points, size, taps))
 
 
+def _without_last_tap(f: Filter, integer: bool) -> Filter:
+    """It needs no point at infinity. The products of a single float tap can all have the same weight."""
+    inputs, weights = (tuple(row[:-1] for row in matrix[:-1]) for matrix in (f.inputs, f.weights))
+    if len(weights[0]) == 1 and not integer:
+        inputs = tuple(tuple(x * w for x in row) for row, (w,) in zip(inputs, weights, strict=True))
+        weights = ((1.0,),) * len(weights)
+    return Filter(inputs, weights, tuple(row[:-1] for row in f.outputs))
+
+
 def shares(size: int, taps: int, stride: int, integer: bool) -> list[range]:
-    """The taps of each filter in a sum: those at one position within the stride, in pieces that have enough points."""
-    if stride == 1 and size + taps - 1 <= most_products(integer):
-        return [range(taps)]
+    """The taps of each filter in a sum: those at one position within the stride, in pieces that have enough points.
+
+    Their lengths differ by one at most.
+    """
     phases = [range(first, taps, stride) for first in range(min(stride, taps))]
-    counts = [ceil_div(len(phase), most_products(integer) + 1 - size) if size > 1 else 1 for phase in phases]
-    return [
-        phase[i * len(phase) // n : (i + 1) * len(phase) // n]
-        for phase, n in zip(phases, counts, strict=True)
-        for i in range(n)
-    ]
+    n = ceil_div(len(phases[0]), most_products(integer) + 1 - size) if size > 1 else 1
+    return [phase[i * len(phase) // n : (i + 1) * len(phase) // n] for phase in phases for i in range(n)]
 
 
 @cache
 def minimal_filter(size: int, taps: int, stride: int, integer: bool = False) -> Filter:
-    """A strided or long filter is a sum of several."""
-    parts = shares(size, taps, stride, integer)
-    if stride == len(parts) == 1:
+    """A strided or long filter is a sum of several, at the same points, so that their products can be added first."""
+    if size == 1:
         return _toom_cook(size, taps, integer)
+    parts = shares(size, taps, stride, integer)
+    longest = _toom_cook(size, max(map(len, parts)), integer)
+    shorter = _without_last_tap(longest, integer)
 
     def spread(rows: Matrix, first: int, length: int) -> Matrix:
         wide = [[0.0] * length for _ in rows]
@@ -99,7 +117,7 @@ def minimal_filter(size: int, taps: int, stride: int, integer: bool = False) -> 
     weights: Matrix = ()
     outputs: Matrix = ((),) * size
     for share in parts:
-        part, first = _toom_cook(size, len(share), integer), share.start
+        part, first = longest if len(share) == len(longest.weights[0]) else shorter, share.start
         inputs += spread(part.inputs, first, (size - 1) * stride + taps)
         weights += spread(part.weights, first, taps)
         outputs = tuple(so_far + row for so_far, row in zip(outputs, part.outputs, strict=True))

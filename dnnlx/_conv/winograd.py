@@ -69,7 +69,8 @@ def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int)
     else:
         tiles = 64 if crosses(r, sizes) else 56 if r.fresh_weights else 28 if weight_bytes < 16 * l2 else 48
     z, y, x = (size * (dilation if size > 1 else 1) for size, dilation in zip(sizes, p.dilation, strict=True))
-    tiles = max(min(tiles, 3 * l2 // tile_bytes), 6)
+    room = min(max(weight_bytes // 2, 3 * l2), staging.MOST_SCRATCH * 3 // 4)
+    tiles = max(min(tiles, room // tile_bytes), 6)
     if summed_planes(r, sizes) == 1:
         return r.fit(tiles * outputs, (1, z, y, x))
     depth = even_part(p.extent[1], SHARING_PLANES)
@@ -89,7 +90,7 @@ def _transforms_cycles(r: Request, filters: list[Filter], panel: int, tiles_in: 
     p, group = r.problem, product_dot(r).group
     ins, products = [len(f.inputs[0]) for f in filters], [f.products for f in filters]
     forward = ceil_div(p.ic // group, r.lanes) * transform_cycles(r, ins, products) + 3 * math.prod(ins) + 2 * CALL
-    back = ceil_div(p.oc, r.lanes) * transform_cycles(r, products, [f.size for f in filters])
+    back = ceil_div(p.oc, r.lanes) * transform_cycles(r, [max(f.sums) + 1 for f in filters], [f.size for f in filters])
     return tiles_in * forward + tiles_out * (back + ceil_div(p.oc, panel) * CALL)
 
 

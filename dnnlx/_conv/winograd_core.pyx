@@ -38,18 +38,21 @@ cdef class WinogradCore(Core):
     cdef Tiler tiler
     cdef Kernel back, whole, last, late
     cdef vector[int64_t] weight_offsets  # of each point
+    cdef vector[int64_t] sums  # for each point of V, the point of M to which it adds
+    cdef vector[bint] adds  # whether an earlier one has
     cdef vector[uint32_t] feeds  # for each point, along y and x: a bit for each output that needs it
     cdef int64_t trims[2]  # along y and x: a tile's size, or 1 if short tiles take every point
     cdef int64_t v_row, v_point, m_point, planes, steps, slice_steps, v_at, m_at, u_at
 
-    def finish(self, Tiler tiler, kernels, weight_offsets, feeds, trims, strides, steps, bint overlaid):
+    def finish(self, Tiler tiler, kernels, weight_offsets, sums, feeds, trims, strides, steps, bint overlaid):
         self.tiler, self.weight_offsets, self.feeds, self.trims = tiler, weight_offsets, feeds, trims
+        self.sums, self.adds = sums, [sums.index(number) < point for point, number in enumerate(sums)]
         self.planes, self.steps, self.slice_steps = steps
         self.back, self.whole, self.last, self.late = kernels
         self.v_row, self.v_point, self.m_point = strides
         # The scratch holds the State, a table, M, V and any late U.
         self.m_at = TABLE_AT + (8 * max(<int64_t>tiler.offsets.size(), 2 * self.planes) + 63) // 64 * 64
-        self.v_at = self.m_at + (1 if overlaid else len(weight_offsets)) * self.m_point
+        self.v_at = self.m_at + (1 if overlaid else max(sums) + 1) * self.m_point
         self.scratch_bytes = self.u_at = self.v_at + len(weight_offsets) * self.v_point
         if self.late is not None:
             self.scratch_bytes += max(weight_offsets) + self.slice_steps * self.packer.step_bytes
@@ -118,7 +121,8 @@ cdef class WinogradCore(Core):
         cdef int64_t first = state.ends[1] if not y else state.ends[0] if not x else 0
         args.m, args.runs = state.ends[3 if x else 2] - first, work.runs
         args.a = work.scratch + self.v_at + point * self.v_point + first * self.v_row
-        args.output = Output(work.scratch + self.m_at + point * self.m_point + first * 4 * self.panel, NULL, 0, 0, 0)
+        args.output = Output(work.scratch + self.m_at + self.sums[point] * self.m_point, NULL, 0, 0, 0)
+        args.output.dst = <char*>args.output.dst + first * 4 * self.panel
 
     cdef void multiply(self, const Work* work, const NativeKernel* kernel) noexcept nogil:
         """Each call fetches the weights of the next."""
@@ -135,7 +139,8 @@ cdef class WinogradCore(Core):
             k = 0
             while k < self.steps:
                 args.b = weights + self.weight_offsets[point] + k * self.packer.step_bytes
-                args.k, args.resume = min(self.slice_steps, self.steps - k), args.output.dst if k else NULL
+                args.k = min(self.slice_steps, self.steps - k)
+                args.resume = args.output.dst if k or self.adds[point] else NULL
                 k += args.k
                 args.prefetch = args.b + args.k * self.packer.step_bytes
                 if k == self.steps:
@@ -163,7 +168,8 @@ cdef class WinogradCore(Core):
             for point in range(<int64_t>self.weight_offsets.size()):
                 self.select_tiles(work, point, &args)
                 args.a, args.b = args.a + 4 * k, work.scratch + self.u_at + self.weight_offsets[point]
-                args.resume, following = args.output.dst if k else NULL, taps.src + point * self.packer.point_bytes
+                args.resume = args.output.dst if k or self.adds[point] else NULL
+                following = taps.src + point * self.packer.point_bytes
                 args.prefetch = to_prefetch(self, work, following, nbytes) if point < self.packer.points else args.b
                 kernel.call(&args)
             k += args.k

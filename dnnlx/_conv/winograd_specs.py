@@ -57,7 +57,7 @@ def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride
 def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
     tile = plan.tile
     after = exact.unscaling(exact.scale_of(filters)) if r.sums == S32 else None
-    axes = transform_axes(r, [f.outputs for f in filters], after)
+    axes = transform_axes(r, [f.outputs_of_sums for f in filters], after)
     ahead = 0 if tile.staged else _next_tile(r, filters) * tile.steps[3] * tile.image.dtype.itemsize
     store, ragged = results.store(r, tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0
     return TransformSpec(r.sums, axes, 4 * point_stride, 0, store, ragged, dst_ahead=ahead)
@@ -99,6 +99,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     v_point, m_point = (max(v_point, m_point),) * 2 if overlaid else (v_point, m_point)
     planes, on_data = summed_planes(r, sizes), data_filters(r, phase, sizes)
     points = len(weight_offsets) // planes
+    numbers: dict[tuple[int, ...], int] = {}
+    sums = [numbers.setdefault(each, len(numbers)) for each in product(*(f.sums for f in on_data))]
     tall = tile_rows(r.machine, dot, vectors, crossed)
     streams = panels.nbytes > r.machine.l2_bytes // 8
     multiply = BrgemmSpec(
@@ -115,7 +117,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         epilogue=plain_store(r.sums, r.sums, plan.panel),
         b_padded=True,
         offsets=planes > 1,
-        partial_stride=4 * plan.panel if slice_steps < steps else 0,
+        partial_stride=4 * plan.panel if slice_steps < steps or len(numbers) < points else 0,
         prefetch_bytes=ceil_div(panels.step_bytes, max(tiles // tall, 1)) if streams else 0,
         run_lines=lookahead.pace(r, plan, points * ceil_div(tiles, tall) * ceil_div(p.oc, plan.panel) * planes * steps),
         crossed=crossed,
@@ -133,6 +135,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point)), r.sums == S32),
         [spec and kernels.make(spec) for spec in specs],
         weight_offsets[:points],
+        sums,
         [*chain(*product(on_data[1].feeds, on_data[2].feeds))] * on_data[0].products,
         trimmed_sizes(r, sizes),
         (4 * v_row, 4 * v_point, 4 * m_point),

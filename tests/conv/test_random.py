@@ -106,7 +106,7 @@ def test_large_problems_are_exact(any_plan, rng):
 @pytest.mark.parametrize("seed", range(20))
 def test_winograd_keeps_the_promised_accuracy(any_plan, rng):
     while True:
-        case, types = random_case(rng, kernels=(1, 2, 3, 3, 3, 3, 4, 5, 7, 9, 14)), pick(rng, FLOAT_PAIRS)
+        case, types = random_case(rng, kernels=(1, 2, 3, 3, 3, 3, 4, 5, 7, 9, 14, 29)), pick(rng, FLOAT_PAIRS)
         src, w = operands(rng, case, types, normal)
         options, out = exact_epilogue(rng, case, types) if rng.random() < 0.5 else ({}, None)
         print(case, src.dtype, w, options)
@@ -234,13 +234,15 @@ def test_phases_interleave_into_planes(any_plan, rng):
     assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
 
 
-@pytest.mark.parametrize(("taps", "stride"), [(40, 5), (24, 4), (16, 8), (7, 2)])
+@pytest.mark.parametrize(("taps", "stride"), [(40, 5), (24, 4), (16, 8), (7, 2), (63, 16), (97, 1)])
 def test_long_strided_filters_get_transforms_that_fit_the_registers(isa, rng, taps, stride):
     x, w = normal(rng, (2, 32, 900), "f4"), dnnlx.Weights(normal(rng, (32, 32, taps), "f4"))
-    primitive = dnnlx.Conv(dnnlx.ConvDesc(x, w, stride=stride))
+    desc = dnnlx.ConvDesc(x, w, stride=stride, algorithm="winograd")
+    primitive, gradient = dnnlx.Conv(desc), dnnlx.ConvBackwardWeights(desc)
     with dnnlx.verify():
-        primitive(x, w)
-    assert all(kernel.code_bytes for kernel in primitive.kernels) == (isa != "portable")
+        y = primitive(x, w)
+        gradient(x, y)
+    assert all(kernel.code_bytes for kernel in (*primitive.kernels, *gradient.kernels)) == (isa != "portable")
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -7,10 +7,8 @@ from itertools import product
 from typing import NamedTuple
 
 from ..problem import Problem
-from ..request import Request
 from ..tiling import MOST_POINTS, Sizes, axis_options
 from ..toom_cook import Filter, Matrix, minimal_filter
-from ..winograd_specs import transform_axes
 
 LARGEST_ERROR = 45  # times that of a direct sum over 64 tiles: about 1.5e-5 of the largest result
 FAR_POINT = 1.5  # cycles
@@ -53,23 +51,13 @@ def is_accurate(axes: list[Axis], tiles: int) -> bool:
     return error * math.sqrt(max(tiles, 40) / 64) <= LARGEST_ERROR
 
 
-def _is_lean(r: Request, axis: Axis) -> bool:
-    """Whether the transforms fit the registers. Small ones always do, which saves making their programs."""
-    programs = (transform_axes(r, [matrix])[0].program for matrix in (axis.x_rows, axis.dy_rows, axis.back))
-    room = r.machine.registers - 3
-    return 3 * len(axis.x_rows) <= room or all(program.slots <= room for program in programs)
-
-
-def tile_sizes(r: Request, p: Problem) -> Iterator[Sizes]:
+def tile_sizes(p: Problem) -> Iterator[Sizes]:
     """The accurate enough tile sizes, roughly the fastest first."""
     ranked = []
     for z, y, x in product(*map(axis_options, [False] * 3, p.extent[1:], p.phases[0].kernel, p.stride, p.dilation)):
         if z[0] * y[0] * x[0] > 1 and (points := z[2] * y[2] * x[2]) <= MOST_POINTS:
             ranked.append((points * (p.extent[0] * z[1] * y[1] * x[1] + 8), (z[0], y[0], x[0])))
-    for _, sizes in sorted(ranked):
-        axes = axes_of(p, sizes)
-        if is_accurate(axes, 0) and all(_is_lean(r, axis) for axis in axes):
-            yield sizes
+    return (sizes for _, sizes in sorted(ranked) if is_accurate(axes_of(p, sizes), 0))
 
 
 @cache

@@ -44,8 +44,8 @@ def choose(r: Request, algorithm: str) -> Plan:
         plans += _swapped(r, algorithm, plans)
     if not plans:
         raise ValueError(
-            "algorithm 'winograd' needs float32, bfloat16 or float16 data and, on some axis with several outputs, 2 to "
-            "20 taps (11 without AVX-512), more than its stride; use 'auto' or 'direct'"
+            "algorithm 'winograd' needs float32, bfloat16 or float16 data, an axis with several outputs and more taps "
+            "than its stride, and at most about 200 taps in all; use 'auto' or 'direct'"
         )
     plan = best(plans)
     too_large = staging.staged_bytes(plan.x, plan.dy) > staging.MOST_SCRATCH

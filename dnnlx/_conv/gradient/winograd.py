@@ -133,7 +133,7 @@ def candidates(r: Request, forced: bool) -> Iterator[Plan]:
         merge, readers = split.merges(p, r.lanes)[-1], [x, reading.channels_last(r, dy_problem(p), F32)]
         ic, oc = merge * p.ic, merge * p.oc
         sums = Sums(F32, p.groups // merge, ic, oc, p.taps, split.panel_vectors(r, 48, oc) * r.lanes, merge)
-        for sizes in islice(tile_sizes(r, q), SIZES_TRIED):
+        for sizes in islice(tile_sizes(q), SIZES_TRIED):
             yield from _plans(r, q, readers, sums, sizes)
 
 
