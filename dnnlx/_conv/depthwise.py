@@ -89,10 +89,10 @@ def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:
     return not p.pads() or (p.padding_mode == "zeros" and slides and near)
 
 
-def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
+def _across_channels(r: Request, base: Window, staged: bool, padded: bool) -> Plan | None:
     p, total = r.problem, r.problem.dst.channels
     dot, blocks_hold_groups = _group_dot(r), p.src.blocked and p.src.block % p.ic == 0
-    as_it_lies = not padded and (p.src.channels_last or blocks_hold_groups) and (not dot or p.src.dtype == dot.a_dtype)
+    as_it_lies = not staged and (p.src.channels_last or blocks_hold_groups) and (not dot or p.src.dtype == dot.a_dtype)
     byte_taps = _has_byte_taps(r) and (as_it_lies or r.src_zero_point is None)
     dtype = dot.a_dtype if dot else p.src.dtype if byte_taps else staged_dtype(r)
     widest, compensated = (4 if dot or byte_taps else 2) * r.lanes, dot == Dot.U8S8 and r.offsets_bytes
@@ -107,6 +107,7 @@ def _across_channels(r: Request, base: Window, padded: bool) -> Plan | None:
     channels = min(channels, total)
     detail = with_tile(r, Detail(2, byte_taps=byte_taps, dot=dot))
     per_vector, parts = _vector_cycles(r, detail._replace(strips=1), p.extent[3]), ceil_div(total, channels)
+    per_vector *= p.useful_share(0, 1, 2) if p.taps > LIGHT_TAPS and not padded else 1
     pixels = r.task_pixels(ceil_div(total, r.lanes) * per_vector) * (total // channels)
     if not whole_pixels:
         pixels = min(max(pixels, 1024), r.machine.l2_bytes // 32 // (channels * math.prod(p.stride + p.interleave)))
@@ -202,9 +203,9 @@ def _plans(r: Request) -> Iterator[Plan]:
     if r.box and r.box[0] > 1:  # some plans take one image at a time
         return
     base = staging.in_place(p)
-    yield from filter(None, [_across_channels(r, base, False)])
-    if p.pads():
-        yield from filter(None, [_across_channels(r, base, True)])
+    copies = r.machine.needs_l1 and p.taps > LIGHT_TAPS and p.src.channels_last  # a few channels then stay in L1
+    ways = [(False, False), *[(True, False)] * copies, *[(True, True)] * p.pads()]
+    yield from filter(None, (_across_channels(r, base, *way) for way in ways))
     if p.ic > 1:
         return
     yield _along_rows(r, base, False)

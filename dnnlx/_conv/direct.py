@@ -24,24 +24,12 @@ from .staging import Tile, Window
 REPACKING_PIXELS = 400  # in a box that packs its own weights
 LEAN_PANEL, LEAN_PIXELS = 12, 160
 FEW_PLANES = 5
+UNALIGNED_ROWS = 1.1  # times as long, where small tiles read taps along a row
 TALL_KERNEL = 5  # rows
 WIDEST_TILE = 5  # vectors, with 32 registers
 WIDEST_MARGIN = 1.02  # by which that must win, since it measures a little worse than is estimated
 TRIMMED_PADDING = 16  # outputs that it reaches
 MOST_CLIPPED = 7  # taps along x, each of which then has code of its own
-
-
-def _useful_share(r: Request, axes: tuple[int, ...]) -> float:
-    """About what share of the products is left when padding is skipped on these axes."""
-    p, share = r.problem, 1.0
-    phase = max(p.phases, key=lambda f: len(f.taps))
-    for axis in axes:
-        size, kernel, step = phase.size[axis], phase.kernel[axis], p.stride[axis] * p.dilation[axis]
-        lost = sum(
-            min(over, size * p.stride[axis]) * (over + p.dilation[axis]) / 2 / step for over in p.overhang(phase, axis)
-        )
-        share *= max(1 - lost / (size * kernel or 1), 1 / (kernel or 1))
-    return share
 
 
 def _skips_rows(r: Request, dot: Dot, window: Window, box: Box) -> bool:
@@ -119,7 +107,7 @@ def _windows(r: Request, dot: Dot, base: Window, box: Box, groups: int) -> Itera
 def _is_worth_trimming(r: Request, dot: Dot) -> bool:
     """Whether taps along x are deep enough to be terms of their own, and padding is wide beside a tile and the row."""
     p = r.problem
-    wide = max(p.overhang(p.phases[0], 2)) >= TRIMMED_PADDING * p.stride[2] and _useful_share(r, (2,)) < 0.95
+    wide = max(p.overhang(p.phases[0], 2)) >= TRIMMED_PADDING * p.stride[2] and p.useful_share(2) < 0.95
     return wide and p.ic >= 8 * dot.group and p.ic % dot.group == 0
 
 
@@ -143,15 +131,15 @@ def _row_cycles(r: Request, detail: Detail, window: Window, box: Box) -> float:
     entries = max(taps / (max(f.kernel[2] for f in p.phases) or 1) if detail.merged else taps, 1)
     depth, amx = math.ceil(taps / entries * p.ic / dot.group) or 1, uses_amx(r.machine, dot, width)
     k = entries * (amx_paid_steps(depth) if amx else depth + 0.15)
-    k *= _useful_share(r, (0, 1)) if detail.skips_rows else 1
+    k *= p.useful_share(0, 1) if detail.skips_rows else 1
     row = _panel_cycles(r, dot, width, detail.vectors, k, depth)
-    if detail.clips:
-        return row * _useful_share(r, (2,))
+    if detail.clips:  # a term takes no less than one row's
+        return max(row * p.useful_share(2), _panel_cycles(r, dot, 1, detail.vectors, k, depth))
     if window.padded or not p.pads(2):
-        return row * (0.25 + 0.75 * _useful_share(r, (2,)) if detail.trims else 1)
+        return row * (0.25 + 0.75 * p.useful_share(2) if detail.trims else 1)
     edges = min(sum(p.overhang(p.phases[0], 2)) // p.dilation[2], width)
     edge = _panel_cycles(r, dot, AMX_BLOCK if amx else 1, detail.vectors, k, depth)  # AMX reconfigures
-    return row * _useful_share(r, (2,)) + edges * edge * 0.6 * width / p.extent[3]
+    return row * p.useful_share(2) + edges * edge * 0.6 * width / p.extent[3]
 
 
 def _boxes(r: Request, dot: Dot, base: Window) -> Iterator[Box]:
@@ -266,6 +254,8 @@ def _along_rows(r: Request, dot: Dot, base: Window, box: Box) -> Plan:
     widest = min(ceil_div(box[3], r.lanes), max((r.machine.registers - 1) // (min(panel, 4) + 1), 1), 2 if lean else 8)
     vectors = min(range(widest, 0, -1), key=row_cycles)
     cycles = row_cycles(vectors) * p.groups * p.oc / panel * phases * r.boxes(box) * math.prod(box[:3])
+    cycles *= UNALIGNED_ROWS if r.machine.needs_l1 and p.taps > 1 else 1
+    cycles *= 1 + 0.2 * r.machine.spilled(2 * p.ic * size * math.prod(box) * math.prod(p.stride)) * (p.oc > panel)
     weight_bytes = p.groups * p.ic * p.oc * p.taps * size
     cycles, packing = cycles + packing_cycles(r, weight_bytes), r.packing(weight_bytes, box)
     detail = Detail(dot, True, vectors, skips_rows=as_it_lies)
@@ -289,7 +279,7 @@ def _dot(r: Request) -> Dot:
 def least_cycles(r: Request) -> float:
     """The arithmetic alone, at two vector products a cycle; matrix units know no such bound."""
     p, dot = r.problem, _dot(r)
-    products = p.pixels * p.groups * p.ic * p.oc * p.taps * _useful_share(r, (0, 1, 2))
+    products = p.pixels * p.groups * p.ic * p.oc * p.taps * p.useful_share(0, 1, 2)
     return 0 if uses_amx(r.machine, dot, p.pixels) else products / (2 * r.lanes * dot.group)
 
 

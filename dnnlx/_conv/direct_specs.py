@@ -17,6 +17,7 @@ from .problem import Phase
 from .request import Packing, Plan, Request
 
 LONGEST_SUM = 4096  # steps in one accumulator; longer sums go in two levels, which keeps them accurate
+SHORTEST_FETCHING = 3  # steps in a term, under which it would wait for its turn in the list of runs
 
 
 class Detail(NamedTuple):
@@ -159,7 +160,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     all_rows, rows = (p.oc, plan.panel) if along_rows else (phase.size[2], min(plan.box[3], phase.size[2]))
     known = all_rows % rows == 0 and not (skips[2] and p.pads(2))
     spec = _spec(r, plan, panels, chunks)._replace(m=rows * known, present=present, last_bytes=last_bytes)
-    spec = spec._replace(run_lines=lookahead.pace(r, plan, _tiles(r, plan, spec) * len(pairs) * steps))
+    if steps >= SHORTEST_FETCHING or len(pairs) == 1:
+        spec = spec._replace(run_lines=lookahead.pace(r, plan, _tiles(r, plan, spec) * len(pairs) * steps))
     if not spec.partial_stride and not (skips[2] and p.pads(2)) and plan.box[2] > 1:
         step = window.steps[2] * dot.a_dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)

@@ -6,11 +6,12 @@ from functools import partial
 from .._core.panels import ceil_div
 from . import crossed, depthwise, direct, staging, winograd
 from .fourier import plan as fourier
-from .problem import Problem, undilated
+from .problem import Problem, across_images, undilated
 from .request import MANY_CHANNELS, SMALLEST_TASK, Plan, Request
 
 IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planning
-UNDILATED_SHARE = 0.95  # of the time, under which two sweeps and their two packings are worth it
+RESTATED_SHARE = 0.95  # of the time, under which another form of the problem is taken
+SHORT_ROW = 4  # pixels
 
 
 def choose(r: Request, algorithm: str) -> Plan:
@@ -29,20 +30,25 @@ def choose(r: Request, algorithm: str) -> Plan:
 
 
 def parts(r: Request, algorithm: str) -> list[Problem]:
-    """The problem, or its `undilated` ones if they are faster.
+    """The problem, or others that make the same sums faster."""
 
-    Winograd's tiles interleave along a dilated axis, so a box spans whole dilations, which may be far too large.
-    """
+    def cycles(problems: list[Problem]) -> float:
+        found = (_lean_candidates(r._replace(problem=each), algorithm) for each in problems)
+        return sum(min((plan.cycles for plan in plans), default=math.inf) for plans in found)
+
+    others = _restated(r, algorithm)
+    return others if others and cycles(others) < RESTATED_SHARE * cycles([r.problem]) else [r.problem]
+
+
+def _restated(r: Request, algorithm: str) -> list[Problem]:
+    """Rows may be too short for a tile. And a box of Winograd's spans whole dilations, which may be far too large."""
     p = r.problem
+    if p.dst.n >= 2 * SHORT_ROW and min(p.src.size[2], p.extent[3]) <= SHORT_ROW:
+        gathers_slowly = not p.src.channels_last and p.oc < 4 * MANY_CHANNELS
+        return [] if p.ic == p.oc < MANY_CHANNELS <= p.dst.channels or gathers_slowly else across_images(p)
     axis = 1 if p.dilation[1] > 1 else 2
     least_box = p.dilation[axis] * math.prod(p.extent[2 + axis :]) * p.ic * r.sums.itemsize
-    others = undilated(p) if least_box >= r.machine.l2_bytes // 4 and _tries_winograd(r, algorithm) else []
-
-    def cycles(problem: Problem) -> float:
-        plans = _lean_candidates(r._replace(problem=problem), algorithm)
-        return min((plan.cycles for plan in plans), default=math.inf)
-
-    return others if others and sum(map(cycles, others)) < UNDILATED_SHARE * cycles(p) else [p]
+    return undilated(p) if least_box >= r.machine.l2_bytes // 4 and _tries_winograd(r, algorithm) else []
 
 
 def _tries_winograd(r: Request, algorithm: str) -> bool:

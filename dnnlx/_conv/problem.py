@@ -1,6 +1,7 @@
 """A convolution in either direction, as forward phases between two images."""
 
 import math
+from functools import lru_cache
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -80,6 +81,22 @@ class Problem(NamedTuple):
 
     def pads(self, *axes: int) -> bool:
         return any(any(self.overhang(phase, axis)) for phase in self.phases if phase.taps for axis in axes or range(3))
+
+    def useful_share(self, *axes: int) -> float:
+        """Of the largest phase's products, if padding is skipped on these axes."""
+        f = max(self.phases, key=lambda phase: len(phase.taps))
+        return math.prod(
+            _present_share(self.src.size[a], f.size[a], f.kernel[a], self.stride[a], self.dilation[a], f.before[a])
+            for a in axes
+        )
+
+
+@lru_cache(256)
+def _present_share(cells: int, outputs: int, kernel: int, stride: int, dilation: int, before: int) -> float:
+    """A long kernel is judged by some of its taps."""
+    starts = [before - tap * dilation for tap in range(kernel // 64, kernel, kernel // 32 + 1)]
+    present = (min(ceil_div(at + cells, stride), outputs) - max(ceil_div(at, stride), 0) for at in starts)
+    return max(sum(max(count, 0) for count in present), 1) / (outputs * len(starts) or 1)
 
 
 def forward(g: Geometry, x: Image, y: Image) -> Problem:
@@ -184,6 +201,19 @@ def undilated(p: Problem) -> list[Problem]:
     ]
 
 
+def across_images(p: Problem) -> list[Problem]:
+    """The same sums with the batch as the last axis, which gives tiny images long rows; none if no axis is free."""
+    if p.src.size[0] * p.dst.size[0] > 1 or not _is_pointwise(p, 0) or p.src.blocked or p.dst.blocked:
+        return []
+    src, dst = (
+        image._replace(n=1, size=_with(image.size, 0, image.n), strides=_with(image.strides, 0, image.n_stride))
+        for image in (p.src, p.dst)
+    )
+    phases = tuple(phase._replace(size=_with(phase.size, 0, p.dst.n)) for phase in p.phases)
+    p = p._replace(src=src, dst=dst, phases=phases, stride=_with(p.stride, 0, 1), interleave=_with(p.interleave, 0, 1))
+    return [_rolled(_rolled(p))]
+
+
 def simplified(p: Problem) -> Problem:
     """The same sums with rows as long as they can be, and with no input that no tap reads."""
     if 0 in (p.src.channels, *p.src.size):
@@ -213,7 +243,7 @@ def _with(values: Triple, axis: int, value: int) -> Triple:
 
 
 def _rolled(p: Problem) -> Problem:
-    """Moves a trivial last axis to the front."""
+    """Moves the last axis to the front."""
 
     def roll(values: Triple) -> Triple:
         return (values[2], values[0], values[1])

@@ -19,7 +19,7 @@ MOST_POINTS = 512  # in a tile
 # On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
 # one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
 ERROR_BUDGET = 460
-LARGE_SUMS = 2**27  # that integer tiles must recover, once the weights have proved too large for others
+LARGE_SUMS = (2**27, 2**29)  # what F(4,3) recovers beside F(3,3), and what that does on two axes
 SLICES = (256, 128, 64)  # input channels in one accumulator
 
 Sizes = tuple[int, ...]
@@ -48,8 +48,15 @@ def _result_limit(r: Request, sizes: Sizes) -> int:
     return min(exact.result_limit(axis_filters(r, phase, sizes)) for phase in r.problem.phases)
 
 
+def _largest_sum(r: Request) -> int:
+    return 255 * 128 * r.problem.ic * r.problem.taps
+
+
 def _is_exact(r: Request, sizes: Sizes) -> bool:
-    return _fits_int16(r, sizes) and not (r.large_sums and _result_limit(r, sizes) < LARGE_SUMS)
+    """Once the weights have proved too large for some tiles, others must recover half of the largest possible sum."""
+    least, most = LARGE_SUMS
+    wanted = min(max(_largest_sum(r) // 2, least), most) * r.large_sums
+    return _fits_int16(r, sizes) and _result_limit(r, sizes) >= wanted
 
 
 def crosses(r: Request, sizes: Sizes) -> bool:
@@ -127,7 +134,7 @@ def tile_sizes(r: Request) -> Iterator[Sizes]:
 def sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
     """For integer layers so deep that some weights would make results too large to recover."""
     p, limit = r.problem, _result_limit(r, sizes) if r.sums == S32 else None
-    if limit is None or 255 * 128 * p.ic * p.taps < limit:
+    if limit is None or _largest_sum(r) < limit:
         return None
     shape = (p.groups, *((p.ic, p.oc) if p.transposed else (p.oc, p.ic)), p.stored_taps)
     return exact.SmallSums(shape, 1 if p.transposed else 2, limit)

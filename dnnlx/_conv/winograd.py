@@ -111,7 +111,7 @@ def _weight_cycles(r: Request, nbytes: int, box: Box) -> tuple[float, bool]:
 
 
 def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
-    """None if its buffers would be too large, as with a very wide dilation."""
+    """None if the buffers of even the least box would be too large, as with a very wide dilation."""
     p, dot = r.problem, product_dot(r)
     steps, filters = p.ic // dot.group, [data_filters(r, phase, sizes) for phase in p.phases]
     planes = summed_planes(r, sizes)
@@ -123,7 +123,8 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     tiles, tiles_in, window = tile_count(r, box, sizes), transformed_tiles(r, box, sizes), _window(r, box)
     scratch = points * (tiles_in * steps + tiles * widest * r.lanes) * 4
     if scratch + staging.staged_bytes(window) > staging.MOST_SCRATCH:
-        return None
+        smaller = r._replace(most_pixels=math.prod(box) * 2 // 3)
+        return _plan(smaller, sizes, apart) if _box(smaller, sizes, points, weight_bytes, widest) != box else None
 
     def product_cycles(vectors: int) -> float:
         return in_parts(ceil_div(p.oc, r.lanes), vectors, lambda v: gemm_cycles(r, dot, tiles, v, steps * planes, 2))

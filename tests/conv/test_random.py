@@ -141,6 +141,18 @@ def test_a_dilated_axis_may_be_taken_apart(any_plan, rng, monkeypatch):
         case.run(dnnlx, src, w, algorithm="winograd")
 
 
+@pytest.mark.parametrize("seed", range(32))
+def test_a_batch_may_serve_as_the_rows(any_plan, rng, monkeypatch):
+    monkeypatch.setattr(plan, "parts", lambda r, _: problem.across_images(r.problem) or [r.problem])
+    case = next(c for c in iter(lambda: random_case(rng, work=3e4), None) if c.src_shape[0] > 1 and len(c.w_shape) < 5)
+    n, types = int(rng.integers(2, 40)), pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
+    case.src_shape, case.dst_shape = (n, *case.src_shape[1:]), (n, *case.dst_shape[1:])
+    epilogue, out = exact_epilogue(rng, case, types)
+    assert_exact(case, *operands(rng, case, types, small_integers), out, **epilogue)
+    with dnnlx.verify():
+        case.run(dnnlx, *operands(rng, case, types, full_range if types in BYTE_PAIRS else normal))
+
+
 def test_a_deep_layer_keeps_winograd_at_a_wide_dilation():
     x, w = np.zeros((1, 1024, 65, 65), "f4"), dnnlx.Weights(np.zeros((64, 1024, 3, 3), "f4"))
     assert dnnlx.Conv(dnnlx.ConvDesc(x, w, dilation=12, padding=12)).impl.startswith("winograd")
