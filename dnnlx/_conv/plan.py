@@ -43,7 +43,7 @@ def parts(r: Request, algorithm: str) -> list[Problem]:
 def _restated(r: Request, algorithm: str) -> list[Problem]:
     """Rows may be too short for a tile. And a box of Winograd's spans whole dilations, which may be far too large."""
     p = r.problem
-    if p.dst.n >= 2 * SHORT_ROW and min(p.src.size[2], p.extent[3]) <= SHORT_ROW:
+    if p.dst.n >= 3 * SHORT_ROW and min(p.src.size[2], p.extent[3]) <= SHORT_ROW:
         gathers_slowly = not p.src.channels_last and p.oc < 4 * MANY_CHANNELS
         return [] if p.ic == p.oc < MANY_CHANNELS <= p.dst.channels or gathers_slowly else across_images(p)
     axis = 1 if p.dilation[1] > 1 else 2

@@ -161,7 +161,8 @@ class Panels(NamedTuple):
         """The steps of k that are fetched as one: a group, if it lies in w as it will in the panel."""
         whole_groups = self.k_stride == 1 and not (self.depth % self.group or self.column_stride % self.group)
         as_is = self.is_matrix and self.zero_point is None and self.src_type == self.dtype
-        return self.group if whole_groups and as_is and not self.reads_rows else 1
+        fills = self.group * self.dtype.itemsize == 4
+        return self.group if whole_groups and fills and as_is and not self.reads_rows else 1
 
     @property
     def band(self) -> int:

@@ -25,7 +25,7 @@ from .problem import Along, BrgemmHints, Problem
 SHIFT = 128  # makes s8 data u8
 PACK_AHEAD_ROWS = 512  # from this many rows of A on, a plain B is packed once rather than by each task
 PAIRING_ROWS = 5  # of A, that repay interleaving the rows of a plain bfloat16 B
-FEW_ROWS = 2  # tiles of A, which repay no copy of B: kernels read it as it is, and widen 16-bit floats
+FEW_ROWS = 2  # tiles of A, which repay no copy of B: kernels read it as it is, and widen narrow types
 STACK_CYCLES = 20000  # of small matrices in one task
 PACK_CYCLES, COPY_CYCLES, TRANSPOSE_CYCLES = 3, 2, 5  # to stage a vector, or if it is not packed each of its group
 LAST_CACHE_SHARE = 12  # times L2: what weights can expect to keep of the last cache
@@ -119,7 +119,8 @@ class Plan(Orientation):
         )
         self.tile = self._tile()
         few_rows = a.extent <= FEW_ROWS * self.tile.rows and self.tile.fold == 1 and self.machine.isa != "portable"
-        if self.dot == Dot.F32 and b.dtype in (F16, BF16) and not b.zero_point and few_rows:
+        far_bytes = self.dot == Dot.S16 and b.dtype == S8 and self.b_form.nbytes > self.machine.l2_bytes // 2
+        if (far_bytes or (self.dot == Dot.F32 and b.dtype in (F16, BF16))) and not b.zero_point and few_rows:
             self.b_type = b.dtype
         if p.k % self.group:
             masks = may_mask and self.machine.has("avx512") and self.tile.fold == 1 and not self.tile.is_amx
@@ -138,7 +139,9 @@ class Plan(Orientation):
         self.far_b_rows = far_b and b.line_stride == 1 and self.source != Source.PACKED
         if not self.far_b_rows:
             return deepest
-        return STREAMS if self.source == Source.IN_PLACE else min(deepest, max(STREAMS, 4 * a.extent))  # and so wide
+        if self.source == Source.IN_PLACE:
+            return min(STREAMS, self.machine.lines_held(step))
+        return min(deepest, max(STREAMS, 4 * a.extent))  # and so wide
 
     def _tile(self) -> Tile:
         a, b = self.a, self.b

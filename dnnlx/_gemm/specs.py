@@ -203,7 +203,7 @@ class Specs:
             batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
             fold=plan.tile.fold if plan.tile.folds(n, plan.lanes) else 1,
             last_bytes=plan.last_bytes,
-            b_type=plan.b_type if plan.dot == Dot.F32 else F32,
+            b_type=F32 if plan.b_type == plan.dot.b_dtype else plan.b_type,
             **(stack if plan.stacked else {}),
         )
 

@@ -148,4 +148,6 @@ class Geometry:
         run = self.runs(step, tile if step.flat else self.whole)[1] * size
         if size != sums.itemsize and (step.window or (sums == F64 and not self.p.finite)):
             return False
+        if step.window and self.machine.vector_bytes < LINE:  # it would leave a line of each row half filled
+            return False
         return self.streams and (run % LINE == 0 or (W not in step.axes and run >= SHORTEST_UNALIGNED_STREAM))

@@ -22,9 +22,9 @@ struct BrgemmSpec {
     int64_t a_row_stride, a_k_stride;
     int64_t a_band, a_band_stride;      // if not 0, A's rows come in bands of so many; one plain tile must hold all m
     int64_t b_k_stride, b_tile_stride;  // within a tile, B's columns are adjacent
-    Type b_type;                        // F32, unless DOT_F32 is to widen a B of F16 or BF16; then there is no fold
-    bool b_padded;                      // whole vectors of B may be read beyond column n, whatever they hold
-    bool offsets;                       // the batch is a table, not strided
+    Type b_type;    // F32, or one to widen, with no fold: F16 or BF16 for DOT_F32, a padded S8 for DOT_S16
+    bool b_padded;  // whole vectors of B may be read beyond column n, whatever they hold
+    bool offsets;   // the batch is a table, not strided
     int64_t a_batch_stride, b_batch_stride;
     int64_t partial_stride;  // between rows of partial sums; 0 if there are none
     int prefetch_bytes;      // fetched from BrgemmArgs::prefetch for each step of k
@@ -43,7 +43,7 @@ struct BrgemmSpec {
     bool lags;
     EpilogueDesc epilogue;
 
-    int b_lane_bytes() const { return dot == DOT_F64 ? 8 : size_of(b_type); }
+    int b_lane_bytes() const { return dot == DOT_F64 ? 8 : b_type == S8 ? 2 : size_of(b_type); }
     int64_t a_row(int64_t i) const {
         return a_band ? i / a_band * a_band_stride + i % a_band * a_row_stride : i * a_row_stride;
     }

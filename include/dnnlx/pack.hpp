@@ -10,7 +10,7 @@ namespace dnnlx {
 // zeros too.
 struct PackSpec {
     Type src_type, dst_type;
-    int group;  // 1, or as many elements of dst as fill 32 bits
+    int group;  // 1, 2, or 4 if they are bytes
     int64_t n, width;
     int64_t src_stride, dst_stride;  // in bytes, between rows and between groups
 };

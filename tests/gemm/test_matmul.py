@@ -248,3 +248,11 @@ def test_few_rows_meet_a_wide_matrix(isa, dtype, rows):
     a, b = small_integers(rng, (2, rows, 70), dtype), guarded(small_integers(rng, (2, 70, 301), dtype))
     for given in (b, b[1], dnnlx.Weights(b)):
         assert_same(dnnlx.matmul(a, given), (a.astype(F64) @ np.asarray(given).astype(F64)).astype(dtype))
+
+
+@pytest.mark.parametrize("keep", [np.asarray, np.asfortranarray, dnnlx.Weights])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1001, 1203), (7, 3000, 400), (3, 17, 70_001)])
+def test_few_rows_meet_many_bytes(isa, m, n, k, keep):
+    rng = np.random.default_rng(m)
+    a, b = full_range(rng, (m, k), "u1"), guarded(full_range(rng, (k, n), "i1"))
+    assert_same(dnnlx.matmul(a, keep(b)), (a.astype("f8") @ b).astype("i4"))

@@ -26,10 +26,13 @@ def prefetch_runs(array):
 class Product:
     """Random operands against guard pages, their spec and their exact sums. k counts groups."""
 
-    def __init__(self, dot, m, n, k, batch=1, vectors=2, side="end", column_major=False):
+    def __init__(self, dot, m, n, k, batch=1, vectors=2, side="end", column_major=False, b_type=None):
         rng = np.random.default_rng([dot, m, n, k])
         draw = full_range if dot.sum_dtype == S32 else small_integers
-        a, b = draw(rng, (batch, m, k, dot.group), dot.a_dtype), draw(rng, (batch, k, n, dot.group), dot.b_dtype)
+        a, b = (
+            draw(rng, (batch, m, k, dot.group), dot.a_dtype),
+            draw(rng, (batch, k, n, dot.group), b_type or dot.b_dtype),
+        )
         self.terms = np.einsum("imkg,ikng->imn", a.astype(np.int64), b.astype(np.int64))
         self.sums = self.terms.sum(0).astype(dot.sum_dtype)
         self.a = guarded(a.swapaxes(1, 2).copy().swapaxes(1, 2) if column_major else a, side)

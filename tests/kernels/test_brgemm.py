@@ -3,7 +3,7 @@ import pytest
 from helpers import assert_same, guarded, poisoned, small_integers, stored
 
 from dnnlx._core import cpu
-from dnnlx._core.dtypes import BF16, F16, F32, F64, NATIVE, S32
+from dnnlx._core.dtypes import BF16, F16, F32, F64, NATIVE, S8, S32
 from dnnlx._core.kernels import Dot, EpilogueSpec, Operand, RowRange, Spread, plain_store
 from dnnlx._core.products import tile_rows
 from dnnlx._core.program import lower, maximum, read
@@ -49,6 +49,13 @@ def test_a_narrow_b_is_widened_at_every_tail(b_type, m, vectors):
         product = Product(Dot.F32, m, n, 5, batch=2, vectors=vectors)
         halved = {name: getattr(product.spec, name) // 2 for name in ("b_batch_stride", "b_k_stride", "b_tile_stride")}
         assert_same(product.run({"b_type": b_type, **halved}, b=guarded(product.b.astype(b_type))), product.sums)
+
+
+@pytest.mark.parametrize(("m", "vectors"), [(1, 4), (5, 2)])
+def test_a_padded_b_of_bytes_is_widened(m, vectors):
+    for n in (1, vectors * lanes(F32), vectors * lanes(F32) + 3):
+        product = Product(Dot.S16, m, n, 5, batch=2, vectors=vectors, b_type=S8).pack_b()
+        assert_same(product.run({"b_type": S8}), product.sums)
 
 
 @every_dot

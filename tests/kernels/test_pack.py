@@ -9,7 +9,7 @@ from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S16, U8, is_integer
 
 pytestmark = pytest.mark.usefixtures("any_isa")
 KINDS = [(F32, F32, 1), (F64, F64, 1), (F16, F32, 1), (BF16, F32, 1), (BF16, BF16, 1), (BF16, BF16, 2)]
-KINDS += [(U8, S16, 1), (S8, S16, 2), (S8, U8, 1), (S8, S8, 4)]
+KINDS += [(U8, S16, 1), (S8, S16, 2), (S8, U8, 1), (S8, S8, 2), (S8, S8, 4)]
 
 
 def run(spec, *words):

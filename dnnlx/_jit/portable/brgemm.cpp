@@ -112,10 +112,14 @@ void brgemm_f32(const BrgemmArgs& args, const BrgemmSpec& s) {
     s.b_type == F16 ? brgemm<float, Float16, float>(args, s) : brgemm<float, Bfloat16, float>(args, s);
 }
 
+void brgemm_s16(const BrgemmArgs& args, const BrgemmSpec& s) {
+    s.b_type == S8 ? brgemm<int16_t, int8_t, uint32_t>(args, s) : brgemm<int16_t, int16_t, uint32_t>(args, s);
+}
+
 // By Dot.
-constexpr void (*BRGEMM[])(const BrgemmArgs&, const BrgemmSpec&) = {
-    brgemm_f32, brgemm<double, double, double>, brgemm<Bfloat16, Bfloat16, float>, brgemm<uint8_t, int8_t, uint32_t>,
-    brgemm<int16_t, int16_t, uint32_t>};
+constexpr void (*BRGEMM[])(const BrgemmArgs&, const BrgemmSpec&) = {brgemm_f32, brgemm<double, double, double>,
+                                                                    brgemm<Bfloat16, Bfloat16, float>,
+                                                                    brgemm<uint8_t, int8_t, uint32_t>, brgemm_s16};
 
 }  // namespace
 }  // namespace portable

@@ -25,9 +25,10 @@ void convert(const PackSpec& s, const char* row, int64_t column, Bits* to, int c
         for (int i = 0; i < count; ++i) to[i] ^= 128;
 }
 
-template <class Bits>
+template <class Bits, int GROUP = std::max<int>(4 / sizeof(Bits), 1)>
 void pack_group(const PackSpec& s, const char* src, int64_t rows, Bits* dst) {
-    constexpr int GROUP = std::max<int>(4 / sizeof(Bits), 1);
+    if constexpr (GROUP == 4)
+        if (s.group == 2) return pack_group<Bits, 2>(s, src, rows, dst);
     for (int64_t column = 0; column < s.width; column += RUN) {
         const int count = run_length(column, s.width);
         if (s.group == 1) {

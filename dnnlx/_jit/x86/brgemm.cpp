@@ -215,7 +215,10 @@ class BrgemmGenerator : public Generator {
         for (int v = 0; v < acc.vectors; ++v) {
             const RegExp from = b_k + v * vec.lanes * s.b_lane_bytes();
             const bool tail = acc.is_tail(v) && !s.b_padded;
-            s.b_type == F32 ? vec.load_bits(b[v], from, tail) : vec.load(b[v], from, s.b_type, false, tail);
+            if (s.b_type == S8)
+                vpmovsxbw(b[v], ptr[from]);
+            else
+                s.b_type == F32 ? vec.load_bits(b[v], from, tail) : vec.load(b[v], from, s.b_type, false, tail);
         }
         return b;
     }

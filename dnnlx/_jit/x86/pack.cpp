@@ -86,14 +86,18 @@ class PackGenerator : public Generator {
         for (int r = 0; r < s.group; ++r) r < rows ? load(in[r], from + r * s.src_stride, n) : vec.zero(in[r]);
         if (s.src_type == S8 && s.dst_type == U8) vxorps(in[0], in[0], vec.int32(0x80808080));
         for (int v = 0; v < s.group && v * vector_bytes < width * step; ++v) {
-            if (s.group == 2) unpack_words(out, in[0], in[1], v);
+            if (s.group == 2) step == 2 ? unpack_bytes(out, in[0], in[1], v) : unpack_words(out, in[0], in[1], v);
             if (s.group == 4) {
-                v < 2 ? vpunpcklbw(out, in[0], in[1]) : vpunpckhbw(out, in[0], in[1]);
-                v < 2 ? vpunpcklbw(other, in[2], in[3]) : vpunpckhbw(other, in[2], in[3]);
+                unpack_bytes(out, in[0], in[1], v >= 2);
+                unpack_bytes(other, in[2], in[3], v >= 2);
                 unpack_words(out, out, other, v % 2);
             }
             store(to + v * vector_bytes, s.group > 1 ? out : in[0], width * step - v * vector_bytes);
         }
+    }
+
+    void unpack_bytes(const Reg& to, const Reg& x, const Reg& y, bool high) {
+        high ? vpunpckhbw(to, x, y) : vpunpcklbw(to, x, y);
     }
 
     void unpack_words(const Reg& to, const Reg& x, const Reg& y, bool high) {
