@@ -211,7 +211,7 @@ def across_images(p: Problem) -> list[Problem]:
     )
     phases = tuple(phase._replace(size=_with(phase.size, 0, p.dst.n)) for phase in p.phases)
     p = p._replace(src=src, dst=dst, phases=phases, stride=_with(p.stride, 0, 1), interleave=_with(p.interleave, 0, 1))
-    return [_rolled(_rolled(p))]
+    return [permuted(p, 1, 2, 0)]
 
 
 def simplified(p: Problem) -> Problem:
@@ -223,7 +223,7 @@ def simplified(p: Problem) -> Problem:
     )
     for _ in range(2):
         if p.dst.size[2] == p.src.size[2] == 1 and _is_pointwise(p, 2):
-            p = _rolled(p)
+            p = permuted(p, 2, 0, 1)
     if p.interleave != (1, 1, 1):
         return p
     for axis in range(3):
@@ -242,15 +242,15 @@ def _with(values: Triple, axis: int, value: int) -> Triple:
     return triple((*values[:axis], value, *values[axis + 1 :]))
 
 
-def _rolled(p: Problem) -> Problem:
-    """Moves the last axis to the front."""
+def permuted(p: Problem, *axes: int) -> Problem:
+    """The axes that have taps must keep their order."""
 
-    def roll(values: Triple) -> Triple:
-        return (values[2], values[0], values[1])
+    def take(values: Triple) -> Triple:
+        return triple(tuple(values[axis] for axis in axes))
 
-    src, dst = (image._replace(size=roll(image.size), strides=roll(image.strides)) for image in (p.src, p.dst))
-    phases = tuple(Phase(roll(f.offset), roll(f.size), roll(f.kernel), roll(f.before), f.taps) for f in p.phases)
-    stride, dilation, interleave = map(roll, (p.stride, p.dilation, p.interleave))
+    src, dst = (image._replace(size=take(image.size), strides=take(image.strides)) for image in (p.src, p.dst))
+    phases = tuple(Phase(take(f.offset), take(f.size), take(f.kernel), take(f.before), f.taps) for f in p.phases)
+    stride, dilation, interleave = map(take, (p.stride, p.dilation, p.interleave))
     return p._replace(src=src, dst=dst, phases=phases, stride=stride, dilation=dilation, interleave=interleave)
 
 
@@ -269,7 +269,7 @@ def _planes_as_rows(p: Problem) -> Problem:
         image._replace(size=(image.size[0], *size[1:]), strides=(image.strides[0], image.strides[2], 0))
         for image in (p.src, p.dst)
     )
-    return _rolled(p._replace(src=src, dst=dst, phases=(p.phases[0]._replace(size=size),)))
+    return permuted(p._replace(src=src, dst=dst, phases=(p.phases[0]._replace(size=size),)), 2, 0, 1)
 
 
 def _joined(p: Problem) -> Problem:

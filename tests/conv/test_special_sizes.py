@@ -65,6 +65,13 @@ def test_taps_along_z_alone(any_last_cache, rng, seed):
     assert_all_directions_exact(rng, x_shape, w_shape, [None, "ndhwc", "nCdhw8c", "nhdwc", "ncdwh"], stride)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_depthwise_kernels_of_one_column(any_last_cache, rng, seed):
+    channels, stride = pick(rng, [16, 21, 64]), rng.integers(1, 3, 2).tolist()
+    x_shape, w_shape = (2, channels, *rng.integers(1, 30, 2)), (channels, 1, pick(rng, [3, 7, 21]), 1)
+    assert_all_directions_exact(rng, x_shape, w_shape, ["nhwc"], stride)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_few_output_channels(any_last_cache, rng, seed):
     ic, oc, groups = pick(rng, [7, 16, 33, 64, 1024]), pick(rng, [1, 1, 2, 3, 4]), pick(rng, [1, 1, 2])

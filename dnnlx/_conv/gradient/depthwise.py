@@ -14,8 +14,8 @@ from ..._core.dtypes import F64
 from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap, Dot
 from ..._core.panels import ceil_div, even_part, round_up
 from ..costs import CALL
-from ..problem import Problem
-from ..request import Request
+from ..problem import Problem, permuted
+from ..request import MANY_CHANNELS, Request
 from . import reading
 from .depthwise_core import DepthwiseCore, PlanarCore
 from .reading import Reader, dy_problem
@@ -135,6 +135,14 @@ def _along_rows(r: Request) -> Iterator[Plan]:
     if _has_few_kernels(p, 1, height) and column_bytes * width <= reading.LARGEST_WINDOW:
         cycles *= r.boxes(box) * p.groups / channels
         yield Plan("depthwise", r, sums, Part(1, 1, 1), box, cycles, partial(reading.windows, readers), _planar_core)
+
+
+def facing_taps(p: Problem) -> Problem:
+    """With channels in the lanes, only taps along x share their loads. So a kernel of one column swaps y and x."""
+    _, height, width = p.phases[0].kernel
+    in_lanes = p.ic == p.oc == 1 and p.groups >= MANY_CHANNELS and p.src.channels_last and p.dst.channels_last
+    pays = width == 1 and height >= (3 if p.src.row_sets > 2 else 7)
+    return permuted(p, 0, 2, 1) if in_lanes and pays else p
 
 
 def candidates(r: Request) -> Iterator[Plan]:

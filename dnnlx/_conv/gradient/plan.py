@@ -37,6 +37,7 @@ def _swapped(r: Request, algorithm: str, rivals: list[Plan]) -> list[Plan]:
 
 def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
+    r = r._replace(problem=depthwise.facing_taps(r.problem))
     plans = [] if algorithm == "direct" else list(winograd.candidates(r, algorithm == "winograd"))
     if algorithm != "winograd":
         plans += [*depthwise.candidates(r), *rows.candidates(r)]
