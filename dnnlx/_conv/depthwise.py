@@ -8,7 +8,7 @@ slides along y. A long row of taps is folded: those a vector apart share their l
 import math
 from collections.abc import Iterator
 
-from .._core.dtypes import BF16, F32, F64, S8, S32
+from .._core.dtypes import BF16, F16, F32, F64, S8, S32, DType
 from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part
 from .._core.products import choose_dot
@@ -44,22 +44,26 @@ def _group_dot(r: Request) -> Dot | None:
     return dot if usable and p.ic in (2, 4, 8, 16) and p.ic >= dot.group else None
 
 
-def _vector_cycles(r: Request, detail: Detail, rows: int) -> float:
-    """For one vector of each phase's output, if the kernel may slide over `rows` outputs."""
+def _vector_cycles(r: Request, detail: Detail, rows: int, read: DType = F32) -> float:
+    """For one vector of each phase's output, if the kernel may slide over `rows` outputs and finds the type `read`."""
     p, axis, cycles = r.problem, detail.axis, 0.0
     rows = min(rows, tallest(r) // detail.strips or 1)
     sums = rows * detail.strips
     sharing = sums if detail.period == 1 else rows  # a vector of weights
     term, store = 6 if detail.masks else 2, 1 + 1.5 * (axis == 1) + 2 * (detail.period > 1)  # rows are not aligned
     unaligned = 1.5 if r.machine.vector_bytes == 32 else 2  # lines that a load touches
-    shuffles = p.ic > 1 and not (p.ic == r.lanes and r.sums == F32 and not detail.dot)  # or else it broadcasts
+    shuffles = p.ic > 1 and not (p.ic == r.lanes and read == F32)  # or else it broadcasts
     for phase in p.phases:
         taps = phase.kernel[axis] if phase.kernel[axis] <= MOST_UNROLLED else 1
         loads = (
             min(taps, p.stride[axis] + (taps - 1) * p.dilation[axis] / rows) * (unaligned if axis == 1 else 1)
             + taps / sharing
         )
-        sliding = max(taps, loads, 8 * taps / sums / 2) / 2 + term / sums + (0.15 * loads if shuffles else 0)
+        sliding = (
+            max(taps, loads, 8 * taps / sums / 2) / 2
+            + term / sums
+            + shuffles * (0.15 if p.ic <= 4 or detail.dot or not r.machine.needs_l1 else 0.5) * loads
+        )
         sliding /= detail.dot.group if detail.dot else 1
         sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if detail.byte_taps else sliding
         cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + store + 12 / sums
@@ -106,7 +110,8 @@ def _across_channels(r: Request, base: Window, staged: bool, padded: bool) -> Pl
         channels = max(p.src.block, p.ic) if p.src.blocked else even_part(total, widest, r.lanes)
     channels = min(channels, total)
     detail = with_tile(r, Detail(2, byte_taps=byte_taps, dot=dot))
-    per_vector, parts = _vector_cycles(r, detail._replace(strips=1), p.extent[3]), ceil_div(total, channels)
+    per_vector = _vector_cycles(r, detail._replace(strips=1), p.extent[3], p.src.dtype if as_it_lies else dtype)
+    parts = ceil_div(total, channels)
     per_vector *= p.useful_share(0, 1, 2) if p.taps > LIGHT_TAPS and not padded else 1
     pixels = r.task_pixels(ceil_div(total, r.lanes) * per_vector) * (total // channels)
     if not whole_pixels:
@@ -118,7 +123,7 @@ def _across_channels(r: Request, base: Window, staged: bool, padded: bool) -> Pl
         return None
     window = base if as_it_lies else staging.staged(base, box, dtype, channels, False, padded, len(p.phases) == 1)
     tile = results.tile(r, box, channels, False)
-    row = box[3] * ceil_div(channels, r.lanes) * per_vector + CALL * len(p.phases)
+    row = box[3] * ceil_div(total, r.lanes) / parts * per_vector + CALL * len(p.phases)
     row *= _masking(r) if total < r.lanes else _crowding(r, window)
     cycles = parts * r.boxes(box) * math.prod(box[:3]) * row
     plan = with_moves(r, Plan("depthwise", cycles, box, window, tile, p.oc, channels // p.oc, core, detail), parts)
@@ -203,7 +208,9 @@ def _plans(r: Request) -> Iterator[Plan]:
     if r.box and r.box[0] > 1:  # some plans take one image at a time
         return
     base = staging.in_place(p)
-    copies = r.machine.needs_l1 and p.taps > LIGHT_TAPS and p.src.channels_last  # a few channels then stay in L1
+    widens_groups = p.ic == r.lanes and p.src.dtype in (BF16, F16)
+    # A copy of a few channels stays in L1, and its groups can be broadcast.
+    copies = r.machine.needs_l1 and p.src.channels_last and (p.taps > LIGHT_TAPS or widens_groups)
     ways = [(False, False), *[(True, False)] * copies, *[(True, True)] * p.pads()]
     yield from filter(None, (_across_channels(r, base, *way) for way in ways))
     if p.ic > 1:
