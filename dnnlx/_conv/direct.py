@@ -255,7 +255,7 @@ def _along_rows(r: Request, dot: Dot, base: Window, box: Box) -> Plan:
     vectors = min(range(widest, 0, -1), key=row_cycles)
     cycles = row_cycles(vectors) * p.groups * p.oc / panel * phases * r.boxes(box) * math.prod(box[:3])
     cycles *= UNALIGNED_ROWS if r.machine.needs_l1 and p.taps > 1 else 1
-    cycles *= 1 + 0.2 * r.machine.spilled(2 * p.ic * size * math.prod(box) * math.prod(p.stride)) * (p.oc > panel)
+    cycles *= 1 + 0.2 * r.machine.spilled(1.5 * p.ic * size * math.prod(box) * math.prod(p.stride)) * (p.oc > panel)
     weight_bytes = p.groups * p.ic * p.oc * p.taps * size
     cycles, packing = cycles + packing_cycles(r, weight_bytes), r.packing(weight_bytes, box)
     detail = Detail(dot, True, vectors, skips_rows=as_it_lies)
