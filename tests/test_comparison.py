@@ -2,12 +2,14 @@
 
 import json
 import math
+import signal
+from functools import partial
 
 import compare
 import pytest
 from benchmarks import problems
 from benchmarks.problems import Conv, Gemm, Lrn, Pool, Reorder, Resample
-from comparison import limits, report, sweep, worker
+from comparison import applications, limits, report, sweep, worker
 
 SMALL = [
     Conv(2, 16, (9, 7), 32, (3, 1), stride=2, blocked=True),
@@ -79,3 +81,17 @@ def test_the_command_saves_results_and_reuses_the_peers(tmp_path, monkeypatch, c
 def test_a_failure_costs_one_problem():
     bad, good = worker.ask("dnnlx", [Conv(1, 3, (2,), 4, (1,), groups=2), Gemm(1, 2, 2, 2)], threads=1)
     assert "ValueError" in bad["error"] and good["seconds"] > 0
+
+
+def test_a_way_that_is_stopped_costs_no_other():
+    def with_ways(*calls):
+        p = applications.Application()
+        vars(p)["numpy"] = partial(list, calls)
+        return p
+
+    stopped = partial(signal.raise_signal, signal.SIGALRM)
+    ways = [(int, stopped), (stopped, stopped), (stopped, int), ()]
+    first, neither, last, none = worker.ask("numpy", [with_ways(*calls) for calls in ways], threads=1)
+    assert first["seconds"] > 0 and last["seconds"] > 0
+    assert neither["seconds"] is None and "stopped" in neither["error"]
+    assert none == {"seconds": None}

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterable
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,8 @@ EVERYDAY = (
 )  # they take fresh arrays on every call, so `plain` problems are theirs
 JUDGE = "judge"
 SECONDS = 0.04  # for each way of solving a problem
-PATIENCE = 10  # seconds, after which a peer that is still being timed on one way is stopped
-MARK = "answer: "  # peers print lines of their own
+PATIENCE = 10  # seconds, after which a peer's way is given up
+MARK, IF_STOPPED = "answer: ", "times if stopped: "  # peers print lines of their own
 
 
 def seconds_per_call(call: Call) -> float:
@@ -58,13 +59,20 @@ def seconds_per_call(call: Call) -> float:
     return statistics.median(samples)
 
 
-def seconds_within_patience(call: Call) -> float:
-    """An alarm that has no handler ends the process, which also stops a call that is in native code."""
-    signal.alarm(PATIENCE)
-    try:
-        return seconds_per_call(call)
-    finally:
-        signal.alarm(0)
+def best_way(calls: Iterable[Call], times: list[float]) -> dict[str, Any]:
+    """Goes on after the ways whose `times` an earlier process found.
+
+    An alarm that has no handler ends the process, which also stops a call that is in native code.
+    """
+    for call in islice(calls, len(times), None):
+        print(IF_STOPPED + json.dumps([*times, math.inf]), flush=True)
+        signal.alarm(PATIENCE)
+        try:
+            times = [*times, seconds_per_call(call)]
+        finally:
+            signal.alarm(0)
+    best = min(times, default=None)
+    return {"seconds": None, "error": f"stopped after {PATIENCE} s"} if best == math.inf else {"seconds": best}
 
 
 def implementations(call: Call) -> str:
@@ -85,14 +93,18 @@ def ways(name: str, p: Problem) -> Iterable[Call]:
     return getattr(import_module(f".{PEERS[name]}", __package__), name)(p)
 
 
-def answer(name: str, p: Problem) -> dict[str, Any]:
+def answer(name: str, p: Problem, times: list[float]) -> dict[str, Any]:
     if name == JUDGE:
         is_right = type(p).is_right if isinstance(p, Application) else import_module(".pytorch", __package__).is_right
         return {"right": is_right(p)}
     if name == "dnnlx":
         call = p.call()
         return {"impl": implementations(call), "seconds": seconds_per_call(call)}
-    return {"seconds": min(map(seconds_within_patience, ways(name, p)), default=None)}
+    return best_way(ways(name, p), times)
+
+
+def marked(output: str, mark: str) -> list[Any]:
+    return [json.loads(line.partition(mark)[2]) for line in output.splitlines() if mark in line]
 
 
 def ask(name: str, problems: list[Problem], threads: int) -> list[dict[str, Any]]:
@@ -102,28 +114,32 @@ def ask(name: str, problems: list[Problem], threads: int) -> list[dict[str, Any]
     if PEERS.get(name) == "native" and CXX_RUNTIME.exists():
         environment["LD_PRELOAD"] = str(CXX_RUNTIME)
     answers: list[dict[str, Any]] = []
+    times: list[float] = []  # of the next problem's first ways
     while len(answers) < len(problems):
         done = subprocess.run(
             [sys.executable, "-m", __name__, name],
-            input=pickle.dumps(problems[len(answers) :]),
+            input=pickle.dumps((problems[len(answers) :], times)),
             stdout=subprocess.PIPE,
             cwd=Path(__file__).parents[1],
             env=environment,
         )
-        lines = done.stdout.decode(errors="replace").splitlines()
-        answers += [json.loads(line.partition(MARK)[2]) for line in lines if MARK in line]
-        if len(answers) < len(problems):
-            if done.returncode == -signal.SIGALRM:
-                answers.append({"seconds": None, "error": f"stopped after {PATIENCE} s"})
-            else:
-                answers.append({"error": f"the process ended with status {done.returncode}"})
+        output, stopped = done.stdout.decode(errors="replace"), done.returncode == -signal.SIGALRM
+        answers += marked(output, MARK)
+        times = marked(output, IF_STOPPED)[-1] if stopped else []
+        if len(answers) < len(problems) and not stopped:
+            answers.append({"error": f"the process ended with status {done.returncode}"})
     return answers
 
 
-if __name__ == "__main__":
-    for problem in pickle.load(sys.stdin.buffer):
+def main(name: str) -> None:
+    problems, times = pickle.load(sys.stdin.buffer)
+    for number, problem in enumerate(problems):
         try:
-            reply = answer(sys.argv[1], problem)
+            reply = answer(name, problem, [] if number else times)
         except Exception as error:
             reply = {"error": f"{type(error).__name__}: {error}"[:300]}
         print(MARK + json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
