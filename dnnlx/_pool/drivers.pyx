@@ -174,7 +174,7 @@ cdef class PoolPrimitive(Primitive):
             self.transpositions[<int>number] = Transposition(
                 &(<Kernel>kernel).native, cells, spec.src_type.itemsize, buffer
             )
-        if better := faster_than(plan.cycles, desc, cpu.machine(), list(plan.inputs.values()), plan.dst):
+        if better := faster_than(plan, desc, cpu.machine()):
             self.separable, self.algorithm = Separable(better, cpu.machine()), "separable"
             self.scratch_bytes = max(self.scratch_bytes, self.separable.scratch_bytes)
 

@@ -132,7 +132,7 @@ class Planner:
         reads = math.prod(axis.taps() / axis.stride for axis in t.axes)
         crowded = machine.needs_l1 and reads > 1.4 * machine.lines_held(t.pitch * self.types[0].itemsize)
         fits = t.pitch % (4 * GATHERED) == 0 and t.cells * GATHERED * self.sums.itemsize <= machine.l2_bytes // 2
-        return crowded and fits and self.kind != Kind.ROUTES
+        return crowded and fits and t.slices > 0 and self.kind != Kind.ROUTES
 
     def best_block(self, row: Row, channels: int, axes: list[Axis]) -> Block:
         shared = channels == self.tiling.pitch and (channels == 1 or not self.per_channel)

@@ -10,7 +10,7 @@ namespace dnnlx {
 // zeros too.
 struct PackSpec {
     Type src_type, dst_type;
-    int group;  // 1, 2, or 4 if they are bytes
+    int group;  // 1 or 2; also 4 for bytes
     int64_t n, width;
     int64_t src_stride, dst_stride;  // in bytes, between rows and between groups
 };

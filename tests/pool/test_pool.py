@@ -203,6 +203,20 @@ def test_crowded_pixels_are_gathered(isa, dtype, channels, mode):
     assert dnnlx.Pool(dnnlx.PoolDesc(x, **options)).impl.startswith("gathered") == isa.startswith("avx2")
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("size", [2, 5, 40])
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+@pytest.mark.parametrize(("images", "channels"), [(0, 1), (0, 16), (0, 1024), (2, 0)])
+def test_empty_tensors_whatever_the_method(isa, images, channels, layout, size, mode):
+    def shape(side):
+        return tuple({"n": images, "c": channels}.get(axis, side) for axis in layout)
+
+    x, options = np.ones(shape(40), np.float32), {"size": size, "stride": 1, "mode": mode, "layout": layout}
+    y = dnnlx.pool(x, **options)
+    assert y.shape == shape(41 - size)
+    assert dnnlx.pool_backward(x, y, **options).shape == x.shape
+
+
 @pytest.mark.parametrize("flush", [False, True])
 @pytest.mark.parametrize("layout", ["chw", "hwc"])
 def test_equal_maxima_tie_whatever_their_bits(isa, layout, flush):

@@ -141,12 +141,12 @@ class Schedule:
         counts = [] if ones is None else self.widen(ones, 0, min(high, self.size - self.span))[-1:]
         return self.run(_dividing(0 if counts else cells), [place, *counts], output, low, high)
 
-    def maxima(self, x: int) -> int:
+    def windows(self, x: int) -> int:
         self.search(x)
         return self.widen(x, 0, self.length)[-1]
 
     def averages(self, x: int, ones: int | None, cells: int) -> int:
-        sums = self.maxima(x)
+        sums = self.windows(x)
         return self.divide(sums, ones, cells, 0, self.length, sums)
 
     def shares(self, dy: int, ones: int | None, cells: int) -> int:

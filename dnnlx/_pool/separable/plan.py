@@ -19,6 +19,7 @@ from ..._core.layout import Image, triple
 from ..._core.panels import ceil_div, even_part, round_up
 from ..._core.program import Value, if_less, lower, read, to_float
 from ..descriptor import Axis, PoolDesc
+from ..plan import Plan as OtherPlan
 from .passes import UNIT, Pass, Schedule
 
 LOWEST = 0xFE  # in every byte, it makes a float near the bottom of the range: a maximum's padding
@@ -54,7 +55,7 @@ class Plan(NamedTuple):
     end: int
 
 
-def _store(convert: Callable[[Value], Value], real: DType, row_stride: int, _: Spread) -> EpilogueSpec:
+def _staging_store(convert: Callable[[Value], Value], real: DType, row_stride: int, _: Spread) -> EpilogueSpec:
     x = read(0)
     return EpilogueSpec(lower([convert(x)], x), (), real, real, row_stride)
 
@@ -97,13 +98,13 @@ class Planner:
         s = Schedule(self.axes, desc.average, windows[0], box)
 
         def staged(tensor: int, convert: Callable[[Value], Value] = to_float, padding: int = 0) -> int:
-            store = partial(_store, convert, self.real)
+            store = partial(_staging_store, convert, self.real)
             inputs.append(Staged(tensor, self.images[tensor], windows[tensor], store, padding, s.array()))
             return inputs[-1].place
 
         if not desc.average:
             x = staged(0, self.served_cell, LOWEST)
-            result = s.routes(x, staged(1)) if desc.dy else s.maxima(x)
+            result = s.routes(x, staged(1)) if desc.dy else s.windows(x)
         else:
             counts = not desc.count_include_pad and any(axis.before or axis.after for axis in self.axes)
             divisor = staged(0, lambda _: to_float(1.0)) if counts else None, self.cells
@@ -146,17 +147,16 @@ def _applies(desc: PoolDesc) -> bool:
     """Another way may have to start again, so the epilogue must read nothing that could be the result."""
     epilogue = desc.epilogue
     rereads = any(slot.reach in (Reach.FULL, Reach.PREVIOUS) for slot in epilogue.slots)
-    fills = desc.count_include_pad and "src_zero_point" in epilogue.given
     exact_in_floats = epilogue.sums != S32 or (desc.src_dtype.itemsize <= 2 and not epilogue.slots)
     slides = all(axis.stride == 1 for axis in desc.axes) and any(axis.window > 1 for axis in desc.axes)
-    return slides and exact_in_floats and not rereads and not fills and desc.x.size > 0
+    return slides and exact_in_floats and not rereads and desc.x.size > 0
 
 
-def faster_than(
-    cycles: float, desc: PoolDesc, machine: Machine, inputs: list[TensorDesc], dst: TensorDesc
-) -> Plan | None:
-    """A plan that takes fewer `cycles`, if there is one."""
-    if not _applies(desc) or cycles < FIXED_CYCLES + LEAST_CYCLES * dst.size / machine.lanes(desc.epilogue.sums):
+def faster_than(other: OtherPlan, desc: PoolDesc, machine: Machine) -> Plan | None:
+    """A plan that takes fewer cycles, if there is one."""
+    least = FIXED_CYCLES + LEAST_CYCLES * other.dst.size / machine.lanes(desc.epilogue.sums)
+    if other.cycles < least or other.fill is not None or not _applies(desc):
         return None
-    best = min(Planner(desc, machine, inputs, dst).candidates(), key=lambda plan: plan.cycles)
-    return best if MARGIN * best.cycles < cycles else None
+    planner = Planner(desc, machine, list(other.inputs.values()), other.dst)
+    best = min(planner.candidates(), key=lambda plan: plan.cycles)
+    return best if MARGIN * best.cycles < other.cycles else None
