@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from .._core.panels import ceil_div
-from . import crossed, depthwise, direct, staging, winograd
+from . import crossed, depthwise, direct, staging, tiling, winograd
 from .fourier import plan as fourier
 from .problem import Problem, across_images, undilated
 from .request import MANY_CHANNELS, SMALLEST_TASK, Plan, Request
@@ -17,11 +17,13 @@ SHORT_ROW = 4  # pixels
 def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
     plans = _lean_candidates(r, algorithm)
+    if not plans and r.large_sums:  # the weights' values are to blame, not the layer
+        return choose(r, "direct")
     if not plans:
         raise ValueError(
-            "algorithm 'winograd' needs an axis with several outputs and more taps than its stride, at most about 200 "
-            "taps in all, and floats of 16 or 32 bits, or else bytes with even channels and int8 weights that have no "
-            "zero point; use 'auto' or 'direct'"
+            f"algorithm 'winograd' needs {tiling.NEEDS}; in a transpose, no kernel shorter than its stride; and floats "
+            "of 16 or 32 bits, or else bytes with even channels and int8 weights that have no zero point; "
+            "use 'auto' or 'direct'"
         )
     cheapest = min(plans, key=lambda plan: plan.cycles)
     if _core_cycles(r, cheapest) * (1 - IDLE_SHARE) > cheapest.cycles and not r.box:

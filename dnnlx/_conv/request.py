@@ -41,7 +41,7 @@ class Request(NamedTuple):
     src_zero_point: Spread | None = None
     weight_zero_point: Spread | None = None
     skip_padding: bool = False  # a weight is not finite, so it must never meet a padding zero
-    large_sums: bool = False  # integer results may outgrow what F(4,3) on two axes can recover
+    large_sums: bool = False  # integer results may outgrow what the first choice of tiles can recover
     aligned: bool = True  # the result starts on a cache line
     guarded_box: Box | None = None  # of the plan whose guard refused some, which are now redone
     box: Box | None = None  # in these parts

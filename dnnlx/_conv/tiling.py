@@ -16,6 +16,10 @@ from .toom_cook import Filter, minimal_filter, most_products, shares
 
 MOST_PRODUCTS = 256  # along one axis, which has no more inputs: see LONGEST_SIDE in tiles.pxd
 MOST_POINTS = 512  # in a tile
+NEEDS = (
+    "an axis with several outputs, more taps than its stride, and not both a stride and a dilation; a kernel so small "
+    f"that a tile has at most {MOST_POINTS} products, and {MOST_PRODUCTS} along one axis"
+)
 # On random data the largest error over the largest result is about 2e-8 * Filter.error * sqrt(24 + channels summed in
 # one accumulator), so this budget keeps it near half of the 2e-5 that is promised.
 ERROR_BUDGET = 460
@@ -142,10 +146,10 @@ def sum_check(r: Request, sizes: Sizes) -> exact.SmallSums | None:
 
 def summed_planes(r: Request, sizes: Sizes) -> int:
     """Integers cannot afford a third transformed axis. Each plane is then transformed alone, once for all the outputs
-    of a box, and the taps along z are the batch of each product.
+    of a box, and the taps along z are the batch of each product. All phases must have as many.
     """
-    p = r.problem
-    return p.phases[0].kernel[0] if r.sums == S32 and sizes[0] == p.stride[0] == 1 else 1
+    depths = {phase.kernel[0] for phase in r.problem.phases}
+    return min(depths) if r.sums == S32 and sizes[0] == r.problem.stride[0] == len(depths) == 1 else 1
 
 
 def transformed_tiles(r: Request, box: Box, sizes: Sizes) -> int:

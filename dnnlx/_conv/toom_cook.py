@@ -75,8 +75,10 @@ def _toom_cook(size: int, taps: int, integer: bool) -> Filter:
     if size == 1 or taps == 1:
         eye = tuple([(0.0,) * i + (1.0,) + (0.0,) * (n - 1 - i) for i in range(n)])
         return Filter(eye, eye, ((1.0,) * n,)) if size == 1 else Filter(eye, ((1.0,),) * n, eye)
+    if integer:
+        return Filter(*interpolation(WHOLE_POINTS[: n - 1], size, taps))
     points = [0.0] * (1 - n % 2) + [sign * point for point in POINTS[n] for sign in (1.0, -1.0)]
-    return Filter(*interpolation(WHOLE_POINTS[: n - 1] if integer else points, size, taps))
+    return Filter(*interpolation(points, size, taps))
 
 
 def _without_last_tap(f: Filter, integer: bool) -> Filter:

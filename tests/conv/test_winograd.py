@@ -65,6 +65,25 @@ def test_integer_filters_serve_any_stride_and_direction(isa, rng, monkeypatch, s
     assert_same(result, getattr(reference, function)(x, w, **options))
 
 
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize(("taps", "stride"), [(3, 2), (4, 2), (5, 2), (4, 3), (5, 3)])
+@pytest.mark.parametrize("size", [1, 2])
+def test_integer_phases_may_differ_in_their_taps(tiles, rng, axis, taps, stride, size):
+    def along(value, others):
+        return [value if a == axis else others for a in range(3)]
+
+    tiles(*along(size, 2))
+    x, w = guarded(full_range(rng, (1, 5, 6, 7, 6), "u1")), full_range(rng, (6, 16, *along(taps, 2)), "i1")
+    options = {"stride": along(stride, 1), "padding": 1, "layout": "ndhwc"}
+    assert_same(dnnlx.conv_transpose(x, w, algorithm="winograd", **options), reference.conv_transpose(x, w, **options))
+
+
+@pytest.mark.parametrize(("ic", "kernel"), [(700, (5, 5)), (4096, (5,)), (512, (5, 5, 5)), (256, (128,))])
+def test_sums_too_large_for_every_tile_are_direct(ic, kernel):
+    x, w = np.full((1, ic, *(k + 4 for k in kernel)), 255, "u1"), np.full((16, ic, *kernel), -128, "i1")
+    assert (dnnlx.conv(x, w, algorithm="winograd") == -128 * 255 * w[0].size).all()
+
+
 @pytest.mark.parametrize(("ic", "oc", "depth"), [(32, 16, 1), (62, 35, 3), (66, 35, 3), (98, 70, 1)])
 def test_crossed_integers_are_exact(tiles, rng, ic, oc, depth):
     x, w = guarded(full_range(rng, (2, depth, 9, 22, ic), "u1")), full_range(rng, (oc, ic, depth, 3, 3), "i1")

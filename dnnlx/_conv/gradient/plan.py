@@ -7,6 +7,7 @@ from ..._core.panels import round_up
 from .. import staging
 from ..problem import Phase
 from ..request import Request
+from ..tiling import NEEDS
 from . import crossed, depthwise, direct, rows, split, winograd
 from .split import Plan
 
@@ -45,8 +46,7 @@ def choose(r: Request, algorithm: str) -> Plan:
         plans += _swapped(r, algorithm, plans)
     if not plans:
         raise ValueError(
-            "algorithm 'winograd' needs float32, bfloat16 or float16 data, an axis with several outputs and more taps "
-            "than its stride, and at most about 200 taps in all; use 'auto' or 'direct'"
+            f"algorithm 'winograd' needs {NEEDS}; and float32, bfloat16 or float16 data; use 'auto' or 'direct'"
         )
     plan = best(plans)
     too_large = staging.staged_bytes(plan.x, plan.dy) > staging.MOST_SCRATCH
