@@ -1,11 +1,9 @@
 """The estimates, in cycles, that all algorithms share."""
 
-import math
 from collections.abc import Callable
 
 from .._core.dnnlx_jit import CROSS_SPAN
 from .._core.kernels import Dot
-from .._core.layout import Image
 from .._core.panels import ceil_div
 from .._core.products import AMX_CALL_CYCLES, amx_step_cycles, tile_rows, uses_amx
 from . import lookahead, staging
@@ -33,20 +31,11 @@ def _byte_cycles(r: Request, far: bool) -> float:
     return 1 / (16 if far else 28 if r.nbytes > 4 * r.machine.l2_bytes and not r.is_large else 48)
 
 
-def _stays_fetched(r: Request, image: Image) -> bool:
-    """Planes a large power of two apart share few sets of L2, and so push each other out."""
-    apart = math.gcd(image.c_stride * image.dtype.itemsize, r.machine.l2_bytes // 8)
-    return image.channels * apart <= 2 * r.machine.l2_bytes
-
-
 def with_moves(r: Request, plan: Plan, stagings: float) -> Plan:
     """Adds the moves, if each box's input is staged `stagings` times. Only products can hide a wait for memory."""
     p, window, tile, cycles = r.problem, plan.window, plan.tile, 0.0
     hides = p.pixels * p.dst.channels * p.ic * p.taps > HIDING * r.nbytes
-    far_result, far_source = (
-        r.is_large and not (hides and nbytes and _stays_fetched(r, image))
-        for nbytes, image in zip(lookahead.fetched(r, plan), (p.dst, p.src), strict=True)
-    )
+    far_result, far_source = (r.is_large and not (hides and nbytes) for nbytes in lookahead.fetched(r, plan))
     if window.staged:
         image, phases = window.image, window.x_phases
         row = staging.source_move(p.src, window).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))

@@ -3,6 +3,7 @@
 import math
 
 from .._core.dnnlx_jit import RUN_STEPS
+from .._core.layout import Image
 from . import staging
 from .problem import Box, Problem
 from .request import Packing, Plan, Request
@@ -57,6 +58,12 @@ def result_window(p: Problem) -> Window:
     return Window(p.dst, False, False, p.interleave, (1, 1, 1), (0, 0, 0), p.interleave)
 
 
+def _stays_fetched(r: Request, image: Image) -> bool:
+    """Planes a large power of two apart share few sets of L2, and so push each other out."""
+    apart = math.gcd(image.c_stride * image.dtype.itemsize, r.machine.l2_bytes // 8)
+    return image.channels * apart <= 2 * r.machine.l2_bytes
+
+
 def fetched(r: Request, plan: Plan) -> tuple[float, float]:
     """What a forward plan fetches for one region, of its own result and of the next one's source.
 
@@ -64,6 +71,8 @@ def fetched(r: Request, plan: Plan) -> tuple[float, float]:
     """
 
     def nbytes(base: Window, channels: int) -> float:
+        if not _stays_fetched(r, base.image):
+            return 0
         footprint = Footprint(base)
         return footprint.ahead(plan.box, channels) * (1.1 + RUN_BYTES / footprint.run(plan.box, channels))
 
