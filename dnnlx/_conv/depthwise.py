@@ -8,6 +8,7 @@ slides along y. A long row of taps is folded: those a vector apart share their l
 import math
 from collections.abc import Iterator
 
+from .._core.cpu import PAGE
 from .._core.dtypes import BF16, F16, F32, F64, S8, S32, DType
 from .._core.kernels import Dot, Spread
 from .._core.panels import ceil_div, even_part
@@ -22,6 +23,7 @@ from .staging import Window
 
 MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
+NEAR_PAGES = 56  # that a tile can read in turn before it slows down
 CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to fetch ahead
 
 
@@ -76,11 +78,12 @@ def _masking(r: Request) -> float:
 
 
 def _crowding(r: Request, window: Window) -> float:
-    """How many times as long a large kernel takes if the pixels under a tile overflow their sets of L1."""
+    """How many times as long a large kernel takes if the pixels under a tile overflow their sets of L1, or its TLB."""
     p, image = r.problem, window.image
     _, height, width = p.phases[0].kernel
     lines = min(height, image.size[1]) * min(tallest(r) * p.stride[2] + width - 1, image.size[2])
-    room = r.machine.lines_held(image.strides[2] * image.dtype.itemsize)
+    pixel = image.strides[2] * image.dtype.itemsize
+    room = min(r.machine.lines_held(pixel), NEAR_PAGES * max(PAGE / (pixel or 1), 1))
     return min(max(1.2 * lines / room, 1), 1.8) if r.machine.needs_l1 and height * width > LIGHT_TAPS else 1
 
 
