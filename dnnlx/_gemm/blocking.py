@@ -185,8 +185,10 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     staging = staging_cycles(a_vectors, work.a_staging) + staging_cycles(vectors, work.b_staging) + work.b_row_cycles
     fixed = TASK_CYCLES + calls * (CALL_CYCLES + rows * vectors)
     fixed += (slices > 1) * (SLICE_CYCLES + rows * vectors * MERGE_CYCLES)
-    fixed += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > work.open_rows else 1)
-    return fixed + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
+    arithmetic = steps * step_cycles(rows, columns, work.tile, work.lanes)
+    reopenings = (ceil_div(columns, work.tile.columns) - 1) * (rows > work.open_rows)  # of each row of the result
+    fixed += rows * work.dst_row_cycles + max(rows * work.dst_row_cycles * reopenings - arithmetic, 0)
+    return fixed + arithmetic + steps * (far + staging)
 
 
 def _worthwhile_threads(work: Work) -> int:
