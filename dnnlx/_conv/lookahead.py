@@ -60,8 +60,7 @@ def result_window(p: Problem) -> Window:
 
 def _stays_fetched(r: Request, image: Image) -> bool:
     """Planes a large power of two apart share few sets of L2, and so push each other out."""
-    apart = math.gcd(image.c_stride * image.dtype.itemsize, r.machine.l2_bytes // 8)
-    return image.channels * apart <= 2 * r.machine.l2_bytes
+    return image.channels <= 2 * r.machine.lines_held_in_l2(image.c_stride * image.dtype.itemsize)
 
 
 def fetched(r: Request, plan: Plan) -> tuple[float, float]:

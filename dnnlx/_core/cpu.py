@@ -80,6 +80,10 @@ class Machine(NamedTuple):
         """How many cache lines that lie so far apart L1 can hold at once."""
         return l1_sets(stride_bytes) * self.l1_bytes // PAGE
 
+    def lines_held_in_l2(self, stride_bytes: int) -> int:
+        """The same for L2, taken to have eight ways."""
+        return self.l2_bytes // max(math.gcd(stride_bytes, self.l2_bytes // 8), 64)
+
     def spilled(self, nbytes: float) -> float:
         """About what share of a working set does not stay in L2."""
         return min(max(nbytes / self.l2_bytes - 0.7, 0), 1)

@@ -185,8 +185,7 @@ def _task_cycles(machine: Machine, work: Work, rows: int, columns: int, slices: 
     staging = staging_cycles(a_vectors, work.a_staging) + staging_cycles(vectors, work.b_staging) + work.b_row_cycles
     fixed = TASK_CYCLES + calls * (CALL_CYCLES + rows * vectors)
     fixed += (slices > 1) * (SLICE_CYCLES + rows * vectors * MERGE_CYCLES)
-    reopens = rows > work.open_rows and not work.b_staging  # which is cheaper than to stage B for every few rows
-    fixed += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if reopens else 1)
+    fixed += rows * work.dst_row_cycles * (ceil_div(columns, work.tile.columns) if rows > work.open_rows else 1)
     return fixed + steps * (step_cycles(rows, columns, work.tile, work.lanes) + far + staging)
 
 

@@ -172,6 +172,10 @@ class Plan(Orientation):
         # With AVX2 a tile may end within a cache line, which must stay in L1 until the next panel.
         row_bytes = self.row_stride * self.dst.dtype.itemsize * self.machine.needs_l1
         crowded_dst = row_bytes > 0 and l1_sets(row_bytes) == 1
+        open_rows = self.tile.rows if crowded_dst else STREAMS // 2 if row_bytes >= PAGE // 2 else STREAMS
+        if self.source == Source.STAGED:  # low blocks stage B often, which pays only if L2 would lose those lines too
+            held = self.machine.lines_held_in_l2(row_bytes or 64)
+            open_rows = held if held <= 8 and self.tile.columns * self.dst.dtype.itemsize % 64 else a.extent
         large_b = self.source != Source.PACKED and b.line_stride == 1 and self.b_form.nbytes > l2_bytes // 2
         work = Work(
             m=a.extent,
@@ -186,7 +190,7 @@ class Plan(Orientation):
             b_staging=(self.source == Source.STAGED) * b_cycles,
             b_row_cycles=self.group * (FAR_ROW_CYCLES if self.far_b_rows else large_b * NEAR_ROW_CYCLES),
             dst_row_cycles=(self.far_dst or crowded_dst) * FAR_ROW_CYCLES,
-            open_rows=self.tile.rows if crowded_dst else STREAMS // 2 if row_bytes >= PAGE // 2 else STREAMS,
+            open_rows=open_rows,
             diagonal=p.diagonal,
         )
         self.blocks = choose_blocks(self.machine, work)
