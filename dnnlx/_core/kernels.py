@@ -99,6 +99,7 @@ class BrgemmSpec(NamedTuple):
     dst_stack_stride: int = 0
     present: tuple[RowRange, ...] = ()
     last_bytes: int = 0
+    a_type: DType = F32
     b_type: DType = F32
     crossed: bool = False
     woven: bool = False

@@ -79,7 +79,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         int64_t m, n, k
         int tile_rows, tile_columns
         int64_t a_row_stride, a_band, a_band_stride, a_k_stride, b_k_stride, b_tile_stride
-        Type b_type
+        Type a_type, b_type
         flag b_padded, offsets
         int64_t a_batch_stride, b_batch_stride, partial_stride
         int prefetch_bytes, run_lines

@@ -118,6 +118,9 @@ class Plan(Orientation):
             or (self.group > 1 and a.k_stride != 1)
         )
         self.tile = self._tile()
+        one_column = b.extent == 1 and self.tile.fold == self.lanes <= p.k // 4 and self.machine.isa != "portable"
+        if one_column and self.dot == Dot.F32 and a.dtype in (F16, BF16):  # kernels widen it
+            self.stages_a = bool(a.zero_point) or a.k_stride != 1
         few_rows = a.extent <= FEW_ROWS * self.tile.rows and self.tile.fold == 1 and self.machine.isa != "portable"
         far_bytes = self.dot == Dot.S16 and b.dtype == S8 and self.b_form.nbytes > self.machine.l2_bytes // 2
         if (far_bytes or (self.dot == Dot.F32 and b.dtype in (F16, BF16))) and not b.zero_point and few_rows:
@@ -224,6 +227,11 @@ class Plan(Orientation):
             min(round_up(hints.block_columns or blocks.columns, columns), self.b.extent),
             *blocks[2:],
         )
+
+    @property
+    def a_type(self) -> DType:
+        """As kernels read it."""
+        return self.dot.a_dtype if self.stages_a else self.a.dtype
 
     @property
     def last_bytes(self) -> int:

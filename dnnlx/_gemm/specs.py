@@ -176,11 +176,10 @@ class Specs:
             strides = a.line_stride, a.k_stride, b.k_stride, b.line_stride
             return TinyGemmSpec(a.dtype, b.dtype, m, n, p.k, *strides, plan.tiny_rows, epilogue, **stack)
         if p.diagonal:
-            a_type = plan.dot.a_dtype if plan.stages_a else a.dtype
             b_type = plan.dot.b_dtype if self.panels else b.dtype
             strips = plan.tile.columns // plan.lanes
             return BrdgmmSpec(
-                a_type, b_type, m, n, self.a_row_bytes, epilogue, strips=strips, partial_stride=partial_stride
+                plan.a_type, b_type, m, n, self.a_row_bytes, epilogue, strips=strips, partial_stride=partial_stride
             )
         k = 0 if plan.steps % blocks.depth else min(blocks.depth, plan.steps)
         # While a piece of a panel serves all the tiles of rows, the next piece is fetched.
@@ -193,7 +192,7 @@ class Specs:
             tile_rows=plan.tile.rows,
             tile_columns=plan.tile.columns,
             a_row_stride=self.a_row_bytes,
-            a_k_stride=self.size * (1 if plan.stages_a else a.k_stride),
+            a_k_stride=plan.group * plan.a_type.itemsize * (1 if plan.stages_a else a.k_stride),
             **self._b_fields(),
             epilogue=epilogue,
             offsets=True,
@@ -203,6 +202,7 @@ class Specs:
             batch_unroll=min(p.hints.unroll_batch or 1, MOST_UNROLLED),
             fold=plan.tile.fold if plan.tile.folds(n, plan.lanes) else 1,
             last_bytes=plan.last_bytes,
+            a_type=F32 if plan.a_type == plan.dot.a_dtype else plan.a_type,
             b_type=F32 if plan.b_type == plan.dot.b_dtype else plan.b_type,
             **(stack if plan.stacked else {}),
         )

@@ -22,6 +22,7 @@ struct BrgemmSpec {
     int64_t a_row_stride, a_k_stride;
     int64_t a_band, a_band_stride;      // if not 0, A's rows come in bands of so many; one plain tile must hold all m
     int64_t b_k_stride, b_tile_stride;  // within a tile, B's columns are adjacent
+    Type a_type;    // F32, or one to widen: F16 or BF16 for DOT_F32, if n is 1 and its fold fills a vector
     Type b_type;    // F32, or one to widen, with no fold: F16 or BF16 for DOT_F32, a padded S8 for DOT_S16
     bool b_padded;  // whole vectors of B may be read beyond column n, whatever they hold
     bool offsets;   // the batch is a table, not strided

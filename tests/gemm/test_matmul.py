@@ -256,3 +256,15 @@ def test_few_rows_meet_many_bytes(isa, m, n, k, keep):
     rng = np.random.default_rng(m)
     a, b = full_range(rng, (m, k), "u1"), guarded(full_range(rng, (k, n), "i1"))
     assert_same(dnnlx.matmul(a, keep(b)), (a.astype("f8") @ b).astype("i4"))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize(("m", "k"), [(1, 70), (37, 131), (300, 2048), (5, 40_003)])
+def test_a_narrow_matrix_meets_a_vector(isa, dtype, m, k):
+    rng = np.random.default_rng(m)
+    a, v = guarded(small_integers(rng, (2, m, k), dtype)), guarded(small_integers(rng, (k, 1), dtype))
+    for given in (a, a[1], a[:, ::-1], a[:, ::2]):
+        expected = (given.astype(F64) @ v.astype(F64)).astype(F32)
+        assert_same(dnnlx.matmul(given, v, dtype=F32), expected)
+        assert_same(dnnlx.matmul(given, dnnlx.Weights(v), dtype=F32), expected)
+        assert_same(dnnlx.matmul(v.T, given.swapaxes(-1, -2), dtype=F32), expected.swapaxes(-1, -2))

@@ -157,6 +157,19 @@ def test_folded_columns(dot):
             assert_same(product.run({"fold": fold, "k": 0}, k=k), product.sums)
 
 
+@pytest.mark.parametrize("a_type", [F16, BF16], ids=str)
+def test_a_narrow_a_is_widened_for_one_column(a_type):
+    fold = lanes(F32)
+    for m, k in [(1, 1), (3, fold - 1), (15, fold), (40, 3 * fold + 2)]:
+        product = Product(Dot.F32, m, 1, k, batch=2)
+        halved = {name: getattr(product.spec, name) // 2 for name in ("a_batch_stride", "a_row_stride", "a_k_stride")}
+        changes, a = {"a_type": a_type, "fold": fold, **halved}, guarded(product.a.astype(a_type))
+        assert_same(product.run(changes, a=a), product.sums)
+        assert_same(product.run(changes | {"k": 0}, a=a, k=k), product.sums)
+        a[0, 0, -1], product.b[0, -1] = np.inf, 1
+        assert product.run(changes, a=a)[0] == np.inf
+
+
 @every_dot
 def test_adjacent_rows_share_a_half_empty_vector(dot):
     for m, n in [(1, 3), (2, 1), (13, lanes(dot.sum_dtype) // 2), (57, 3), (6, lanes(dot.sum_dtype) + 1)]:

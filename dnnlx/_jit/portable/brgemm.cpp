@@ -18,7 +18,7 @@ constexpr int BLOCK_BYTES = 32;
 // sums[m][at + n] += A[m][k] * B[k][n] for a block whose size the compiler knows, so that it stays in registers.
 template <class A, class B, class Sum, int ROWS, int COLUMNS>
 void multiply(const BrgemmSpec& s, const BrgemmArgs& args, int64_t row, const char* b_columns, Lanes* sums, int at) {
-    constexpr int GROUP = sizeof(Sum) / sizeof(A);
+    constexpr int GROUP = sizeof(Sum) / std::max(sizeof(A), sizeof(B));
     const int64_t depth = (s.k ? s.k : args.k) - (s.last_bytes > 0);
     Sum acc[ROWS][COLUMNS] = {};
     for (int64_t i = 0; i < args.batch; ++i) {
@@ -108,6 +108,8 @@ void brgemm(const BrgemmArgs& first, const BrgemmSpec& s) {
 }
 
 void brgemm_f32(const BrgemmArgs& args, const BrgemmSpec& s) {
+    if (s.a_type == F16) return brgemm<Float16, float, float>(args, s);
+    if (s.a_type == BF16) return brgemm<Bfloat16, float, float>(args, s);
     if (s.b_type == F32) return brgemm<float, float, float>(args, s);
     s.b_type == F16 ? brgemm<float, Float16, float>(args, s) : brgemm<float, Bfloat16, float>(args, s);
 }

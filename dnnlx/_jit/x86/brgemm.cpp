@@ -19,6 +19,7 @@ class BrgemmGenerator : public Generator {
   public:
     BrgemmGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, s.dot == DOT_F64) {
         if (s.last_bytes && (isa < AVX512 || s.fold > 1)) throw Unsupported();
+        if (s.a_type != F32 && (s.n > 1 || s.fold != vec.lanes)) throw Unsupported();
         if (s.crossed && isa < (s.dot == DOT_S16 ? AVX512_VNNI : s.woven ? AVX512 : AVX2)) throw Unsupported();
         if (s.last_bytes) kmovd(k4, constant({s.last_bytes == 2 ? 0x55555555u : 7u}));
         mov(ahead, arg(offsetof(BrgemmArgs, prefetch)));

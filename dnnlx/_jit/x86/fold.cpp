@@ -16,7 +16,8 @@ Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
       columns(columns),
       lane_bytes(g.vector_bytes / vec.lanes),
       integer(s.epilogue.sum_type == S32) {
-    if (s.a_k_stride != lane_bytes || (vectors > 1 && steps != 2)) throw Unsupported();
+    const int step_bytes = s.a_type == F32 ? lane_bytes : size_of(s.a_type);
+    if (s.a_k_stride != step_bytes || (vectors > 1 && steps != 2)) throw Unsupported();
     if (g.isa < AVX512) return;
     g.kmovw(g.k4, g.constant({0xffffu / ((1u << steps) - 1)}));  // the lanes of a fold's first step
     if (vectors > 1) return;
@@ -78,11 +79,13 @@ void Fold::load_rows(const Reg& to, const RegExp& b_k, int first, int stride, in
 // The lanes of absent steps must hold zero in A too: an infinity there would meet B's zero.
 void Fold::broadcast_a(const Reg& to, const RegExp& from, bool whole) {
     const int bytes = steps * lane_bytes;
-    if (!whole && g.isa >= AVX512) return vec.broadcast_bits(to | g.k4 | g.T_z, from);
+    const bool widens = s.a_type != F32;
+    if (whole && widens) return vec.load(to, from, s.a_type, false);
+    if (!whole && !widens && g.isa >= AVX512) return vec.broadcast_bits(to | g.k4 | g.T_z, from);
     if (!whole) {
         std::vector<uint32_t> first_step(bytes / 4, 0);
         std::fill_n(first_step.begin(), lane_bytes / 4, ~0u);
-        vec.broadcast_bits(to, from);
+        widens ? vec.broadcast(to, from, s.a_type, false) : vec.broadcast_bits(to, from);
         return g.vandps(to, to, g.constant(first_step));
     }
     if (bytes == g.vector_bytes) return vec.load_bits(to, from);
