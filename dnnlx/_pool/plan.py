@@ -129,10 +129,11 @@ class Planner:
     def is_crowded(self) -> bool:
         """Whether cells are read many times, and L1 cannot keep them, while a copy of a few channels would fit L2."""
         t, machine = self.tiling, self.machine
-        reads = math.prod(axis.taps() / axis.stride for axis in t.axes)
-        crowded = machine.needs_l1 and reads > 1.4 * machine.lines_held(t.pitch * self.types[0].itemsize)
+        rereads = math.prod(axis.taps() * axis.outputs for axis in t.axes) > 4 * t.cells
+        in_use = math.prod(axis.taps() / axis.stride for axis in t.axes)
+        crowded = machine.needs_l1 and in_use > 1.4 * machine.lines_held(t.pitch * self.types[0].itemsize)
         fits = t.pitch % (4 * GATHERED) == 0 and t.cells * GATHERED * self.sums.itemsize <= machine.l2_bytes // 2
-        return crowded and fits and t.slices > 0 and self.kind != Kind.ROUTES
+        return rereads and crowded and fits and t.slices > 0 and self.kind != Kind.ROUTES
 
     def best_block(self, row: Row, channels: int, axes: list[Axis]) -> Block:
         shared = channels == self.tiling.pitch and (channels == 1 or not self.per_channel)

@@ -203,6 +203,11 @@ def test_crowded_pixels_are_gathered(isa, dtype, channels, mode):
     assert dnnlx.Pool(dnnlx.PoolDesc(x, **options)).impl.startswith("gathered") == isa.startswith("avx2")
 
 
+def test_cells_that_are_read_once_are_not_gathered(isa):
+    desc = dnnlx.PoolDesc(np.empty((8, 7, 7, 2048), np.float32), 7, stride=1, mode="avg", layout="nhwc")
+    assert not dnnlx.Pool(desc).impl.startswith("gathered")
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("size", [2, 5, 40])
 @pytest.mark.parametrize("layout", ["nhwc", "nchw"])
