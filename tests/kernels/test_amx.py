@@ -136,6 +136,7 @@ def test_the_generator_knows_every_field_of_the_spec():
         "a_band_stride",
         "crossed",
         "woven",
+        "a_type",
         "b_type",
         "lags",
     }
