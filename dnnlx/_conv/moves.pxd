@@ -11,6 +11,17 @@ cdef struct Box:
     int64_t count[4]
 
 
+cdef inline Box box_at(const int64_t* extent, const int64_t* size, const int64_t* boxes, int64_t number) noexcept nogil:
+    """Of those that cut `extent` into so many `boxes` along each axis."""
+    cdef Box box
+    cdef int axis
+    for axis in range(3, -1, -1):
+        box.first[axis] = number % boxes[axis] * size[axis]
+        box.count[axis] = min(size[axis], extent[axis] - box.first[axis])
+        number //= boxes[axis]
+    return box
+
+
 cdef struct Strides:
     # In elements; see Image.
     int64_t axes[4]

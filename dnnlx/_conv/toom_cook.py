@@ -1,5 +1,6 @@
 """The matrices of Winograd's minimal filters along one axis, and their rounding error."""
 
+from collections.abc import Hashable, Iterable
 from functools import cache
 from itertools import compress
 from typing import NamedTuple
@@ -21,6 +22,12 @@ POINTS = {
     9: (0.25, 0.71875, 1.09375, 2),
 }
 WHOLE_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0)  # an integer filter takes the first few; more would outgrow int16
+
+
+def numbered(items: Iterable[Hashable]) -> list[int]:
+    """Equal items share a number; the numbers count up in order of first appearance."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(item, len(numbers)) for item in items]
 
 
 class Filter(NamedTuple):
@@ -46,8 +53,7 @@ class Filter(NamedTuple):
     @property
     def sums(self) -> list[int]:
         """For each product, the number of its sum: those that the outputs take alike are added first."""
-        numbers: dict[tuple[float, ...], int] = {}
-        return [numbers.setdefault(column, len(numbers)) for column in zip(*self.outputs, strict=True)]
+        return numbered(zip(*self.outputs, strict=True))
 
     @property
     def outputs_of_sums(self) -> Matrix:

@@ -27,7 +27,7 @@ from .tiling import (
     transformed_tiles,
     trimmed_sizes,
 )
-from .toom_cook import Filter, Matrix, minimal_filter
+from .toom_cook import Filter, Matrix, minimal_filter, numbered
 from .winograd_core import WinogradCore
 
 LATE_SLICE = 32  # input channels, whose transformed weights stay in L2
@@ -99,8 +99,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     v_point, m_point = (max(v_point, m_point),) * 2 if overlaid else (v_point, m_point)
     planes, on_data = summed_planes(r, sizes), data_filters(r, phase, sizes)
     points = len(weight_offsets) // planes
-    numbers: dict[tuple[int, ...], int] = {}
-    sums = [numbers.setdefault(each, len(numbers)) for each in product(*(f.sums for f in on_data))]
+    sums = numbered(product(*(f.sums for f in on_data)))
     tall = tile_rows(r.machine, dot, vectors, crossed)
     streams = panels.nbytes > r.machine.l2_bytes // 8
     multiply = BrgemmSpec(
@@ -117,7 +116,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         epilogue=plain_store(r.sums, r.sums, plan.panel),
         b_padded=True,
         offsets=planes > 1,
-        partial_stride=4 * plan.panel if slice_steps < steps or len(numbers) < points else 0,
+        partial_stride=4 * plan.panel if slice_steps < steps or max(sums) + 1 < points else 0,
         prefetch_bytes=ceil_div(panels.step_bytes, max(tiles // tall, 1)) if streams else 0,
         run_lines=lookahead.pace(r, plan, points * ceil_div(tiles, tall) * ceil_div(p.oc, plan.panel) * planes * steps),
         crossed=crossed,

@@ -8,7 +8,7 @@ from libc.string cimport memset
 from ..._core.boxes cimport close_runs, open_runs
 from ..._core.dnnlx_jit cimport Memory, borrow, parallel_for
 from ..._core.native cimport Run
-from ..moves cimport Box, Held, runs_bytes
+from ..moves cimport Box, Held, box_at, runs_bytes
 from .cores cimport Work
 from .reduction cimport Block, Results, block_of
 
@@ -107,7 +107,7 @@ cdef void sum_slice(Sweep s, Call* call, int64_t index, char* scratch) noexcept 
     cdef int64_t first = slice * s.box_count // s.shape.slices + call.round * s.round_boxes
     cdef int64_t end = min(first + s.round_boxes, (slice + 1) * s.box_count // s.shape.slices)
     cdef int64_t fetched = s.box_count if s.shape.part_count == 1 else end  # a thread mostly goes on to the next slice
-    cdef Box box = box_at(s, first), following
+    cdef Box box = box_at(s.extent, s.box, s.boxes, first), following
     cdef Task task
     memset(&task, 0, sizeof(Task))
     task.block, task.scratch, task.fresh = block_of(&s.shape, part), scratch, True
@@ -120,21 +120,11 @@ cdef void sum_slice(Sweep s, Call* call, int64_t index, char* scratch) noexcept 
     for number in range(first, end):
         if call.refused:
             return
-        following = box_at(s, number + 1)
+        following = box_at(s.extent, s.box, s.boxes, number + 1)
         sum_box(s, call, &task, &box, &following if number + 1 < fetched and s.adder.core.fetches else <Box*>NULL)
         box, task.fresh = following, False
     for number in range(0 if call.sums or call.refused or s.stores else s.reduction.chunks):
         s.reduction.reduce(task.sums, call.results, part, number, scratch + s.adder_at)
-
-
-cdef Box box_at(Sweep s, int64_t number) noexcept nogil:
-    cdef Box box
-    cdef int axis
-    for axis in range(3, -1, -1):
-        box.first[axis] = number % s.boxes[axis] * s.box[axis]
-        box.count[axis] = min(s.box[axis], s.extent[axis] - box.first[axis])
-        number //= s.boxes[axis]
-    return box
 
 
 cdef void sum_box(Sweep s, Call* call, Task* task, const Box* box, const Box* following) noexcept nogil:

@@ -27,6 +27,7 @@ cdef class Separable:
     cdef vector[int64_t] inputs  # of all passes, in bytes
     cdef int64_t extent[4]
     cdef int64_t box[4]
+    cdef int64_t boxes[4]
     cdef int64_t channels, group, tasks, itemsize, result, scratch_bytes
     cdef bint searches
     cdef double nanoseconds

@@ -5,7 +5,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ..._conv.moves cimport Box, Held, Source
+from ..._conv.moves cimport Box, Held, Source, box_at
 from ..._core.boxes cimport pieces
 from ..._core.dnnlx_jit cimport Kernel, parallel_for
 from ..._core.native cimport Output, TransformArgs
@@ -39,7 +39,8 @@ cdef class Separable:
             for place in inputs:
                 self.inputs.push_back(place * self.itemsize)
         self.extent, self.box, self.channels, self.group = extent, plan.box, plan.dst.channels, plan.tile.image.channels
-        self.tasks = math.prod(map(pieces, extent, plan.box)) * pieces(self.channels, self.group)
+        self.boxes = list(map(pieces, extent, plan.box))
+        self.tasks = math.prod(self.boxes) * pieces(self.channels, self.group)
         self.result, self.scratch_bytes = plan.result * self.itemsize, ARRAYS_AT + plan.end * self.itemsize
         self.nanoseconds = machine.nanoseconds(plan.cycles, plan.dst.nbytes)
 
@@ -55,17 +56,6 @@ cdef void task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef Job* job = <Job*>context
     if not job.gave_up and not run_task(<Separable>job.tasks, job, index, scratch):
         job.gave_up = True
-
-
-cdef Box box_at(Separable s, int64_t index) noexcept nogil:
-    cdef Box box
-    cdef int64_t boxes
-    cdef int axis
-    for axis in range(3, -1, -1):
-        boxes = pieces(s.extent[axis], s.box[axis])
-        box.first[axis], index = index % boxes * s.box[axis], index // boxes
-        box.count[axis] = min(s.box[axis], s.extent[axis] - box.first[axis])
-    return box
 
 
 cdef bint has_inf(const char* values, int64_t count, int64_t itemsize) noexcept nogil:
@@ -93,7 +83,7 @@ cdef bint run_task(Separable s, const Job* job, int64_t index, char* scratch) no
     cdef char* arrays = scratch + ARRAYS_AT
     cdef int64_t groups = pieces(s.channels, s.group), channel = index % groups * s.group
     cdef int64_t channels = min(s.group, s.channels - channel)
-    cdef Box box = box_at(s, index // groups)
+    cdef Box box = box_at(s.extent, s.box, s.boxes, index // groups)
     cdef const Staged* each
     cdef size_t i
     if not held.key:  # staging leaves gaps
