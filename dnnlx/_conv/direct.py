@@ -65,7 +65,8 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, depth
         return gemm_cycles(r, dot, rows, 1, folded + 4 * fold.bit_length(), b_load)
     if zips_rows(r):
         return gemm_cycles(r, dot, ceil_div(rows, 2), 1, k, b_load) + rows
-    packs = 4 // min(r.problem.dst.dtype.itemsize, 4)  # narrow vectors that share a store; the rest cost more
+    # Narrow vectors that share a store; the rest cost more. AVX2 makes up a store of bytes from two rows.
+    packs = min(4 // min(r.problem.dst.dtype.itemsize, 4), r.machine.vector_bytes // 16)
     return in_parts(
         ceil_div(r.problem.oc, r.lanes),
         vectors,

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <deque>
 #include <optional>
 
 #include "amx.hpp"
@@ -179,13 +180,15 @@ class BrgemmGenerator : public Generator {
         const auto steps = [&](int count, bool then_advance) {
             if (backlog && count > 1) backlog->finish(false);
             if (fetcher && (count > 1 || s.k == 1)) fetcher->fetch(s.k ? std::max<int64_t>(rounds, 1) : 4);
+            const bool adds_late = s.dot == DOT_S16 && isa == AVX2 && sharing == 1 && !fold && !zips_rows;
             if (zips_rows) multiply_zipped(acc, a, b, count);
+            if (adds_late) multiply_adding_late(acc, a, b, count);
             for (int k = 0; k < count; ++k) {
                 const RegExp a_k = a + k * s.a_k_stride, b_k = b + k * s.b_k_stride;
                 const bool whole = k < count - count % at_once;
                 const bool crossed = s.crossed && whole && crossing.takes(k);
                 if (crossed && opens_pair(k)) crossing.multiply(acc, a_k, b_k);
-                if (!fold && !crossed && !zips_rows) multiply(acc, a_k, b_k);
+                if (!fold && !crossed && !zips_rows && !adds_late) multiply(acc, a_k, b_k);
                 if (fold && (!whole || k % at_once == 0)) fold->multiply(acc, a_k, b_k, whole);
                 for (int at = (k * s.prefetch_bytes + 63) / 64 * 64; at < (k + 1) * s.prefetch_bytes; at += 64)
                     prefetcht1(ptr[ahead + at]);
@@ -211,9 +214,9 @@ class BrgemmGenerator : public Generator {
         repeat(count, [&] { steps(1, true); });
     }
 
-    std::vector<Reg> load_b(const Tile& acc, const RegExp& b_k) {
-        const auto b = vec.take(acc.vectors);
-        for (int v = 0; v < acc.vectors; ++v) {
+    // As many of the tile's vectors as there are registers in `b`.
+    std::vector<Reg> load_b(const Tile& acc, const RegExp& b_k, const std::vector<Reg>& b) {
+        for (int v = 0; v < static_cast<int>(b.size()); ++v) {
             const RegExp from = b_k + v * vec.lanes * s.b_lane_bytes();
             const bool tail = acc.is_tail(v) && !s.b_padded;
             if (s.b_type == S8)
@@ -227,7 +230,7 @@ class BrgemmGenerator : public Generator {
     // acc[m][v] += A[m][k] * B[k][v], for one k.
     void multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool partial = false) {
         const Scope scope(*this);
-        const auto b = load_b(acc, b_k);
+        const auto b = load_b(acc, b_k, vec.take(acc.vectors));
         if (acc.vectors == 1 && isa >= AVX512 && !partial && s.dot != DOT_U8S8 && s.dot != DOT_S16) {
             for (int m = 0; m < acc.rows; ++m) vec.dot(s.dot, acc(m, 0), b[0], ptr_b[a_k + s.a_row(m)]);
             return;
@@ -239,23 +242,46 @@ class BrgemmGenerator : public Generator {
             const int part = m % sharing;
             const Reg& factor = part ? acc(m, last) : a;  // a row that shares leaves its own register free
             broadcast_a(factor, a_k + s.a_row(m), partial);
-            if (s.dot == DOT_S16 && isa == AVX2 && sharing == 1 && last <= free_regs()) {
-                multiply_then_add(acc.part(m, m + 1), a, b);
-                continue;
-            }
             for (int v = 0; v < last; ++v) vec.dot(s.dot, acc(m, v), factor, b[v]);
             if (part) vec.take_part(a, factor, part, sharing);
             if (part == sharing - 1 || m == acc.rows - 1) vec.dot(s.dot, acc(m - part, last), a, b[last]);
         }
     }
 
-    // A row of products of int16 without VNNI. In this order the additions keep Zen 3's multipliers waiting less.
-    void multiply_then_add(const Tile& row, const Reg& a, const std::vector<Reg>& b) {
+    // Products of int16 without VNNI. Zen 3's multipliers wait least if each addition comes as late as the registers
+    // allow, so B's last vector is read where it lies, if it can be.
+    void multiply_adding_late(const Tile& acc, const Gpr& a, const Gpr& b, int steps) {
         const Scope scope(*this);
-        auto products = vec.take(row.vectors - 1);
-        products.push_back(a);
-        for (int v = 0; v < row.vectors; ++v) vpmaddwd(products[v], a, b[v]);
-        for (int v = 0; v < row.vectors; ++v) vpaddd(row(0, v), row(0, v), products[v]);
+        const int last = acc.vectors - 1;
+        const bool in_place = last && s.b_type == F32 && (s.b_padded || !acc.tail);
+        const auto held = vec.take(acc.vectors - in_place);
+        std::deque<std::pair<Reg, Reg>> waiting;  // a sum and its product
+        const auto add_oldest = [&] {
+            const auto [sum, product] = waiting.front();
+            vpaddd(sum, sum, product);
+            release(product);
+            waiting.pop_front();
+        };
+        const auto take = [&] {
+            if (!free_regs() && !waiting.empty()) add_oldest();
+            return reg();
+        };
+        for (int k = 0; k < steps; ++k) {
+            load_b(acc, b + k * s.b_k_stride, held);
+            for (int m = 0; m < acc.rows; ++m) {
+                const Reg factor = take();
+                vec.broadcast_bits(factor, a + k * s.a_k_stride + s.a_row(m));
+                for (int v = 0; v <= last; ++v) {
+                    const Reg product = v < last ? take() : factor;
+                    if (v < last || !in_place)
+                        vpmaddwd(product, factor, held[v]);
+                    else
+                        vpmaddwd(product, factor, ptr[b + k * s.b_k_stride + v * vector_bytes]);
+                    waiting.emplace_back(acc(m, v), product);
+                }
+            }
+        }
+        while (!waiting.empty()) add_oldest();
     }
 
     // What a partial group lacks is zero, and is not read.
@@ -274,7 +300,7 @@ class BrgemmGenerator : public Generator {
         for (int m = 1; m < acc.rows; m += 2) release(acc(m, 0));
         std::map<int64_t, std::vector<std::pair<int, Reg>>> users;  // by their place in A, in the order of k
         for (int k = 0; k < steps; ++k) {
-            const Reg b_k = load_b(acc, b + k * s.b_k_stride)[0];
+            const Reg b_k = load_b(acc, b + k * s.b_k_stride, {reg()})[0];
             vec.shuffle(b_k, b_k, [](int i) { return i / 2; });
             for (int m = 0; m < acc.rows; m += 2) users[4 * m + k * s.a_k_stride].emplace_back(m, b_k);
         }

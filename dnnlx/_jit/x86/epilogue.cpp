@@ -118,26 +118,39 @@ void Epilogue::run(Stage stage, const Reg& value, int64_t m, int64_t n, bool tai
     }
 }
 
-void Epilogue::store_value(const Reg& value, int64_t m, int64_t n, bool tail) {
-    const RegExp to = address(dst, offset, place(m, n), desc.dst_type);
-    vec.store(to, value, desc.dst_type, desc.program.code.back().integer, tail, desc.stream);
-}
-
 void Epilogue::store(const Reg& sum, int64_t m, int64_t n, bool tail) {
     run(whole(), sum, m, n, tail);
-    store_value(sum, m, n, tail);
+    const RegExp to = address(dst, offset, place(m, n), desc.dst_type);
+    vec.store(to, sum, desc.dst_type, desc.program.code.back().integer, tail, desc.stream);
 }
 
-// Neighbouring vectors of a narrow type are packed into one store.
-void Epilogue::store_values(const Tile& values, int m) {
-    const int count = desc.block ? 1 : vec.packed_count(desc.dst_type);
-    int v = 0;
-    for (; count > 1 && v + count <= values.vectors - values.tail; v += count) {
-        const RegExp to = address(dst, offset, place(m, v * vec.lanes), desc.dst_type);
-        vec.store_packed(to, {&values(m, v), &values(m, v) + count}, desc.dst_type, desc.program.code.back().integer,
-                         desc.stream);
-    }
-    for (; v < values.vectors; ++v) store_value(values(m, v), m, v * vec.lanes, values.is_tail(v));
+// Vectors of a narrow type are packed together: neighbours into one store, and the others too with AVX2, which takes
+// several steps to narrow one alone.
+void Epilogue::store_values(const Tile& values, int first_row, int end) {
+    const Type type = desc.dst_type;
+    const bool integer = desc.program.code.back().integer;
+    const int count = vec.packed_count(type);
+    std::vector<RegExp> places;
+    std::vector<Reg> apart;
+    const auto flush = [&] {
+        if (apart.size() == 1) vec.store(places[0], apart[0], type, integer, false, desc.stream);
+        if (apart.size() > 1) vec.store_apart(places, apart, type, integer);
+        places.clear(), apart.clear();
+    };
+    for (int m = first_row; m < end; ++m)
+        for (int v = 0; v < values.vectors; ++v) {
+            const RegExp to = address(dst, offset, place(m, v * vec.lanes), type);
+            if (values.is_tail(v)) {
+                vec.store(to, values(m, v), type, integer, true, desc.stream);
+            } else if (count > 1 && !desc.block && v + count <= values.vectors - values.tail) {
+                vec.store_packed(to, {&values(m, v), &values(m, v) + count}, type, integer, desc.stream);
+                v += count - 1;
+            } else {
+                places.push_back(to), apart.push_back(values(m, v));
+                if (g.isa >= AVX512 || static_cast<int>(apart.size()) == count) flush();
+            }
+        }
+    flush();
 }
 
 // Stage by stage, so that neighbouring instructions do not wait for each other; column by column, so that rows share.
@@ -157,7 +170,7 @@ void Epilogue::store_part(const Tile& sums, int part, int parts) {
         }
     }
     choose_held(steps, whole(), 0);
-    for (int m = 0; part == parts - 1 && m < sums.rows; ++m) store_values(sums, m);
+    if (part == parts - 1) store_values(sums, 0, sums.rows);
 }
 
 bool Epilogue::runs_in_registers(int taken) const {
@@ -178,7 +191,7 @@ void Epilogue::store(const Tile& sums, const Gpr* rows) {
     } else if (rows) {
         for (int m = 0; m < sums.rows; ++m) {
             for (int v = 0; v < sums.vectors; ++v) run(whole(), sums(m, v), m, v * vec.lanes, sums.is_tail(v));
-            store_values(sums, m);
+            store_values(sums, m, m + 1);
             count_row();
         }
     } else {

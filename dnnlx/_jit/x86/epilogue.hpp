@@ -64,8 +64,7 @@ class Epilogue {
     Stage whole() const { return {0, static_cast<int>(steps.size()) - 2}; }
     void hold(Stage stage, int64_t n, bool tail, int registers);
     void run(Stage stage, const Reg& value, int64_t m, int64_t n, bool tail);
-    void store_value(const Reg& value, int64_t m, int64_t n, bool tail);
-    void store_values(const Tile& values, int m);
+    void store_values(const Tile& values, int first_row, int end);
     void store_spilled(const Tile& sums, const std::function<void()>& count_row);
     void load_operand(int number, const Reg& to, bool integer, int64_t m, int64_t n, bool tail);
 

@@ -65,6 +65,8 @@ class Vec {
     void store(const RegExp& to, const Reg& from, Type type, bool integer, bool tail = false, bool stream = false);
     // As `store`, for the adjacent vectors that fill one whole vector of a narrow type; there are packed_count().
     void store_packed(const RegExp& to, const std::vector<Reg>& from, Type type, bool integer, bool stream);
+    // With AVX2, the same for two to packed_count() vectors that each have their own place.
+    void store_apart(const std::vector<RegExp>& to, const std::vector<Reg>& from, Type type, bool integer);
     // Packing instructions work within 16 bytes; this puts what they made of `count` vectors in order.
     void order_packed(const Reg& r, int count);
     void store_whole(const RegExp& to, const Reg& from, bool stream);
@@ -131,6 +133,7 @@ class Vec {
     void widen(const Reg& to, const Source& from, Type type, bool tail);
     void to_lanes(const Reg& r, Type type, bool integer);
     void to_int32(const Reg& r, Type type, bool integer);
+    void pack(const std::vector<Reg>& from, Type type, bool integer);
     void round_to_odd(const Reg& r);
     void round_to_bfloat16(const Reg& r);
     void pack_bfloat16(const Reg& low, const Reg& high);

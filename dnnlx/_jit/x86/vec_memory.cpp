@@ -309,8 +309,29 @@ void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool
     tail ? store_bits(to, from, true) : store_whole(to, from, stream);
 }
 
-// Packing saturates, and a float that is too low converts to the lowest int32, so only the top needs a clamp.
 void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type, bool integer, bool stream) {
+    pack(from, type, integer);
+    store_whole(to, from[0], stream);
+}
+
+void Vec::store_apart(const std::vector<RegExp>& to, const std::vector<Reg>& from, Type type, bool integer) {
+    const size_t bytes = lanes * size_of(type), in_half = 16 / bytes;
+    pack(from, type, integer);
+    for (size_t i = 0; i < to.size(); i += in_half) {
+        const bool has_second = in_half == 2 && i + 1 < to.size();
+        if (in_half == 1 || (has_second && to[i] + bytes == to[i + 1])) {
+            i ? g.vextracti128(g.ptr[to[i]], from[0], 1) : g.vmovups(g.ptr[to[i]], part(from[0], 16));
+            continue;
+        }
+        if (i) g.vextracti128(part(from[0], 16), from[0], 1);
+        store_piece(g, to[i], part(from[0], 16), 0, 8);
+        if (has_second) g.vmovhps(g.ptr[to[i + 1]], part(from[0], 16));
+    }
+}
+
+// Into the first. Packing saturates, and a float that is too low converts to the lowest int32, so only the top needs a
+// clamp.
+void Vec::pack(const std::vector<Reg>& from, Type type, bool integer) {
     const Generator::Scope scope(g);
     const Reg& all = from[0];
     Label emulate, done;
@@ -319,8 +340,7 @@ void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type
     if (type == F16) {
         for (const Reg& r : from) g.vcvtps2ph(part(r, 2 * lanes), r, 0);
         const Xbyak::Zmm both(all.getIdx());
-        evex ? g.vinserti64x4(both, both, part(from[1], 32), 1) : g.vinserti128(all, all, part(from[1], 16), 1);
-        return store_whole(to, all, stream);
+        return evex ? g.vinserti64x4(both, both, part(from[1], 32), 1) : g.vinserti128(all, all, part(from[1], 16), 1);
     }
     if (type == BF16) {
         if (g.isa >= AVX512_BF16) {
@@ -352,12 +372,12 @@ void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type
     }
     type == U16 || type == BF16 ? g.vpackusdw(all, all, from[1]) : g.vpackssdw(all, all, from[1]);
     if (size_of(type) == 1) {
-        g.vpackssdw(from[2], from[2], from[3]);
-        type == U8 ? g.vpackuswb(all, all, from[2]) : g.vpacksswb(all, all, from[2]);
+        const Reg& rest = from.size() > 2 ? from[2] : all;
+        if (from.size() > 2) g.vpackssdw(rest, rest, from.back());
+        type == U8 ? g.vpackuswb(all, all, rest) : g.vpacksswb(all, all, rest);
     }
     order_packed(all, packed_count(type));
     g.L(done);
-    store_whole(to, all, stream);
 }
 
 void Vec::order_packed(const Reg& r, int count) {
