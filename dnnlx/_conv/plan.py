@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+from .._core.dtypes import S32
 from .._core.panels import ceil_div
 from . import crossed, depthwise, direct, staging, tiling, winograd
 from .fourier import plan as fourier
@@ -22,7 +23,7 @@ def choose(r: Request, algorithm: str) -> Plan:
     if not plans:
         raise ValueError(
             f"algorithm 'winograd' needs {tiling.NEEDS}; in a transpose, no kernel shorter than its stride; and floats "
-            "of 16 or 32 bits, or else bytes with even channels and int8 weights that have no zero point; "
+            "of 16 or 32 bits, or else bytes with int8 weights that have no zero point; "
             "use 'auto' or 'direct'"
         )
     cheapest = min(plans, key=lambda plan: plan.cycles)
@@ -54,8 +55,10 @@ def _restated(r: Request, algorithm: str) -> list[Problem]:
 
 
 def _tries_winograd(r: Request, algorithm: str) -> bool:
-    many_channels = min(r.problem.ic, r.problem.oc) >= MANY_CHANNELS
-    return (algorithm == "winograd" or (algorithm == "auto" and many_channels)) and winograd.applies(r)
+    """Integers lose no exact zeros, so they need only enough channels to gain."""
+    p = r.problem
+    many = max(p.ic, p.oc) >= MANY_CHANNELS <= 2 * p.ic if r.sums == S32 else min(p.ic, p.oc) >= MANY_CHANNELS
+    return (algorithm == "winograd" or (algorithm == "auto" and many)) and winograd.applies(r)
 
 
 def _is_lean(plan: Plan) -> bool:

@@ -116,7 +116,7 @@ def _widened(window: Window, pitch: int) -> Window:
 
 
 def in_pairs(window: Window) -> Window:
-    """A staged channels-last window with a zero after an odd count of channels, for products of bfloat16 pairs."""
+    """A staged channels-last window with a zero after an odd count of channels, for products of 16-bit pairs."""
     return _widened(window, window.image.channels + 1)._replace(spare_channel=True)
 
 

@@ -20,19 +20,19 @@ cdef class Tiler:
 
     def __init__(self, problem, window, phase, sizes, Kernel forward, bint integer=False):
         image, item = window.image, window.image.dtype.itemsize
-        self.forward, self.size, self.taps, self.channels = forward, sizes, phase.kernel, problem.ic
+        self.forward, self.size, self.taps = forward, sizes, phase.kernel
         self.stride, self.dilation, self.before = problem.stride, problem.dilation, phase.before
         self.inputs = [(size - 1) * stride + taps for size, stride, taps in zip(sizes, problem.stride, phase.kernel)]
         self.step = [dilation if size > 1 else 1 for size, dilation in zip(sizes, problem.dilation)]
         self.src_size, self.src_strides = problem.src.size, [stride * item for stride in image.strides]
-        self.n_bytes, self.padded, self.zeros = image.n_stride * item, window.padded, bytes(problem.ic * item)
+        self.n_bytes, self.padded, self.zeros = image.n_stride * item, window.padded, bytes((problem.ic + 1) * item)
         z, y, x = [self.dilation[axis] * self.src_strides[axis] for axis in range(3)]
         self.offsets = [
             k * z + j * y + i * x
             for k in range(self.inputs[0]) for j in range(self.inputs[1]) for i in range(self.inputs[2])
         ]
         self.origin_bytes = sum([window.tap_offsets(phase, axis)[0] for axis in range(3)]) * item
-        self.channels //= 2 if integer else 1
+        self.channels = (problem.ic + 1) // 2 if integer else problem.ic
         self.kind = UNGUARDED if integer else (F32, BF16, F16).index(image.dtype)
 
     cdef void first(self, const Box* box, Cursor* tile) noexcept nogil:

@@ -37,6 +37,11 @@ def product_dot(r: Request) -> Dot:
     return Dot.S16 if r.sums == S32 else Dot.F32
 
 
+def product_steps(r: Request) -> int:
+    """The lanes that a pixel's channels take. An odd last integer is paired with a zero."""
+    return ceil_div(r.problem.ic, product_dot(r).group)
+
+
 def axis_filters(r: Request, phase: Phase, sizes: Sizes) -> list[Filter]:
     axes = zip(sizes, phase.kernel, r.problem.stride, strict=True)
     if r.sums != S32:
@@ -65,8 +70,7 @@ def _is_exact(r: Request, sizes: Sizes) -> bool:
 
 def crosses(r: Request, sizes: Sizes) -> bool:
     """Whether the products are crossed (balance.hpp), which for integers is exact."""
-    p = r.problem
-    deep = r.sums == S32 and p.ic // 2 >= CROSS_SPAN * (2 if r.machine.weaves else 1)
+    deep = r.sums == S32 and product_steps(r) >= CROSS_SPAN * (2 if r.machine.weaves else 1)
     return deep and r.machine.adds_beside_dots and _fits_int16(r, sizes, crossed=True)
 
 

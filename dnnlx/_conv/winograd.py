@@ -21,6 +21,7 @@ from .tiling import (
     data_filters,
     needed_share,
     product_dot,
+    product_steps,
     sum_check,
     summed_planes,
     tile_count,
@@ -40,9 +41,7 @@ CROSSED = 0.85  # of the time of plain integer products
 
 def applies(r: Request) -> bool:
     p = r.problem
-    in_int16 = (
-        r.w_dtype == S8 and p.ic % 2 == 0 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
-    )
+    in_int16 = r.w_dtype == S8 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
     return (r.sums == F32 or (r.sums == S32 and in_int16)) and all(phase.taps for phase in p.phases)
 
 
@@ -60,7 +59,7 @@ def transform_cycles(r: Request, ins: list[int], outs: list[int]) -> float:
 def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int) -> Box:
     """Transformed tiles should stay in L2 beside the weights; weights that cannot stay need many tiles to pay."""
     p, l2, outputs = r.problem, r.machine.l2_bytes, math.prod(sizes)
-    steps = p.ic // product_dot(r).group
+    steps = product_steps(r)
     tile_bytes = points * (steps + vectors * r.lanes) * 4
     if weight_bytes < l2 // 2:
         tile_cycles = p.groups * points * (steps / 2 + 4) * ceil_div(p.oc, r.lanes)
@@ -81,15 +80,17 @@ def _window(r: Request, box: Box) -> Window:
     p, dot, base = r.problem, product_dot(r), staging.in_place(r.problem)
     padded = p.padding_mode != "zeros" and p.pads()
     readable = not is_integer(p.src.dtype) if dot == Dot.F32 else p.src.dtype == U8 and r.src_zero_point is None
-    as_it_lies = p.src.channels_last and readable and not padded
-    return base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic, False, padded, False)
+    if p.src.channels_last and readable and not padded and p.ic % dot.group == 0:
+        return base
+    window = staging.staged(base, box, dot.a_dtype, p.ic, False, padded, False)
+    return staging.in_pairs(window) if p.ic % dot.group else window
 
 
 def _transforms_cycles(r: Request, filters: list[Filter], panel: int, tiles_in: int, tiles_out: int) -> float:
     """For one box, and all of a group's channels."""
-    p, group = r.problem, product_dot(r).group
+    p = r.problem
     ins, products = [len(f.inputs[0]) for f in filters], [f.products for f in filters]
-    forward = ceil_div(p.ic // group, r.lanes) * transform_cycles(r, ins, products) + 3 * math.prod(ins) + 2 * CALL
+    forward = ceil_div(product_steps(r), r.lanes) * transform_cycles(r, ins, products) + 3 * math.prod(ins) + 2 * CALL
     back = ceil_div(p.oc, r.lanes) * transform_cycles(r, [max(f.sums) + 1 for f in filters], [f.size for f in filters])
     return tiles_in * forward + tiles_out * (back + ceil_div(p.oc, panel) * CALL)
 
@@ -113,7 +114,7 @@ def _weight_cycles(r: Request, nbytes: int, box: Box) -> tuple[float, bool]:
 def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     """None if the buffers of even the least box would be too large, as with a very wide dilation."""
     p, dot = r.problem, product_dot(r)
-    steps, filters = p.ic // dot.group, [data_filters(r, phase, sizes) for phase in p.phases]
+    steps, filters = product_steps(r), [data_filters(r, phase, sizes) for phase in p.phases]
     planes = summed_planes(r, sizes)
     points = sum(math.prod(f.products for f in axes) for axes in filters)
     matrices = planes * sum(math.prod(len(f.distinct_weights) for f in axes) for axes in filters)

@@ -20,6 +20,7 @@ from .tiling import (
     crosses,
     data_filters,
     product_dot,
+    product_steps,
     sum_check,
     summed_channels,
     summed_planes,
@@ -46,11 +47,11 @@ def transform_axes(r: Request, matrices: list[Matrix], after: exact.Step | None 
 
 
 def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
-    p, window, integer = r.problem, plan.window, r.sums == S32
+    window, integer = plan.window, r.sums == S32
     src_type = window.image.dtype if not integer else S32 if window.staged else U16
     axes = transform_axes(r, [f.inputs for f in filters])
     ahead = 0 if window.staged else _next_tile(r, filters) * window.steps[3] * window.image.dtype.itemsize
-    ragged, store = p.ic // product_dot(r).group % r.lanes != 0, plain_store(r.sums, r.sums, 0)
+    ragged, store = product_steps(r) % r.lanes != 0, plain_store(r.sums, r.sums, 0)
     return TransformSpec(src_type, axes, 0, point_stride, store, ragged, not integer, src_ahead=ahead, halves=integer)
 
 
@@ -70,7 +71,7 @@ def _next_tile(r: Request, filters: list[Filter]) -> int:
 
 def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     p, dot, (sizes, vectors, late) = r.problem, product_dot(r), plan.detail
-    filters, tiles, steps = axis_filters(r, phase, sizes), tile_count(r, plan.box, sizes), p.ic // dot.group
+    filters, tiles, steps = axis_filters(r, phase, sizes), tile_count(r, plan.box, sizes), product_steps(r)
     distinct = [f.distinct_weights for f in filters]
     transform = ((exact.pairing_axis(),) if dot.group > 1 else ()) + transform_axes(r, distinct)
     packing = transform_axes(r, [minimal_filter(1, len(phase.taps), 1).weights]) if late else transform

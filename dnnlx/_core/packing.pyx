@@ -239,7 +239,7 @@ cdef void correct_points(Packer p, char* packed, int64_t panel, char* scratch) n
     """A crossed product with zeros and no correction leaves the sum that needs correcting."""
     cdef int64_t point
     cdef BrgemmArgs args
-    args.a, args.batch = <char*>memset(scratch, 0, 2 * p.depth), 1
+    args.a, args.batch = <char*>memset(scratch, 0, 4 * pieces(p.depth, 2)), 1
     for point in range(p.points):
         args.b = packed + panel * p.panel_bytes + point * p.point_bytes
         args.output = Output(memset(<char*>args.b + p.point_bytes - p.step_bytes, 0, p.step_bytes), NULL, 0, 0, 0)
@@ -305,7 +305,9 @@ cdef bint transform_rows(Packer p, char* rows, int64_t depth, char* to, uint32_t
     for k in range(p.group * <int64_t>p.taps.size()):
         table[k] = (k // p.taps.size() * p.stored_taps + p.taps[k % p.taps.size()]) * row_bytes
     args.src_offsets, args.n = table, p.width
-    for k in range(depth // p.group):
+    for k in range(pieces(depth, p.group)):
+        if (k + 1) * p.group > depth:  # an odd last row is paired with itself, and the data with zeros
+            memcpy(table + p.taps.size(), table, 8 * p.taps.size())
         args.src, args.magnitude = rows + k * p.group * p.stored_taps * row_bytes, magnitudes + k
         args.output = Output(to + k * p.step_bytes, NULL, 0, 0, 0)
         magnitudes[k] = 0

@@ -57,7 +57,7 @@ def test_integer_filters_serve_any_stride_and_direction(isa, rng, monkeypatch, s
     monkeypatch.setattr(winograd, "tile_sizes", lambda r: [pick(rng, list(tiling.tile_sizes(r)))])
     axes, function, dtype = pick(rng, [1, 2, 2, 3]), pick(rng, ["conv", "conv_transpose"]), pick(rng, ["u1", "i1"])
     stride = rng.integers(1, 3, axes)
-    x = guarded(full_range(rng, (2, *rng.integers(7, (60, 20, 11)[axes - 1], axes), pick(rng, [6, 34])), dtype))
+    x = guarded(full_range(rng, (2, *rng.integers(7, (60, 20, 11)[axes - 1], axes), pick(rng, [1, 6, 21, 34])), dtype))
     w = full_range(rng, (x.shape[-1], x.shape[-1], *(stride + rng.integers(1, 6 - axes, axes))), "i1")
     options = {"stride": stride.tolist(), "padding": 1, "layout": f"n{'dhw'[-axes:]}c"}
     options["quant"] = pick(rng, [None, Quant(src_zero_point=full_range(rng, (), dtype))])
@@ -84,7 +84,7 @@ def test_sums_too_large_for_every_tile_are_direct(ic, kernel):
     assert (dnnlx.conv(x, w, algorithm="winograd") == -128 * 255 * w[0].size).all()
 
 
-@pytest.mark.parametrize(("ic", "oc", "depth"), [(32, 16, 1), (62, 35, 3), (66, 35, 3), (98, 70, 1)])
+@pytest.mark.parametrize(("ic", "oc", "depth"), [(32, 16, 1), (62, 35, 3), (63, 3, 1), (66, 35, 3), (97, 70, 1)])
 def test_crossed_integers_are_exact(tiles, rng, ic, oc, depth):
     x, w = guarded(full_range(rng, (2, depth, 9, 22, ic), "u1")), full_range(rng, (oc, ic, depth, 3, 3), "i1")
     options = {"padding": "same", "layout": "ndhwc"}
