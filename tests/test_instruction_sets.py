@@ -9,6 +9,7 @@ from helpers import assert_same, full_range, guarded, small_integers
 
 import dnnlx
 from dnnlx import Quant, post, reference
+from dnnlx._conv import plan, shifted
 from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S32, U8
 
 PAIRS = [(F32, F32), (F64, F64), (BF16, BF16), (F16, F16), (U8, S8), (S8, S8), (U8, U8)]
@@ -65,6 +66,14 @@ def test_weight_gradient(any_isa, name, dtype):
     x = data(x_shape, dtype, True)
     dy = data(dnnlx.ConvDesc(x, data(w_shape, dtype), **geometry).dst_shape, dtype, True)
     exactly("conv_backward_weights", x, dy, w_shape, algorithm="direct", **geometry)
+
+
+@every_float
+@both_orders
+@pytest.mark.parametrize("oc", [1, 3, 4])
+def test_multiplying_first(any_isa, monkeypatch, oc, last, dtype):
+    monkeypatch.setattr(plan, "choose", lambda r, _: next(shifted.candidates(r)))
+    exactly("conv", data((1, 34, 3, 19), dtype, last), data((oc, 34, 7, 5), dtype), padding="same")
 
 
 @pytest.mark.parametrize("dtype", [F32, F16], ids=str)

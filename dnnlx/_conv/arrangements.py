@@ -50,3 +50,11 @@ class JoinPhases(NamedTuple):
     def __call__(self, w: Any) -> Any:
         rows = w.view(f"u{w.itemsize}").reshape(*w.shape[:2], -1, self.width).take(self.rows, 2)
         return np.ascontiguousarray(rows.transpose((0, 1, 3, 2) if self.planar else (0, 3, 1, 2)))
+
+
+class Permute(NamedTuple):
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+
+    def __call__(self, w: Any) -> Any:
+        return np.ascontiguousarray(w.view(f"u{w.itemsize}").reshape(self.shape).transpose(self.order))

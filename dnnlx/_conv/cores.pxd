@@ -10,6 +10,7 @@ cdef struct Work:
     # One phase of one task.
     Box box
     int64_t first_panel, panels  # counted across groups
+    const char* tensor  # the source, for a core that finds its own input
     const char* src  # the window's origin, at the first group's first channel
     const char* weights
     const int32_t* zero_points  # of the source, for each channel

@@ -93,6 +93,11 @@ def in_place(p: Problem) -> Window:
     return Window(p.src, False, False, p.stride, p.dilation, triple(before), triple(reach))
 
 
+def pointwise(image: Image) -> Window:
+    """Onto a box's own pixels."""
+    return Window(image, False, False, (1, 1, 1), (1, 1, 1), (0, 0, 0), (1, 1, 1))
+
+
 def staged(base: Window, box: Box, dtype: DType, channels: int, planar: bool, padded: bool, strips: bool) -> Window:
     """A buffer for the input of `box`, given the window `base` on the source itself."""
     extent, strip = [], []

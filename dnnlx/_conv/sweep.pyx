@@ -236,7 +236,8 @@ cdef void run_task(Sweep s, Job* job, int64_t index, char* scratch) noexcept nog
     if work.fresh and (s.fetches_result or s.fetches_source):
         list_runs(s, call, index, &share, work.runs)
     held.key = share.region + 1
-    work.src, work.zero_points = s.source.origin(call.src, box, group * s.ic, scratch + BUFFER_AT), call.zero_points
+    work.tensor, work.zero_points = call.src, call.zero_points
+    work.src = s.source.origin(call.src, box, group * s.ic, scratch + BUFFER_AT)
     work.output = Output(dst, &call.binding.operands[0], 0, channel, channel)
     if s.compensated:
         work.output.operands = <const void**>memcpy(operands, call.binding.operands, sizeof(operands))

@@ -50,6 +50,8 @@ void Vec::load_bits(const Reg& to, const RegExp& from, bool tail) {
     const Xbyak::Xmm x = moved_part(to, tail);
     if (!tail || tail_fills(x)) return g.vmovups(x, g.ptr[from]);
     if (evex) return wide ? g.vmovupd(x | g.k1 | g.T_z, g.ptr[from]) : g.vmovups(x | g.k1 | g.T_z, g.ptr[from]);
+    if (const int bytes = static_tail_ * g.vector_bytes / lanes; bytes == 4 || bytes == 8)
+        return bytes == 4 ? g.vmovss(x, g.dword[from]) : g.vmovsd(x, g.qword[from]);
     load_tail_mask(to);
     g.vmaskmovps(x, x, g.ptr[from]);
 }

@@ -1,0 +1,3 @@
+from .cores import Core
+
+class ShiftedCore(Core): ...
