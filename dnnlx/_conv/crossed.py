@@ -54,7 +54,8 @@ def _phase_cycles(r: Request, window: Window, phase: Phase, box: Box, rows: int,
     steps, run = _slice(r, depth, vectors), _adjacent_taps(r, window, phase) * p.ic
     vector_cycles = partial(in_parts, ceil_div(p.oc, r.lanes), vectors)
     products = in_parts(depth, steps, lambda k: vector_cycles(lambda v: crossed_cycles(r, rows, v, k)))
-    balancing = 3 * depth / r.lanes + 3 * depth / run * bool(run % r.lanes) + 12 * ceil_div(depth, steps)
+    per_vector = 7 if r.machine.needs_l1 else 3
+    balancing = per_vector * depth / r.lanes + 3 * depth / run * bool(run % r.lanes) + 12 * ceil_div(depth, steps)
     return pixels * (products / rows + readers * (balancing + CALL / box[3]) + ceil_div(p.oc, r.lanes))
 
 
