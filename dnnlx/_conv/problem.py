@@ -214,6 +214,19 @@ def across_images(p: Problem) -> list[Problem]:
     return [permuted(p, 1, 2, 0)]
 
 
+def channels_as_planes(p: Problem) -> Problem:
+    """The same sums over one channel of a volume, with the weights as they lie; `p` if its planes cannot be that."""
+    phase, src = p.phases[0], p.src
+    flat = src.size[0] == p.dst.size[0] == 1 and _is_pointwise(p, 0) and phase.taps == tuple(range(p.stored_taps))
+    if not (flat and p.groups == 1 and src.planar and not src.blocked and not p.transposed):
+        return p
+    src = src._replace(size=_with(src.size, 0, p.ic), strides=_with(src.strides, 0, src.c_stride), channels=1, block=1)
+    taps = p.ic * p.stored_taps
+    phase = phase._replace(kernel=_with(phase.kernel, 0, p.ic), taps=tuple(range(taps)))
+    p = p._replace(stride=_with(p.stride, 0, 1), dilation=_with(p.dilation, 0, 1))
+    return p._replace(src=src._replace(c_stride=1), phases=(phase,), stored_taps=taps)
+
+
 def simplified(p: Problem) -> Problem:
     """The same sums with rows as long as they can be, and with no input that no tap reads."""
     if 0 in (p.src.channels, *p.src.size):

@@ -207,6 +207,18 @@ def test_x_and_dy_may_change_places(isa, rng, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(16))
+def test_a_few_planes_may_count_as_taps(isa, rng, seed, monkeypatch):
+    chosen = force(monkeypatch, lambda candidate: candidate.request.problem.ic == 1)
+    kernel, channels = rng.integers(2, 9, rng.integers(1, 3)).tolist(), rng.integers(2, 5)
+    options = {"padding": random_padding(rng, kernel), "stride": pick(rng, [1, 2, kernel])}
+    x = small_integers(rng, (2, channels, *rng.integers(9, 30, len(kernel))), pick(rng, PAIRS)[0])
+    dy = gradient_for(rng, x, w_shape := (pick(rng, [5, 32]), channels, *kernel), small_integers, **options)
+    pick(rng, [x, dy])[0, 1, ..., -1] = pick(rng, [0, np.inf])
+    assert_as_reference(guarded(x), guarded(dy), w_shape, **options)
+    assert chosen
+
+
+@pytest.mark.parametrize("seed", range(16))
 def test_taps_in_bands_spread_no_infinity(isa, rng, seed, monkeypatch):
     chosen = force(monkeypatch, lambda candidate: candidate.name == "direct" and candidate.core.__self__.bands > 1)
     channels, *kernel = pick(rng, [(1, 2, 2), (1, 3, 2), (1, 2, 3), (3, 7, 1), (2, 5, 1), (1, 11, 3)])

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from helpers import assert_same, guarded, poisoned, small_integers, stored
@@ -130,6 +132,19 @@ def test_full_tiles_leave_registers_for_any_epilogue(dot, vectors):
     for dst in [t for t in NATIVE if t != F64 or sums == F64]:
         changes = {"epilogue": EpilogueSpec(program, forms, sums, dst, n), "partial_stride": n * sums.itemsize}
         assert_same(product.run(changes, operands=operands), stored(expected, dst))
+
+
+@pytest.mark.parametrize("vectors", [1, 2, 3])
+@pytest.mark.parametrize("m", range(1, 6))
+def test_narrow_results_of_several_rows_are_packed_together(vectors, m):
+    n = vectors * lanes(F32)
+    for dot in (Dot.F32, Dot.S16):
+        product = Product(dot, m, n, 2, vectors=vectors)
+        for dst, gap in itertools.product([t for t in NATIVE if t.itemsize < 4], [0, 3]):
+            rows = poisoned((m, n + gap), dst)
+            product.run({"epilogue": plain_store(dot.sum_dtype, dst, n + gap)}, rows)
+            assert_same(rows[:, :n], stored(product.sums, dst))
+            assert_same(rows[:, n:], poisoned((m, gap), dst))
 
 
 @every_dot

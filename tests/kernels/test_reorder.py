@@ -76,6 +76,15 @@ def test_every_tail_of_a_transpose(dtype, side):
             check(guarded(small_integers(rng, shape, dtype, 100), side).T, dtype, side)
 
 
+@pytest.mark.parametrize(
+    ("src", "dst"), [(U8, F32), (F32, U8), (BF16, F32), (U8, S16), (F64, F16), (F32, F64)], ids=str
+)
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_planes_are_converted_into_short_pixels(src, dst, channels):
+    for pixels, side in [(3, "end"), (16, "start"), (37, "end")]:
+        check(guarded(np.arange(channels * pixels).reshape(channels, pixels).astype(src), side).T, dst, side)
+
+
 @pytest.mark.parametrize("dtype", [F32, F64, BF16, U8], ids=str)
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_planes_to_pixels_and_back(dtype, side):

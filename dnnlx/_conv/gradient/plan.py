@@ -5,12 +5,13 @@ from dataclasses import replace
 from ..._core.dtypes import F64
 from ..._core.panels import round_up
 from .. import staging
-from ..problem import Phase
+from ..problem import Phase, channels_as_planes
 from ..request import Request
 from ..tiling import NEEDS
 from . import crossed, depthwise, direct, rows, split, winograd
 from .split import Plan
 
+FEW_PLANES = 4
 SECOND_PASS = 8000  # cycles to begin the pass for the bias
 
 
@@ -36,6 +37,13 @@ def _swapped(r: Request, algorithm: str, rivals: list[Plan]) -> list[Plan]:
     return [replace(plan, swapped=True, cycles=plan.cycles + bias) for plan in plans]
 
 
+def _in_planes(r: Request, algorithm: str, rivals: list[Plan]) -> list[Plan]:
+    """A few planes of x need no transposing if they count as taps."""
+    q = channels_as_planes(r.problem)
+    few = 1 < r.problem.ic <= FEW_PLANES and q.ic == 1 < q.phases[0].kernel[2]
+    return _products(r._replace(problem=q), algorithm, rivals) if few else []
+
+
 def choose(r: Request, algorithm: str) -> Plan:
     """`algorithm` is "auto", "direct" or "winograd"."""
     r = r._replace(problem=depthwise.facing_taps(r.problem))
@@ -43,7 +51,7 @@ def choose(r: Request, algorithm: str) -> Plan:
     if algorithm != "winograd":
         plans += [*depthwise.candidates(r), *rows.candidates(r)]
         plans += _products(r, algorithm, plans)
-        plans += _swapped(r, algorithm, plans)
+        plans += _swapped(r, algorithm, plans) + _in_planes(r, algorithm, plans)
     if not plans:
         raise ValueError(
             f"algorithm 'winograd' needs {NEEDS}; and float32, bfloat16 or float16 data; use 'auto' or 'direct'"

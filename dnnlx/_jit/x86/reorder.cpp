@@ -25,6 +25,7 @@ class ReorderGenerator : public Generator {
             const bool fills_blocks = pixel_bytes % vector_bytes == 0 || pixel_bytes > 4 * vector_bytes;
             Label done;
             if (moves_bits() && (size < 4 || !fills_blocks)) BitTranspose(*this, s).emit(done);
+            if (!moves_bits() && makes_short_pixels()) weave(done);
             transpose();
             L(done);
         } else if (s.column_stride >= 1 && s.column_stride <= WIDEST_STEP) {
@@ -40,6 +41,52 @@ class ReorderGenerator : public Generator {
         const auto passes_on = [](const Instruction& i) { return i.op == OP_INPUT || i.op == OP_OUTPUT; };
         return s.src_type == s.epilogue.dst_type && s.epilogue.operands.empty() &&
                std::all_of(code.begin(), code.end(), passes_on);
+    }
+
+    // Of so few channels that a square block would be mostly empty, and all treated alike.
+    bool makes_short_pixels() const {
+        const EpilogueDesc& e = s.epilogue;
+        const auto is_scalar = [](const Operand& operand) { return operand.spread == SCALAR; };
+        return !sides.to_planes && 1 < e.row_stride && e.row_stride <= WIDEST_STEP && !e.block && !e.stream &&
+               std::all_of(e.operands.begin(), e.operands.end(), is_scalar);
+    }
+
+    // A vector of each plane makes as many of adjacent pixels; the last overlap. Other calls fall through.
+    void weave(Label& done) {
+        const Scope scope(*this);
+        const int count = static_cast<int>(s.epilogue.row_stride);
+        const Gpr top = gpr(), last = fetch(arg(offsetof(ReorderArgs, m)));
+        Label other;
+        cmp(arg(offsetof(ReorderArgs, n)), count);
+        jne(other);
+        sub(last, vec.lanes);
+        jl(other);
+        xor_(column, column);
+        mov(top, -vec.lanes);
+        const Label again = L();
+        add(top, vec.lanes);
+        cmp(top, last);
+        cmovg(top, last);
+        const Tile pixels = vec.take_tile(1, count * vec.lanes);
+        for (int plane = 0; plane < count; ++plane) spread_plane(pixels, plane, top);
+        Epilogue(*this, vec, s.epilogue, offsetof(ReorderArgs, output), top, column).store(pixels);
+        cmp(top, last);
+        jl(again);
+        jmp(done);
+        L(other);
+    }
+
+    void spread_plane(const Tile& pixels, int plane, const Gpr& top) {
+        const Scope scope(*this);
+        const Gpr from = fetch(arg(offsetof(ReorderArgs, src)));
+        const Reg values = reg();
+        advance(from, plane * s.column_stride * size);
+        vec.load(values, from + top * size, s.src_type, integer);
+        std::vector<int> sources(vec.lanes);
+        for (int v = 0, at = 0; v < pixels.vectors; ++v) {
+            for (int& source : sources) source = at % pixels.vectors == plane ? at / pixels.vectors : -1, ++at;
+            vec.permute(pixels(0, v), values, sources);
+        }
     }
 
     void copy() {
