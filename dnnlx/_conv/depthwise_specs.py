@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._core import kernels
 from .._core.cpu import l1_sets
-from .._core.dtypes import F64, S16, S32, DType
+from .._core.dtypes import F32, F64, S8, S16, S32, DType
 from .._core.kernels import BrdgmmLines, BrdgmmSpec, Dot, Spread
 from .._core.layout import Triple
 from .._core.packing import Packer
@@ -35,7 +35,12 @@ class Detail(NamedTuple):
 
 
 def staged_dtype(r: Request) -> DType:
-    return S16 if r.sums == S32 else r.sums
+    """Without VNNI, a product of floats takes half the instructions, and serves integers whose sums stay exact."""
+    if r.sums != S32:
+        return r.sums
+    bytes_only = r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
+    exact = bytes_only and r.problem.taps * r.problem.ic * 255 * (128 if r.w_dtype == S8 else 255) <= 2**24
+    return F32 if exact and r.machine.has("avx2") and not r.machine.vnni else S16
 
 
 def tallest(r: Request) -> int:

@@ -2,10 +2,10 @@
 
 import math
 
-from .._core.dtypes import BF16, S32
+from .._core.dtypes import BF16, S16, S32
 from .._core.panels import ceil_div, even_part
 from . import results
-from .depthwise_specs import Detail, tallest
+from .depthwise_specs import Detail, staged_dtype, tallest
 from .request import Request
 from .staging import Tile, Window
 
@@ -53,7 +53,7 @@ def with_tile(r: Request, detail: Detail) -> Detail:
     def loads(lines: int) -> float:
         read = [h * p.stride[1] + k * p.dilation[1] for h in range(lines) for k in range(height)]
         held = width * phases * max(map(read.count, read), default=0)
-        free = r.machine.registers - max(held + 2 + 2 * (r.sums == S32) + (p.ic > 1), 5)
+        free = r.machine.registers - max(held + 2 + (r.sums == S32) + (staged_dtype(r) == S16) + (p.ic > 1), 5)
         free //= phases
         if free < 3 * lines * strips:
             return math.inf

@@ -14,7 +14,8 @@ struct BrdgmmLines {
     int64_t a_step, b_step, dst_step;  // from line to line: in bytes, and for the result in elements
 };
 
-// Strides are in bytes. Integer elements, less their zero points, must fit 16 bits.
+// Strides are in bytes. Integer elements, less their zero points, must fit 16 bits. With a B of F32, sums of S32 are
+// made in floats, so these must be whole numbers whose sums stay within 2^24.
 //
 // With `byte_taps`, B is S32 with four int8 taps in each element: taps / 4 + 1 rows of them, and then as many with a
 // zero before the first tap. A must then be bytes with one zero point, itself a byte, and B padded to whole vectors.

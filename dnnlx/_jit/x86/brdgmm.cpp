@@ -30,7 +30,7 @@ class BrdgmmGenerator : public Generator {
         : Generator(isa),
           s(spec),
           vec(*this, s.epilogue.sum_type == F64),
-          integer(s.epilogue.sum_type == S32),
+          integer(s.epilogue.sum_type == S32 && s.b_type != F32),
           taps_at_once(std::min(s.taps, isa >= AVX512 ? 8 : 4 + (s.taps == 5))),
           lines(lines_of(s.lines)) {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
@@ -92,6 +92,8 @@ class BrdgmmGenerator : public Generator {
         }
         Tile acc = vec.take_tile(s.lines.outputs * rows, spanned(columns));
         reduce_batch(acc, spanned(columns), first);
+        if (s.epilogue.sum_type == S32 && !integer)
+            for (const Reg& sum : acc.regs) vcvtps2dq(sum, sum);
         if (s.column_step > 1) acc = even_columns(acc, columns);
         if ((s.a_columns || s.column_step > 1) && acc.tail) vec.set_tail(columns % vec.lanes);
         end_tile(*this, vec, ending_of<BrdgmmArgs>(s.epilogue, s.partial_stride, in_result), acc, row, column);
@@ -244,7 +246,7 @@ class BrdgmmGenerator : public Generator {
             if (s.b_period != 1) keep_weights(b, {});
             if (s.zero_points) {
                 mov(spare, arg(offsetof(BrdgmmArgs, zero_points)));
-                vec.load_bits(zero_point, spare + column * 4 + v * vector_bytes, tail);
+                vec.load(zero_point, spare + column * 4 + v * vector_bytes, S32, integer, tail);
             }
             if (part.window) {
                 lea(spare, ptr[*part.window + v * vec.lanes]);
@@ -265,7 +267,7 @@ class BrdgmmGenerator : public Generator {
                             load_words(a, at, order, part.member, masked);
                         else
                             vec.load(a, at, s.a_type, integer, masked);
-                        if (s.zero_points) vec.sub(a, a, zero_point, true);
+                        if (s.zero_points) vec.sub(a, a, zero_point, integer);
                         if (s.group > 1 && !s.word_groups && !broadcasts)
                             crosses_quads ? vpermps(a, order, a) : spread_member(a, part.member);
                         for (const auto& [h, k] : line.users)
@@ -328,7 +330,7 @@ class BrdgmmGenerator : public Generator {
 
     const BrdgmmSpec& s;
     Vec vec;
-    const bool integer;
+    const bool integer;  // the products
     const int taps_at_once;
     const std::vector<Line> lines;
     const Gpr a_rows = gpr(), column = gpr(), b_column = gpr();

@@ -238,6 +238,11 @@ void Epilogue::advance(int columns) {
     if (reads(whole(), PER_COLUMN)) g.add(column_index, columns);
 }
 
+void Epilogue::move_along(const Gpr& columns, int sign) {
+    sign > 0 ? g.add(offset, columns) : g.sub(offset, columns);
+    if (reads(whole(), PER_COLUMN)) sign > 0 ? g.add(column_index, columns) : g.sub(column_index, columns);
+}
+
 RegExp Epilogue::locate(ResultSized tensor) {
     if (tensor.operand == ResultSized::RESULT) return address(dst, offset, 0, tensor.type);
     g.mov(g.spare, g.ptr[operands + 8 * tensor.operand]);

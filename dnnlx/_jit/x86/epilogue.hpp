@@ -51,6 +51,7 @@ class Epilogue {
     void prefetch(int rows, int columns, int64_t ahead = 0);
     // Moves the position along its row.
     void advance(int columns);
+    void move_along(const Gpr& columns, int sign);
 
     // The index of the position in the result; a kernel may move it.
     const Gpr offset;

@@ -89,6 +89,24 @@ class ReorderGenerator : public Generator {
         }
     }
 
+    // AVX2 moves a tail lane by lane. Storing some elements twice is faster, unless the epilogue may read them.
+    bool overlaps_tails() const {
+        const auto is_full = [](const Operand& operand) { return operand.spread == FULL; };
+        const EpilogueDesc& e = s.epilogue;
+        return isa < AVX512 && !e.block && !e.stream && std::none_of(e.operands.begin(), e.operands.end(), is_full);
+    }
+
+    // So far that a whole vector lies before `limit`, if there is room for one.
+    void step_back(const Gpr& index, const Address& limit) {
+        Label too_short;
+        mov(spare, limit);
+        sub(spare, vec.lanes);
+        jl(too_short);
+        cmp(index, spare);
+        cmovg(index, spare);
+        L(too_short);
+    }
+
     void copy() {
         const Gpr src = fetch(arg(offsetof(ReorderArgs, src))), rows = fetch(arg(offsetof(ReorderArgs, m)));
         mov(row, 0);
@@ -96,13 +114,25 @@ class ReorderGenerator : public Generator {
             xor_(column, column);
             Epilogue epilogue(*this, vec, s.epilogue, offsetof(ReorderArgs, output), row, column);
             if (s.column_stride == 1 && isa < AVX512 && !s.epilogue.block) copy_packed(epilogue, src);
-            vec.for_columns(column, arg(offsetof(ReorderArgs, n)), true, [&](bool tail) {
+            const auto move_vector = [&](bool tail) {
                 const Reg value = reg();
                 s.column_stride == 1 ? vec.load(value, src + column * size, s.src_type, integer, tail)
                                      : gather(value, src, tail);
                 epilogue.store(value, 0, 0, tail);
                 epilogue.advance(vec.lanes);
-            });
+            };
+            const Address n = arg(offsetof(ReorderArgs, n));
+            Label done;
+            if (overlaps_tails()) {
+                vec.for_columns(column, n, false, move_vector);
+                cmp(column, n);
+                je(done);
+                epilogue.move_along(column, -1);
+                step_back(column, n);
+                epilogue.move_along(column, 1);
+            }
+            vec.for_columns(column, n, true, move_vector);
+            L(done);
             advance(src, s.row_stride * size);
             inc(row);
         });
@@ -168,6 +198,7 @@ class ReorderGenerator : public Generator {
             const Label again = L();
             cmp(index, limit);
             jge(done);
+            if (overlaps_tails()) step_back(index, limit);
             body();
             add(index, vec.lanes);
             jmp(again);
