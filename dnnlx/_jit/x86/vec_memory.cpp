@@ -313,26 +313,27 @@ void Vec::store(const RegExp& to, const Reg& from, Type type, bool integer, bool
 
 void Vec::store_packed(const RegExp& to, const std::vector<Reg>& from, Type type, bool integer, bool stream) {
     pack(from, type, integer);
+    if (size_of(type) == 1) order_packed(from[0], 4);
     store_whole(to, from[0], stream);
 }
 
 void Vec::store_apart(const std::vector<RegExp>& to, const std::vector<Reg>& from, Type type, bool integer) {
-    const size_t bytes = lanes * size_of(type), in_half = 16 / bytes;
+    const Generator::Scope scope(g);
+    const Xbyak::Xmm low = part(from[0], 16), high = part(from[1], 16);
     pack(from, type, integer);
-    for (size_t i = 0; i < to.size(); i += in_half) {
-        const bool has_second = in_half == 2 && i + 1 < to.size();
-        if (in_half == 1 || (has_second && to[i] + bytes == to[i + 1])) {
-            i ? g.vextracti128(g.ptr[to[i]], from[0], 1) : g.vmovups(g.ptr[to[i]], part(from[0], 16));
-            continue;
-        }
-        if (i) g.vextracti128(part(from[0], 16), from[0], 1);
-        store_piece(g, to[i], part(from[0], 16), 0, 8);
-        if (has_second) g.vmovhps(g.ptr[to[i + 1]], part(from[0], 16));
+    if (size_of(type) == 2) return g.vmovups(g.ptr[to[0]], low), g.vextracti128(g.ptr[to[1]], from[0], 1);
+    const Xbyak::Xmm pair = part(g.reg(), 16);
+    g.vextracti128(high, from[0], 1);
+    for (size_t i = 0; i < to.size(); i += 2) {
+        const bool has_second = i + 1 < to.size(), adjacent = has_second && to[i] + 8 == to[i + 1];
+        i ? g.vpunpckhdq(pair, low, high) : g.vpunpckldq(pair, low, high);
+        store_piece(g, to[i], pair, 0, adjacent ? 16 : 8);
+        if (has_second && !adjacent) g.vmovhps(g.ptr[to[i + 1]], pair);
     }
 }
 
-// Into the first. Packing saturates, and a float that is too low converts to the lowest int32, so only the top needs a
-// clamp.
+// Into the first, where bytes are left out of order. Packing saturates, and a float that is too low converts to the
+// lowest int32, so only the top needs a clamp.
 void Vec::pack(const std::vector<Reg>& from, Type type, bool integer) {
     const Generator::Scope scope(g);
     const Reg& all = from[0];
@@ -377,8 +378,9 @@ void Vec::pack(const std::vector<Reg>& from, Type type, bool integer) {
         const Reg& rest = from.size() > 2 ? from[2] : all;
         if (from.size() > 2) g.vpackssdw(rest, rest, from.back());
         type == U8 ? g.vpackuswb(all, all, rest) : g.vpacksswb(all, all, rest);
+    } else {
+        order_packed(all, 2);
     }
-    order_packed(all, packed_count(type));
     g.L(done);
 }
 
