@@ -3,7 +3,7 @@ from libcpp.vector cimport vector
 
 from .._core.native cimport Output, Run
 from .._core.packing cimport Packer
-from .moves cimport Box
+from .._core.moves cimport Box
 
 
 cdef struct Work:

@@ -20,10 +20,10 @@ cdef class Core:
     leaves out the taps that meet padding.
     """
 
-    def __init__(self, request, plan, phase, Packer packer, pairs, places, skips, int64_t scratch_bytes):
+    def __init__(self, request, plan, phase, Packer packer, pairs=(), places=(), skips=(False,) * 3, scratch_bytes=0):
         p, window, size = request.problem, plan.window, plan.window.image.dtype.itemsize
         self.packer, self.ic, self.oc, self.panel = packer, p.ic, p.oc, plan.panel
-        self.panels_in_group, self.offset = pieces(p.oc, plan.panel), plan.tile.offset(phase)
+        self.panels_in_group, self.offset = pieces(p.oc, plan.panel), phase.origin(plan.tile)
         dst, self.src_channel_bytes = plan.tile.image, window.image.c_stride * size
         whole_blocks = dst.blocked and p.oc % dst.block * (p.groups - 1) == plan.panel % dst.block == 0
         self.dst_channel = dst.block_stride // dst.block if whole_blocks else dst.c_stride

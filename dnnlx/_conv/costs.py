@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+from .._core import staging
 from .._core.dnnlx_jit import CROSS_SPAN
 from .._core.kernels import Dot
-from .._core.panels import ceil_div
 from .._core.products import AMX_CALL_CYCLES, amx_step_cycles, tile_rows, uses_amx
-from . import lookahead, staging
+from .._core.sizes import ceil_div
+from . import lookahead
 from .request import Plan, Request
 
 CALL = 40  # from a core's loop into a kernel and back
@@ -65,7 +66,7 @@ def gemm_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, b_load:
 
 def crossed_cycles(r: Request, rows: int, vectors: int, k: float) -> float:
     """As `gemm_cycles`, for one slice of crossed products."""
-    tiles = ceil_div(rows, tile_rows(r.machine, Dot.F32, vectors, True))
+    tiles = ceil_div(rows, tile_rows(r.machine, Dot.F32, vectors, crossed=True))
     sums, loads, plain = rows / tiles * vectors, rows / tiles + vectors, k % CROSS_SPAN
     if r.machine.weaves:  # each product loads its own element of A, and a whole vector loads in two halves
         step, ending = max(0.35 * sums, 0.25 * (sums + 2 * vectors), 3), 2 * sums + 10

@@ -4,22 +4,24 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from .._core import kernels
+from .._core import kernels, staging
 from .._core.dnnlx_jit import CROSS_SPAN
 from .._core.dtypes import F32, is_integer
 from .._core.kernels import BalanceSpec, BrgemmSpec, Dot, Spread
+from .._core.layout import Box
 from .._core.packing import Packer
-from .._core.panels import ceil_div, even_part, part_sizes
 from .._core.products import tile_rows
-from . import lookahead, results, staging
+from .._core.sizes import ceil_div, even_part, odd_lines, part_sizes
+from .._core.staging import Tile, Window
+from . import lookahead, results
 from .costs import CALL, crossed_cycles, in_parts, packing_cycles, with_moves
 from .crossed_core import CrossedCore
-from .problem import Box, Phase
+from .problem import Phase
 from .request import MANY_CHANNELS, Plan, Request
-from .staging import Tile, Window
 
 SHARE = 0.75  # of the plain products' time, at best
 FEWEST_CHANNELS = 32  # of the result: each window is balanced once for all of them
+LEAST_DEPTH = 32  # values in a window
 PATCH = 192  # values in a window of few channels; image filters, which have fewer, keep their exact direct sum
 MOST_DEPTH = 8192  # values in a window; the balancing kernel's code grows with them
 MOST_INPUT = 2 << 20  # bytes of a box's balanced input
@@ -40,7 +42,7 @@ def _slice(r: Request, depth: int, vectors: int) -> int:
 
 def _row_bytes(steps: int) -> int:
     """Of a balanced slice with its terms: an odd number of cache lines."""
-    return 64 * (ceil_div(steps, CROSS_SPAN) + 1 | 1)
+    return 4 * odd_lines(steps + CROSS_SPAN, 16)
 
 
 def _adjacent_taps(r: Request, window: Window, phase: Phase) -> int:
@@ -60,8 +62,8 @@ def _phase_cycles(r: Request, window: Window, phase: Phase, box: Box, rows: int,
 
 
 def _plan(r: Request, vectors: int) -> Plan | None:
-    p, l2, base = r.problem, r.machine.l2_bytes, staging.in_place(r.problem)
-    tall, panel = tile_rows(r.machine, Dot.F32, vectors, True), vectors * r.lanes
+    p, l2, base = r.problem, r.machine.l2_bytes, r.problem.in_place()
+    tall, panel = tile_rows(r.machine, Dot.F32, vectors, crossed=True), vectors * r.lanes
     pixel_bytes, weight_bytes = 9 * p.taps * p.ic // 2 + 64, 4 * p.taps * p.ic * p.oc
     panels = ceil_div(p.oc, panel)
     shared_out = r.task_pixels(p.groups * weight_bytes / 4 / r.lanes / 3 / math.sqrt(panels))
@@ -71,9 +73,9 @@ def _plan(r: Request, vectors: int) -> Plan | None:
     if pixels * pixel_bytes > MOST_INPUT:
         return None
     as_it_lies = p.src.channels_last and not is_integer(p.src.dtype) and not p.pads()
-    window = base if as_it_lies else staging.staged(base, box, F32, p.ic, False, True, len(p.phases) == 1)
+    window = base if as_it_lies else staging.staged(base, box, F32, p.ic, padded=True, strips=len(p.phases) == 1)
     per_task = results.panels_per_task(r, box, panel)
-    tile = results.tile(r, box, min(p.oc, per_task * panel), False, results.may_store_twice(r), panel)
+    tile = results.tile(r, box, min(p.oc, per_task * panel), apart=results.may_store_twice(r), panel=panel)
     rows = pixels if _is_flat(box, tile, p.extent) else box[3]
     readers = r.readers(box, ceil_div(panels, per_task))
     per_box = sum(_phase_cycles(r, window, phase, box, rows, vectors, readers) for phase in p.phases)
@@ -86,7 +88,7 @@ def _plan(r: Request, vectors: int) -> Plan | None:
 
 def candidates(r: Request) -> Iterator[Plan]:
     p = r.problem
-    least_depth = FEWEST_CHANNELS if p.ic >= MANY_CHANNELS else PATCH
+    least_depth = LEAST_DEPTH if p.ic >= MANY_CHANNELS else PATCH
     deep = all(least_depth <= len(phase.taps) * p.ic <= MOST_DEPTH for phase in p.phases)
     large = deep and p.oc >= FEWEST_CHANNELS and p.pixels >= FEWEST_PIXELS
     if r.sums == F32 and r.machine.crosses and large:
@@ -100,7 +102,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
     panels = r.panels(phase, F32, 1, plan.panel, crossed_slice=steps)
     a_row, pixels, l2 = _row_bytes(steps), math.prod(plan.box), r.machine.l2_bytes
     flat = _is_flat(plan.box, tile, (p.dst.n, *phase.size))
-    tall = min(tile_rows(r.machine, Dot.F32, plan.panel // r.lanes, True), pixels if flat else plan.box[3])
+    tall = min(tile_rows(r.machine, Dot.F32, plan.panel // r.lanes, crossed=True), pixels if flat else plan.box[3])
     source, tiles = window.image.dtype, ceil_div(pixels, tall)
     spec = BrgemmSpec(
         Dot.F32,
@@ -123,8 +125,8 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         woven=r.machine.weaves,
     )
     taps = _adjacent_taps(r, window, phase)
-    runs = tuple(staging.batch(window, phase, (1, 1, taps))[1])
+    runs = tuple(phase.batch(window, (1, 1, taps))[1])
     balance = BalanceSpec(source, taps * p.ic, runs, steps, window.steps[3] * source.itemsize, a_row, pixels * a_row)
     specs = (balance, *(spec._replace(n=n) for n in part_sizes(p.oc, plan.panel)))
-    core = CrossedCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0)
+    core = CrossedCore(r, plan, phase, Packer(panels))
     return core.finish(list(map(kernels.make, specs)), a_row, spec.partial_stride, flat)

@@ -7,19 +7,21 @@ slides along y. A long row of taps is folded: those a vector apart share their l
 
 import math
 from collections.abc import Iterator
+from enum import Enum
 
-from .._core.cpu import PAGE
+from .._core import staging
+from .._core.dnnlx_jit import PAGE
 from .._core.dtypes import BF16, F16, F32, F64, S8, S32, DType
-from .._core.kernels import Dot, Spread
-from .._core.panels import ceil_div, even_part
+from .._core.kernels import Dot
+from .._core.layout import Box
 from .._core.products import choose_dot
-from . import results, staging
+from .._core.sizes import ceil_div, even_part
+from .._core.staging import Window
+from . import results
 from .costs import CALL, with_moves
 from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
 from .depthwise_tiles import LIGHT_TAPS, row_strips, with_tile
-from .problem import Box
 from .request import Plan, Request
-from .staging import Window
 
 MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
@@ -28,7 +30,7 @@ CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to f
 
 
 def _has_byte_products(r: Request) -> bool:
-    plain = r.w_dtype == S8 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
+    plain = r.w_dtype == S8 and r.has_plain_zero_points
     return r.machine.has("avx512_vnni") and r.sums == S32 and plain
 
 
@@ -96,13 +98,20 @@ def _can_skip_padding(r: Request, box: Box, axis: int) -> bool:
     return not p.pads() or (p.padding_mode == "zeros" and slides and near)
 
 
-def _across_channels(r: Request, base: Window, staged: bool, padded: bool) -> Plan | None:
-    p, total = r.problem, r.problem.dst.channels
+class Copy(Enum):
+    """Of the source."""
+
+    IF_NEEDED, ALWAYS, PADDED = range(3)
+
+
+def _across_channels(r: Request, base: Window, copy: Copy) -> Plan | None:
+    p, total, padded = r.problem, r.problem.dst.channels, copy == Copy.PADDED
     dot, blocks_hold_groups = _group_dot(r), p.src.blocked and p.src.block % p.ic == 0
-    as_it_lies = not staged and (p.src.channels_last or blocks_hold_groups) and (not dot or p.src.dtype == dot.a_dtype)
+    readable = (p.src.channels_last or blocks_hold_groups) and (not dot or p.src.dtype == dot.a_dtype)
+    as_it_lies = readable and copy == Copy.IF_NEEDED
     byte_taps = _has_byte_taps(r) and (as_it_lies or r.src_zero_point is None)
     dtype = dot.a_dtype if dot else p.src.dtype if byte_taps else staged_dtype(r)
-    widest, compensated = (4 if dot or byte_taps else 2) * r.lanes, dot == Dot.U8S8 and r.offsets_bytes
+    widest, compensated = (4 if dot or byte_taps else 2) * r.lanes, r.compensates(dot)
     if compensated and p.pads() and not padded:
         return None
     whole_pixels = as_it_lies and p.src.channels_last and p.dst.channels_last
@@ -124,8 +133,10 @@ def _across_channels(r: Request, base: Window, staged: bool, padded: bool) -> Pl
     box = r.fit(max(pixels, min(p.extent[3], 64) * detail.lines), (1, 1, detail.lines, 1))
     if not padded and not _can_skip_padding(r, box, 2):
         return None
-    window = base if as_it_lies else staging.staged(base, box, dtype, channels, False, padded, len(p.phases) == 1)
-    tile = results.tile(r, box, channels, False)
+    window = (
+        base if as_it_lies else staging.staged(base, box, dtype, channels, padded=padded, strips=len(p.phases) == 1)
+    )
+    tile = results.tile(r, box, channels)
     row = box[3] * ceil_div(total, r.lanes) / parts * per_vector + CALL * len(p.phases)
     row *= _masking(r) if total < r.lanes else _crowding(r, window)
     cycles = parts * r.boxes(box) * math.prod(box[:3]) * row
@@ -163,8 +174,14 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
             p.dst.channels, max(min(pixels // math.prod(box) // 2, p.dst.channels * r.boxes(box) // 16), 1)
         )
     masks = _reads_rows(r, flat) and _can_skip_padding(r, box, 1)
-    window = base if masks else staging.staged(base, box, staged_dtype(r), channels, not flat, True, len(p.phases) == 1)
-    tile = results.tile(r, box, channels, not flat)
+    window = (
+        base
+        if masks
+        else staging.staged(
+            base, box, staged_dtype(r), channels, planar=not flat, padded=True, strips=len(p.phases) == 1
+        )
+    )
+    tile = results.tile(r, box, channels, planar=not flat)
     period, step = math.lcm(channels, r.lanes) if flat else 1, p.stride[2] if masks else 1
     detail = Detail(1, period, strips=ceil_div(row_strips(r, height, window, tile, period), step), masks=masks)
     vectors = ceil_div((box[3] * row_channels - 1) * step + 1, r.lanes)
@@ -187,8 +204,10 @@ def _folded(r: Request, base: Window) -> Plan:
     shared_out = r.task_pixels(p.dst.channels * p.taps / r.lanes) * p.dst.channels // channels
     _, *size = r.fit(min(max(shared_out, 8 * width), r.machine.l2_bytes // 64 // channels), (1, 1, 1, r.lanes))
     box = (1, size[0], size[1], size[2])
-    window = staging.staged(base, box, staged_dtype(r), channels, True, True, False)
-    tile = results.tile(r, box, channels, True, apart=p.extent[3] % r.lanes != 0)  # the kernel writes whole vectors
+    window = staging.staged(base, box, staged_dtype(r), channels, planar=True, padded=True)
+    tile = results.tile(
+        r, box, channels, planar=True, apart=p.extent[3] % r.lanes != 0
+    )  # the kernel writes whole vectors
     taps, rows = width / fold, min(ceil_div(box[3], r.lanes), tallest(r))
     term = max(taps / 2, 4 * taps / rows, 1.1 * (1 + (taps - 1) * fold / r.lanes / rows)) + 4 / rows
     term *= 4 if r.machine.isa == "portable" else 1  # that kernel gains from long rows, and these are one vector
@@ -210,12 +229,12 @@ def _plans(r: Request) -> Iterator[Plan]:
         return
     if r.box and r.box[0] > 1:  # some plans take one image at a time
         return
-    base = staging.in_place(p)
+    base = p.in_place()
     widens_groups = p.ic == r.lanes and p.src.dtype in (BF16, F16)
     # A copy of a few channels stays in L1, and its groups can be broadcast.
     copies = r.machine.needs_l1 and p.src.channels_last and (p.taps > LIGHT_TAPS or widens_groups)
-    ways = [(False, False), *[(True, False)] * copies, *[(True, True)] * p.pads()]
-    yield from filter(None, (_across_channels(r, base, *way) for way in ways))
+    ways = [Copy.IF_NEEDED, *[Copy.ALWAYS] * copies, *[Copy.PADDED] * p.pads()]
+    yield from filter(None, (_across_channels(r, base, way) for way in ways))
     if p.ic > 1:
         return
     yield _along_rows(r, base, False)

@@ -10,8 +10,9 @@ from .._core.dtypes import F32, F64, S8, S16, S32, DType
 from .._core.kernels import BrdgmmLines, BrdgmmSpec, Dot, Spread
 from .._core.layout import Triple
 from .._core.packing import Packer
-from .._core.panels import Panels, ceil_div, odd_lines, part_sizes, round_up
-from . import results, staging
+from .._core.panels import Panels
+from .._core.sizes import ceil_div, odd_lines, part_sizes, round_up
+from . import results
 from .arrangements import RepeatChannels, SwapWithinGroups, TapsInWords
 from .cores import DepthwiseCore
 from .problem import Phase, Problem
@@ -38,8 +39,7 @@ def staged_dtype(r: Request) -> DType:
     """Without VNNI, a product of floats takes half the instructions, and serves integers whose sums stay exact."""
     if r.sums != S32:
         return r.sums
-    bytes_only = r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
-    exact = bytes_only and r.problem.taps * r.problem.ic * 255 * (128 if r.w_dtype == S8 else 255) <= 2**24
+    exact = r.has_plain_zero_points and r.problem.taps * r.problem.ic * 255 * (128 if r.w_dtype == S8 else 255) <= 2**24
     return F32 if exact and r.machine.has("avx2") and not r.machine.vnni else S16
 
 
@@ -144,7 +144,7 @@ def _batch(plan: Plan, phase: Phase, panels: Panels, spec: BrdgmmSpec) -> tuple[
     """Each term's first tap, and its offsets in the input and the weights."""
     (_, height, width), fold = phase.kernel, plan.detail.fold
     every = (1, spec.taps, 1) if plan.detail.axis == 1 else (1, spec.lines.taps, 1 if fold else spec.taps)
-    terms = list(zip(*staging.batch(plan.window, phase, every), strict=True))
+    terms = list(zip(*phase.batch(plan.window, every), strict=True))
     if fold:  # the short terms come last
         terms = sorted((term for term in terms if term[0][2] < fold), key=lambda term: term[0][2] >= width % fold)
     row = panels.points // (math.prod(phase.kernel[:2]) or 1)
@@ -189,6 +189,6 @@ def core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore | None:
         made[lines, index, n] = kernels.make(s), s.padding * s.a_row_stride
     zeros = p.padding_mode == "zeros" and not plan.compensated and not detail.fold
     skips = (zeros and (axis == 2 or detail.masks), zeros and axis == 2 and detail.lines == 1, False)
-    loops = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=0)
+    loops = DepthwiseCore(r, plan, phase, Packer(panels), pairs, places, skips=skips)
     pixel_columns = row_channels * spec.column_step
     return loops.finish([made[form] for form in forms], axis, spec, boxes, plan.per_task * p.oc, shifts, pixel_columns)

@@ -3,11 +3,11 @@
 import math
 
 from .._core.dtypes import BF16, S16, S32
-from .._core.panels import ceil_div, even_part
+from .._core.sizes import ceil_div, even_part
+from .._core.staging import Tile, Window
 from . import results
 from .depthwise_specs import Detail, staged_dtype, tallest
 from .request import Request
-from .staging import Tile, Window
 
 MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
 LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores

@@ -27,7 +27,7 @@ class Options(GeometryOptions, total=False):
     out: Any
     fpmath: Literal["strict", "bf16"]
 
-class ProductDesc(Descriptor):
+class ConvolutionDesc(Descriptor):
     geometry: Geometry
     src: TensorDesc
     w: TensorDesc
@@ -35,7 +35,7 @@ class ProductDesc(Descriptor):
     fpmath: str
     backward: bool
 
-class ConvDesc(ProductDesc):
+class ConvDesc(ConvolutionDesc):
     def __init__(
         self,
         x: Tensor,
@@ -46,14 +46,14 @@ class ConvDesc(ProductDesc):
         **options: Unpack[Options],
     ) -> None: ...
 
-class ConvBackwardDataDesc(ProductDesc):
+class ConvBackwardDataDesc(ConvolutionDesc):
     def __init__(
         self, dy: Tensor, w: Tensor, x_shape: Sequence[int], bias: Tensor | None = None, **options: Unpack[Options]
     ) -> None: ...
     @staticmethod
     def of(forward: ConvDesc) -> ConvBackwardDataDesc: ...
 
-class ConvTransposeDesc(ProductDesc):
+class ConvTransposeDesc(ConvolutionDesc):
     def __init__(
         self,
         x: Tensor,

@@ -10,7 +10,7 @@ from .._core.values import QUANT_FIELDS, Quant
 from .geometry import ALGORITHMS, FPMATH, check_gradient, check_zero_points, forward_geometry, transposed_geometry
 
 
-cdef class ProductDesc(Descriptor):
+cdef class ConvolutionDesc(Descriptor):
     """Reads `src` and `w`: x to y, or dy to dx if `backward`."""
 
     cdef readonly object geometry, src, w
@@ -37,7 +37,7 @@ cdef class ProductDesc(Descriptor):
         )
 
 
-cdef class ConvDesc(ProductDesc):
+cdef class ConvDesc(ConvolutionDesc):
     """A convolution. Takes the arguments of `conv`, with an array or a `TensorDesc` for each tensor."""
 
     def __init__(
@@ -54,7 +54,7 @@ cdef class ConvDesc(ProductDesc):
         )
 
 
-cdef class ConvBackwardDataDesc(ProductDesc):
+cdef class ConvBackwardDataDesc(ConvolutionDesc):
     """A data gradient with an epilogue of its own. Takes the arguments of `conv_backward_data`."""
 
     def __init__(
@@ -77,7 +77,7 @@ cdef class ConvBackwardDataDesc(ProductDesc):
         if g.padding_mode != "zeros" and any([any(pair) for pair in g.padding]):
             raise ValueError(f"gradients need padding_mode 'zeros', got {g.padding_mode!r}; pad x with np.pad instead")
         dy_dtype = x.dtype if forward.epilogue.sums == S32 else product_types(x.dtype, forward.w.dtype)[1]
-        cdef ProductDesc backward = ConvBackwardDataDesc(
+        cdef ConvolutionDesc backward = ConvBackwardDataDesc(
             TensorDesc(g.y_shape, dy_dtype, x.order), forward.w, g.x_shape, padding=g.padding, **g.options(),
             algorithm=forward.algorithm, fpmath=forward.fpmath,
         )
@@ -85,7 +85,7 @@ cdef class ConvBackwardDataDesc(ProductDesc):
         return backward
 
 
-cdef class ConvTransposeDesc(ProductDesc):
+cdef class ConvTransposeDesc(ConvolutionDesc):
     """A transposed convolution, for `ConvBackwardData`. Takes the arguments of `conv_transpose`."""
 
     def __init__(

@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from .._core import staging
 from .._core.cpu import l1_sets
 from .._core.dtypes import S32
-from .._core.kernels import Dot, Spread
-from .._core.panels import ceil_div, even_part, round_up
+from .._core.kernels import Dot
+from .._core.layout import Box
 from .._core.products import AMX_BLOCK, amx_paid_steps, choose_dot, uses_amx
-from . import results, staging
+from .._core.sizes import ceil_div, even_part, round_up
+from .._core.staging import Tile, Window
+from . import results
 from .costs import gemm_cycles, in_parts, packing_cycles, with_moves
 from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
-from .problem import Box
 from .request import MOST_REPACKINGS, SHALLOW, Packing, Plan, Request
-from .staging import Tile, Window
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
 LEAN_PANEL, LEAN_PIXELS = 12, 160
@@ -36,9 +37,7 @@ def _skips_rows(r: Request, dot: Dot, window: Window, box: Box) -> bool:
     """Even where padding is staged, a long row gains more from leaving it out than a call of its own costs."""
     p = r.problem
     products = box[3] * p.taps * p.ic * min(ceil_div(p.oc, r.lanes), 4) / len(p.phases)
-    return (
-        p.padding_mode == "zeros" and not _compensates(r, dot) and (not window.padded or products > 120 * p.extent[2])
-    )
+    return r.may_skip_padding(dot) and (not window.padded or products > 120 * p.extent[2])
 
 
 def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, unit: Box = (1, 1, 1, 1)) -> Box:
@@ -74,10 +73,6 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, depth
     )
 
 
-def _compensates(r: Request, dot: Dot) -> bool:
-    return dot == Dot.U8S8 and r.offsets_bytes
-
-
 def _on_plain_vectors(r: Request, dot: Dot) -> bool:
     """Whether the kernel uses neither AMX nor folded vectors, which know only whole groups of k."""
     return not uses_amx(r.machine, dot, r.problem.pixels) and r.problem.oc > r.lanes // 2
@@ -96,12 +91,12 @@ def _windows(r: Request, dot: Dot, base: Window, box: Box, groups: int) -> Itera
     as_it_lies = p.src.dtype == dot.a_dtype and (
         whole_blocks or (p.src.channels_last and (masks or p.ic % dot.group == 0))
     )
-    may_skip = not p.pads() or (p.padding_mode == "zeros" and not _compensates(r, dot))
+    may_skip = not p.pads() or r.may_skip_padding(dot)
     for padded in [False] * may_skip + [True] * (p.pads() and not r.skip_padding):
         if as_it_lies and not padded:
             yield base
         else:
-            window = staging.staged(base, box, dot.a_dtype, p.ic * groups, False, padded, len(p.phases) == 1)
+            window = staging.staged(base, box, dot.a_dtype, p.ic * groups, padded=padded, strips=len(p.phases) == 1)
             yield staging.in_pairs(window) if dot == Dot.BF16 and p.ic % 2 and not masks else window
 
 
@@ -115,7 +110,7 @@ def _is_worth_trimming(r: Request, dot: Dot) -> bool:
 def _detail(r: Request, dot: Dot, vectors: int, window: Window, box: Box) -> Detail:
     p = r.problem
     adjacent = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not window.image.blocked
-    zeros = p.padding_mode == "zeros" and not _compensates(r, dot)
+    zeros = r.may_skip_padding(dot)
     skips_columns = p.pads(2) and ((zeros and not adjacent) or not window.padded)
     few_taps = max(phase.kernel[2] for phase in p.phases) <= MOST_CLIPPED and not window.image.blocked
     whole_rows = uses_amx(r.machine, dot, p.pixels) or zips_rows(r)
@@ -168,21 +163,21 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
     per_task = max(results.panels_per_task(r, box, panel), groups)
-    tile = results.tile(r, box, min(p.oc, per_task * panel) * groups, False, panel=panel)
+    tile = results.tile(r, box, min(p.oc, per_task * panel) * groups, panel=panel)
     weight_bytes = p.groups * round_up(p.ic, dot.group) * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize
     parts = ceil_div(p.groups * ceil_div(p.oc, panel), per_task)
     small_share = parts > 1 and weight_bytes / parts <= 2 * r.machine.l2_bytes
     rows = p.groups * phases * r.boxes(box) * math.prod(box[:3])
     stagings = p.groups / groups * r.readers(box, ceil_div(p.oc, panel * per_task))
     needs: dict[str, Any] = {
-        "compensated": _compensates(r, dot),
+        "compensated": r.compensates(dot),
         "streams": results.streams_panels(r, tile, panel),
-        "flushes": dot == Dot.BF16 and r.fpmath == "strict",
+        "flushes": r.flushes(dot),
         "looks_ahead": True,
     }
     for window in _windows(r, dot, base, box, groups):
         detail = _detail(r, dot, vectors, window, box)
-        by_panel = small_share and not (_compensates(r, dot) or r.multiplies_padding(window))
+        by_panel = small_share and not (r.compensates(dot) or r.multiplies_padding(window))
         needs["packing"] = r.packing(weight_bytes, box, window if by_panel else None)
         cycles = rows * _row_cycles(r, detail, window, box)
         cycles += packing_cycles(r, weight_bytes, late=needs["packing"] == Packing.LATE)
@@ -239,9 +234,10 @@ def _along_rows(r: Request, dot: Dot, base: Window, box: Box) -> Plan:
     panel, groups = _planes_together(r), _groups_along_rows(r)
     needs_padding = p.pads(2) if p.padding_mode == "zeros" else p.pads()  # rows of zeros are skipped
     readable = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1
-    as_it_lies = readable and not (needs_padding or _copy_pays(r, size))
-    window = base if as_it_lies else staging.staged(base, box, dot.a_dtype, p.ic * groups, True, True, phases == 1)
-    tile = results.tile(r, box, panel * groups, True)
+    as_it_lies, window = readable and not (needs_padding or _copy_pays(r, size)), base
+    if not as_it_lies:
+        window = staging.staged(base, box, dot.a_dtype, p.ic * groups, planar=True, padded=True, strips=phases == 1)
+    tile = results.tile(r, box, panel * groups, planar=True)
     k = p.taps / phases * (p.ic + 0.15)
     aligned = p.taps == 1 and window.image.c_stride % r.lanes == 0
     in_l1 = p.ic * (2 if lean else 4) * r.machine.vector_bytes < r.machine.l1_bytes * 0.7
@@ -271,10 +267,9 @@ def _pairs_taps(r: Request) -> bool:
 
 
 def _dot(r: Request) -> Dot:
-    wide = r.weight_zero_point is not None or r.src_zero_point == Spread.PER_COLUMN
     p = r.problem
     staged_channels = round_up(p.ic, 2) if p.groups == 1 and (p.ic > 1 or _pairs_taps(r)) else p.ic
-    return choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, staged_channels, r.fpmath, wide)
+    return choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, staged_channels, r.fpmath, not r.has_plain_zero_points)
 
 
 def least_cycles(r: Request) -> float:
@@ -286,7 +281,7 @@ def least_cycles(r: Request) -> float:
 
 def candidates(r: Request) -> Iterator[Plan]:
     p, dot = r.problem, _dot(r)
-    base = staging.in_place(p)
+    base = p.in_place()
     for box in _boxes(r, dot, base):
         plans = list(_across_channels(r, dot, base, box))
         yield from plans

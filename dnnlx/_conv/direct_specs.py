@@ -9,9 +9,10 @@ from .._core.dtypes import F32, S32
 from .._core.kernels import BrgemmSpec, Dot, RowRange, Spread
 from .._core.layout import Triple
 from .._core.packing import Packer
-from .._core.panels import Panels, ceil_div, even_part, part_sizes, round_up
+from .._core.panels import Panels
 from .._core.products import tile_rows, uses_amx
-from . import lookahead, results, staging
+from .._core.sizes import ceil_div, even_part, part_sizes, round_up
+from . import lookahead, results
 from .cores import DirectCore
 from .problem import Phase
 from .request import Packing, Plan, Request
@@ -113,7 +114,7 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
 
 def _terms(r: Request, plan: Plan, phase: Phase, panels: Panels) -> tuple[list[Triple], list[tuple[int, int]], int]:
     """Each term's tap and its offsets into A and B, and a term's steps of k. Each block of channels is a term."""
-    places, inputs = staging.batch(plan.window, phase, (1, 1, panels.merge))
+    places, inputs = phase.batch(plan.window, (1, 1, panels.merge))
     image = plan.window.image
     blocks = r.problem.ic // image.block if image.blocked else 1
     inputs = [at + block * image.block_stride * image.dtype.itemsize for at in inputs for block in range(blocks)]
@@ -126,13 +127,6 @@ def _chunks(r: Request, panels: Panels, terms: int, steps: int, together: int, m
     most = min(LONGEST_SUM, max(r.machine.l2_bytes // 3 // panels.step_bytes, 64))
     slice_steps = even_part(steps, most // together) if may_slice else max(steps, 1)
     return Chunks(steps, slice_steps, even_part(terms, most // slice_steps, together))
-
-
-def _present_rows(r: Request, phase: Phase) -> tuple[RowRange, ...]:
-    """For each tap along x, the outputs of a row for which it meets no padding."""
-    p = r.problem
-    starts = (phase.before[2] - tap * p.dilation[2] for tap in range(phase.kernel[2]))
-    return tuple(RowRange(ceil_div(at, p.stride[2]), ceil_div(at + p.src.size[2], p.stride[2])) for at in starts)
 
 
 def _lags(r: Request, plan: Plan, spec: BrgemmSpec, panels: Panels) -> bool:
@@ -151,7 +145,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     width = plan.panel if along_rows else _packed_width(r, dot, plan.panel)
     panels = r.panels(phase, dot.b_dtype, dot.group, width, merge=merge, survey=survey)
     places, pairs, steps = _terms(r, plan, phase, panels)
-    present = _present_rows(r, phase) if clips else ()
+    present = tuple(RowRange(*p.outputs_reached(phase, 2, tap)) for tap in range(phase.kernel[2] * clips))
     may_overread = window.spare_channel or (window.staged and r.sums == S32)
     last_bytes = 0 if may_overread else merge * p.ic % dot.group * dot.a_dtype.itemsize
     chunks = _chunks(r, panels, len(pairs), steps, len(present) or 1, bool(pairs) and not last_bytes)

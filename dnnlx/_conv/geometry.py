@@ -6,9 +6,9 @@ from .._core import checks
 from .._core.arrays import TensorDesc
 from .._core.epilogue import Result
 from .._core.layout import Layout, parse_layout
+from .._core.staging import PADDING_MODES
 
 ALGORITHMS = ("auto", "direct", "winograd")
-PADDING_MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 FPMATH = ("strict", "bf16")
 
 Sizes = tuple[int, ...]

@@ -3,13 +3,11 @@
 import math
 
 from .._core.dnnlx_jit import RUN_STEPS
-from .._core.layout import Image
-from . import staging
-from .problem import Box, Problem
+from .._core.layout import Box, Image
+from .._core.staging import MOST_RUNS, Window
+from .problem import Problem
 from .request import Packing, Plan, Request
-from .staging import Window
 
-MOST_RUNS = 1024  # of adjacent bytes in one tensor's box
 RUN_BYTES = 256  # that could have come while a new run starts
 FASTEST_PACE = 16  # lines for every RUN_STEPS, in a forward pass, whose sums may be very light
 
@@ -55,7 +53,9 @@ def run_lines(nbytes: float, steps: float, most: int = 4) -> int:
 
 
 def result_window(p: Problem) -> Window:
-    return Window(p.dst, False, False, p.interleave, (1, 1, 1), (0, 0, 0), p.interleave)
+    return Window(
+        p.dst, staged=False, padded=False, stride=p.interleave, dilation=(1, 1, 1), before=(0, 0, 0), reach=p.interleave
+    )
 
 
 def _stays_fetched(r: Request, image: Image) -> bool:
@@ -79,7 +79,7 @@ def fetched(r: Request, plan: Plan) -> tuple[float, float]:
     if not (plan.looks_ahead and r.is_large and p.src.nbytes) or plan.packing == Packing.LATE or r.box:
         return 0, 0
     groups = r.groups(plan)
-    return nbytes(result_window(p), groups * p.oc) * (not plan.streams), nbytes(staging.in_place(p), groups * p.ic)
+    return nbytes(result_window(p), groups * p.oc) * (not plan.streams), nbytes(p.in_place(), groups * p.ic)
 
 
 def pace(r: Request, plan: Plan, steps: float) -> int:

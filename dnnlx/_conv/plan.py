@@ -3,12 +3,14 @@
 import math
 from functools import partial
 
+from .._core import staging
 from .._core.dtypes import S32
-from .._core.panels import ceil_div
-from . import crossed, depthwise, direct, shifted, staging, tiling, winograd
+from .._core.sizes import ceil_div
+from . import crossed, depthwise, direct, shifted, tiling, winograd
 from .fourier import plan as fourier
-from .problem import Problem, across_images, undilated
+from .problem import Problem
 from .request import MANY_CHANNELS, SMALLEST_TASK, Plan, Request
+from .restating import across_images, undilated
 
 IDLE_SHARE = 0.1  # of the cores' time, beyond which a finer cut is worth planning
 RESTATED_SHARE = 0.95  # of the time, under which another form of the problem is taken

@@ -24,6 +24,7 @@ from .._core.epilogue import DRIVER_OPERANDS, Reach
 from .._core.kernels import Spread
 from . import plan, problem
 from .descriptors import ConvBackwardDataDesc, ConvDesc, ConvTransposeDesc
+from .restating import simplified
 from .request import Request
 
 cnp.import_array()
@@ -60,7 +61,7 @@ cdef object varied(r, int variant):
     return r
 
 
-cdef class Product(Primitive):
+cdef class Convolution(Primitive):
     """Convolution in either direction."""
 
     cdef object request
@@ -88,10 +89,10 @@ cdef class Product(Primitive):
         images = g.layout.image(src, self.src_channels), g.layout.image(dst, channels)
         may_join = "weight_zero_point" not in epilogue.given
         phases = problem.backward(g, *images, may_join) if desc.backward else problem.forward(g, *images)
-        self.request = Request(problem.simplified(phases), cpu.machine(), epilogue, w.dtype, desc.fpmath)
+        self.request = Request(simplified(phases), cpu.machine(), epilogue, w.dtype, desc.fpmath)
         if "src_zero_point" in epilogue.given:
             self.request = self.request._replace(src_zero_point=Spread.SCALAR)
-        if desc.backward and may_join and phases.joined == 1 and not self.request.reads_result_sized_operand:
+        if desc.backward and may_join and phases.joined == 1 and not self.request.epilogue.reads_result_sized_operand:
             self.leave_out_margins(problem.reached(g, *images))
         variant = desc.fresh_weights * FRESH_WEIGHTS | self.read_zero_points(desc.quant, NULL, [])
         self.parts = plan.parts(varied(self.request, variant), desc.algorithm)
@@ -103,7 +104,7 @@ cdef class Product(Primitive):
         if inner.joined > 1:
             empty = self.request._replace(problem=problem.without_sums(self.request.problem), aligned=False)
             self.margins = Sweep(empty, plan.choose(empty, "direct"))
-            self.request = self.request._replace(problem=problem.simplified(inner))
+            self.request = self.request._replace(problem=simplified(inner))
         return 0
 
     @cython.final
@@ -240,7 +241,7 @@ cdef object per_channel(object zero_point, cnp.npy_intp channels, str name):
 
 
 @cython.final
-cdef class Conv(Product):
+cdef class Conv(Convolution):
     """The primitive of `conv`, built from a `ConvDesc`."""
 
     descriptor = ConvDesc
@@ -250,7 +251,7 @@ cdef class Conv(Product):
 
 
 @cython.final
-cdef class ConvBackwardData(Product):
+cdef class ConvBackwardData(Convolution):
     """The primitive of `conv_backward_data` and `conv_transpose`.
 
     It is built from the `ConvDesc` of the forward pass or, to have an epilogue, from one of those functions' own.
@@ -259,7 +260,7 @@ cdef class ConvBackwardData(Product):
     descriptor = (ConvDesc, ConvBackwardDataDesc, ConvTransposeDesc)
 
     def __init__(self, desc):
-        Product.__init__(self, ConvBackwardDataDesc.of(desc) if isinstance(desc, ConvDesc) else desc)
+        Convolution.__init__(self, ConvBackwardDataDesc.of(desc) if isinstance(desc, ConvDesc) else desc)
 
     def __call__(self, dy, w, bias=None, *, post_ops=None, quant=None, out=None):
         return self.call((dy, w), bias, post_ops, quant, out)

@@ -2,18 +2,18 @@
 
 import math
 from functools import lru_cache
-from itertools import pairwise, product
+from itertools import product
+from operator import mul
 from typing import NamedTuple
 
-from .._core.layout import Image, Triple, triple
-from .._core.panels import ceil_div
+from .._core.layout import Box, Image, Triple, replaced, triple
+from .._core.sizes import ceil_div
+from .._core.staging import Tile, Window
 from .geometry import Geometry
 
 FEW_CHANNELS = 32
 SHORTEST_BLOCK = 4  # pixels of a plane that are worth moving as one
 MOST_PHASES = 64  # of a data gradient, beyond which those that no tap reaches are left out
-
-Box = tuple[int, int, int, int]  # extents along n, z, y and x
 
 
 class Phase(NamedTuple):
@@ -24,6 +24,26 @@ class Phase(NamedTuple):
     kernel: Triple  # 0 on some axis if no tap reaches these outputs
     before: Triple  # may be negative
     taps: tuple[int, ...]  # for each k in row-major order, its index among the stored taps of w
+
+    def tap_offsets(self, window: Window, axis: int) -> list[int]:
+        """In elements from the window's origin."""
+        first, step = window.before[axis] - self.before[axis], window.strip[axis] or window.dilation[axis]
+        places = [first + k * step for k in range(self.kernel[axis])]
+        if axis == 2 and window.x_phases > 1:
+            return [place % window.x_phases * window.phase_stride + place // window.x_phases for place in places]
+        return [place * window.image.strides[axis] for place in places]
+
+    def batch(self, window: Window, every: Triple = (1, 1, 1)) -> tuple[list[Triple], list[int]]:
+        """The taps (z, y, x) that open an entry of a kernel's batch, and their inputs' offsets in bytes."""
+        depth, height, width = map(range, (0, 0, 0), self.kernel, every)
+        places = list(product(depth, height, width))
+        z, y, x = (self.tap_offsets(window, axis) for axis in range(3))
+        return places, [(z[k] + y[j] + x[i]) * window.image.dtype.itemsize for k, j, i in places]
+
+    def origin(self, tile: Tile) -> int:
+        """Of its first output, in elements."""
+        z, y, x = tile.image.strides
+        return sum(map(mul, self.offset, (z, y, tile.phase_stride if tile.x_phases > 1 else x)))
 
 
 class Problem(NamedTuple):
@@ -68,6 +88,22 @@ class Problem(NamedTuple):
     def taps(self) -> int:
         return sum(len(phase.taps) for phase in self.phases)
 
+    def in_place(self) -> Window:
+        """Onto the source as it lies."""
+        phases, dilation = [phase for phase in self.phases if phase.taps], self.dilation
+        before = tuple(max((f.before[a] for f in phases), default=0) for a in range(3))
+        last = (max(((f.kernel[a] - 1) * dilation[a] - f.before[a] for f in phases), default=0) for a in range(3))
+        reach = tuple(b + e + 1 for b, e in zip(before, last, strict=True))
+        return Window(
+            self.src,
+            staged=False,
+            padded=False,
+            stride=self.stride,
+            dilation=dilation,
+            before=triple(before),
+            reach=triple(reach),
+        )
+
     def weight_strides(self) -> dict[str, int]:
         """As `Panels` takes them."""
         inner, outer = self.stored_taps, self.stored_taps * (self.oc if self.transposed else self.ic)
@@ -78,6 +114,11 @@ class Problem(NamedTuple):
         """How far the phase reads before and after the source."""
         last = (phase.size[axis] - 1) * self.stride[axis] + (phase.kernel[axis] - 1) * self.dilation[axis]
         return max(phase.before[axis], 0), max(last - phase.before[axis] + 1 - self.src.size[axis], 0)
+
+    def outputs_reached(self, phase: Phase, axis: int, tap: int) -> tuple[int, int]:
+        """The range for which the tap reads the source and not its padding. It may extend beyond the outputs."""
+        start, stride = phase.before[axis] - tap * self.dilation[axis], self.stride[axis]
+        return ceil_div(start, stride), ceil_div(start + self.src.size[axis], stride)
 
     def pads(self, *axes: int) -> bool:
         return any(any(self.overhang(phase, axis)) for phase in self.phases if phase.taps for axis in axes or range(3))
@@ -140,7 +181,7 @@ def backward(g: Geometry, dy: Image, dx: Image, may_join: bool) -> Problem:
         kernel, padding = (*g.kernel[:-1], g.kernel[-1] // joined), (*g.padding[:-1], (g.padding[-1][0] // joined, 0))
         g = g._replace(kernel=kernel, stride=(*g.stride[:-1], 1), padding=padding)
         block, block_stride = (dx.channels * joined, 0) if dx.channels_last else (joined, dx.c_stride)
-        dx = dx._replace(size=_with(dx.size, 2, dx.size[2] // joined), strides=_with(dx.strides, 2, block))
+        dx = dx._replace(size=replaced(dx.size, 2, dx.size[2] // joined), strides=replaced(dx.strides, 2, block))
         dx = dx._replace(channels=dx.channels * joined, c_stride=1, block=block, block_stride=block_stride)
     kernel, stride, dilation = triple(g.kernel), triple(g.stride), triple(g.dilation)
     before = triple(tuple(pair[0] for pair in g.padding), 0)
@@ -167,134 +208,3 @@ def without_sums(p: Problem) -> Problem:
     """The epilogue alone, on all of the result."""
     nothing = Phase((0, 0, 0), p.dst.size, (0, 0, 0), (0, 0, 0), ())
     return p._replace(interleave=(1, 1, 1), phases=(nothing,))
-
-
-def undilated(p: Problem) -> list[Problem]:
-    """The same sums with no dilation along the outermost axis of a row or plane; none if that cannot be.
-
-    Position `q * dilation + r` becomes (q, r), with the taps along q. If the axis ends within a q, the r that have one
-    more make a problem of their own.
-    """
-    phase, axis = p.phases[0], 1 if p.dilation[1] > 1 else 2
-    step, sizes = p.dilation[axis], (p.src.size[axis], p.dst.size[axis])
-    plain = p.interleave == (1, 1, 1) and p.stride[axis] == 1 and (p.padding_mode == "zeros" or not p.pads(axis))
-    free = p.src.size[axis - 1] == p.dst.size[axis - 1] == 1 and _is_pointwise(p, axis - 1)
-    if not (
-        plain and free and 1 < step <= min(sizes) and phase.before[axis] % step == (sizes[0] - sizes[1]) % step == 0
-    ):
-        return []
-
-    def split(values: Triple, along_q: int, along_r: int) -> Triple:
-        return _with(_with(values, axis - 1, along_q), axis, along_r)
-
-    def part(image: Image, first: int, end: int) -> Image:
-        size, stride = split(image.size, ceil_div(image.size[axis] - first, step), end - first), image.strides[axis]
-        return image._replace(size=size, strides=split(image.strides, step * stride, stride), start=first * stride)
-
-    kernel, before = split(phase.kernel, phase.kernel[axis], 1), split(phase.before, phase.before[axis] // step, 0)
-    p = p._replace(stride=split(p.stride, 1, 1), dilation=split(p.dilation, 1, 1))
-    cuts = sorted({0, sizes[0] % step, step})
-    images = [(part(p.src, *ends), part(p.dst, *ends)) for ends in pairwise(cuts)]
-    return [
-        p._replace(src=src, dst=dst, phases=(phase._replace(size=dst.size, kernel=kernel, before=before),))
-        for src, dst in images
-    ]
-
-
-def across_images(p: Problem) -> list[Problem]:
-    """The same sums with the batch as the last axis, which gives tiny images long rows; none if no axis is free."""
-    if p.src.size[0] * p.dst.size[0] > 1 or not _is_pointwise(p, 0) or p.src.blocked or p.dst.blocked:
-        return []
-    src, dst = (
-        image._replace(n=1, size=_with(image.size, 0, image.n), strides=_with(image.strides, 0, image.n_stride))
-        for image in (p.src, p.dst)
-    )
-    phases = tuple(phase._replace(size=_with(phase.size, 0, p.dst.n)) for phase in p.phases)
-    p = p._replace(src=src, dst=dst, phases=phases, stride=_with(p.stride, 0, 1), interleave=_with(p.interleave, 0, 1))
-    return [permuted(p, 1, 2, 0)]
-
-
-def channels_as_planes(p: Problem) -> Problem:
-    """The same sums over one channel of a volume, with the weights as they lie; `p` if its planes cannot be that."""
-    phase, src = p.phases[0], p.src
-    flat = src.size[0] == p.dst.size[0] == 1 and _is_pointwise(p, 0) and phase.taps == tuple(range(p.stored_taps))
-    if not (flat and p.groups == 1 and src.planar and not src.blocked and not p.transposed):
-        return p
-    src = src._replace(size=_with(src.size, 0, p.ic), strides=_with(src.strides, 0, src.c_stride), channels=1, block=1)
-    taps = p.ic * p.stored_taps
-    phase = phase._replace(kernel=_with(phase.kernel, 0, p.ic), taps=tuple(range(taps)))
-    p = p._replace(stride=_with(p.stride, 0, 1), dilation=_with(p.dilation, 0, 1))
-    return p._replace(src=src._replace(c_stride=1), phases=(phase,), stored_taps=taps)
-
-
-def simplified(p: Problem) -> Problem:
-    """The same sums with rows as long as they can be, and with no input that no tap reads."""
-    if 0 in (p.src.channels, *p.src.size):
-        return p._replace(phases=tuple(phase._replace(kernel=(0, 0, 0), taps=()) for phase in p.phases))
-    p = p._replace(
-        dilation=triple(tuple(d if any(f.kernel[a] > 1 for f in p.phases) else 1 for a, d in enumerate(p.dilation)))
-    )
-    for _ in range(2):
-        if p.dst.size[2] == p.src.size[2] == 1 and _is_pointwise(p, 2):
-            p = permuted(p, 2, 0, 1)
-    if p.interleave != (1, 1, 1):
-        return p
-    for axis in range(3):
-        # A kernel that gathers along a planar row needs to know the row's stride.
-        if _is_pointwise(p, axis) and (axis < 2 or not p.src.planar):
-            p = _subsampled(p, axis)
-    plain = [_is_pointwise(p, axis) and p.stride[axis] == 1 for axis in range(3)]
-    return _joined(p) if all(plain) else _planes_as_rows(p) if plain[1] and plain[2] else p
-
-
-def _is_pointwise(p: Problem, axis: int) -> bool:
-    return all(phase.kernel[axis] == 1 and phase.before[axis] == 0 for phase in p.phases) and not p.pads(axis)
-
-
-def _with(values: Triple, axis: int, value: int) -> Triple:
-    return triple((*values[:axis], value, *values[axis + 1 :]))
-
-
-def permuted(p: Problem, *axes: int) -> Problem:
-    """The axes that have taps must keep their order."""
-
-    def take(values: Triple) -> Triple:
-        return triple(tuple(values[axis] for axis in axes))
-
-    src, dst = (image._replace(size=take(image.size), strides=take(image.strides)) for image in (p.src, p.dst))
-    phases = tuple(Phase(take(f.offset), take(f.size), take(f.kernel), take(f.before), f.taps) for f in p.phases)
-    stride, dilation, interleave = map(take, (p.stride, p.dilation, p.interleave))
-    return p._replace(src=src, dst=dst, phases=phases, stride=stride, dilation=dilation, interleave=interleave)
-
-
-def _subsampled(p: Problem, axis: int) -> Problem:
-    strides = _with(p.src.strides, axis, p.src.strides[axis] * p.stride[axis])
-    src = p.src._replace(size=_with(p.src.size, axis, p.dst.size[axis]), strides=strides)
-    return p._replace(src=src, stride=_with(p.stride, axis, 1))
-
-
-def _planes_as_rows(p: Problem) -> Problem:
-    """For taps along z alone, which become taps along y: kernels can slide along that."""
-    if any(image.strides[1] != p.dst.size[2] * image.strides[2] for image in (p.src, p.dst)):
-        return p
-    size = (p.dst.size[0], p.dst.size[1] * p.dst.size[2], 1)
-    src, dst = (
-        image._replace(size=(image.size[0], *size[1:]), strides=(image.strides[0], image.strides[2], 0))
-        for image in (p.src, p.dst)
-    )
-    return permuted(p._replace(src=src, dst=dst, phases=(p.phases[0]._replace(size=size),)), 2, 0, 1)
-
-
-def _joined(p: Problem) -> Problem:
-    """Joins the outer axes to x for as long as both images run on without a gap."""
-    if p.extent[1:] == (1, 1, 1):
-        src, dst = (image._replace(strides=(0, 0, image.n_stride)) for image in (p.src, p.dst))
-        p = p._replace(src=src, dst=dst)
-    extents, row = list(p.extent), p.extent[3]
-    for axis in (2, 1, 0):
-        if extents[axis] > 1 and any((i.n_stride, *i.strides)[axis] != row * i.strides[2] for i in (p.src, p.dst)):
-            break
-        row, extents[axis] = row * extents[axis], 1
-    size = (extents[1], extents[2], row)
-    src, dst = (image._replace(n=extents[0], size=size) for image in (p.src, p.dst))
-    return p._replace(src=src, dst=dst, phases=(p.phases[0]._replace(size=size),))

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from .._core.cpu import Machine
 from .._core.dtypes import S8, S32, DType
-from .._core.epilogue import Epilogue, Reach
-from .._core.kernels import Spread
-from .._core.panels import Panels, ceil_div, even_part
+from .._core.epilogue import Epilogue
+from .._core.kernels import Dot, Spread
+from .._core.layout import Box
+from .._core.panels import Panels
+from .._core.sizes import ceil_div, even_part
+from .._core.staging import Tile, Window
 from .arrangements import JoinPhases
-from .problem import Box, Phase, Problem
-from .staging import Tile, Window
+from .problem import Phase, Problem
 
 MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
@@ -57,13 +59,20 @@ class Request(NamedTuple):
         return self.machine.lanes(self.sums)
 
     @property
-    def offsets_bytes(self) -> bool:
-        """Whether products of unsigned bytes need a correction, because some other byte stands for zero."""
-        return self.src_zero_point is not None or self.problem.src.dtype == S8
+    def has_plain_zero_points(self) -> bool:
+        """None for the weights, and for the source at most one, which is a byte."""
+        return self.weight_zero_point is None and self.src_zero_point != Spread.PER_COLUMN
 
-    @property
-    def reads_result_sized_operand(self) -> bool:
-        return any(slot.reach in (Reach.FULL, Reach.PREVIOUS) for slot in self.epilogue.slots)
+    def compensates(self, dot: Dot | None) -> bool:
+        """Whether products of unsigned bytes need a correction, because some other byte stands for zero."""
+        return dot == Dot.U8S8 and (self.src_zero_point is not None or self.problem.src.dtype == S8)
+
+    def may_skip_padding(self, dot: Dot) -> bool:
+        return self.problem.padding_mode == "zeros" and not self.compensates(dot)
+
+    def flushes(self, dot: Dot) -> bool:
+        """Whether the products would lose denormals that the call must keep."""
+        return dot == Dot.BF16 and self.fpmath == "strict"
 
     def panels(self, phase: Phase, dtype: DType, group: int, width: int, **more: Any) -> Panels:
         p, taps, arrange = self.problem, phase.taps, None

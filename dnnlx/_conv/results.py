@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
+from operator import mul
 
+from .._core import staging
 from .._core.dtypes import F64, S32
 from .._core.kernels import EpilogueSpec, Operand, Spread, carrier, plain_store
-from .._core.panels import ceil_div
+from .._core.layout import Box
 from .._core.program import Value, lower, read
-from . import staging
-from .problem import Box
+from .._core.sizes import ceil_div, round_up
+from .._core.staging import Tile
 from .request import SHALLOW, Request
-from .staging import Tile
 
 LIGHT_WINDOW, CLOSE_LINES = 160, 256  # bytes
 
@@ -23,10 +24,10 @@ def _stores_blocks(r: Request) -> bool:
 
 def redoes_apart(r: Request) -> bool:
     """Whether a task that redoes several groups may store only the refused ones: `out` could be an operand."""
-    return r.box is not None and r.reads_result_sized_operand
+    return r.box is not None and r.epilogue.reads_result_sized_operand
 
 
-def tile(r: Request, box: Box, channels: int, planar: bool, apart: bool = False, panel: int = 0) -> Tile:
+def tile(r: Request, box: Box, channels: int, *, planar: bool = False, apart: bool = False, panel: int = 0) -> Tile:
     """The result itself if cores can write it as it lies, unless they are to work `apart` from it.
 
     Cores that tell their `panel` can write several blocks of a blocked result at a time.
@@ -41,8 +42,13 @@ def tile(r: Request, box: Box, channels: int, planar: bool, apart: bool = False,
     if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (r.sums == F64):
         return Tile(p.dst, False, p.interleave)
     # Finished results move as bits, and narrow ones take less room.
-    raw = apart or p.has_gaps or r.reads_result_sized_operand or p.dst.dtype.itemsize > r.sums.itemsize
-    return staging.tile(p, box, r.sums if raw else p.dst.dtype, channels, planar, raw)
+    raw = apart or p.has_gaps or r.epilogue.reads_result_sized_operand or p.dst.dtype.itemsize > r.sums.itemsize
+    depth, height, width = map(min, map(mul, box[1:], p.interleave), p.dst.size)
+    x_phases, dtype = p.interleave[2] if planar else 1, r.sums if raw else p.dst.dtype
+    image = staging.buffer(
+        dtype, channels, (box[0], depth, height, width), planar=planar, pitch=round_up(width, x_phases)
+    )
+    return Tile(image, True, p.interleave, x_phases, raw)
 
 
 def streams(r: Request, tile: Tile, run: int) -> bool:
@@ -91,7 +97,7 @@ def moved(r: Request, tile: Tile, row_stride: int, channel: Spread) -> EpilogueS
 
 def may_store_twice(r: Request) -> bool:
     """Whether a box that a later phase refuses could already have overwritten what its epilogue reads."""
-    return len(r.problem.phases) > 1 and r.reads_result_sized_operand
+    return len(r.problem.phases) > 1 and r.epilogue.reads_result_sized_operand
 
 
 def panels_per_task(r: Request, box: Box, panel: int) -> int:
@@ -109,5 +115,5 @@ def prefetches(r: Request, tile: Tile) -> bool:
     """Whether brgemm should fetch each tile of the result: the CPU foresees no second tensor, nor many planes."""
     p = r.problem
     planes = tile.image.c_stride > 1 and (p.ic * p.taps > SHALLOW or not r.machine.needs_l1)
-    scattered = not tile.staged and (planes or r.reads_result_sized_operand)
+    scattered = not tile.staged and (planes or r.epilogue.reads_result_sized_operand)
     return scattered and p.pixels * p.dst.channels * p.dst.dtype.itemsize > r.machine.l2_bytes

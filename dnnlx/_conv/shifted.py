@@ -9,17 +9,18 @@ Vectors run across a pixel's products or, for a planar source, along its rows, w
 import math
 from collections.abc import Iterator
 
+from .._core import staging
 from .._core.dtypes import S32
 from .._core.kernels import Dot
-from .._core.panels import ceil_div, even_part
+from .._core.layout import Box
 from .._core.products import choose_dot
-from . import results, staging
+from .._core.sizes import ceil_div, even_part
+from .._core.staging import Window
+from . import results
 from .costs import CALL, FAR_PLANE, gemm_cycles, in_parts, packing_cycles, with_moves
 from .direct_specs import LONGEST_SUM
-from .problem import Box
 from .request import MANY_CHANNELS, Plan, Request
 from .shifted_specs import Detail, column_count, make_core, products_window
-from .staging import Window
 
 MOST_COLUMNS = 256  # products of one pixel
 MARGIN = 1.1  # the direct plans measure better than is estimated
@@ -46,7 +47,7 @@ def _across_products(r: Request, dot: Dot, spanned: Box) -> tuple[Detail, float]
     """With a pixel's cycles. A last short vector is folded if the others make whole tiles, and else shared by rows."""
     p, piece, reading = r.problem, _piece(r, dot, spanned, 48), staging.pointwise(r.problem.src)
     if not p.src.channels_last or p.src.dtype != dot.a_dtype:
-        reading = staging.staged(reading, piece, dot.a_dtype, p.ic, False, False, False)
+        reading = staging.staged(reading, piece, dot.a_dtype, p.ic)
     whole, rest = divmod(column_count(r), r.lanes)
     widths = range(2, 4 if r.machine.needs_l1 else 5)
     vectors = next((v for v in reversed(widths) if whole % v == 0 < whole), 1 + (column_count(r) > 1.5 * r.lanes))
@@ -57,7 +58,7 @@ def _across_products(r: Request, dot: Dot, spanned: Box) -> tuple[Detail, float]
 
 def _along_rows(r: Request, dot: Dot, spanned: Box) -> tuple[Detail, float]:
     p, piece, vectors = r.problem, _piece(r, dot, spanned, 18 * r.lanes), 2 if r.machine.needs_l1 else 4
-    image, pixels = staging.buffer(dot.a_dtype, p.ic, piece, True), math.prod(piece)
+    image, pixels = staging.buffer(dot.a_dtype, p.ic, piece, planar=True), math.prod(piece)
     reading = staging.pointwise(p.src)._replace(image=image, staged=True, padded=True)
     cycles = in_parts(
         ceil_div(pixels, r.lanes), vectors, lambda v: gemm_cycles(r, dot, column_count(r), v, p.ic) - CALL
@@ -81,11 +82,10 @@ def _plan(r: Request, base: Window, box: Box, along_rows: bool) -> Plan:
     cycles = MARGIN * multiplied * (cycles + columns / r.lanes) + p.pixels * (adding + len(p.phases) * CALL / box[3])
     weight_bytes = columns * p.ic * dot.b_dtype.itemsize
     cycles += packing_cycles(r, weight_bytes) + r.fresh_weights * (10 * columns * p.ic + 10000)  # NumPy permutes them
-    tile = results.tile(r, box, p.oc, along_rows)
+    tile = results.tile(r, box, p.oc, planar=along_rows)
     plan = Plan("direct_shifted", cycles, box, detail.reading, tile, p.oc, 1, make_core, detail)
     plan = with_moves(r, plan, multiplied / math.prod(detail.piece) / r.boxes(box))
-    flushes = dot == Dot.BF16 and r.fpmath == "strict"
-    return plan._replace(window=base, flushes=flushes, packing=r.packing(weight_bytes, box))
+    return plan._replace(window=base, flushes=r.flushes(dot), packing=r.packing(weight_bytes, box))
 
 
 def _applies(r: Request) -> bool:
@@ -105,7 +105,7 @@ def candidates(r: Request) -> Iterator[Plan]:
     p = r.problem
     if r.box or not (_is_promising(r) and _applies(r)):
         return
-    base, along_rows = staging.in_place(p), p.src.planar and not r.skip_padding
+    base, along_rows = p.in_place(), p.src.planar and not r.skip_padding
     for box in dict.fromkeys(_box(r, base, height) for height in HEIGHTS):
         plan = _plan(r, base, box, along_rows)
         if staging.staged_bytes(products_window(r, plan)) <= staging.MOST_SCRATCH // 2:

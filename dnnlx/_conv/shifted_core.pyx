@@ -7,12 +7,12 @@ from libcpp.vector cimport vector
 
 from .._core.boxes cimport close_runs, open_runs, pieces
 from .._core.dnnlx_jit cimport Kernel
-from .._core.native cimport BrdgmmArgs, BrgemmArgs, NativeKernel, Output, Run
+from .._core.native cimport BrdgmmArgs, BrgemmArgs, NativeKernel, Run, plain_output
 from .cores cimport Core, Work
-from .moves cimport Box, Held, Source, box_at, runs_bytes
+from .._core.moves cimport Box, Held, Source, box_at, runs_bytes
 
 from .._core.kernels import plain_store
-from . import staging
+from .._core import staging
 
 cdef float ONE = 1
 cdef double WIDE_ONE = 1
@@ -127,7 +127,7 @@ cdef class ShiftedCore(Core):
         close_runs(args.runs, last)
         args.a, args.b = self.source.origin(work.tensor, &box, 0, buffer), work.weights
         args.batch, args.stack, args.m = 1, box.count[2], box.count[3]
-        args.output = Output(work.scratch, NULL, slot * self.strides[0], 0, 0)
+        args.output = plain_output(work.scratch, slot * self.strides[0])
         args.output.offset += (box.first[2] - walk.start[1]) * self.strides[1]
         args.output.offset += (box.first[3] - walk.start[2]) * self.strides[2]
         if not self.along_rows:

@@ -3,18 +3,20 @@
 import math
 from typing import Any, NamedTuple
 
-from .._core import kernels
+from .._core import kernels, staging
 from .._core.kernels import BrdgmmSpec, BrgemmSpec, Dot, Spread, plain_store
+from .._core.layout import Box
 from .._core.packing import Packer
-from .._core.panels import Panels, ceil_div, even_part, odd_lines, part_sizes, round_up
+from .._core.panels import Panels
 from .._core.products import tile_rows
-from . import lookahead, results, staging
+from .._core.sizes import ceil_div, even_part, odd_lines, part_sizes, round_up
+from .._core.staging import Window
+from . import lookahead, results
 from .arrangements import Permute
 from .direct_specs import fold_steps
-from .problem import Box, Phase
+from .problem import Phase
 from .request import Plan, Request
 from .shifted_core import ShiftedCore
-from .staging import Window
 
 
 class Detail(NamedTuple):
@@ -33,7 +35,7 @@ def column_count(r: Request) -> int:
 def products_window(r: Request, plan: Plan) -> Window:
     """The planes that a plane of the box needs, with padding. Along rows, each has room for a whole last piece."""
     columns, (_, _, height, width) = column_count(r), plan.detail.piece
-    window = staging.staged(plan.window, (1, 1, plan.box[2], plan.box[3]), r.sums, columns, False, True, False)
+    window = staging.staged(plan.window, (1, 1, plan.box[2], plan.box[3]), r.sums, columns, padded=True)
     if not plan.detail.along_rows:
         return window
     depth, rows, pitch = window.image.size
@@ -61,16 +63,18 @@ def _multiplying(r: Request, detail: Detail, panels: Panels, products: Window) -
     dot, along_rows, vectors, piece, reading = detail
     size, tall, wide = dot.a_dtype.itemsize, tile_rows(r.machine, dot, vectors), vectors * r.lanes
     store = plain_store(r.sums, r.sums, products.image.c_stride if along_rows else products.steps[3])
+    form: dict[str, Any] = {"k": panels.steps, "tile_columns": wide, "epilogue": store}
     if along_rows:
-        n = round_up(math.prod(piece), r.lanes)
-        strides = size, panels.step_bytes, size * reading.image.c_stride, size * wide
-        spec = BrgemmSpec(dot, panels.columns * (panels.panels == 1), n, panels.steps, tall, wide, *strides, store)
+        m, n = panels.columns * (panels.panels == 1), round_up(math.prod(piece), r.lanes)
+        form |= {"a_row_stride": size, "a_k_stride": panels.step_bytes, "b_k_stride": size * reading.image.c_stride}
+        spec = BrgemmSpec(dot, m=m, n=n, tile_rows=tall, b_tile_stride=size * wide, **form)
         tiles = panels.columns / tall * n / wide
     else:
         tall = min(tall, piece[3], r.machine.lines_held(size * reading.steps[3]))
-        strides = size * reading.steps[3], size * dot.group, panels.step_bytes, panels.panel_bytes
-        spec = BrgemmSpec(dot, 0, panels.columns, panels.steps, tall, wide, *strides, store, b_padded=True)
-        spec = spec._replace(a_stack_stride=size * reading.steps[2], dst_stack_stride=products.steps[2])
+        form |= {"a_row_stride": size * reading.steps[3], "a_k_stride": size * dot.group}
+        form |= {"b_k_stride": panels.step_bytes, "b_tile_stride": panels.panel_bytes, "b_padded": True}
+        form |= {"a_stack_stride": size * reading.steps[2], "dst_stack_stride": products.steps[2]}
+        spec = BrgemmSpec(dot, m=0, n=panels.columns, tile_rows=tall, **form)
         if panels.columns // r.lanes % vectors == 0:
             spec = spec._replace(fold=fold_steps(r, panels.columns, panels.steps, 1))
         tiles = piece[2] * ceil_div(piece[3], tall) * panels.panels
@@ -81,7 +85,7 @@ def _multiplying(r: Request, detail: Detail, panels: Panels, products: Window) -
 def _adding(r: Request, plan: Plan, phase: Phase, products: Window) -> tuple[list[BrdgmmSpec], list[int]]:
     """A phase's kernels for a whole box and the last, with weights of 1; and the offset of each row of its taps."""
     p, size, width, along_rows = r.problem, r.sums.itemsize, phase.kernel[2] or 1, plan.detail.along_rows
-    places = staging.batch(products, phase, (1, 1, 1))[1]
+    places = phase.batch(products)[1]
     offsets = [at + tap * p.oc * products.image.c_stride * size for at, tap in zip(places, phase.taps, strict=True)]
     apart = (offsets[1] - offsets[0]) // size if offsets and width > 1 else 1
     axis, channel = (2, Spread.PER_CALL) if along_rows else (3, Spread.PER_COLUMN)
@@ -101,7 +105,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> ShiftedCore | None:
     multiply, adders = _multiplying(r, detail, panels, products), []
     for each in p.phases:
         specs, offsets = _adding(r, plan, each, products)
-        adders.append((*map(kernels.make, specs), offsets, each.size, plan.tile.offset(each)))
+        adders.append((*map(kernels.make, specs), offsets, each.size, each.origin(plan.tile)))
     whole = phase._replace(offset=(0, 0, 0), size=p.extent[1:])
-    core = ShiftedCore(r, plan, whole, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0)
+    core = ShiftedCore(r, plan, whole, Packer(panels))
     return core.finish(p.src, detail, products, kernels.make(multiply), multiply.run_lines > 0, adders)

@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 from libcpp.vector cimport vector
 
 from .._core.primitive cimport Binding
-from .moves cimport Sink, Source
+from .._core.moves cimport Sink, Source
 
 
 cdef struct Call:

@@ -5,19 +5,19 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memchr, memcpy, memset
 
 from .._core.arrays cimport data_of
-from .._core.boxes cimport close_runs, open_runs, pieces
+from .._core.boxes cimport close_runs, open_runs, pieces, quotient
 from .._core.dnnlx_jit cimport parallel_for
 from .._core.native cimport Output, Run
 from .._core.packing cimport Packed, Packer
 from .._core.primitive cimport MOST_OPERANDS
 from .cores cimport Core, Work
-from .moves cimport Box, Held, runs_bytes
+from .._core.moves cimport Box, Held, box_at, runs_bytes
 
 from functools import partial
 
 from .._core.dtypes import S8, S32, U8
 from .._core.kernels import EpilogueSpec, Operand, Spread, carrier
-from .._core.panels import round_up
+from .._core.sizes import round_up
 from .._core.program import lower, read
 from . import lookahead, results
 
@@ -162,11 +162,6 @@ cdef bint provide_weights(Sweep s, Job* job, const Work* work, char* scratch) no
     return True
 
 
-cdef inline int64_t quotient(int64_t a, int64_t b) noexcept nogil:
-    """A small job would notice its divisions, and most are trivial."""
-    return 0 if a < b else a if b == 1 else a // b
-
-
 cdef inline int64_t channel_of(Sweep s, int64_t panel) noexcept nogil:
     cdef int64_t group = quotient(panel, s.panels_in_group)
     return group * s.oc + (panel - group * s.panels_in_group) * s.panel
@@ -183,16 +178,12 @@ cdef int64_t guarded_number(Sweep s, const Box* box) noexcept nogil:
 
 cdef inline void find_share(Sweep s, int64_t index, Share* share) noexcept nogil:
     cdef int64_t rest = quotient(index, s.parts)
-    cdef int axis
     share.first_panel = (index - rest * s.parts) * s.per_task
     share.panels = min(s.per_task, s.groups * s.panels_in_group - share.first_panel)
     share.group = quotient(share.first_panel, s.panels_in_group)
     share.groups = quotient(share.first_panel + share.panels - 1, s.panels_in_group) - share.group + 1
     share.region = rest * s.groups + share.group
-    for axis in range(3, -1, -1):
-        share.box.first[axis] = (rest - quotient(rest, s.boxes[axis]) * s.boxes[axis]) * s.box[axis]
-        share.box.count[axis] = min(s.box[axis], s.extent[axis] - share.box.first[axis])
-        rest = quotient(rest, s.boxes[axis])
+    share.box = box_at(s.extent, s.box, s.boxes, rest)
 
 
 cdef void list_runs(Sweep s, const Call* call, int64_t index, const Share* own, Run* runs) noexcept nogil:

@@ -5,7 +5,7 @@ from libcpp.vector cimport vector
 
 from .._core.dnnlx_jit cimport Kernel
 from .._core.native cimport TransformArgs
-from .moves cimport Box
+from .._core.moves cimport Box
 
 cdef enum:
     LONGEST_SIDE = 256  # inputs of a tile along one axis

@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint16_t, uint32_t
 
-from .._core.native cimport Output, TransformArgs
+from .._core.native cimport TransformArgs, plain_output
 
 from .._core.dtypes import BF16, F16, F32
 
@@ -31,7 +31,7 @@ cdef class Tiler:
             k * z + j * y + i * x
             for k in range(self.inputs[0]) for j in range(self.inputs[1]) for i in range(self.inputs[2])
         ]
-        self.origin_bytes = sum([window.tap_offsets(phase, axis)[0] for axis in range(3)]) * item
+        self.origin_bytes = sum([phase.tap_offsets(window, axis)[0] for axis in range(3)]) * item
         self.channels = (problem.ic + 1) // 2 if integer else problem.ic
         self.kind = UNGUARDED if integer else (F32, BF16, F16).index(image.dtype)
 
@@ -85,7 +85,7 @@ cdef class Tiler:
         cdef uint32_t magnitude = 0
         cdef TransformArgs args
         self.locate(src, tile, table, &args)
-        args.n, args.magnitude, args.output = self.channels, &magnitude, Output(to, NULL, 0, 0, 0)
+        args.n, args.magnitude, args.output = self.channels, &magnitude, plain_output(to, 0)
         self.forward.native.call(&args)
         if not TINY <= magnitude < HUGE:
             return magnitude == 0

@@ -8,9 +8,10 @@ from itertools import product
 from .._core.dnnlx_jit import CROSS_SPAN
 from .._core.dtypes import S32
 from .._core.kernels import Dot
-from .._core.panels import ceil_div, even_part
+from .._core.layout import Box
+from .._core.sizes import ceil_div, even_part
 from . import exact
-from .problem import Box, Phase
+from .problem import Phase
 from .request import Request
 from .toom_cook import Filter, minimal_filter, most_products, shares
 

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import compress
 from typing import NamedTuple
 
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 from .interpolation import interpolation, rounding_error
 
 Matrix = tuple[tuple[float, ...], ...]

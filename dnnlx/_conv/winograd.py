@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
 
+from .._core import staging
 from .._core.dnnlx_jit import LONGEST_EPILOGUE
 from .._core.dtypes import F32, S8, S32, U8, is_integer
-from .._core.kernels import Dot, Spread
-from .._core.panels import ceil_div, even_part
-from . import results, staging
+from .._core.kernels import Dot
+from .._core.layout import Box
+from .._core.sizes import ceil_div, even_part
+from .._core.staging import Window
+from . import results
 from .costs import CALL, gemm_cycles, in_parts, packing_cycles, with_moves
-from .problem import Box
 from .request import Packing, Plan, Request
-from .staging import Window
 from .tiling import (
     Sizes,
     algorithm_name,
@@ -41,7 +42,7 @@ CROSSED = 0.85  # of the time of plain integer products
 
 def applies(r: Request) -> bool:
     p = r.problem
-    in_int16 = r.w_dtype == S8 and r.weight_zero_point is None and r.src_zero_point != Spread.PER_COLUMN
+    in_int16 = r.w_dtype == S8 and r.has_plain_zero_points
     return (r.sums == F32 or (r.sums == S32 and in_int16)) and all(phase.taps for phase in p.phases)
 
 
@@ -77,12 +78,12 @@ def _box(r: Request, sizes: Sizes, points: int, weight_bytes: int, vectors: int)
 
 
 def _window(r: Request, box: Box) -> Window:
-    p, dot, base = r.problem, product_dot(r), staging.in_place(r.problem)
+    p, dot, base = r.problem, product_dot(r), r.problem.in_place()
     padded = p.padding_mode != "zeros" and p.pads()
     readable = not is_integer(p.src.dtype) if dot == Dot.F32 else p.src.dtype == U8 and r.src_zero_point is None
     if p.src.channels_last and readable and not padded and p.ic % dot.group == 0:
         return base
-    window = staging.staged(base, box, dot.a_dtype, p.ic, False, padded, False)
+    window = staging.staged(base, box, dot.a_dtype, p.ic, padded=padded)
     return staging.in_pairs(window) if p.ic % dot.group else window
 
 
@@ -132,7 +133,7 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
 
     products, vectors = min(((product_cycles(v), v) for v in range(widest, widest // 2, -1)), key=itemgetter(0))
     panel = vectors * r.lanes
-    tile = results.tile(r, box, min(panel, p.oc), False, apart, panel)
+    tile = results.tile(r, box, min(panel, p.oc), apart=apart, panel=panel)
     boxes, readers = r.boxes(box), r.readers(box, ceil_div(p.oc, panel))
     per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters)
     per_box += points * products * needed_share(r, box, sizes, filters[0]) * (CROSSED if crosses(r, sizes) else 1)

@@ -9,9 +9,9 @@ from libc.stdint cimport int64_t, uint32_t
 from libcpp.vector cimport vector
 
 from .._core.dnnlx_jit cimport Kernel
-from .._core.native cimport BrgemmArgs, NativeKernel, Output, TransformArgs
+from .._core.native cimport BrgemmArgs, NativeKernel, TransformArgs, plain_output
 from .cores cimport Core, Work, to_prefetch
-from .moves cimport Box
+from .._core.moves cimport Box
 from .tiles cimport Cursor, Tiler
 
 
@@ -121,7 +121,7 @@ cdef class WinogradCore(Core):
         cdef int64_t first = state.ends[1] if not y else state.ends[0] if not x else 0
         args.m, args.runs = state.ends[3 if x else 2] - first, work.runs
         args.a = work.scratch + self.v_at + point * self.v_point + first * self.v_row
-        args.output = Output(work.scratch + self.m_at + self.sums[point] * self.m_point, NULL, 0, 0, 0)
+        args.output = plain_output(work.scratch + self.m_at + self.sums[point] * self.m_point, 0)
         args.output.dst = <char*>args.output.dst + first * 4 * self.panel
 
     cdef void multiply(self, const Work* work, const NativeKernel* kernel) noexcept nogil:
@@ -158,7 +158,7 @@ cdef class WinogradCore(Core):
         cdef TransformArgs taps
         cdef BrgemmArgs args
         taps.src = work.weights + work.first_panel * self.packer.panel_bytes
-        taps.output = Output(work.scratch + self.u_at, NULL, 0, 0, 0)
+        taps.output = plain_output(work.scratch + self.u_at, 0)
         args.batch, args.suspend = 1, NULL
         while k < self.steps:
             args.k = min(self.slice_steps, self.steps - k)

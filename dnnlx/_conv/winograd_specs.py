@@ -7,8 +7,8 @@ from .._core import kernels
 from .._core.dtypes import F32, S32, U16
 from .._core.kernels import BrgemmSpec, Spread, TransformAxis, TransformSpec, plain_store
 from .._core.packing import Packer
-from .._core.panels import ceil_div, even_part, odd_lines, part_sizes, round_up
 from .._core.products import tile_rows
+from .._core.sizes import ceil_div, even_part, odd_lines, part_sizes, round_up
 from . import exact, lookahead, results
 from .matrix_programs import transform_axis
 from .problem import Phase
@@ -101,7 +101,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
     planes, on_data = summed_planes(r, sizes), data_filters(r, phase, sizes)
     points = len(weight_offsets) // planes
     sums = numbered(product(*(f.sums for f in on_data)))
-    tall = tile_rows(r.machine, dot, vectors, crossed)
+    tall = tile_rows(r.machine, dot, vectors, crossed=crossed)
     streams = panels.nbytes > r.machine.l2_bytes // 8
     multiply = BrgemmSpec(
         dot,
@@ -130,7 +130,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> WinogradCore:
         TransformSpec(F32, transform, panels.point_bytes, point_bytes // 4, plain_store(F32, F32, 0)) if late else None,
     )
     tiled = phase._replace(kernel=(1, *phase.kernel[1:])) if planes > 1 else phase
-    core = WinogradCore(r, plan, phase, Packer(panels), [], [], skips=(False,) * 3, scratch_bytes=0)
+    core = WinogradCore(r, plan, phase, Packer(panels))
     return core.finish(
         Tiler(p, plan.window, tiled, sizes, kernels.make(_input_transform(r, plan, on_data, v_point)), r.sums == S32),
         [spec and kernels.make(spec) for spec in specs],

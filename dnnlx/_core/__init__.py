@@ -18,7 +18,10 @@ products.py     the instructions and tiles of matrix products
 dnnlx_jit.pyx   the binding of the C++ layer, whose argument structs are in native.pxd
 threads.py      how many threads run a job
 
-panels.py       the layout of packed weights, which packing.pyx writes
+sizes.py        rounding and cutting counts
+panels.py       the layout of packed weights, which packing.pyx writes and balancing.pyx scales
+staging.py      the buffers through which a box passes; moves.pyx fills and empties them
 boxes.pxd       lists of memory to prefetch
+denormals.pyx   finds the values that bfloat16 products would lose
 sliding.py      windows in NumPy, for pooling and normalization
 """

@@ -7,6 +7,7 @@ from cpython.object cimport Py_TYPE
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
 
+from .native cimport PAGE
 from .recycling cimport new_bytes
 
 import math
@@ -31,7 +32,6 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef enum:
     ALIGNMENT = 64
-    PAGE = 4096
     STAGGER = 1408  # bytes; modulo any power of two from 256 on, it is over a cache line from zero
     LEAST_STAGGERED = 16 * PAGE
     # From dlpack.h: a type's code for unsigned and bfloat, and where that code lies in each kind of capsule.

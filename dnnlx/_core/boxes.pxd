@@ -13,6 +13,11 @@ cdef inline int64_t pieces(int64_t total, int64_t piece) noexcept nogil:
     return (total + piece - 1) // piece
 
 
+cdef inline int64_t quotient(int64_t a, int64_t b) noexcept nogil:
+    """A small job would notice its divisions, and most are trivial."""
+    return 0 if a < b else a if b == 1 else a // b
+
+
 cdef inline Run* open_runs(Run* runs) noexcept nogil:
     """A list has an empty run at each end."""
     runs[0] = Run(<char*>runs, <char*>runs, runs + 1)

@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from . import dnnlx_jit, threads
+from .dnnlx_jit import PAGE
 from .dtypes import F64, DType
 
 # In the order of Isa in kernel.hpp.
@@ -12,7 +13,6 @@ ISAS = ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16",
 _RANKS = {isa: rank for rank, isa in enumerate(ISAS)}
 _VECTOR_BYTES = {isa: 64 if rank >= _RANKS["avx512"] else 32 for isa, rank in _RANKS.items()}
 LAST_CACHE_BYTES = 32 << 20  # at most: a larger one is shared among many cores, and slow
-PAGE = 4096  # bytes, after which the sets of L1 repeat
 
 
 def l1_sets(stride_bytes: int) -> int:

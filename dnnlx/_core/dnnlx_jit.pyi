@@ -1,6 +1,7 @@
 from typing import Any
 
 CROSS_SPAN: int
+PAGE: int
 RUN_STEPS: int
 LONGEST_EPILOGUE: int
 MOST_OPEN_LINES: int

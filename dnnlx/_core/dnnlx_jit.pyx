@@ -61,7 +61,7 @@ cdef extern from * namespace "dnnlx":
 ctypedef void (*Function)(const void*, const void*) noexcept nogil
 
 CROSS_SPAN, LONGEST_EPILOGUE, MOST_OPEN_LINES = native.CROSS_SPAN, native.LONGEST_EPILOGUE, native.MOST_OPEN_LINES
-RUN_STEPS = native.RUN_STEPS
+PAGE, RUN_STEPS = native.PAGE, native.RUN_STEPS
 
 cdef size_t LARGEST_SPARE = 64 << 20
 cdef double LONG_JOB = 5e6  # nanoseconds

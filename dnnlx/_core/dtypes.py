@@ -45,6 +45,11 @@ def product_types(x: DType, w: DType) -> tuple[DType, DType]:
     return promoted(x, w), promoted(x, w)
 
 
+def gradient_types(x: DType, dy: DType) -> tuple[DType, DType]:
+    """As `product_types`, for the gradient of a function of x alone."""
+    return promoted(x, dy), x if x == dy and x in FLOATS else promoted(x, dy)
+
+
 def readable(dtype: DType, sums: DType) -> DType:
     """The type in which kernels that sum in `sums` read an array of `dtype`: its own, where that is possible."""
     if sums == F64:

@@ -99,6 +99,15 @@ class Epilogue:
     def needs_out(self) -> bool:
         return any(slot.reach == Reach.PREVIOUS for slot in self.slots)
 
+    @property
+    def by_channel(self) -> bool:
+        return any(slot.reach == Reach.CHANNEL for slot in self.slots)
+
+    @property
+    def reads_result_sized_operand(self) -> bool:
+        """Which could be the result itself."""
+        return any(slot.reach in (Reach.FULL, Reach.PREVIOUS) for slot in self.slots)
+
     def _dst_dtype(self, dtype: Any, default: DType) -> DType:
         chosen = self.out.dtype if self.out else default
         if dtype is not None:

@@ -8,12 +8,17 @@ from .cpu import l1_sets
 from .dtypes import DType
 
 Triple = tuple[int, int, int]
+Box = tuple[int, int, int, int]  # extents along n, z, y and x
 BLOCKED = {f"{axes}{block}c": (axes, block) for axes in ("ncw", "nchw", "ncdhw") for block in (8, 16)}
 
 
 def triple(values: tuple[Any, ...], filler: Any = 1) -> Any:
     """One to three per-axis values as (depth, height, width)."""
     return (filler,) * (3 - len(values)) + tuple(values)
+
+
+def replaced(values: Triple, axis: int, value: int) -> Triple:
+    return triple((*values[:axis], value, *values[axis + 1 :]))
 
 
 class Image(NamedTuple):
@@ -77,6 +82,11 @@ class Layout(NamedTuple):
         return (
             (self.batch_axis is not None) + (self.channel_axis is not None) + len(self.spatial_axes) + bool(self.block)
         )
+
+    @property
+    def whole_channel_axis(self) -> int | None:
+        """None if there is none, or if the channels are blocked."""
+        return None if self.block else self.channel_axis
 
     def split(self, shape: tuple[int, ...]) -> tuple[int, int, tuple[int, ...]]:
         """Batch, channels (rounded up to whole blocks) and spatial size."""

@@ -7,6 +7,9 @@ from libcpp.vector cimport vector
 
 
 cdef extern from "dnnlx/kernel.hpp" namespace "dnnlx" nogil:
+    enum:
+        PAGE
+
     enum Type:
         pass
 
@@ -54,7 +57,7 @@ cdef extern from "dnnlx/program.hpp" namespace "dnnlx" nogil:
         Type type
         Spread spread
 
-    struct EpilogueDesc:
+    struct EpilogueSpec:
         Program program
         vector[Operand] operands
         Type sum_type, dst_type
@@ -65,6 +68,11 @@ cdef extern from "dnnlx/program.hpp" namespace "dnnlx" nogil:
         void* dst
         const void* const* operands
         int64_t offset, row, column
+
+
+cdef inline Output plain_output(void* dst, int64_t offset) noexcept nogil:
+    """For an epilogue with no operands."""
+    return Output(dst, NULL, offset, 0, 0)
 
 
 cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
@@ -87,7 +95,7 @@ cdef extern from "dnnlx/brgemm.hpp" namespace "dnnlx" nogil:
         int batch_unroll, fold, last_bytes
         vector[RowRange] present
         int64_t a_stack_stride, b_stack_stride, dst_stack_stride
-        EpilogueDesc epilogue
+        EpilogueSpec epilogue
 
     struct BrgemmArgs:
         const char* a
@@ -155,7 +163,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         BrdgmmLines lines
         int column_step, phases, absent_taps, strips
         int64_t short_terms, partial_stride, a_ahead, dst_ahead
-        EpilogueDesc epilogue
+        EpilogueSpec epilogue
 
     struct BrdgmmArgs:
         const char* a
@@ -221,7 +229,7 @@ cdef extern from "dnnlx/reorder.hpp" namespace "dnnlx" nogil:
     struct ReorderSpec:
         Type src_type
         int64_t row_stride, column_stride
-        EpilogueDesc epilogue
+        EpilogueSpec epilogue
 
     struct ReorderArgs:
         const char* src
@@ -236,7 +244,7 @@ cdef extern from "dnnlx/resample.hpp" namespace "dnnlx" nogil:
         int64_t row_taps, pixel_taps, src_row_stride, src_pixel_stride, dst_pixel_stride, n
         int rows, lanes, window, parts, carried, pace
         flag paced_by_taps
-        EpilogueDesc epilogue
+        EpilogueSpec epilogue
 
 
 cdef extern from "dnnlx/pack.hpp" namespace "dnnlx" nogil:
@@ -267,7 +275,7 @@ cdef extern from "dnnlx/tiny_gemm.hpp" namespace "dnnlx" nogil:
         int m, n, k, rows
         int64_t a_row_stride, a_k_stride, b_k_stride, b_column_stride
         int64_t a_stack_stride, b_stack_stride, dst_stack_stride
-        EpilogueDesc epilogue
+        EpilogueSpec epilogue
 
     struct TinyGemmArgs:
         const char* a
@@ -286,7 +294,7 @@ cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
         vector[TransformAxis] axes
         int64_t src_point_stride, dst_point_stride, src_ahead, dst_ahead
         flag ragged, measure, halves
-        EpilogueDesc epilogue
+        EpilogueSpec epilogue
 
     struct TransformArgs:
         const char* src
@@ -359,13 +367,13 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         int pixels, vectors
         vector[int64_t] strides, table_strides
         flag fetches, fills
-        EpilogueDesc epilogue
+        EpilogueSpec epilogue
 
     struct PoolPlanesSpec:
         Pooling kind
         Type type, dy_type
         int64_t n, cells, ahead, sum_block
-        EpilogueDesc epilogue
+        EpilogueSpec epilogue
 
 
 cdef extern from "dnnlx/threads.hpp" namespace "dnnlx" nogil:

@@ -10,7 +10,7 @@ from .arrays cimport Weights, data_of
 from .balancing cimport Blocks, balance
 from .boxes cimport pieces
 from .dnnlx_jit cimport allocate, borrow, parallel_for
-from .native cimport BrgemmArgs, Output, PackArgs, ReorderArgs, TransformArgs
+from .native cimport BrgemmArgs, Output, PackArgs, ReorderArgs, TransformArgs, plain_output
 
 from . import kernels
 from .dnnlx_jit import set_flushing
@@ -223,7 +223,7 @@ cdef bint survey_panel(Packer p, char* packed, int64_t panel, char* scratch) noe
     cdef int64_t a = 0x01010101 if p.sums_columns else 0, first = panel % p.panel_count * p.width, i
     cdef BrgemmArgs args
     args.a, args.b, args.batch = <char*>&a, packed + panel * p.panel_bytes, p.points * p.depth > 0
-    args.k, args.output = 0, Output(scratch, NULL, 0, 0, 0)
+    args.k, args.output = 0, plain_output(scratch, 0)
     p.survey.native.call(&args)
     if p.sums_columns:
         i = panel // p.panel_count * p.columns + first
@@ -242,7 +242,7 @@ cdef void correct_points(Packer p, char* packed, int64_t panel, char* scratch) n
     args.a, args.batch = <char*>memset(scratch, 0, 4 * pieces(p.depth, 2)), 1
     for point in range(p.points):
         args.b = packed + panel * p.panel_bytes + point * p.point_bytes
-        args.output = Output(memset(<char*>args.b + p.point_bytes - p.step_bytes, 0, p.step_bytes), NULL, 0, 0, 0)
+        args.output = plain_output(memset(<char*>args.b + p.point_bytes - p.step_bytes, 0, p.step_bytes), 0)
         p.survey.native.call(&args)
 
 
@@ -309,7 +309,7 @@ cdef bint transform_rows(Packer p, char* rows, int64_t depth, char* to, uint32_t
         if (k + 1) * p.group > depth:  # an odd last row is paired with itself, and the data with zeros
             memcpy(table + p.taps.size(), table, 8 * p.taps.size())
         args.src, args.magnitude = rows + k * p.group * p.stored_taps * row_bytes, magnitudes + k
-        args.output = Output(to + k * p.step_bytes, NULL, 0, 0, 0)
+        args.output = plain_output(to + k * p.step_bytes, 0)
         magnitudes[k] = 0
         p.finish.native.call(&args)
         largest = max(largest, magnitudes[k])

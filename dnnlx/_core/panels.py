@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .cpu import PAGE
-from .dnnlx_jit import CROSS_SPAN
+from .dnnlx_jit import CROSS_SPAN, PAGE
 from .dtypes import BF16, F16, F32, S8, S16, S32, U8, DType
 from .kernels import (
     BrgemmSpec,
@@ -20,34 +19,11 @@ from .kernels import (
     plain_store,
 )
 from .program import lower, read
+from .sizes import ceil_div, even_part, round_up
 
 FETCH_BYTES = 24 << 10  # of weights at a time, so that they stay in L1 between the two steps of packing
 STREAMS = 16  # rows that hardware prefetchers follow at once
 SQUARE = 16  # steps of k that make whole squares for a transposition
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
-
-
-def odd_lines(count: int, line: int) -> int:
-    """Rounds up to an odd number of cache lines, of `line` elements each. Rows so far apart use every set of L1."""
-    return (ceil_div(count, line) | 1) * line
-
-
-def even_part(total: int, most: int, unit: int = 1) -> int:
-    """The size, in whole units, of the fewest nearly equal parts of at most `most` that cover `total`."""
-    units = max(ceil_div(total, unit), 1)
-    return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit
-
-
-def part_sizes(total: int, part: int) -> tuple[int, int]:
-    """Of the first and the last of the parts that cover `total`."""
-    return min(total, part), total % part or part
 
 
 def kept_bytes(weights: int) -> int:
@@ -224,8 +200,31 @@ class Panels(NamedTuple):
             sums = read(0, True)
             negated = EpilogueSpec(lower([0 - sums], sums), (), S32, S32, 0)
             return BrgemmSpec(
-                dot, 1, self.width, self.steps, 1, self.width, 0, 4, self.step_bytes, 0, negated, crossed=True
+                dot,
+                m=1,
+                n=self.width,
+                k=self.steps,
+                tile_rows=1,
+                tile_columns=self.width,
+                a_row_stride=0,
+                a_k_stride=4,
+                b_k_stride=self.step_bytes,
+                b_tile_stride=0,
+                epilogue=negated,
+                crossed=True,
             )
         store = plain_store(dot.sum_dtype, dot.sum_dtype, 0)
         steps, tile = self.points * self.steps, 128 // dot.sum_dtype.itemsize
-        return BrgemmSpec(dot, 1, self.width, steps, 1, tile, 0, 0, self.step_bytes, 128, store)
+        return BrgemmSpec(
+            dot,
+            m=1,
+            n=self.width,
+            k=steps,
+            tile_rows=1,
+            tile_columns=tile,
+            a_row_stride=0,
+            a_k_stride=0,
+            b_k_stride=self.step_bytes,
+            b_tile_stride=128,
+            epilogue=store,
+        )

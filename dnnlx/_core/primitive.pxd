@@ -55,4 +55,5 @@ cdef class Primitive:
     cdef int prepare_repeat(self, object src, object w, object bias, object out) except -1
     cdef object repeat(self, object src, object w, object bias, tuple post_ops, object out)
     cdef object run(self, tuple inputs, object bias, tuple post_ops, Quant quant, object out)
+    cdef int check_built(self) except -1
     cdef object call(self, tuple inputs, object bias, object post_ops, object quant, object out)

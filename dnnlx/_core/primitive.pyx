@@ -287,11 +287,15 @@ cdef class Primitive:
             proceed = partial(observer, self, inputs, bias, post_ops, quant, out, proceed)
         return proceed()
 
+    cdef int check_built(self) except -1:
+        if self.operands is None:
+            raise TypeError(f"this {type(self).__name__} was never built from a descriptor")
+        return 0
+
     cdef object call(self, tuple inputs, object bias, object post_ops, object quant, object out):
         """A user's call of the primitive. `post_ops` and `quant` replace the descriptor's values, not their forms."""
         cdef string key
-        if self.operands is None:
-            raise TypeError(f"this {type(self).__name__} was never built from a descriptor")
+        self.check_built()
         if post_ops is None and quant is None:
             return self.run(inputs, bias, self.desc.post_ops, self.desc.quant, out)
         post_ops = self.desc.post_ops if post_ops is None else as_post_ops(post_ops)

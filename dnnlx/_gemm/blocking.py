@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from .._core.cpu import Machine
 from .._core.kernels import Dot
-from .._core.panels import ceil_div, even_part, round_up
 from .._core.products import AMX_BLOCK, AMX_SIDE, amx_step_cycles, tile_rows, uses_amx
+from .._core.sizes import ceil_div, even_part, round_up
 from .staging import MOST_TERMS
 
 WIDEST_TILE = 4  # vectors

@@ -2,12 +2,14 @@
 
 from enum import IntEnum
 
-from .._core.cpu import PAGE, Machine, l1_sets
+from .._core.cpu import Machine, l1_sets
+from .._core.dnnlx_jit import PAGE
 from .._core.dtypes import BF16, F16, F64, NATIVE, S8, S32, DType, is_integer, readable
 from .._core.epilogue import Reach
 from .._core.kernels import Dot
-from .._core.panels import STREAMS, can_pack, ceil_div, round_up
+from .._core.panels import STREAMS, can_pack
 from .._core.products import choose_dot, tile_rows
+from .._core.sizes import ceil_div, round_up
 from .blocking import (
     FAR_ROW_CYCLES,
     LONGEST_RUN,

@@ -29,7 +29,6 @@ cdef class Product(Primitive):
 
     cdef Product add_variant(self, key, bint weights, dict changes)
     cdef bint loses_denormals(self, tuple inputs) except -1
-    cdef int check_built(self) except -1
     cdef int take_weights(self, Operands operands, Weights b) except -1
     cdef int resolve(self, Operands operands, Quant quant) except -1
     cdef object locate(self, Call* call, object a, object b, object a_zero_point, object b_zero_point)

@@ -66,11 +66,6 @@ cdef class Product(Primitive):
             return Primitive.execute(self.careful, inputs, bias, post_ops, quant, out)
         return Primitive.execute(self, inputs, bias, post_ops, quant, out)
 
-    cdef int check_built(self) except -1:
-        if self.operands is None:
-            raise TypeError(f"this {type(self).__name__} was never built from a descriptor")
-        return 0
-
     cdef int take_weights(self, Operands operands, Weights b) except -1:
         self.b_form.check(b.array, "b")
         operands.b = b if self.driver is not None and self.driver.packs_ahead else self.b_form.conform(b.array, "b")

@@ -16,8 +16,9 @@ from .._core.kernels import (
     carrier,
     plain_store,
 )
-from .._core.panels import Panels, ceil_div, odd_lines, part_sizes, round_up
+from .._core.panels import Panels
 from .._core.program import Value, lower, read
+from .._core.sizes import ceil_div, odd_lines, part_sizes, round_up
 from .orientation import Axis, Matrix
 from .plan import Plan, Source
 from .problem import Along

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 
-from .._core.panels import ceil_div, round_up
+from .._core.sizes import ceil_div, round_up
 from .cost import cost
 from .plan import Plan, Target
 from .problem import Problem

@@ -7,7 +7,7 @@ loads and barriers, which other blocks can hide. The constants are fitted to the
 from math import prod
 from typing import NamedTuple
 
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 from .plan import Plan
 
 PRODUCTS_PER_CYCLE = {"dot": 256, "mma": 1900, "wgmma": 4096}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd, prod
 
-from .._core.panels import ceil_div, round_up
+from .._core.sizes import ceil_div, round_up
 from .problem import Problem
 from .strip import Strip
 

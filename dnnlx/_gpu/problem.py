@@ -6,7 +6,7 @@ from math import gcd
 from typing import NamedTuple, TypeAlias
 
 from .._core.dtypes import BF16, DType
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 
 # 16-bit floats are held as their bits.
 C_TYPES = {"b1": "uchar", "u1": "uchar", "i1": "schar", "u2": "ushort", "i2": "short", "u4": "uint", "i4": "int"}

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 from math import prod
 
-from .._core.panels import round_up
+from .._core.sizes import round_up
 from .plan import Plan
 from .problem import Tensor, at, c_type, element, offset
 

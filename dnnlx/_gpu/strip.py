@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from .._core.panels import ceil_div, round_up
+from .._core.sizes import ceil_div, round_up
 from .problem import Axis
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._core.cpu import Machine
 from .._core.dtypes import readable
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 from .descriptor import LrnDesc
 from .specs import Taps
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from .._core.arrays import TensorDesc
 from .._core.checks import flag, integer, real
-from .._core.dtypes import FLOATS, promoted
+from .._core.dtypes import gradient_types
 from .._core.epilogue import Epilogue, Result
 from .._core.layout import Layout, parse_layout
 from .._core.primitive import Descriptor
@@ -52,9 +52,8 @@ class LrnDesc(Descriptor):
         if parsed.channel_axis is None and not within_channel:
             raise ValueError(f"layout {layout!r} has no channels to sum across; add 'c', or pass within_channel=True")
         _, channels, extents = parsed.split(x.shape)
-        sums = promoted(x.dtype, dy.dtype)
-        default = x.dtype if x.dtype == dy.dtype and x.dtype in FLOATS else sums
-        result = Result(x.shape, x.order, channels, None if parsed.block else parsed.channel_axis)
+        sums, default = gradient_types(x.dtype, dy.dtype)
+        result = Result(x.shape, x.order, channels, parsed.whole_channel_axis)
         epilogue = Epilogue(result, sums, default, out=out)
         shared = {"x": x, "dy": dy, "size": size, "beta": beta, "k": k, "within_channel": within_channel}
         vars(self).update(shared, layout=parsed, scale=alpha / size ** (len(extents) if within_channel else 1))

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from .._core.arrays import TensorDesc
 from .._core.dtypes import BF16, DType
-from .._core.panels import ceil_div, round_up
 from .._core.program import Program, lower, read
+from .._core.sizes import ceil_div, round_up
 from . import formulas, programs, unrolled
 from .arrangement import NARROWEST_ROW, Arrangement, Axis
 from .programs import Formula

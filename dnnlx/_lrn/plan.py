@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._core.arrays import TensorDesc
 from .._core.cpu import Machine, l1_sets
 from .._core.kernels import ReorderSpec, plain_store
-from .._core.panels import ceil_div, round_up
+from .._core.sizes import ceil_div, round_up
 from . import sliding
 from .arrangement import NARROWEST_ROW
 from .descriptor import LrnDesc

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from .._core import sliding
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 from .._core.sliding import Array, at, boxes, slabs, slide, store, within
 from .descriptor import LrnDesc
 

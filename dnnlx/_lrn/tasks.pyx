@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from .._core.boxes cimport pieces
-from .._core.native cimport LrnArgs, Output, ReorderArgs
+from .._core.native cimport LrnArgs, ReorderArgs, plain_output
 from .rows cimport MOST_ROWS, Rows, Task, address, call_stacked, list_rows, plain_rows, run_stage, unaligned_bytes
 
 
@@ -104,10 +104,10 @@ cdef void copy_blocks(Job* job, int tensor, int64_t image, int64_t pixel, int64_
         in_tensor = (image * g.width + block * g.block) * g.rows.length + pixel * g.block
         if tensor == DST:
             args.src = rows + block * g.block * g.real_size
-            args.output = Output(job.tensors[DST], NULL, in_tensor, 0, 0)
+            args.output = plain_output(job.tensors[DST], in_tensor)
         else:
             args.src = job.tensors[tensor] + in_tensor * g.sizes[tensor]
-            args.output = Output(rows, NULL, block * g.block, 0, 0)
+            args.output = plain_output(rows, block * g.block)
         job.recipe.copies[tensor].call(&args)
 
 

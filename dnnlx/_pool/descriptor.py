@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._core.arrays import TensorDesc
 from .._core.checks import choice, flag, padding_pairs, per_axis
-from .._core.dtypes import F32, F64, FLOATS, NATIVE, S32, DType, is_integer, promoted
+from .._core.dtypes import F32, F64, NATIVE, S32, DType, gradient_types, is_integer, promoted
 from .._core.epilogue import Epilogue, Result
 from .._core.layout import Layout, parse_layout
 from .._core.primitive import Descriptor
@@ -70,7 +70,6 @@ class PoolDesc(Descriptor):
     average: bool
     count_include_pad: bool
     src_dtype: DType  # in which kernels read x
-    pooled_shape: tuple[int, ...]
 
     def __init__(
         self,
@@ -107,9 +106,8 @@ class PoolDesc(Descriptor):
         elif dy.shape != pooled_shape:
             raise ValueError(f"dy must have the shape of pool's result, {pooled_shape}; got {dy.shape}")
         else:
-            shape, sums = x.shape, promoted(x.dtype, dy.dtype)
-            default = x.dtype if x.dtype == dy.dtype and x.dtype in FLOATS else sums
-        result = Result(shape, x.order, channels, None if parsed.block else parsed.channel_axis)
+            shape, (sums, default) = x.shape, gradient_types(x.dtype, dy.dtype)
+        result = Result(shape, x.order, channels, parsed.whole_channel_axis)
         epilogue = Epilogue(result, sums, default, post_ops=self.post_ops, quant=quant, dtype=dtype, out=out)
         vars(self).update(
             x=x,
@@ -119,7 +117,6 @@ class PoolDesc(Descriptor):
             average=average,
             count_include_pad=count_include_pad,
             src_dtype=src_dtype,
-            pooled_shape=pooled_shape,
         )
         self._end(
             epilogue,

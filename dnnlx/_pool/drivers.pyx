@@ -12,7 +12,7 @@ from .._core.arrays cimport as_array, data_of
 from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, parallel_for
 from .._core.keys cimport key_array, key_option
-from .._core.native cimport NativeKernel, Output, ReorderArgs
+from .._core.native cimport NativeKernel, Output, ReorderArgs, plain_output
 from .._core.primitive cimport Binding, Primitive
 from .._core.values cimport Quant, as_post_ops, key_values
 from .lines cimport ROUTES, SHARES, Box, Geometry, Grid, PoolArgs, PoolLine, Sweep, Task, list_lines, task_at
@@ -106,9 +106,9 @@ cdef void transpose(const Job* job, int number, int64_t slice, char* scratch) no
     cdef const Transposition* t = &job.transpositions[number]
     cdef int64_t count = min(g.block, g.planes - slice * g.block)
     cdef char* planes = planes_at(job, number, slice)
-    cdef ReorderArgs args = ReorderArgs(scratch + t.buffer, count, t.cells, Output(planes, NULL, 0, 0, 0))
+    cdef ReorderArgs args = ReorderArgs(scratch + t.buffer, count, t.cells, plain_output(planes, 0))
     if number < job.count:
-        args = ReorderArgs(planes, t.cells, count, Output(scratch + t.buffer, NULL, 0, 0, 0))
+        args = ReorderArgs(planes, t.cells, count, plain_output(scratch + t.buffer, 0))
         if count < g.block:  # stale lanes might hold denormals, which are slow
             memset(scratch + t.buffer, 0, g.block * t.cells * t.itemsize)
     elif g.image_blocks:

@@ -7,10 +7,9 @@ from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
 from .._core.dnnlx_jit import MOST_OPEN_LINES
 from .._core.dtypes import BITS, F64, S32, DType, readable
-from .._core.epilogue import Reach
 from .._core.kernels import ReorderSpec, Spread, plain_store
 from .._core.layout import triple
-from .._core.panels import ceil_div, even_part, part_sizes, round_up
+from .._core.sizes import ceil_div, even_part, part_sizes, round_up
 from . import sliding
 from .descriptor import Axis, PoolDesc
 from .specs import Block, Kind, PoolPlanesSpec, PoolSpec, Row, best_block
@@ -101,7 +100,7 @@ class Planner:
             axes = [Axis(n, n) for n in desc.layout.image(self.dst).size]
         padded = desc.count_include_pad and any(axis.before or axis.after for axis in axes)
         self.fills = self.kind == Kind.AVERAGES and padded and "src_zero_point" in self.epilogue.given
-        self.per_channel = any(slot.reach == Reach.CHANNEL for slot in self.epilogue.slots)
+        self.per_channel = self.epilogue.by_channel
         self.packed = self.types[0]
         packable = (
             self.sums == S32 and not self.epilogue.slots and not self.epilogue.steps and self.dst.dtype == self.packed

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core import sliding
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 from .._core.sliding import Array, Box, at, boxes, slabs, slide, store, within
 from .descriptor import Axis, PoolDesc
 

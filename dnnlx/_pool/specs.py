@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._core.cpu import Machine
 from .._core.dtypes import DType
 from .._core.kernels import EpilogueSpec
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 from .descriptor import Axis
 
 

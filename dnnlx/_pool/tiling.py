@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core.cpu import Machine
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 from .descriptor import Axis
 from .specs import Kind, Row
 

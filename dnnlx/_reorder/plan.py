@@ -7,10 +7,10 @@ from typing import NamedTuple
 from .._core import cpu
 from .._core.arrays import TensorDesc
 from .._core.dtypes import BITS, DType
-from .._core.epilogue import Epilogue, Reach
+from .._core.epilogue import Epilogue
 from .._core.kernels import ReorderSpec, Spread, carrier, plain_store
 from .._core.layout import Layout
-from .._core.panels import ceil_div, round_up
+from .._core.sizes import ceil_div, round_up
 
 WIDEST_GATHER = 4  # the kernel picks the elements of a row out of whole vectors up to this stride
 TILE_BYTES = 32 << 10
@@ -169,10 +169,9 @@ def plan(src: Side, dst: Side, channels: int, epilogue: Epilogue) -> list[Nest]:
     src_axes, dst_axes = ((side.layout.batch_axis, *side.layout.spatial_axes) for side in (src, dst))
     pixels = list(map(Axis, (n, *size), map(src.stride, src_axes), map(dst.stride, dst_axes)))
     computes = epilogue.steps or epilogue.slots or src.tensor.dtype != dst.tensor.dtype
-    by_channel = any(slot.reach == Reach.CHANNEL for slot in epilogue.slots)
     nests = []
     for origin, loops in channel_ranges(src, dst, channels):
-        loops = loops if by_channel else [loop._replace(channel=0) for loop in loops]
+        loops = loops if epilogue.by_channel else [loop._replace(channel=0) for loop in loops]
         nests.append(nest(origin, pixels + loops, src.tensor.dtype, epilogue if computes else None))
     if spare := -channels % (dst.layout.block or 1):
         loops = [*(pixel._replace(src=0) for pixel in pixels), Axis(spare, 1, 1)]

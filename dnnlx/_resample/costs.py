@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._core.dtypes import S16, DType
-from .._core.panels import ceil_div
+from .._core.sizes import ceil_div
 from .bands import Joint
 from .geometry import LINE, D, Extents, Geometry, H, Pass, Route, W
 

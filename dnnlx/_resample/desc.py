@@ -96,7 +96,7 @@ class ResampleDesc(Descriptor):
         default = src.dtype if copies or src.dtype in NATIVE else promoted(src.dtype)
         long_sums = any(axis.most_taps > LONGEST_SINGLE_SUM for axis in bands)
         sums = F64 if long_sums or src.dtype == S32 or promoted(src.dtype) == F64 else F32
-        result = Result(axes.shape(n, channels, size), src.order, channels, None if axes.block else axes.channel_axis)
+        result = Result(axes.shape(n, channels, size), src.order, channels, axes.whole_channel_axis)
         epilogue = Epilogue(result, sums, default, post_ops=self.post_ops, quant=quant, dtype=dtype, out=out)
         if self.adjoint and "src_zero_point" in epilogue.given:
             raise ValueError("quant cannot have a src_zero_point in resample_backward; subtract it from dy first")

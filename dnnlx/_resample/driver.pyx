@@ -7,7 +7,7 @@ from libc.string cimport memcpy, memset
 from .._core.arrays cimport data_of
 from .._core.boxes cimport add_runs, close_runs, open_runs, pieces as count_pieces
 from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
-from .._core.native cimport Output, Run
+from .._core.native cimport Output, Run, plain_output
 from .._core.values cimport Quant
 from .tables cimport Piece, ResampleArgs, Tap, resize_in_chunks
 
@@ -114,7 +114,7 @@ cdef void run_stages(
             if stage.changes[axis]:
                 extents[axis] = pieces[axis].written.count
         if number >= first:
-            args.output = result if number == end - 1 else Output(scratch + stage.buffer, NULL, 0, 0, 0)
+            args.output = result if number == end - 1 else plain_output(scratch + stage.buffer, 0)
             args.src, src = src, scratch + stage.buffer
             run_stage(stage, pieces, extents, r.channels, args)
 
@@ -144,7 +144,7 @@ cdef void run_tile(Resampler r, const Call* call, int64_t index, char* scratch) 
         if r.streams:
             fetch_ends(r, pieces, call.binding.dst + result.offset * r.dst_itemsize, sheets)
         while r.deep and ready < r.depth.needed(&pieces[D], done + sheets):
-            early = Output(deep_src, NULL, ready * deep[-1].dst_strides[D], 0, 0)
+            early = plain_output(deep_src, ready * deep[-1].dst_strides[D])
             count = min(r.sheets, pieces[D].read.count - ready)
             run_stages(r, 0, r.deep, pieces, count, src + ready * r.stages[0].src_strides[D], early, &args, scratch)
             ready += count

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._core.cpu import Machine
 from .._core.dtypes import F64, S16, DType
-from .._core.panels import ceil_div, round_up
+from .._core.sizes import ceil_div, round_up
 from .bands import Joint
 from .problem import Problem
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._core.cpu import Machine
 from .._core.dtypes import S16, DType
-from .._core.panels import ceil_div, round_up
+from .._core.sizes import ceil_div, round_up
 from .bands import Joint
 from .costs import L2, Costs
 from .geometry import LINE, SHORTEST_UNALIGNED_STREAM, D, Extents, H, Pass, Route, W

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from .._core.arrays import TensorDesc
 from .._core.dtypes import BYTES, F32, F64, NATIVE, S16, S32, U8, U16, DType
-from .._core.epilogue import Reach
 from .bands import Band, Curve, Joint
 from .desc import ResampleDesc
 
@@ -91,8 +90,7 @@ def reduce(desc: ResampleDesc) -> tuple[TensorDesc, TensorDesc, Problem]:
     n, all_channels, _ = axes.split(desc.src.shape)
     channels = axes.block or (max(all_channels, 1) if order[-1] == axes.channel_axis else 1)
     planes = n * all_channels // channels
-    by_channel = any(slot.reach == Reach.CHANNEL for slot in epilogue.slots)
-    groups, period = (max(all_channels // channels, 1), channels) if by_channel else (1, 1)
+    groups, period = (max(all_channels // channels, 1), channels) if epilogue.by_channel else (1, 1)
 
     # Axes that stay as they are join the pixels or the planes, which makes loops longer.
     while len(bands) > 1 and not bands[-1].changes and channels * bands[-1].reads <= WIDEST_FOLDED_PIXEL:

@@ -43,7 +43,7 @@ struct BrdgmmSpec {
     int strips;                  // vectors side by side in a tile; with a period above 1, one or whole periods
     int64_t partial_stride;      // only for one line
     int64_t a_ahead, dst_ahead;  // if not 0, the last A or the result is fetched this many bytes further on
-    EpilogueDesc epilogue;
+    EpilogueSpec epilogue;
 };
 
 inline bool has_tap(const BrdgmmSpec& s, int tap) { return s.phases == 1 || !(s.absent_taps >> tap & 1); }

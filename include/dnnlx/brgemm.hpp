@@ -42,7 +42,7 @@ struct BrgemmSpec {
     bool woven;      // see x86/crossing.hpp; the sums are the same
     // See x86/backlog.hpp. Needs `offsets`, one tile of columns, room for two, and a short epilogue with no PER_ROW.
     bool lags;
-    EpilogueDesc epilogue;
+    EpilogueSpec epilogue;
 
     int b_lane_bytes() const { return dot == DOT_F64 ? 8 : b_type == S8 ? 2 : size_of(b_type); }
     int64_t a_row(int64_t i) const {

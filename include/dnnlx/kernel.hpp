@@ -1,4 +1,4 @@
-// The JIT boundary: a descriptor goes in, a callable kernel comes out.
+// The JIT boundary: a spec goes in, a callable kernel comes out.
 #pragma once
 
 #include <cstddef>
@@ -30,6 +30,8 @@ bool has_spare_adders();
 // Whether those pipes take a vector of AVX-512 in two halves, as Zen 4's do.
 bool has_half_width();
 
+constexpr int PAGE = 4096;  // bytes, after which the sets of L1 repeat
+
 // Bytes of data cache that one core can use at level 1, 2 or 3; a modest guess where the CPU does not tell.
 int64_t cache_bytes(int level);
 
@@ -37,7 +39,7 @@ struct Kernel {
     using Function = void (*)(const void* args, const void* context);
 
     Function function = nullptr;
-    const void* context = nullptr;  // a portable kernel's descriptor, or the address of generated code
+    const void* context = nullptr;  // a portable kernel's spec, or the address of generated code
     size_t code_bytes = 0;          // 0 for a portable kernel
     std::shared_ptr<const void> owner;
 

@@ -56,7 +56,7 @@ struct PoolSpec {
     int64_t sum_block;      // if not 0, this many taps are summed apart and then added to the total
     bool fetches;           // each load prefetches, by PoolArgs::ahead
     bool fills;             // an average counts padding as fill[channel]
-    EpilogueDesc epilogue;  // its `stream` holds only for calls with an aligned `dst`
+    EpilogueSpec epilogue;  // its `stream` holds only for calls with an aligned `dst`
 
     // SHARES steps through the cells of a row, and the others through its windows.
     PoolRow::Range steps() const {
@@ -77,7 +77,7 @@ struct PoolPlanesSpec {
     Type type, dy_type;
     int64_t n, cells, ahead;
     int64_t sum_block;  // in vectors
-    EpilogueDesc epilogue;
+    EpilogueSpec epilogue;
 };
 
 // A row of steps. The driver leaves padding out of its taps; for ROUTES it adds the gaps between windows.

@@ -72,7 +72,7 @@ constexpr size_t LONGEST_EPILOGUE = 24;  // instructions; a longer program runs 
 constexpr int MOST_OPEN_LINES = 8;
 
 // Input 0 of the program is the sum, in slot 0; input i + 1 is operand i. Its one output is rounded and saturated.
-struct EpilogueDesc {
+struct EpilogueSpec {
     Program program;
     std::vector<Operand> operands;
     Type sum_type;  // F32, F64 or S32

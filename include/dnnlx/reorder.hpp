@@ -9,7 +9,7 @@ namespace dnnlx {
 struct ReorderSpec {
     Type src_type;
     int64_t row_stride, column_stride;
-    EpilogueDesc epilogue;
+    EpilogueSpec epilogue;
 };
 
 struct ReorderArgs {

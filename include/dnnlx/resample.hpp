@@ -43,7 +43,7 @@ struct ResampleSpec {
     int carried;            // if not 0, so many vectors of a pixel at a time go along the row, keeping the sums over r
     int pace;               // bytes of ResampleArgs::ahead to prefetch at each tile of sums, or at each window
     bool paced_by_taps;     // or rather at each of the tile's outer taps
-    EpilogueDesc epilogue;  // with no program, finite sums become integers of half their width
+    EpilogueSpec epilogue;  // with no program, finite sums become integers of half their width
 };
 
 struct ResampleArgs {

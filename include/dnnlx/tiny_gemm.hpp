@@ -16,7 +16,7 @@ struct TinyGemmSpec {
     int rows;
     int64_t a_stack_stride, b_stack_stride;  // in bytes
     int64_t dst_stack_stride;                // in elements
-    EpilogueDesc epilogue;
+    EpilogueSpec epilogue;
 };
 
 struct TinyGemmArgs {

@@ -20,7 +20,7 @@ struct TransformSpec {
     bool measure;              // sets *TransformArgs::magnitude
     bool halves;  // a column is two int16, or from U16 two bytes, which linear programs map alike and within range
     int64_t src_ahead, dst_ahead;  // if not 0, each load or store fetches what lies this many bytes further on
-    EpilogueDesc epilogue;
+    EpilogueSpec epilogue;
 };
 
 struct TransformArgs {

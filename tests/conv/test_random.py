@@ -6,7 +6,7 @@ from helpers import assert_same, full_range, guarded, small_integers
 
 import dnnlx
 from dnnlx import Quant, post, reference
-from dnnlx._conv import plan, problem
+from dnnlx._conv import plan, restating
 from dnnlx._core import cpu
 
 from .cases import (
@@ -122,7 +122,7 @@ def test_winograd_keeps_the_promised_accuracy(any_plan, rng):
 
 @pytest.mark.parametrize("seed", range(32))
 def test_a_dilated_axis_may_be_taken_apart(any_plan, rng, monkeypatch):
-    monkeypatch.setattr(plan, "parts", lambda r, _: problem.undilated(r.problem))
+    monkeypatch.setattr(plan, "parts", lambda r, _: restating.undilated(r.problem))
     axes, function, types = pick(rng, [1, 2, 2]), pick(rng, FUNCTIONS), pick(rng, FLOAT_PAIRS[:4] + BYTE_PAIRS[:3])
     step, taps, groups, ic, oc = rng.integers([2, 2, 1, 1, 1], [12, 5, 3, 12, 40]).tolist()
     pads, size = rng.integers(taps, size=2) * step, rng.integers((taps + 1) * step, 9 * step, axes)
@@ -143,7 +143,7 @@ def test_a_dilated_axis_may_be_taken_apart(any_plan, rng, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(32))
 def test_a_batch_may_serve_as_the_rows(any_plan, rng, monkeypatch):
-    monkeypatch.setattr(plan, "parts", lambda r, _: problem.across_images(r.problem) or [r.problem])
+    monkeypatch.setattr(plan, "parts", lambda r, _: restating.across_images(r.problem) or [r.problem])
     case = next(c for c in iter(lambda: random_case(rng, work=3e4), None) if c.src_shape[0] > 1 and len(c.w_shape) < 5)
     n, types = int(rng.integers(2, 40)), pick(rng, FLOAT_PAIRS + BYTE_PAIRS)
     case.src_shape, case.dst_shape = (n, *case.src_shape[1:]), (n, *case.dst_shape[1:])

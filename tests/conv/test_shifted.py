@@ -23,7 +23,7 @@ def taken(isa, rng, monkeypatch):
         names.append(chosen.name)
         return chosen
 
-    l1_bytes, l2_bytes = pick(rng, [(2 << 10, 8 << 10), (32 << 10, 512 << 10)])
+    l1_bytes, l2_bytes = pick(rng, [(4 << 10, 8 << 10), (32 << 10, 512 << 10)])
     monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l1_bytes=l1_bytes, l2_bytes=l2_bytes))
     monkeypatch.setattr(shifted, "_is_promising", lambda _: True)
     monkeypatch.setattr(plan, "choose", prefer)

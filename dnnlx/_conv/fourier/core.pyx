@@ -11,7 +11,7 @@ from .guard cimport Field, Suspects, direct_sum, find_faint, find_quiet, index_o
 from .transform cimport SPECTRUM_AT, Filter, Spectra, Transform, real
 
 from ..._core import kernels
-from ..._core.panels import round_up
+from ..._core.sizes import round_up
 from . import passes
 
 cdef int64_t SCANNED = passes.SCANNED

@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..._core import staging
 from ..._core.dtypes import S32
-from ..._core.layout import Image
-from ..._core.panels import ceil_div, even_part, kept_bytes
-from .. import staging
+from ..._core.layout import Box, Image
+from ..._core.panels import kept_bytes
+from ..._core.sizes import ceil_div, even_part
+from ..._core.staging import Tile
 from ..costs import CALL, with_moves
-from ..problem import Box, Phase, Problem
+from ..problem import Phase, Problem
 from ..request import Plan, Request
-from ..staging import Tile
 from .core import FourierCore
 from .passes import Radices, radices, shortest_signal
 from .transform import Spectra
@@ -55,7 +56,7 @@ def _boxes(axes: list[Axis], room: int, unit: int) -> Iterator[tuple[int, ...]]:
 def _signals(r: Request, box: Box, channels: int, length: int) -> Image:
     """The box's window as a flat signal for each channel, a cache line apart."""
     z, y, x = map(Axis.window, _axes(r.problem), box[1:])
-    return staging.buffer(r.sums, channels, (1, z, y, x), True)._replace(c_stride=length + 64 // r.sums.itemsize)
+    return staging.buffer(r.sums, channels, (1, z, y, x), planar=True)._replace(c_stride=length + 64 // r.sums.itemsize)
 
 
 def _transform_cycles(r: Request, shape: Radices) -> float:
@@ -68,9 +69,9 @@ def _transform_cycles(r: Request, shape: Radices) -> float:
 
 
 def _plan(r: Request, box: Box, length: int) -> Plan:
-    p, shape, base = r.problem, radices(r.machine, r.sums, length // 2), staging.in_place(r.problem)
+    p, shape, base = r.problem, radices(r.machine, r.sums, length // 2), r.problem.in_place()
     # A task that stored its channels could not be redone if another of its group then refused the box.
-    panel = p.oc if r.reads_result_sized_operand else even_part(p.oc, r.lanes if p.dst.c_stride == 1 else 1)
+    panel = p.oc if r.epilogue.reads_result_sized_operand else even_part(p.oc, r.lanes if p.dst.c_stride == 1 else 1)
     interleaved = p.src.c_stride == 1 or p.dst.c_stride == 1
     groups = even_part(p.groups, r.lanes // max(p.ic, p.oc)) if interleaved and panel == p.oc else 1
     window = base._replace(image=_signals(r, box, groups * p.ic, length), staged=True, padded=True)
@@ -114,4 +115,4 @@ def _core(r: Request, plan: Plan, phase: Phase) -> FourierCore:
     p = r.problem
     packing = r.machine.nanoseconds(p.groups * p.ic * p.oc * _transform_cycles(r, plan.detail))
     spectra = Spectra(p, r.sums, plan.detail, plan.window.image.strides, packing)
-    return FourierCore(r, plan, phase, spectra, [], [], skips=(False,) * 3, scratch_bytes=0).finish(r, plan)
+    return FourierCore(r, plan, phase, spectra).finish(r, plan)

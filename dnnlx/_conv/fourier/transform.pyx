@@ -7,13 +7,13 @@ from libc.string cimport memcpy, memset
 
 from ..._core.arrays cimport data_of
 from ..._core.dnnlx_jit cimport Memory, allocate, parallel_for
-from ..._core.native cimport ButterflyArgs, Output, ReorderArgs
+from ..._core.native cimport ButterflyArgs, ReorderArgs, plain_output
 from ..._core.packing cimport Packed
 
 import numpy as np
 
 from ..._core import kernels
-from ..._core.panels import round_up
+from ..._core.sizes import round_up
 from . import passes
 
 cdef int64_t SCANNED = passes.SCANNED
@@ -92,7 +92,7 @@ cdef inline void transpose(
     cdef ReorderArgs args
     cdef int64_t part
     for part in range(2):
-        args = ReorderArgs(src + part * t.leaf * t.size, rows, t.leaf // rows, Output(dst, NULL, part * t.leaf, 0, 0))
+        args = ReorderArgs(src + part * t.leaf * t.size, rows, t.leaf // rows, plain_output(dst, part * t.leaf))
         kernel.call(&args)
 
 

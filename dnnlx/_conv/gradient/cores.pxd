@@ -4,7 +4,7 @@ from libcpp.vector cimport vector
 
 from ..._core.dnnlx_jit cimport Kernel
 from ..._core.native cimport NativeKernel, Output, Run
-from ..moves cimport Box
+from ..._core.moves cimport Box
 
 
 cdef struct Work:

@@ -3,7 +3,7 @@
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t
 
-from ..._core.native cimport BrgemmArgs, ReorderArgs
+from ..._core.native cimport BrgemmArgs, ReorderArgs, plain_output
 
 from ..._core import kernels
 
@@ -75,7 +75,7 @@ cdef class DirectCore(TapCore):
         if work.totals or self.multiplies_padding:
             args.a, args.b, args.k = self.one.data(), work.dy, work.box.count[3] // self.abreast
             args.batch = list_rows(self, work, &EVERYWHERE, &EVERYWHERE, False)
-            args.output = Output(work.scratch, NULL, 0, 0, 0)
+            args.output = plain_output(work.scratch, 0)
             self.column_sums[work.oc < self.part_oc].call(&args)
         for c in range(self.abreast * work.oc if self.multiplies_padding else 0):
             if not isfinite((<float*>work.scratch)[c]):

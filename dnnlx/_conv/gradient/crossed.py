@@ -8,12 +8,11 @@ from ..._core import kernels
 from ..._core.dnnlx_jit import CROSS_SPAN
 from ..._core.dtypes import F32
 from ..._core.kernels import BalanceColumnsSpec, BrgemmSpec, Dot
-from ..._core.panels import ceil_div, part_sizes
-from .. import staging
+from ..._core.sizes import ceil_div, odd_lines, part_sizes
+from ..._core.staging import Window
 from ..costs import crossed_cycles
 from ..lookahead import run_lines
 from ..request import Request
-from ..staging import Window
 from . import reading, split
 from .crossed_core import CrossedCore
 from .reading import Reader, dy_problem
@@ -41,14 +40,14 @@ def candidates(r: Request) -> Iterator[Plan]:
             continue
         cycles = p.taps * ceil_div(ic, BLOCK) * part.panels * crossed_cycles(r, BLOCK, VECTORS, pixels)
         cycles += pixels * BALANCING * ((p.taps * ic + oc) / r.lanes + p.taps + 1)
-        cycles += readers[0].cycles(box, ic, True) + readers[1].cycles(box, oc, True)
+        cycles += readers[0].cycles(box, ic, fetches=True) + readers[1].cycles(box, oc, fetches=True)
         cycles *= p.pixels / pixels * part.count(sums)
         yield Plan("crossed", r, sums, part, box, cycles, windows, partial(_core, readers))
 
 
 def _balancing(window: Window, channels: int, total: int, width: int, pixels: int) -> list[BalanceColumnsSpec]:
     """For a whole part and for the last. An odd number of cache lines between blocks spreads a pixel over L1."""
-    stride = 64 * ((pixels + 2) * width // 16 | 1)
+    stride = 4 * odd_lines((pixels + 2) * width, 16)
     return [BalanceColumnsSpec(window.image.dtype, n, width, stride) for n in part_sizes(total, channels)]
 
 
@@ -58,11 +57,25 @@ def _core(readers: list[Reader], plan: Plan) -> CrossedCore:
     tiles = sums.taps * ceil_div(ic, tall) * plan.part.panels
     ahead = 0 if plan.request.machine.needs_l1 else reading.ahead(readers, plan)  # on Zen 3, it costs 5%
     lines = run_lines(ahead, tiles * pixels)
-    multiply = BrgemmSpec(Dot.F32, 0, 0, 0, tall, panel, 4, 4 * BLOCK, 4 * panel, 0, plan.store, True, crossed=True)
+    multiply = BrgemmSpec(
+        Dot.F32,
+        m=0,
+        n=0,
+        k=0,
+        tile_rows=tall,
+        tile_columns=panel,
+        a_row_stride=4,
+        a_k_stride=4 * BLOCK,
+        b_k_stride=4 * panel,
+        b_tile_stride=0,
+        epilogue=plan.store,
+        b_padded=True,
+        crossed=True,
+    )
     specs = [
         *_balancing(plan.x, ic, sums.ic, BLOCK, pixels),
         *_balancing(plan.dy, oc, sums.oc, panel, pixels),
         *(multiply._replace(n=n, run_lines=lines, woven=plan.request.machine.weaves) for n in sums.widths),
     ]
-    _, offsets = staging.batch(plan.x, plan.request.problem.phases[0], (1, 1, 1))
+    _, offsets = plan.request.problem.phases[0].batch(plan.x)
     return CrossedCore(plan, offsets, specs, list(map(kernels.make, specs)))

@@ -12,10 +12,11 @@ from ..._core.cpu import l1_sets
 from ..._core.dnnlx_jit import Kernel
 from ..._core.dtypes import F64
 from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap, Dot
-from ..._core.panels import ceil_div, even_part, round_up
+from ..._core.sizes import ceil_div, even_part, round_up
 from ..costs import CALL
-from ..problem import Problem, permuted
+from ..problem import Problem
 from ..request import MANY_CHANNELS, Request
+from ..restating import permuted
 from . import reading
 from .depthwise_core import DepthwiseCore, PlanarCore
 from .reading import Reader, dy_problem
@@ -191,6 +192,18 @@ def _planar_core(plan: Plan) -> PlanarCore:
     streams = plan.box[3] == p.extent[3] and (p.groups > 1 or plan.box[2] == p.extent[2])
     tables = _tables(plan, 1, (step * row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams))
     dot = Dot.F64 if sums.dtype == F64 else Dot.F32
-    add = BrgemmSpec(dot, 0, 1, 0, 8, r.lanes, (p.taps + 1) * row, step * size, 0, 0, sums.adding(1))
+    add = BrgemmSpec(
+        dot,
+        m=0,
+        n=1,
+        k=0,
+        tile_rows=8,
+        tile_columns=r.lanes,
+        a_row_stride=(p.taps + 1) * row,
+        a_k_stride=step * size,
+        b_k_stride=0,
+        b_tile_stride=0,
+        epilogue=sums.adding(1),
+    )
     add = add._replace(fold=r.lanes // 2 if step == 1 else 1)
     return PlanarCore(plan, *tables, kernels.make(add), row)

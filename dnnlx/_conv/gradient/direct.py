@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core import staging
 from ..._core.dtypes import BF16, F64, S32
 from ..._core.kernels import BrgemmSpec, Dot, plain_store
-from ..._core.panels import ceil_div, even_part, part_sizes, round_up
+from ..._core.layout import Box
 from ..._core.products import choose_dot, tile_rows, uses_amx
-from .. import staging
+from ..._core.sizes import ceil_div, even_part, part_sizes, round_up
+from ..._core.staging import Window
 from ..costs import CALL, gemm_cycles
 from ..lookahead import run_lines
-from ..problem import Box, Problem
+from ..problem import Problem
 from ..request import Request
-from ..staging import Window
 from . import reading, split
 from .cores import DirectCore
 from .paired_core import PairedCore, Pairer
@@ -75,7 +76,7 @@ class Method:
             usable = is_x and not src.blocked and not crowded
         planar = is_x and not folds and not src.channels_last and not src.blocked
         dtype = None if usable and src.dtype == self.dot.a_dtype else self.dot.a_dtype
-        return Reader(self.r, p, dtype, planar, True, spread=self.r.machine.needs_l1 and not (folds or planar))
+        return Reader(self.r, p, dtype, planar, padded=True, spread=self.r.machine.needs_l1 and not (folds or planar))
 
     def plans(self, merge: int) -> Iterator[Plan]:
         r, p = self.r, self.r.problem
@@ -120,7 +121,7 @@ class Method:
 
     def _box_cycles(self, sums: Sums, part: Part, box: Box) -> float:
         (x, dy), (ic, oc) = self.readers, part.channels(sums)
-        fetching = x.cycles(box, ic, True) + dy.cycles(box, oc, True)
+        fetching = x.cycles(box, ic, fetches=True) + dy.cycles(box, oc, fetches=True)
         nbytes = part.nbytes(sums) * (self.r.boxes(box) > 1)
         keeping = nbytes * reading.FAR_BYTE / 2 * min(nbytes / self.r.machine.l2_bytes, 3)
         shares = (reading.present_share(self.r.problem, axis) for axis, skip in enumerate(self._skips(box)) if skip)
@@ -151,18 +152,44 @@ class Method:
         k = box[3] if regular and not skips[2] else 0
         tiles = part.groups * part.panels * sums.taps / self.run_length * ceil_div(m, tall)
         lines = run_lines(reading.ahead(self.readers, plan), tiles * math.prod(box))
-        a_strides, b_stride = (size if self.folds else x.image.c_stride * size, x.steps[3] * size), dy.steps[3] * size
+        a_row, b_stride = size if self.folds else x.image.c_stride * size, dy.steps[3] * size
         multiply = BrgemmSpec(
-            self.dot, 0, 0, k, tall, sums.panel, *a_strides, b_stride, 0, plan.store, dy.staged, offsets=True
-        )._replace(run_lines=lines)
+            self.dot,
+            m=0,
+            n=0,
+            k=k,
+            tile_rows=tall,
+            tile_columns=sums.panel,
+            a_row_stride=a_row,
+            a_k_stride=x.steps[3] * size,
+            b_k_stride=b_stride,
+            b_tile_stride=0,
+            epilogue=plan.store,
+            b_padded=dy.staged,
+            offsets=True,
+            run_lines=lines,
+        )
         if self.bands > 1:
-            band_stride = x.tap_offsets(r.problem.phases[0], 1)[1] * size
+            band_stride = r.problem.phases[0].tap_offsets(x, 1)[1] * size
             always_all = not skips[1] and r.problem.phases[0].kernel[1] % self.bands == 0
             multiply = multiply._replace(m=m * always_all, a_band=m // self.bands, a_band_stride=band_stride)
         oc, wide = part.oc(sums), r.lanes * (r.machine.registers // 4)
         abreast = _abreast(box) if regular and dy.steps[3] == oc == sums.oc < 4 * r.lanes else 1
         store = plain_store(sums.dtype, sums.dtype, 0)
-        total = BrgemmSpec(self.dot, 1, 0, 0, 1, wide, 0, 0, abreast * b_stride, wide * size, store, offsets=True)
+        total = BrgemmSpec(
+            self.dot,
+            m=1,
+            n=0,
+            k=0,
+            tile_rows=1,
+            tile_columns=wide,
+            a_row_stride=0,
+            a_k_stride=0,
+            b_k_stride=abreast * b_stride,
+            b_tile_stride=wide * size,
+            epilogue=store,
+            offsets=True,
+        )
         return Calls(
             [multiply._replace(n=n) for n in sums.widths],
             [total._replace(n=abreast * n) for n in part_sizes(sums.oc, oc)],
@@ -208,10 +235,12 @@ class PairedMethod(Method):
     def _pairs(self, reader: Reader, half: Box, channels: int) -> tuple[Window, Window]:
         """As they are made, and as they are multiplied."""
         made, wanted = self._planar(reader)
-        words, turned = (staging.staged(reader.base, half, S32, channels, p, True, False) for p in (False, wanted))
+        words, turned = (
+            staging.staged(reader.base, half, S32, channels, planar=p, padded=True) for p in (False, wanted)
+        )
         extent = (half[0], *words.image.size)
         if made:
-            words = words._replace(image=staging.buffer(S32, channels, extent, True))
+            words = words._replace(image=staging.buffer(S32, channels, extent, planar=True))
         elif channels % 32 == 0 and not wanted:
             words = staging.spread(words)
         scattered = made and self.r.machine.has("amx") and words.steps[3] > 1
@@ -232,11 +261,11 @@ def _methods(r: Request, dot: Dot, merge: int) -> Iterator[Method]:
     if p.ic * merge >= 32 or p.dilation[2] > 1:
         return
     if width > 1:
-        yield from (method(True, pads) for pads in dict.fromkeys((False, may_pad)))
+        yield from (method(folds=True, pads=pads) for pads in dict.fromkeys((False, may_pad)))
     most_rows = (r.machine.registers - 1) // min(ceil_div(p.oc, r.lanes), 2) - 1
     bands = even_part(height, max(most_rows // (p.ic * width), 1))
     if bands > 1 and p.groups == 1 and not uses_amx(r.machine, dot, p.ic * width * bands):
-        yield method(True, may_pad, bands)
+        yield method(folds=True, pads=may_pad, bands=bands)
 
 
 def _abreast(box: Box) -> int:

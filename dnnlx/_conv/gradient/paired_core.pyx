@@ -7,12 +7,12 @@ from libc.string cimport memset
 from ..._core.dnnlx_jit cimport Kernel
 from ..._core.denormals cimport LEAST_EXPONENTS
 from ..._core.native cimport NativeKernel, PairArgs, PairExtremes
-from ..moves cimport Box, Held, Source
+from ..._core.moves cimport Box, Held, Source
 from .cores cimport DirectCore, Work
 
 from ..._core import kernels
 from ..._core.dtypes import S32
-from .. import staging
+from ..._core import staging
 from .cores import byte_steps
 
 cdef enum:

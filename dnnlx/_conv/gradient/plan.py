@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from ..._core import staging
 from ..._core.dtypes import F64
-from ..._core.panels import round_up
-from .. import staging
-from ..problem import Phase, channels_as_planes
+from ..._core.sizes import round_up
+from ..problem import Phase
 from ..request import Request
+from ..restating import channels_as_planes
 from ..tiling import NEEDS
 from . import crossed, depthwise, direct, rows, split, winograd
 from .split import Plan
@@ -25,7 +26,7 @@ def _swapped(r: Request, algorithm: str, rivals: list[Plan]) -> list[Plan]:
     Then the input channels fill the lanes, and 1x1 sums lie as dw does. dbias needs a pass of its own.
     """
     p, phase = r.problem, r.problem.phases[0]
-    z, y, x = (reach - 1 - before for reach, before in zip(staging.in_place(p).reach, phase.before, strict=True))
+    z, y, x = (reach - 1 - before for reach, before in zip(p.in_place().reach, phase.before, strict=True))
     fills_lanes = p.oc * round_up(p.ic, r.lanes) < 0.9 * p.ic * round_up(p.oc, r.lanes)
     may_store = p.taps == 1 and p.pixels <= direct.LONGEST_SUM
     possible = p.groups == 1 < p.ic and p.stride == (1, 1, 1) and min(z, y, x) >= 0

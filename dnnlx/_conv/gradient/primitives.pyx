@@ -17,6 +17,7 @@ from ..._core import cpu, kernels
 from ..._core.dtypes import F32, readable
 from .. import problem
 from ..descriptors import ConvDesc
+from ..restating import simplified
 from ..request import Request
 from . import direct, plan
 from .descriptor import ConvBackwardWeightsDesc, as_pair
@@ -51,7 +52,7 @@ cdef class ConvBackwardWeights(Primitive):
         self._expect({"x": x, "dy": dy}, epilogue, epilogue.dst.stored_as(None, range(len(g.w_shape))))
         self.dbias, self.algorithm = desc.bias_epilogue.dst, "empty"
         if dy.size and x.size:
-            p = problem.simplified(problem.forward(g, g.layout.image(x, g.ic), g.layout.image(dy, g.oc)))
+            p = simplified(problem.forward(g, g.layout.image(x, g.ic), g.layout.image(dy, g.oc)))
             chosen = plan.choose(Request(p, cpu.machine(), epilogue, F32), desc.arguments["algorithm"])
             with kernels.recording(self.kernels):
                 self.sweep, self.algorithm = Sweep(chosen, self.dst.dtype, self.dbias.dtype), chosen.name

@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from ..._core import staging
 from ..._core.dtypes import DType, is_integer
 from ..._core.kernels import CorrelateTap
-from ..._core.panels import ceil_div
-from .. import staging
+from ..._core.layout import Box
+from ..._core.sizes import ceil_div
+from ..._core.staging import Window
 from ..costs import CALL
 from ..lookahead import RUN_BYTES, Footprint
-from ..problem import Box, Phase, Problem
+from ..problem import Phase, Problem
 from ..request import Request
-from ..staging import Window
 from .split import Plan
 
 LARGEST_WINDOW = 4 << 20  # bytes
@@ -33,7 +34,7 @@ class Reader(Footprint):
         padded: bool = False,
         spread: bool = False,
     ) -> None:
-        super().__init__(staging.in_place(p))
+        super().__init__(p.in_place())
         self.p, self.lanes, self.dtype = p, r.lanes, dtype
         self.planar, self.padded, self.spread = planar, padded, spread
         self.move = None if dtype is None else staging.source_move(p.src, self.window(p.extent, p.src.channels))
@@ -41,7 +42,9 @@ class Reader(Footprint):
     def window(self, box: Box, channels: int) -> Window:
         if self.dtype is None:
             return self.base
-        window = staging.staged(self.base, box, self.dtype, channels, self.planar, self.padded, strips=self.padded)
+        window = staging.staged(
+            self.base, box, self.dtype, channels, planar=self.planar, padded=self.padded, strips=self.padded
+        )
         return staging.spread(window) if self.spread and channels > SPREAD_CHANNELS else window
 
     def buffer_bytes(self, box: Box, channels: int) -> int:
@@ -84,9 +87,8 @@ def ahead(readers: Sequence[Reader], plan: Plan, held: int = 0) -> int:
 
 
 def reached(p: Problem, axis: int, tap: int) -> tuple[int, int]:
-    """The range of outputs for which this tap reads x and not its padding."""
-    start, stride = tap * p.dilation[axis] - p.phases[0].before[axis], p.stride[axis]
-    return max(ceil_div(-start, stride), 0), max(ceil_div(p.src.size[axis] - start, stride), 0)
+    low, high = p.outputs_reached(p.phases[0], axis, tap)
+    return max(low, 0), max(high, 0)
 
 
 @lru_cache(8)
@@ -102,7 +104,7 @@ def taps(p: Problem, x: Window, skips: Sequence[bool]) -> list[list[CorrelateTap
     return [
         [
             CorrelateTap(offset * x.image.dtype.itemsize, *(reached(p, axis, tap) if skips[axis] else (0, 2**62)))
-            for tap, offset in enumerate(x.tap_offsets(p.phases[0], axis))
+            for tap, offset in enumerate(p.phases[0].tap_offsets(x, axis))
         ]
         for axis in range(3)
     ]

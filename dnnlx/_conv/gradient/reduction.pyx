@@ -4,13 +4,13 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ..._core.dnnlx_jit cimport parallel_for
-from ..._core.native cimport BrdgmmArgs, Output, ReorderArgs
+from ..._core.native cimport BrdgmmArgs, ReorderArgs, plain_output
 
 import numpy as np
 
 from ..._core import kernels
 from ..._core.kernels import BrdgmmSpec, ReorderSpec, plain_store
-from ..._core.panels import ceil_div, even_part
+from ..._core.sizes import ceil_div, even_part
 from .split import converting
 
 cdef enum:
@@ -87,10 +87,10 @@ cdef class Reduction:
         column += (block.first[0] + group) * s.oc
         if block.first[1] + first == 0 and not s.swapped:
             store.src, store.m = add(self, sums + s.totals_at + panel * row_bytes, 1, 1, scratch), 1
-            store.output = Output(to.dbias, NULL, column, 0, 0)
+            store.output = plain_output(to.dbias, column)
             self.store_bias.native.call(&store)
         sums += (panel * s.taps * s.part[1] + first) * row_bytes
-        store.output, step = Output(to.dw, NULL, 0, 0, 0), 1 if self.by_row else rows
+        store.output, step = plain_output(to.dw, 0), 1 if self.by_row else rows
         for i in range(rows // step):
             store.src = sums + i * row_bytes if self.by_row else add(self, sums, rows, s.taps, scratch)
             (store_swapped if s.swapped else store_tile)(self, store, block.first[1] + first + i, step, column)
@@ -116,7 +116,7 @@ cdef const char* add(Reduction r, const char* sums, int64_t rows, int64_t taps, 
     for i in range(rows if by_tap else taps):
         args.a = sums + i * (1 if by_tap else s.part[1]) * s.panel * s.size
         row = i * taps if by_tap else taps - 1 - i if s.swapped else i
-        args.output = Output(scratch + r.tile_at, NULL, row * s.panel, 0, 0)
+        args.output = plain_output(scratch + r.tile_at, row * s.panel)
         (&r.add_by_tap.native if by_tap else &r.add_by_channel.native).call(&args)
     return scratch + r.tile_at
 

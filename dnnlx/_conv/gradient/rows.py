@@ -6,7 +6,7 @@ from functools import partial
 
 from ..._core.dtypes import F32
 from ..._core.kernels import RowDotsSpec
-from ..._core.panels import ceil_div, even_part, part_sizes
+from ..._core.sizes import ceil_div, even_part, part_sizes
 from ..costs import CALL
 from ..problem import Problem
 from ..request import Request

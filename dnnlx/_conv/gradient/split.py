@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from ..._core.dtypes import DType
 from ..._core.kernels import Dot, EpilogueSpec, Operand, Spread, carrier, plain_store
-from ..._core.panels import ceil_div, part_sizes
+from ..._core.layout import Box
 from ..._core.program import lower, read
+from ..._core.sizes import ceil_div, part_sizes
+from ..._core.staging import Window
 from ..._core.threads import MACHINE_CPUS
 from ..costs import gemm_cycles, in_parts
-from ..problem import Box, Problem
+from ..problem import Problem
 from ..request import Request
-from ..staging import Window
 
 SLICE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 SLICES_BYTES = 32 << 20  # for all copies of the sums, unless one is larger

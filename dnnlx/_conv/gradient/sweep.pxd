@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ..moves cimport Source
+from ..._core.moves cimport Source
 from .cores cimport Core
 from .reduction cimport Reduction, Shape
 

@@ -8,13 +8,13 @@ from libc.string cimport memset
 from ..._core.boxes cimport close_runs, open_runs
 from ..._core.dnnlx_jit cimport Memory, borrow, parallel_for
 from ..._core.native cimport Run
-from ..moves cimport Box, Held, box_at, runs_bytes
+from ..._core.moves cimport Box, Held, box_at, runs_bytes
 from .cores cimport Work
 from .reduction cimport Block, Results, block_of
 
 from ..._core.dnnlx_jit import flushing
-from ..._core.panels import ceil_div, round_up
-from ..staging import SLACK
+from ..._core.sizes import ceil_div, round_up
+from ..._core.staging import SLACK
 from .cores import byte_steps
 from .split import converting
 

@@ -13,18 +13,17 @@ from functools import cache, partial
 from itertools import islice, product
 from typing import NamedTuple
 
-from ..._core import kernels
+from ..._core import kernels, staging
 from ..._core.dtypes import F32
 from ..._core.kernels import BrgemmSpec, Dot, TransformSpec, plain_store
-from ..._core.layout import triple
-from ..._core.panels import ceil_div, odd_lines, round_up
+from ..._core.layout import Box, triple
 from ..._core.products import tile_rows
-from .. import staging
+from ..._core.sizes import ceil_div, odd_lines, round_up
+from ..._core.staging import Window
 from ..costs import CALL, gemm_cycles
 from ..lookahead import run_lines
-from ..problem import Box, Phase, Problem
+from ..problem import Phase, Problem
 from ..request import MANY_CHANNELS, Request
-from ..staging import Window
 from ..tiles import Tiler
 from ..tiling import Sizes, algorithm_name, tile_count
 from ..toom_cook import Matrix
@@ -150,7 +149,7 @@ def _places(p: Problem, tiled: Problem, tap_size: int) -> list[list[int]]:
 
 def _gathered_window(p: Problem, box: Box, run: int) -> Window:
     """It holds the padding too, but the guard must know which pixels are that."""
-    window = staging.staged(staging.in_place(p), box, F32, round_up(p.ic + -run % 4, 16), False, True, False)
+    window = staging.staged(p.in_place(), box, F32, round_up(p.ic + -run % 4, 16), padded=True)
     return window._replace(padded=False)
 
 
@@ -186,7 +185,20 @@ def _core(
     row_tiles = len(terms) * part.groups * part.panels * ceil_div(part.ic * phases, rows) * ceil_div(rows, tall)
     lines = run_lines(reading.ahead(readers, plan, held), row_tiles * tiles)
     store = plain_store(F32, F32, panel)
-    multiply = BrgemmSpec(Dot.F32, 0, panel, 0, tall, panel, 4, 4 * block, 4 * panel, 0, store, offsets=True)
+    multiply = BrgemmSpec(
+        Dot.F32,
+        m=0,
+        n=panel,
+        k=0,
+        tile_rows=tall,
+        tile_columns=panel,
+        a_row_stride=4,
+        a_k_stride=4 * block,
+        b_k_stride=4 * panel,
+        b_tile_stride=0,
+        epilogue=store,
+        offsets=True,
+    )
     ones = transform_axes(r, [((1.0,) * size,) for size in sizes])
     specs = [
         TransformSpec(plan.dy.image.dtype, ones, 0, 1, sums.adding(0), sums.oc % r.lanes != 0),

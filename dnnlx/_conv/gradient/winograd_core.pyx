@@ -6,11 +6,11 @@ from libc.string cimport memcpy, memset
 from libcpp.vector cimport vector
 
 from ..._core.dnnlx_jit cimport Kernel
-from ..._core.native cimport BrgemmArgs, NativeKernel, Output, TransformArgs
+from ..._core.native cimport BrgemmArgs, NativeKernel, TransformArgs, plain_output
 from ..tiles cimport HUGE, LONGEST_SIDE, OUTLIER, TINY, Cursor, Side, Tiler, is_loud
 from .cores cimport Core, Work, adding_to, dot, is_narrow, panels_of
 
-from ..staging import buffer_bytes
+from ..._core.staging import buffer_bytes
 from .cores import byte_steps
 
 cdef uint32_t LARGEST = HUGE - (4 << 23)  # leaves room for the sum over the tiles
@@ -162,7 +162,7 @@ cdef class WinogradCore(Core):
         src, args.magnitude = args.src, &magnitude
         while first < channels:
             args.src, args.n = src + first * o.size, min(o.block, channels - first)
-            args.output = Output(to, NULL, 0, 0, 0)
+            args.output = plain_output(to, 0)
             tiler.forward.native.call(&args)
             largest = max(largest, magnitude)
             first, to = first + o.block, to + o.block_bytes
@@ -188,7 +188,7 @@ cdef class WinogradCore(Core):
         for point in range(self.first_terms.size() - 1):
             args.offsets = self.terms.data() + 2 * self.first_terms[point]
             args.batch = self.first_terms[point + 1] - self.first_terms[point]
-            args.output = Output(work.scratch + self.m_at + point * self.m_point, NULL, 0, 0, 0)
+            args.output = plain_output(work.scratch + self.m_at + point * self.m_point, 0)
             self.products[is_narrow(self, work, panel)].call(&args)
         back.n, back.output = args.m // self.phases * self.panel, adding_to(&work.sums, panel * self.panel_size)
         back.output.offset += first * self.panel

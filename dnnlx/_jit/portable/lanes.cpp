@@ -178,7 +178,7 @@ void evaluate(const Program& program, Type real, int n, const Transfer& input, c
     }
 }
 
-void finish(const EpilogueDesc& epilogue, const Output& output, int64_t row, int64_t column, const Lanes& sums, int n) {
+void finish(const EpilogueSpec& epilogue, const Output& output, int64_t row, int64_t column, const Lanes& sums, int n) {
     const int64_t block = epilogue.block, within = block ? column % block : column;
     if (const int here = static_cast<int>(block - within); block && here < n) {
         Lanes rest;

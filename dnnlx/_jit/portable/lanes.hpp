@@ -55,7 +55,7 @@ using Transfer = std::function<void(int number, Lanes& lanes, Type lane_type)>;
 void evaluate(const Program& program, Type real, int n, const Transfer& input, const Transfer& output);
 
 // Applies the epilogue to n sums that start at (row, column) of the call, and stores them.
-void finish(const EpilogueDesc& epilogue, const Output& output, int64_t row, int64_t column, const Lanes& sums, int n);
+void finish(const EpilogueSpec& epilogue, const Output& output, int64_t row, int64_t column, const Lanes& sums, int n);
 
 // Sums of int32 wrap, so they are done unsigned. Calls `body` with a value of the type that sums of `type` use.
 template <class Body>

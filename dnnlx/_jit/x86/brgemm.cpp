@@ -90,7 +90,7 @@ class BrgemmGenerator : public Generator {
 
     // In the result too, so that one epilogue can finish both.
     bool two_rows_fill_a_vector(int columns) const {
-        const EpilogueDesc& e = s.epilogue;
+        const EpilogueSpec& e = s.epilogue;
         const bool adjacent = 2 * columns == vec.lanes && e.row_stride == columns && !e.block && !e.stream;
         const auto by_row = [](const Operand& operand) { return operand.spread == PER_ROW; };
         return (zips_rows || (fold && fold->steps == 2)) && adjacent && !s.partial_stride &&

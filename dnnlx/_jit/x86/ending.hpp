@@ -6,14 +6,14 @@
 namespace dnnlx {
 
 struct Ending {
-    const EpilogueDesc& epilogue;
+    const EpilogueSpec& epilogue;
     int64_t partial_stride;
     size_t resume, suspend, output;  // offsets in the arguments
     TileLines lines;                 // not with partial sums
 };
 
 template <class Args>
-Ending ending_of(const EpilogueDesc& epilogue, int64_t partial_stride, TileLines lines = {}) {
+Ending ending_of(const EpilogueSpec& epilogue, int64_t partial_stride, TileLines lines = {}) {
     return {epilogue, partial_stride, offsetof(Args, resume), offsetof(Args, suspend), offsetof(Args, output), lines};
 }
 

@@ -9,14 +9,14 @@ namespace {
 int store_temporaries(Type type) { return type == BF16 || type == S32 ? 4 : type == S8 || type == S16 ? 3 : 2; }
 
 // With blocks, a tile that is wider than a vector must start where one does.
-int64_t place_in_tile(const EpilogueDesc& desc, TileLines lines, int64_t m, int64_t n) {
+int64_t place_in_tile(const EpilogueSpec& desc, TileLines lines, int64_t m, int64_t n) {
     const int64_t row = m / lines.rows * lines.stride + m % lines.rows * desc.row_stride;
     return row + (desc.block ? n / desc.block * desc.block_stride + n % desc.block : n);
 }
 
 }  // namespace
 
-Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t output, const Xbyak::Operand& row,
+Epilogue::Epilogue(Generator& g, Vec& vec, const EpilogueSpec& desc, size_t output, const Xbyak::Operand& row,
                    const Xbyak::Operand& column)
     : offset(g.gpr()),
       g(g),
@@ -256,7 +256,7 @@ void Epilogue::prefetch(int rows, int columns, int64_t ahead) {
     }
 }
 
-std::vector<ResultSized> worth_prefetching(const EpilogueDesc& desc) {
+std::vector<ResultSized> worth_prefetching(const EpilogueSpec& desc) {
     std::vector<ResultSized> tensors;
     if (!desc.stream) tensors.push_back({ResultSized::RESULT, desc.dst_type});
     for (size_t i = 0; i < desc.operands.size(); ++i)
@@ -264,7 +264,7 @@ std::vector<ResultSized> worth_prefetching(const EpilogueDesc& desc) {
     return tensors;
 }
 
-void prefetch_tile(Generator& g, const EpilogueDesc& desc, TileLines lines, const RegExp& at, Type type, int rows,
+void prefetch_tile(Generator& g, const EpilogueSpec& desc, TileLines lines, const RegExp& at, Type type, int rows,
                    int columns) {
     for (int m = 0; m < rows; ++m)
         for (int n = 0; n < columns; n += desc.block ? static_cast<int>(desc.block) : 64 / size_of(type))

@@ -23,15 +23,15 @@ struct ResultSized {
     Type type;
 };
 // All of them but a streamed result, which must stay out of the cache.
-std::vector<ResultSized> worth_prefetching(const EpilogueDesc& desc);
-void prefetch_tile(Generator& g, const EpilogueDesc& desc, TileLines lines, const RegExp& at, Type type, int rows,
+std::vector<ResultSized> worth_prefetching(const EpilogueSpec& desc);
+void prefetch_tile(Generator& g, const EpilogueSpec& desc, TileLines lines, const RegExp& at, Type type, int rows,
                    int columns);
 
 // Holds registers until the enclosing scope ends.
 class Epilogue {
   public:
     // `output` is the offset of an Output in the arguments; `row` and `column` give the position within the call.
-    Epilogue(Generator& g, Vec& vec, const EpilogueDesc& desc, size_t output, const Xbyak::Operand& row,
+    Epilogue(Generator& g, Vec& vec, const EpilogueSpec& desc, size_t output, const Xbyak::Operand& row,
              const Xbyak::Operand& column);
 
     // Keeps what later stores at the position's column share in registers, but for `reserved` ones. Lasts as long as
@@ -71,7 +71,7 @@ class Epilogue {
 
     Generator& g;
     Vec& vec;
-    const EpilogueDesc& desc;
+    const EpilogueSpec& desc;
     std::vector<Step> steps;
     std::vector<Reg> held;  // by step
     Gpr dst, operands, row_index, column_index;

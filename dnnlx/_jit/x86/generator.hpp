@@ -17,7 +17,7 @@ using Xbyak::RegExp;
 using Gpr = Xbyak::Reg64;
 using Reg = Xbyak::Ymm;  // a vector register of the target's full width, zmm included
 
-// Thrown for a descriptor that generated code does not serve; the portable kernel then does.
+// Thrown for a spec that generated code does not serve; the portable kernel then does.
 struct Unsupported {};
 
 class Generator : public Xbyak::CodeGenerator {

@@ -85,7 +85,7 @@ void PoolBlocks::block(int channels, const std::function<void(Tile&)>& compute) 
 void PoolBlocks::for_alignments(const Address& pixels, const Address* offset,
                                 const std::function<void(Epilogue&)>& body) {
     Label unaligned, done;
-    EpilogueDesc desc = s.epilogue;
+    EpilogueSpec desc = s.epilogue;
     const auto store = [&] {
         const Scope scope(*this);
         Epilogue epilogue(*this, vec, desc, offsetof(PoolArgs, output), pixels, column);

@@ -45,7 +45,7 @@ class ReorderGenerator : public Generator {
 
     // Of so few channels that a square block would be mostly empty, and all treated alike.
     bool makes_short_pixels() const {
-        const EpilogueDesc& e = s.epilogue;
+        const EpilogueSpec& e = s.epilogue;
         const auto is_scalar = [](const Operand& operand) { return operand.spread == SCALAR; };
         return !sides.to_planes && 1 < e.row_stride && e.row_stride <= WIDEST_STEP && !e.block && !e.stream &&
                std::all_of(e.operands.begin(), e.operands.end(), is_scalar);
@@ -92,7 +92,7 @@ class ReorderGenerator : public Generator {
     // AVX2 moves a tail lane by lane. Storing some elements twice is faster, unless the epilogue may read them.
     bool overlaps_tails() const {
         const auto is_full = [](const Operand& operand) { return operand.spread == FULL; };
-        const EpilogueDesc& e = s.epilogue;
+        const EpilogueSpec& e = s.epilogue;
         return isa < AVX512 && !e.block && !e.stream && std::none_of(e.operands.begin(), e.operands.end(), is_full);
     }
 

@@ -32,7 +32,7 @@ struct ResampleResults {
     // Only a tile that is aligned can bypass the cache.
     void store(const Tile& sums) const {
         const int64_t row_bytes = s.epilogue.row_stride * size_of(s.epilogue.dst_type);
-        const auto emit = [&](const EpilogueDesc& desc) {
+        const auto emit = [&](const EpilogueSpec& desc) {
             const Generator::Scope scope(g);
             if constexpr (std::is_same_v<Vectors, FixedVec>) {
                 load_address();
@@ -46,7 +46,7 @@ struct ResampleResults {
                 epilogue.store(sums);
             }
         };
-        EpilogueDesc cached = s.epilogue;
+        EpilogueSpec cached = s.epilogue;
         cached.stream = false;
         Label unaligned, done;
         const int alignment = vec.wide ? vec.lanes * size_of(s.epilogue.dst_type) : g.vector_bytes;

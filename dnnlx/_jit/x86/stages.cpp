@@ -22,7 +22,7 @@ int arity(Op op) {
     }
 }
 
-bool varies(const EpilogueDesc& desc, const Instruction& i) {
+bool varies(const EpilogueSpec& desc, const Instruction& i) {
     if (i.op != OP_INPUT) return i.op == OP_OUTPUT;
     const int number = static_cast<int>(i.value);
     return !number || desc.operands[number - 1].spread == PER_ROW || desc.operands[number - 1].spread == FULL;
@@ -30,7 +30,7 @@ bool varies(const EpilogueDesc& desc, const Instruction& i) {
 
 }  // namespace
 
-std::vector<Step> link_steps(const EpilogueDesc& desc) {
+std::vector<Step> link_steps(const EpilogueSpec& desc) {
     std::vector<Step> steps;
     std::vector<int> writer(desc.program.slots);
     for (const Instruction& i : desc.program.code) {

@@ -18,7 +18,7 @@ struct Stage {
     int start, end;
 };
 
-std::vector<Step> link_steps(const EpilogueDesc& desc);
+std::vector<Step> link_steps(const EpilogueSpec& desc);
 std::vector<Stage> cut_stages(const std::vector<Step>& steps);
 // Holds the stage's steady values, as far as `registers` go.
 void choose_held(std::vector<Step>& steps, Stage stage, int registers);

@@ -46,7 +46,7 @@ class TileFetcher {
 
   private:
     Generator& g;
-    const EpilogueDesc& desc;
+    const EpilogueSpec& desc;
     const int rows, columns;
     const Address left = g.variable();
     std::vector<std::pair<ResultSized, Address>> cursors;

@@ -7,7 +7,7 @@
 namespace dnnlx {
 namespace {
 
-constexpr int PIECE = 16, LINE = 64, PLANES_AHEAD = 256, CROWDED_STRIDE = 1024;  // bytes
+constexpr int PIECE = 16, LINE = 64, PLANES_AHEAD = 256, CROWDED_STRIDE = PAGE / 4;  // bytes
 
 Xbyak::Xmm sized(const Xbyak::Xmm& r, int bytes) {
     return Xbyak::Xmm(r.getIdx(), bytes == 64 ? Reg::ZMM : bytes == 32 ? Reg::YMM : Reg::XMM, 8 * bytes);

@@ -5,12 +5,12 @@ from functools import cache, reduce
 from operator import add, mul
 from typing import NamedTuple
 
-from ..._conv import staging
-from ..._conv.problem import Box
-from ..._conv.staging import Window
+from ..._core import staging
 from ..._core.kernels import TransformAxis
-from ..._core.panels import ceil_div, odd_lines, round_up
+from ..._core.layout import Box
 from ..._core.program import Value, if_less, lower, maximum, read
+from ..._core.sizes import ceil_div, odd_lines, round_up
+from ..._core.staging import Window
 from ..descriptor import Axis
 
 MOST_TAPS = 7  # of a level

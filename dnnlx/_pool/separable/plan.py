@@ -7,17 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._conv import staging
-from ..._conv.problem import Box
-from ..._conv.staging import Tile, Window
+from ..._core import staging
 from ..._core.arrays import TensorDesc
 from ..._core.cpu import Machine
 from ..._core.dtypes import F32, S32, DType
-from ..._core.epilogue import Reach
 from ..._core.kernels import EpilogueSpec, Spread
-from ..._core.layout import Image, triple
-from ..._core.panels import ceil_div, even_part, round_up
+from ..._core.layout import Box, Image, triple
 from ..._core.program import Value, if_less, lower, read, to_float
+from ..._core.sizes import ceil_div, even_part, round_up
+from ..._core.staging import Tile, Window
 from ..descriptor import Axis, PoolDesc
 from ..plan import Plan as OtherPlan
 from .passes import UNIT, Pass, Schedule
@@ -89,9 +87,10 @@ class Planner:
             sides.append((reach, axis.before + earlier, earlier))
         (reach, *befores), ones = zip(*sides, strict=True), (1, 1, 1)
         bases = (
-            Window(image, False, False, ones, ones, at, reach) for image, at in zip(self.images, befores, strict=False)
+            Window(image, staged=False, padded=False, stride=ones, dilation=ones, before=at, reach=reach)
+            for image, at in zip(self.images, befores, strict=False)
         )
-        return [staging.staged(base, box, self.real, channels, planar, True, False) for base in bases]
+        return [staging.staged(base, box, self.real, channels, planar=planar, padded=True) for base in bases]
 
     def plan(self, box: Box, channels: int, planar: bool) -> Plan:
         desc, windows, inputs = self.desc, self.windows(box, channels, planar), []
@@ -146,10 +145,9 @@ class Planner:
 def _applies(desc: PoolDesc) -> bool:
     """Another way may have to start again, so the epilogue must read nothing that could be the result."""
     epilogue = desc.epilogue
-    rereads = any(slot.reach in (Reach.FULL, Reach.PREVIOUS) for slot in epilogue.slots)
     exact_in_floats = epilogue.sums != S32 or (desc.src_dtype.itemsize <= 2 and not epilogue.slots)
     slides = all(axis.stride == 1 for axis in desc.axes) and any(axis.window > 1 for axis in desc.axes)
-    return slides and exact_in_floats and not rereads and desc.x.size > 0
+    return slides and exact_in_floats and not epilogue.reads_result_sized_operand and desc.x.size > 0
 
 
 def faster_than(other: OtherPlan, desc: PoolDesc, machine: Machine) -> Plan | None:

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from ..._conv.moves cimport Sink
+from ..._core.moves cimport Sink
 from ..._core.native cimport NativeKernel
 from ..._core.primitive cimport Binding
 

@@ -5,10 +5,10 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ..._conv.moves cimport Box, Held, Source, box_at
+from ..._core.moves cimport Box, Held, Source, box_at
 from ..._core.boxes cimport pieces
 from ..._core.dnnlx_jit cimport Kernel, parallel_for
-from ..._core.native cimport Output, TransformArgs
+from ..._core.native cimport TransformArgs, plain_output
 
 import math
 
@@ -71,7 +71,7 @@ cdef bint run_passes(Separable s, char* arrays) noexcept nogil:
     cdef size_t i
     for i in range(s.passes.size()):
         args.src, args.src_offsets, args.n = arrays, &s.inputs[s.passes[i].first_input], s.passes[i].count
-        args.output = Output(arrays, NULL, s.passes[i].output, 0, 0)
+        args.output = plain_output(arrays, s.passes[i].output)
         s.passes[i].kernel.call(&args)
         if i == 0 and s.searches and has_inf(arrays + args.output.offset * s.itemsize, args.n, s.itemsize):
             return False

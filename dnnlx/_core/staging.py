@@ -1,17 +1,16 @@
 """The buffers through which a box's input and output pass when kernels cannot use the tensors in place."""
 
-import math
-from itertools import product
 from typing import NamedTuple
 
-from .._core.cpu import l1_sets
-from .._core.dtypes import DType
-from .._core.kernels import Spread
-from .._core.layout import Image, Triple, triple
-from .._core.panels import ceil_div, odd_lines, round_up
-from .problem import Box, Phase, Problem
+from .cpu import l1_sets
+from .dtypes import DType
+from .kernels import Spread
+from .layout import Box, Image, Triple, triple
+from .sizes import ceil_div, odd_lines, round_up
 
 CHANNEL, ROW, PIXEL = range(3)  # the axes c, y and x of a move
+PADDING_MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
+MOST_RUNS = 1024  # of adjacent bytes in one tensor's box, that are listed for prefetching
 MOST_SCRATCH = 8 << 20  # bytes for a thread
 SLACK = 128  # bytes after a buffer that kernels may read and ignore
 
@@ -68,37 +67,24 @@ class Window(NamedTuple):
     def phase_stride(self) -> int:
         return self.image.strides[1] // self.x_phases
 
-    def tap_offsets(self, phase: Phase, axis: int) -> list[int]:
-        """In elements from the origin."""
-        first, step = self.before[axis] - phase.before[axis], self.strip[axis] or self.dilation[axis]
-        places = [first + k * step for k in range(phase.kernel[axis])]
-        if axis == 2 and self.x_phases > 1:
-            return [place % self.x_phases * self.phase_stride + place // self.x_phases for place in places]
-        return [place * self.image.strides[axis] for place in places]
-
-
-def batch(window: Window, phase: Phase, every: Triple) -> tuple[list[Triple], list[int]]:
-    """The taps (z, y, x) that open an entry of a kernel's batch, and their inputs' offsets in bytes."""
-    depth, height, width = map(range, (0, 0, 0), phase.kernel, every)
-    places = list(product(depth, height, width))
-    z, y, x = (window.tap_offsets(phase, axis) for axis in range(3))
-    return places, [(z[k] + y[j] + x[i]) * window.image.dtype.itemsize for k, j, i in places]
-
-
-def in_place(p: Problem) -> Window:
-    phases = [phase for phase in p.phases if phase.taps]
-    before = tuple(max((f.before[a] for f in phases), default=0) for a in range(3))
-    last = (max(((f.kernel[a] - 1) * p.dilation[a] - f.before[a] for f in phases), default=0) for a in range(3))
-    reach = tuple(b + e + 1 for b, e in zip(before, last, strict=True))
-    return Window(p.src, False, False, p.stride, p.dilation, triple(before), triple(reach))
-
 
 def pointwise(image: Image) -> Window:
     """Onto a box's own pixels."""
-    return Window(image, False, False, (1, 1, 1), (1, 1, 1), (0, 0, 0), (1, 1, 1))
+    return Window(
+        image, staged=False, padded=False, stride=(1, 1, 1), dilation=(1, 1, 1), before=(0, 0, 0), reach=(1, 1, 1)
+    )
 
 
-def staged(base: Window, box: Box, dtype: DType, channels: int, planar: bool, padded: bool, strips: bool) -> Window:
+def staged(
+    base: Window,
+    box: Box,
+    dtype: DType,
+    channels: int,
+    *,
+    planar: bool = False,
+    padded: bool = False,
+    strips: bool = False,
+) -> Window:
     """A buffer for the input of `box`, given the window `base` on the source itself."""
     extent, strip = [], []
     for count, stride, dilation, reach, size in zip(
@@ -148,24 +134,9 @@ class Tile(NamedTuple):
     def phase_stride(self) -> int:
         return self.image.strides[1] // self.x_phases
 
-    def offset(self, phase: Phase) -> int:
-        z, y, x = self.image.strides
-        return sum(
-            map(math.prod, zip(phase.offset, (z, y, self.phase_stride if self.x_phases > 1 else x), strict=True))
-        )
-
 
 def staged_bytes(*buffers: Window | Tile) -> int:
     return sum(buffer_bytes(buffer.image) for buffer in buffers if buffer.staged)
-
-
-def tile(p: Problem, box: Box, dtype: DType, channels: int, planar: bool, raw: bool) -> Tile:
-    depth, height, width = (
-        min(count * every, size) for count, every, size in zip(box[1:], p.interleave, p.dst.size, strict=True)
-    )
-    x_phases = p.interleave[2] if planar else 1
-    image = buffer(dtype, channels, (box[0], depth, height, width), planar, round_up(width, x_phases))
-    return Tile(image, True, p.interleave, x_phases, raw)
 
 
 class Move(NamedTuple):

@@ -1,8 +1,9 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
-from .._core.dnnlx_jit cimport Kernel
-from .._core.native cimport ReorderArgs, Run
+from .boxes cimport quotient
+from .dnnlx_jit cimport Kernel
+from .native cimport ReorderArgs, Run
 
 
 cdef struct Box:
@@ -14,11 +15,12 @@ cdef struct Box:
 cdef inline Box box_at(const int64_t* extent, const int64_t* size, const int64_t* boxes, int64_t number) noexcept nogil:
     """Of those that cut `extent` into so many `boxes` along each axis."""
     cdef Box box
+    cdef int64_t outer
     cdef int axis
     for axis in range(3, -1, -1):
-        box.first[axis] = number % boxes[axis] * size[axis]
+        outer = quotient(number, boxes[axis])
+        box.first[axis], number = (number - outer * boxes[axis]) * size[axis], outer
         box.count[axis] = min(size[axis], extent[axis] - box.first[axis])
-        number //= boxes[axis]
     return box
 
 

@@ -4,16 +4,13 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy, memset
 
-from .._core.boxes cimport Range, add_runs, pieces
-from .._core.native cimport Output, ReorderArgs, Run
+from .boxes cimport Range, add_runs, pieces
+from .native cimport Output, ReorderArgs, Run
 
-from .._core import kernels
-from .._core.panels import round_up
-from . import staging
-from .geometry import PADDING_MODES
-from .lookahead import MOST_RUNS
+from . import kernels, staging
+from .sizes import round_up
 
-cdef int64_t MOST_LISTED = MOST_RUNS
+cdef int64_t MOST_LISTED = staging.MOST_RUNS
 
 cdef enum:
     CHANNEL, ROW, PIXEL  # as in staging.py
@@ -115,7 +112,7 @@ cdef class Source:
         self.image, self.buffer, self.extent = strides_of(src), strides_of(window.image), src.size
         self.src_size, self.size = src.dtype.itemsize, window.image.dtype.itemsize
         self.stride, self.dilation, self.before = window.stride, window.dilation, window.before
-        self.reach, self.strip, self.mode = window.reach, window.strip, PADDING_MODES.index(padding_mode)
+        self.reach, self.strip, self.mode = window.reach, window.strip, staging.PADDING_MODES.index(padding_mode)
         self.staged, self.padded, self.spare_channel = window.staged, window.padded, window.spare_channel
         self.x_phases, self.phase_stride = window.x_phases, window.phase_stride
         if window.staged:
