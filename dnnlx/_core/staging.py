@@ -175,10 +175,10 @@ class Move(NamedTuple):
         repeats = 1 if self.flat or CHANNEL in (self.rows, self.columns) else channels
         share = min(self.src.dtype.itemsize / 4, 1) if self.src.dtype == self.dst.dtype else 1  # moved as bytes
         if (step := self.stride(self.src, self.columns)) == 1:
-            return repeats * rows * (1.5 * vectors * share + 3)
+            return repeats * rows * (1.5 * vectors * share + (3 if self.src.dtype == self.dst.dtype else 6))
         if self.stride(self.src, self.rows) == 1:
             return 3.0 * round_up(rows, lanes) * vectors * share + 20
-        return repeats * rows * vectors * (2 * step + 2 if step <= 4 else 3 * lanes)
+        return repeats * rows * (vectors * (2 * step + 2 if step <= 4 else 3 * lanes) + 6)
 
 
 def move(src: Image, dst: Image, channels: int, by_channel: bool) -> Move:
