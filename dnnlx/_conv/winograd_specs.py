@@ -51,8 +51,8 @@ def _input_transform(r: Request, plan: Plan, filters: list[Filter], point_stride
     src_type = window.image.dtype if not integer else S32 if window.staged else U16
     axes = transform_axes(r, [f.inputs for f in filters])
     ahead = 0 if window.staged else _next_tile(r, filters) * window.steps[3] * window.image.dtype.itemsize
-    ragged, store = product_steps(r) % r.lanes != 0, plain_store(r.sums, r.sums, 0)
-    return TransformSpec(src_type, axes, 0, point_stride, store, ragged, not integer, src_ahead=ahead, halves=integer)
+    tail, store = product_steps(r) % r.lanes, plain_store(r.sums, r.sums, 0)
+    return TransformSpec(src_type, axes, 0, point_stride, store, tail, not integer, src_ahead=ahead, halves=integer)
 
 
 def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_stride: int) -> TransformSpec:
@@ -60,8 +60,8 @@ def _output_transform(r: Request, plan: Plan, filters: list[Filter], point_strid
     after = exact.unscaling(exact.scale_of(filters)) if r.sums == S32 else None
     axes = transform_axes(r, [f.outputs_of_sums for f in filters], after)
     ahead = 0 if tile.staged else _next_tile(r, filters) * tile.steps[3] * tile.image.dtype.itemsize
-    store, ragged = results.store(r, tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes != 0
-    return TransformSpec(r.sums, axes, 4 * point_stride, 0, store, ragged, dst_ahead=ahead)
+    store, tail = results.store(r, tile, 0, Spread.PER_COLUMN), r.problem.oc % r.lanes
+    return TransformSpec(r.sums, axes, 4 * point_stride, 0, store, tail, dst_ahead=ahead)
 
 
 def _next_tile(r: Request, filters: list[Filter]) -> int:

@@ -274,7 +274,7 @@ class TransformSpec(NamedTuple):
     src_point_stride: int
     dst_point_stride: int
     epilogue: EpilogueSpec
-    ragged: bool = False
+    tail: int = 0
     measure: bool = False
     src_ahead: int = 0
     dst_ahead: int = 0

@@ -293,7 +293,8 @@ cdef extern from "dnnlx/transform.hpp" namespace "dnnlx" nogil:
         Type src_type
         vector[TransformAxis] axes
         int64_t src_point_stride, dst_point_stride, src_ahead, dst_ahead
-        flag ragged, measure, halves
+        int tail
+        flag measure, halves
         EpilogueSpec epilogue
 
     struct TransformArgs:

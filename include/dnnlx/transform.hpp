@@ -16,7 +16,7 @@ struct TransformSpec {
     std::vector<TransformAxis> axes;
     int64_t src_point_stride;  // in bytes; 0 means TransformArgs::src_offsets
     int64_t dst_point_stride;  // in elements; 0 means TransformArgs::dst_offsets
-    bool ragged;               // the columns may end within a vector
+    int tail;                  // a call's columns are whole vectors, or those and so many more; -1 means any
     bool measure;              // sets *TransformArgs::magnitude
     bool halves;  // a column is two int16, or from U16 two bytes, which linear programs map alike and within range
     int64_t src_ahead, dst_ahead;  // if not 0, each load or store fetches what lies this many bytes further on

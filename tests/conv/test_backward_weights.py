@@ -206,6 +206,14 @@ def test_x_and_dy_may_change_places(isa, rng, seed, monkeypatch):
     assert chosen
 
 
+def test_winograd_may_cut_merged_groups_within_a_vector(isa, rng, monkeypatch):
+    chosen = force(monkeypatch, lambda candidate: candidate.part.ic % 8 and candidate.part.ic < candidate.sums.ic)
+    x, dy = (channels_last(normal(rng, (2, channels, 9, 9), "f4")) for channels in (4 * 35, 4 * 2))
+    with dnnlx.verify():
+        dnnlx.conv_backward_weights(x, dy, (8, 35, 3, 3), padding=1, groups=4, algorithm="winograd")
+    assert chosen
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_a_few_planes_may_count_as_taps(isa, rng, seed, monkeypatch):
     chosen = force(monkeypatch, lambda candidate: candidate.request.problem.ic == 1)

@@ -32,7 +32,7 @@ def problem(types, shapes, n, side="end"):
         whole = np.kron(whole, matrix)
     src = guarded(small_integers(rng, (whole.shape[1], n), src_type), side)
     axes = tuple(linear_axis(matrix, sums == S32) for matrix in matrices)
-    spec = TransformSpec(src_type, axes, n * src_type.itemsize, n, plain_store(sums, dst, 0), n % lanes(sums) != 0)
+    spec = TransformSpec(src_type, axes, n * src_type.itemsize, n, plain_store(sums, dst, 0), n % lanes(sums))
     return spec, src, stored(whole @ src.astype(np.int64), dst)
 
 
@@ -69,7 +69,7 @@ def test_halves_of_a_lane_are_mapped_apart(element, pair, n):
     matrices = rng.integers(-3, 4, (2, 4, 3))
     src = guarded(rng.integers(-255 * (element == S16), 256, (9, 2 * n)).astype(element))
     axes = tuple(linear_axis(matrix, True) for matrix in matrices)
-    spec = TransformSpec(pair, axes, src.strides[0], n, plain_store(S32, S32, 0), n % lanes(S32) != 0, halves=True)
+    spec = TransformSpec(pair, axes, src.strides[0], n, plain_store(S32, S32, 0), n % lanes(S32), halves=True)
     assert_same(call(spec, poisoned((16, 2 * n), S16), src=src, n=n), (np.kron(*matrices) @ src).astype(S16))
 
 

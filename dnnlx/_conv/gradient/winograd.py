@@ -174,9 +174,10 @@ def _core(
     strides = (4 * v_point * math.prod(v), 4 * u_point * math.prod(u), 4 * m_point)
 
     def tiler(q: Problem, window: Window, matrices: list[Matrix], stride: int, channels: int, total: int) -> Tiler:
-        dtype, store, ragged = window.image.dtype, plain_store(F32, F32, 0), math.gcd(channels, total) % r.lanes != 0
+        dtype, store = window.image.dtype, plain_store(F32, F32, 0)
+        tail = total % r.lanes if channels % r.lanes == 0 or channels == total else -1
         ahead = 0 if window.staged else sizes[2] * p.dilation[2] * window.steps[3] * dtype.itemsize
-        spec = TransformSpec(dtype, transform_axes(r, matrices), 0, stride, store, ragged, True, src_ahead=ahead)
+        spec = TransformSpec(dtype, transform_axes(r, matrices), 0, stride, store, tail, measure=True, src_ahead=ahead)
         q = q._replace(groups=1, src=q.src._replace(channels=channels))
         return Tiler(q, window, q.phases[0], sizes, kernels.make(spec))
 
@@ -201,7 +202,7 @@ def _core(
     )
     ones = transform_axes(r, [((1.0,) * size,) for size in sizes])
     specs = [
-        TransformSpec(plan.dy.image.dtype, ones, 0, 1, sums.adding(0), sums.oc % r.lanes != 0),
+        TransformSpec(plan.dy.image.dtype, ones, 0, 1, sums.adding(0), sums.oc % r.lanes),
         TransformSpec(F32, transform_axes(r, [axis.back for axis in axes]), 4 * m_point, 0, sums.adding(0)),
         *(multiply._replace(n=width, run_lines=lines) for width in sums.widths),
     ]

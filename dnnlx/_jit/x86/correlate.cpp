@@ -19,7 +19,7 @@ class CorrelateGenerator : public Generator {
         const int spare_regs = free_regs() - s.bands * static_cast<int>(s.taps.size());
         if (s.a_type == BF16 && spare_regs > LONGEST_RUN) vec.hold_widening();
         xor_(column, column);
-        vec.for_columns(column, arg(offsetof(CorrelateArgs, n)), s.ragged, [&](bool tail) {
+        vec.for_columns(column, arg(offsetof(CorrelateArgs, n)), s.ragged ? Vec::ANY_REST : 0, [&](bool tail) {
             const Tile sums{s.bands, static_cast<int>(s.taps.size()), tail, vec.take(s.bands * s.taps.size())};
             const Reg total = reg();
             for (const Reg& r : sums.regs) vec.zero(r);

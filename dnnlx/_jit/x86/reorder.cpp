@@ -124,14 +124,14 @@ class ReorderGenerator : public Generator {
             const Address n = arg(offsetof(ReorderArgs, n));
             Label done;
             if (overlaps_tails()) {
-                vec.for_columns(column, n, false, move_vector);
+                vec.for_columns(column, n, 0, move_vector);
                 cmp(column, n);
                 je(done);
                 epilogue.move_along(column, -1);
                 step_back(column, n);
                 epilogue.move_along(column, 1);
             }
-            vec.for_columns(column, n, true, move_vector);
+            vec.for_columns(column, n, Vec::ANY_REST, move_vector);
             L(done);
             advance(src, s.row_stride * size);
             inc(row);

@@ -18,7 +18,7 @@ class TransformGenerator : public Generator {
         if (s.measure && isa >= AVX512) vec.move(*(no_sign = reg()), vec.int32(0x7fffffff));
         mov(row, 0);
         xor_(column, column);
-        vec.for_columns(column, arg(offsetof(TransformArgs, n)), s.ragged, [&](bool tail) { transform(tail); });
+        vec.for_columns(column, arg(offsetof(TransformArgs, n)), s.tail, [&](bool tail) { transform(tail); });
         if (!s.measure) return;
         vec.reduce(magnitude, [&](const Reg& other) { vpmaxud(magnitude, magnitude, other); });
         mov(spare, arg(offsetof(TransformArgs, magnitude)));

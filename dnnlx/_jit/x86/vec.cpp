@@ -69,7 +69,7 @@ void Vec::set_window(const Gpr& first, int64_t count) {
     store_bits(tail_mask_, column);
 }
 
-void Vec::for_columns(const Gpr& column, const Source& n, bool ragged, const std::function<void(bool)>& body) {
+void Vec::for_columns(const Gpr& column, const Source& n, int rest, const std::function<void(bool)>& body) {
     const Generator::Scope scope(g);
     const auto emit = [&](bool tail) {
         const Generator::Scope inner(g);
@@ -85,10 +85,10 @@ void Vec::for_columns(const Gpr& column, const Source& n, bool ragged, const std
     g.L(test);
     g.sub(left, lanes);
     g.jge(top);
-    if (!ragged) return;
+    if (!rest) return;
     g.add(left, lanes);
     g.jle(done);
-    set_tail(left);
+    rest == ANY_REST ? set_tail(left) : set_tail(rest);
     emit(true);
     g.L(done);
 }

@@ -45,8 +45,9 @@ class Vec {
     void set_tail(const Gpr& count);  // any value: it is clamped to [0, lanes]
     // Makes the tail the lanes i with 0 <= first + i < count. With AVX2, only for loads of whole lanes.
     void set_window(const Gpr& first, int64_t count);
-    // Emits `body(tail)` for each vector from `column` up to column n.
-    void for_columns(const Gpr& column, const Source& n, bool ragged, const std::function<void(bool)>& body);
+    // Emits `body(tail)` for each vector from `column` up to column n. Any last partial one has `rest` lanes.
+    static constexpr int ANY_REST = -1;
+    void for_columns(const Gpr& column, const Source& n, int rest, const std::function<void(bool)>& body);
 
     // Moves whole lanes, whatever they hold.
     void load_bits(const Reg& to, const RegExp& from, bool tail = false);
