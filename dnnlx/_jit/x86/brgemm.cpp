@@ -55,12 +55,19 @@ class BrgemmGenerator : public Generator {
         RowRange in_every_term{0, s.m};
         for (const auto [first, end] : s.present)
             in_every_term = {std::max(in_every_term.first, first), std::min(in_every_term.end, end)};
-        const int most = fold ? fold->most_rows() : zips_rows && s.m ? free_regs() - 4 : s.tile_rows;
+        const int most = fold ? fold->most_rows() : zips_rows && s.m ? free_regs() - 4 : most_rows(columns);
         if (s.m) for_row_tiles(s.m, most, in_every_term, [&](int rows, int64_t first) { tile(rows, columns, first); });
         if (!s.m) for_row_tiles(0, arg(offsetof(BrgemmArgs, m)), most, [&](int rows) { tile(rows, columns, INNER); });
         if (backlog) backlog->finish(true), backlog.reset();
         advance(b_panel, s.b_tile_stride);
         add(column, columns);
+    }
+
+    // A narrow last panel takes taller tiles, so that its sums do not wait for each other.
+    int most_rows(int columns) const {
+        if (s.crossed || s.lags || s.a_band) return s.tile_rows;
+        const int as_many_sums = s.tile_rows * (s.tile_columns / vec.lanes) / ((columns - 1) / vec.lanes + 1);
+        return std::max(s.tile_rows, std::min(as_many_sums, L1_WAYS));
     }
 
     void tile(int rows, int columns, int64_t first) {

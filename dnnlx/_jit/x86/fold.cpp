@@ -5,7 +5,6 @@
 namespace dnnlx {
 
 constexpr int MOST_ROWS = 18;  // each needs a load for every product, so only height spreads those of B
-constexpr int L1_WAYS = 8;     // rows that are whole pages apart share one set
 
 Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
     : steps(spec.fold),

@@ -5,6 +5,8 @@
 
 namespace dnnlx {
 
+constexpr int L1_WAYS = 8;  // at least; rows that are whole pages apart share one set
+
 class Fold {
   public:
     const int steps;    // a power of two
