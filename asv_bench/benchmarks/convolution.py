@@ -26,6 +26,7 @@ LAYERS = {
     "colour filter, 1024 wide": Conv(1, 3, (1024, 1024), 3, (7, 7), groups=3),
     "filter along z": Conv(1, 1, (100, 100, 100), 1, (9, 1, 1)),
     "one output channel": Conv(1, 32, (200, 200), 1, (3, 3)),
+    "into three channels": Conv(1, 128, (128, 128), 3, (3, 3)),
     "large image filter": Conv(1, 1, (512, 512), 1, (31, 31)),
     "long filter": Conv(1, 1, (200_000,), 1, (1023,)),
 }

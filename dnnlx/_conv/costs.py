@@ -32,11 +32,12 @@ def _byte_cycles(r: Request, far: bool) -> float:
     return 1 / (16 if far else 28 if r.nbytes > 4 * r.machine.l2_bytes and not r.is_large else 48)
 
 
-def with_moves(r: Request, plan: Plan, stagings: float) -> Plan:
+def with_moves(r: Request, plan: Plan, stagings: float, fetches_itself: bool = False) -> Plan:
     """Adds the moves, if each box's input is staged `stagings` times. Only products can hide a wait for memory."""
     p, window, tile, cycles = r.problem, plan.window, plan.tile, 0.0
     hides = p.pixels * p.dst.channels * p.ic * p.taps > HIDING * r.nbytes
     far_result, far_source = (r.is_large and not (hides and nbytes) for nbytes in lookahead.fetched(r, plan))
+    far_source &= not fetches_itself
     if window.staged:
         image, phases = window.image, window.x_phases
         row = staging.source_move(p.src, window).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))

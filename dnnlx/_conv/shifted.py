@@ -84,7 +84,7 @@ def _plan(r: Request, base: Window, box: Box, along_rows: bool) -> Plan:
     cycles += packing_cycles(r, weight_bytes) + r.fresh_weights * (10 * columns * p.ic + 10000)  # NumPy permutes them
     tile = results.tile(r, box, p.oc, planar=along_rows)
     plan = Plan("direct_shifted", cycles, box, detail.reading, tile, p.oc, 1, make_core, detail)
-    plan = with_moves(r, plan, multiplied / math.prod(detail.piece) / r.boxes(box))
+    plan = with_moves(r, plan, multiplied / math.prod(detail.piece) / r.boxes(box), fetches_itself=True)
     return plan._replace(window=base, flushes=r.flushes(dot), packing=r.packing(weight_bytes, box))
 
 
