@@ -96,11 +96,16 @@ def candidates(r: Request) -> Iterator[Plan]:
         yield from filter(None, (_plan(r, vectors) for vectors in widths[:2]))
 
 
+def _prefetches_weights(r: Request, plan: Plan, nbytes: int) -> bool:
+    """AVX2's tiles have no load to spare, which only the first boxes would repay."""
+    return nbytes > r.machine.l2_bytes // 8 and (not r.machine.needs_l1 or r.boxes(plan.box) <= 4 * r.machine.cores)
+
+
 def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
     p, window, tile, depth = r.problem, plan.window, plan.tile, len(phase.taps) * r.problem.ic
     steps = _slice(r, depth, plan.panel // r.lanes)
     panels = r.panels(phase, F32, 1, plan.panel, crossed_slice=steps)
-    a_row, pixels, l2 = _row_bytes(steps), math.prod(plan.box), r.machine.l2_bytes
+    a_row, pixels = _row_bytes(steps), math.prod(plan.box)
     flat = _is_flat(plan.box, tile, (p.dst.n, *phase.size))
     tall = min(tile_rows(r.machine, Dot.F32, plan.panel // r.lanes, crossed=True), pixels if flat else plan.box[3])
     source, tiles = window.image.dtype, ceil_div(pixels, tall)
@@ -118,7 +123,7 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         epilogue=results.store(r, tile, tile.steps[3], Spread.PER_COLUMN)._replace(stream=plan.streams),
         b_padded=True,
         partial_stride=4 * plan.panel if steps < depth else 0,
-        prefetch_bytes=ceil_div(panels.step_bytes, tiles) * (panels.nbytes > l2 // 8),
+        prefetch_bytes=ceil_div(panels.step_bytes, tiles) * _prefetches_weights(r, plan, panels.nbytes),
         run_lines=lookahead.pace(r, plan, tiles * ceil_div(p.oc, plan.panel) * depth),
         prefetch_dst=results.prefetches(r, tile),
         crossed=True,
