@@ -11,6 +11,7 @@ from typing import Any
 
 from .._core import staging
 from .._core.cpu import l1_sets
+from .._core.dnnlx_jit import PAGE
 from .._core.dtypes import S32
 from .._core.kernels import Dot
 from .._core.layout import Box
@@ -186,14 +187,15 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
 
 
 def _copy_pays(r: Request, size: int) -> bool:
-    """For planes that are read often, and share few sets of the cache or make each step straddle two lines."""
+    """For planes that are read often, and share few sets of the cache, straddle its lines or lie pages apart."""
     p, machine = r.problem, r.machine
     apart = math.gcd(p.src.c_stride * size, machine.l2_bytes // 8)
     if not machine.needs_l1:
         return l1_sets(apart) == 1 and p.oc > 16 and 16 < p.ic <= 128  # more would not stay in L1 anyway
     straddles = apart < 64 and p.ic >= 2 * SHALLOW and p.oc > (96 if r.is_large else 16)
     crowded = l1_sets(apart) == 1 and p.ic > 8 and p.oc >= 16
-    return straddles or crowded or (p.ic > 16 and p.oc > 6 and p.ic * apart >= machine.l2_bytes // 4)
+    far_apart = p.src.c_stride * size >= PAGE and p.ic >= 2 * SHALLOW and p.oc > 96
+    return straddles or crowded or far_apart or (p.ic > 16 and p.oc > 6 and p.ic * apart >= machine.l2_bytes // 4)
 
 
 def _planes_together(r: Request) -> int:
@@ -202,7 +204,8 @@ def _planes_together(r: Request) -> int:
     if not r.machine.needs_l1:
         return even_part(p.oc, 96, 6) if p.oc > 96 else p.oc
     collide = p.dst.plane_sets == 1 and p.ic * p.taps < SHALLOW
-    return min(p.oc, 4 if collide else even_part(p.oc, LEAN_PANEL, 6))
+    light = 2 * SHALLOW <= p.ic * p.taps <= 3 * SHALLOW and p.oc > 96  # a tile of the source stays in L1 for longer
+    return min(p.oc, 4 if collide else even_part(p.oc, LEAN_PANEL * (1 + light), 6))
 
 
 def _is_lean(r: Request, dot: Dot) -> bool:
