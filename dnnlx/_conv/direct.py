@@ -47,9 +47,10 @@ def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, uni
     fitting = r.machine.l2_bytes // 4 // (in_bytes * math.prod(p.stride) + out_bytes * math.prod(p.interleave))
     streaming = 96 if p.ic * p.oc * p.taps * 4 > r.machine.l2_bytes // 2 else 56
     repacks = r.fresh_weights and p.ic * p.oc * p.taps * r.w_dtype.itemsize > r.machine.l2_bytes
+    most = (2 if r.machine.needs_l1 else 4) * fitting  # small tiles cannot wait for input from beyond L2
     if repacks and p.pixels <= MOST_REPACKINGS * min(REPACKING_PIXELS, 4 * fitting):
-        streaming = REPACKING_PIXELS
-    return r.fit(max(min(r.task_pixels(cycles_per_pixel), fitting), min(streaming, 4 * fitting)), unit)
+        streaming, most = REPACKING_PIXELS, 4 * fitting
+    return r.fit(max(min(r.task_pixels(cycles_per_pixel), fitting), min(streaming, most)), unit)
 
 
 def _groups_per_task(r: Request, panel: int) -> int:
