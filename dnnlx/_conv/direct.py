@@ -193,7 +193,7 @@ def _copy_pays(r: Request, size: int) -> bool:
     apart = math.gcd(p.src.c_stride * size, machine.l2_bytes // 8)
     if not machine.needs_l1:
         return l1_sets(apart) == 1 and p.oc > 16 and 16 < p.ic <= 128  # more would not stay in L1 anyway
-    straddles = apart < 64 and p.ic >= 2 * SHALLOW and p.oc > (96 if r.is_large else 16)
+    straddles = apart < 64 and p.ic >= 2 * SHALLOW and p.oc > 16
     crowded = l1_sets(apart) == 1 and p.ic > 8 and p.oc >= 16
     far_apart = p.src.c_stride * size >= PAGE and p.ic >= 2 * SHALLOW and p.oc > 96
     return straddles or crowded or far_apart or (p.ic > 16 and p.oc > 6 and p.ic * apart >= machine.l2_bytes // 4)
