@@ -10,6 +10,7 @@ from .depthwise_specs import Detail, staged_dtype, tallest
 from .request import Request
 
 MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
+MOST_WOVEN = 4  # taps that the phases of one kernel span, as in brdgmm.hpp
 LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores
 
 
@@ -17,6 +18,7 @@ def _phases_together(r: Request) -> int:
     """Those of a stride of two along x, if they are alike: a row of the result is then written in order."""
     p = r.problem
     short = not p.has_gaps and all(phase.kernel[2] <= 3 and phase.taps for phase in p.phases)
+    short &= p.in_place().reach[2] <= MOST_WOVEN  # phases of one tap each may lie a whole dilation apart
     return 2 if p.interleave[2] == 2 and p.dst.size[2] % 2 == 0 and p.ic == p.dilation[2] == 1 and short else 1
 
 

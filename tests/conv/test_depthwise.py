@@ -154,3 +154,14 @@ def test_both_phases_of_a_row_are_made_together(chosen, rng, seed):
     spatial = "dhw"[-axes:]
     layout = pick(rng, [None, f"nC{spatial}16c", *[f"n{spatial}c"] * 3])
     assert_exact(rng, Case("conv_backward_data", *shapes, options, layout, side=pick(rng, ["start", "end"])))
+
+
+@pytest.mark.parametrize("channels", [1, 16])
+@pytest.mark.parametrize("dilation", [3, 5, 7, 9, 11, 41])
+def test_a_dilation_may_set_two_phases_far_apart(isa, rng, dilation, channels):
+    dy, w = (
+        guarded(small_integers(rng, (1, 3, 50, channels), "f4")),
+        rng.integers(1, 9, (channels, 1, 1, 2)).astype("f4"),
+    )
+    options = {"stride": (1, 2), "dilation": (1, dilation), "groups": channels, "layout": "nhwc"}
+    assert_same(*(module.conv_transpose(dy, w, **options) for module in (dnnlx, reference)))
