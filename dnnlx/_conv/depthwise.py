@@ -205,9 +205,8 @@ def _folded(r: Request, base: Window) -> Plan:
     _, *size = r.fit(min(max(shared_out, 8 * width), r.machine.l2_bytes // 64 // channels), (1, 1, 1, r.lanes))
     box = (1, size[0], size[1], size[2])
     window = staging.staged(base, box, staged_dtype(r), channels, planar=True, padded=True)
-    tile = results.tile(
-        r, box, channels, planar=True, apart=p.extent[3] % r.lanes != 0
-    )  # the kernel writes whole vectors
+    # The kernel writes whole vectors.
+    tile = results.tile(r, box, channels, planar=True, apart=p.extent[3] % r.lanes != 0)
     taps, rows = width / fold, min(ceil_div(box[3], r.lanes), tallest(r))
     term = max(taps / 2, 4 * taps / rows, 1.1 * (1 + (taps - 1) * fold / r.lanes / rows)) + 4 / rows
     term *= 4 if r.machine.isa == "portable" else 1  # that kernel gains from long rows, and these are one vector

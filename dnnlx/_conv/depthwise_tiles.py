@@ -18,8 +18,9 @@ def _phases_together(r: Request) -> int:
     """Those of a stride of two along x, if they are alike: a row of the result is then written in order."""
     p = r.problem
     short = not p.has_gaps and all(phase.kernel[2] <= 3 and phase.taps for phase in p.phases)
-    short &= p.in_place().reach[2] <= MOST_WOVEN  # phases of one tap each may lie a whole dilation apart
-    return 2 if p.interleave[2] == 2 and p.dst.size[2] % 2 == 0 and p.ic == p.dilation[2] == 1 and short else 1
+    alike = p.interleave[2] == 2 and p.dst.size[2] % 2 == 0 and p.ic == p.dilation[2] == 1 and short
+    # Phases of one tap each may lie a whole dilation apart.
+    return 2 if alike and p.in_place().reach[2] <= MOST_WOVEN else 1
 
 
 def _needs_whole_lines(r: Request) -> bool:

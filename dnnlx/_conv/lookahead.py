@@ -2,6 +2,7 @@
 
 import math
 
+from .._core import staging
 from .._core.dnnlx_jit import RUN_STEPS
 from .._core.layout import Box, Image
 from .._core.staging import MOST_RUNS, Window
@@ -53,9 +54,7 @@ def run_lines(nbytes: float, steps: float, most: int = 4) -> int:
 
 
 def result_window(p: Problem) -> Window:
-    return Window(
-        p.dst, staged=False, padded=False, stride=p.interleave, dilation=(1, 1, 1), before=(0, 0, 0), reach=p.interleave
-    )
+    return staging.pointwise(p.dst)._replace(stride=p.interleave, reach=p.interleave)
 
 
 def _stays_fetched(r: Request, image: Image) -> bool:

@@ -39,6 +39,11 @@ def buffer_bytes(image: Image) -> int:
     return round_up(elements * image.dtype.itemsize, 64) + SLACK
 
 
+def _steps(image: Image, every: Triple, x_phases: int) -> Box:
+    z, y, x = (count * stride for count, stride in zip(every, image.strides, strict=True))
+    return (image.n_stride, z, y, x // x_phases)
+
+
 class Window(NamedTuple):
     """The input of a box as cores see it. Its origin is the source's pixel `first * stride - before`.
 
@@ -60,8 +65,7 @@ class Window(NamedTuple):
     @property
     def steps(self) -> Box:
         """Elements from one output's input to the next, along n, z, y and x."""
-        z, y, x = (stride * step for stride, step in zip(self.stride, self.image.strides, strict=True))
-        return (self.image.n_stride, z, y, x // self.x_phases)
+        return _steps(self.image, self.stride, self.x_phases)
 
     @property
     def phase_stride(self) -> int:
@@ -127,8 +131,7 @@ class Tile(NamedTuple):
 
     @property
     def steps(self) -> Box:
-        z, y, x = (every * step for every, step in zip(self.interleave, self.image.strides, strict=True))
-        return (self.image.n_stride, z, y, x // self.x_phases)
+        return _steps(self.image, self.interleave, self.x_phases)
 
     @property
     def phase_stride(self) -> int:
