@@ -367,7 +367,7 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         int64_t channels, pitch, dy_slice_stride, dst_slice_stride, state_stride, sum_block
         int pixels, vectors
         vector[int64_t] strides, table_strides
-        flag fetches, fills
+        flag by_columns, rows_wait, fetches, fills
         EpilogueSpec epilogue
 
     struct PoolPlanesSpec:

@@ -11,8 +11,9 @@ then a kernel sweeps them, slice by slice. `.impl` names the way:
     separable   wide windows at a stride of 1: see that package
     sliding     NumPy in float64, for other windows that overlap heavily; a kernel only runs the epilogue
 
-No indices pass from forward to backward. A maximum's gradient searches each window again and "routes" dy to the winner;
-an average's gathers for each cell the "shares" of the windows over it.
+No indices pass from forward to backward. A maximum's gradient searches each window again and "routes" dy to the winner,
+by windows or by columns (x86/pool_windows.cpp and pool_columns.cpp); an average's gathers for each cell the "shares" of
+the windows over it.
 
     descriptor.py  checks the arguments
     tiling.py      cuts the problem into tasks

@@ -77,12 +77,13 @@ def _grid(itemsize: int, extents: list[int], pitch: int) -> Grid:
 
 
 class Planner:
-    """If `moving`, tasks work on copies of a block of channels.
+    """For one `way` of the package's list; by default it chooses among those that work in place.
 
-    If `finishing`, it plans only the epilogue, on results that `sliding` has made.
+    For "sliding" it plans only the epilogue, on results that NumPy has made.
     """
 
-    def __init__(self, desc: PoolDesc, machine: Machine, moving: bool = False, finishing: bool = False) -> None:
+    def __init__(self, desc: PoolDesc, machine: Machine, way: str = "") -> None:
+        self.way = way
         self.desc, self.machine, self.epilogue = desc, machine, desc.epilogue
         self.sums, self.lanes = self.epilogue.sums, machine.lanes(self.epilogue.sums)
         x = desc.layout.served(desc.x, readable(desc.src_dtype, self.sums) if desc.dy else desc.src_dtype)
@@ -95,7 +96,7 @@ class Planner:
         self.types = [tensor.dtype for tensor in self.tensors[:-1]]
         image = desc.layout.image(x)
         axes = [axis._replace(stride=min(axis.stride, axis.cells + axis.before)) for axis in triple(desc.axes, Axis())]
-        if finishing:
+        if way == "sliding":
             self.kind, self.types = Kind.MAXIMA, [self.sums]
             axes = [Axis(n, n) for n in desc.layout.image(self.dst).size]
         padded = desc.count_include_pad and any(axis.before or axis.after for axis in axes)
@@ -109,11 +110,11 @@ class Planner:
         pitch = max(image.block if image.blocked or image.channels_last else 1, 1)
         self.slices_per_image = image.channels // pitch
         slices, self.planes, self.block = image.n * self.slices_per_image, 0, 0
-        self.image_blocks = pitch // GATHERED if moving else 0
+        self.image_blocks = pitch // GATHERED if way == "gathered" else 0
         if self.image_blocks:
             self.planes, self.block = slices * pitch, GATHERED
             pitch, slices = self.block, slices * self.image_blocks
-        elif moving:
+        elif way == "transposed":
             fitting = machine.l1_bytes // 6 // self.packed.itemsize // math.prod(image.size)
             self.planes, self.block = slices, even_part(slices, fitting, self.lanes * packing)
             pitch, slices = self.block, ceil_div(slices, self.block)
@@ -138,7 +139,9 @@ class Planner:
         shared = channels == self.tiling.pitch and (channels == 1 or not self.per_channel)
         far = self.far or (not self.tiling.overlaps and self.moved > 2 * self.machine.cores * self.machine.l2_bytes)
         held = self.machine.lines_held(self.tiling.pitch * self.types[0].itemsize)
-        return best_block(self.kind, row, channels, axes, shared, far, held, self.lanes, self.machine)
+        return best_block(
+            self.kind, row, channels, axes, self.tiling.overlaps, shared, far, held, self.lanes, self.machine
+        )
 
     def reserve(self, size: int) -> int:
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + round_up(size, 64)
@@ -158,15 +161,21 @@ class Planner:
             return True, [(*variant, by_rows[variant]) for variant in variants]
         return False, [(Row(), n, by_pixels[n]._replace(cycles=cycles)) for _, n in variants]
 
-    def states(self, looped: list[Axis], variants: list[Variant]) -> tuple[tuple[int, ...], Grid, int]:
-        """For ROUTES: the ring of rows in a block's state, where they are, and the bytes of all blocks' states."""
-        t = self.tiling
-        ring = [t.spans()[n] if any(a.halo for a in looped[:n]) else axis.taps() for n, axis in enumerate(looped)]
-        parts = 3 * (self.kind == Kind.ROUTES and t.overlaps)
-        vectors = max(block.holding(block.pixels, n, self.lanes) for _, n, block in variants)
-        blocks = max(block.in_row(row.windows, n, self.lanes) for row, n, block in variants)
-        grid = _grid(1, ring, parts * vectors * self.machine.vector_bytes)
-        return (*ring, 1)[:3], grid, grid.strides[3] * blocks
+    def waiting_rows(self, looped: list[Axis]) -> list[int]:
+        """For ROUTES: how many rows along each axis wait in the state at once."""
+        shared = [n for n, axis in enumerate(looped) if axis.halo]
+        ring = [self.tiling.spans()[n] if shared and n > shared[0] else axis.taps() for n, axis in enumerate(looped)]
+        if len(shared) == 1:  # a line ends some rows before it starts as many
+            ring[shared[0]] = min(ring[shared[0]], looped[shared[0]].window - looped[shared[0]].stride)
+        return ring
+
+    def part_bytes(self, variants: list[Variant]) -> int:
+        """Of a PoolPart, for ROUTES."""
+        longest = max(
+            max(row.cells, row.end, row.windows) * (round_up(n, self.lanes) if block.vectors else n)
+            for row, n, block in variants
+        )
+        return round_up((longest + 2 * self.lanes) * self.sums.itemsize, 64) * (self.kind == Kind.ROUTES)
 
     def ahead(self) -> int:
         """Bytes by which loads prefetch, where 0 stands for the next task. Short rows make one stream."""
@@ -185,7 +194,8 @@ class Planner:
         looped, cells = t.axes[: 3 - unrolls], [axis.cells for axis in t.axes]
         lines, listed = (t.spans(), t.windows()) if gathers else (t.windows(), t.spans())
         entries = _grid(1, listed[: len(looped)], (F64.itemsize if gathers else TAP_BYTES) * kind.backward)
-        ring, states, state_bytes = self.states(looped, variants)
+        ring, part = self.waiting_rows(looped), self.part_bytes(variants)
+        states = _grid(1, ring, part * any(axis.halo for axis in looped))
         return Sweep(
             kind=kind,
             rows=unrolls,
@@ -194,10 +204,10 @@ class Planner:
             dst=_grid((S32 if self.packs else self.dst.dtype).itemsize, cells if kind.backward else t.outputs, t.pitch),
             lines=self.reserve(math.prod(lines[: len(looped)]) * LINE_BYTES),
             table=self.reserve(entries.strides[3]),
-            state=self.reserve(state_bytes),
+            state=self.reserve(64 + 4 * part + states.strides[3]),
             entries=entries,
             states=states,
-            ring=ring,
+            ring=(*ring, 1)[:3],
         )
 
     def fetches(self, looped: list[Axis]) -> bool:
@@ -227,11 +237,13 @@ class Planner:
                 pitch=t.pitch,
                 pixels=block.pixels,
                 vectors=block.vectors,
+                by_columns=block.by_columns,
+                rows_wait=sweep.states.strides[3] > 0,
                 strides=strides,
                 table_strides=sweep.entries.strides,
                 dy_slice_stride=sweep.dy.strides[3],
                 dst_slice_stride=sweep.dst.strides[3],
-                state_stride=sweep.states.strides[3],
+                state_stride=self.part_bytes(variants),
                 sum_block=sum_block,
                 fetches=fetches,
                 fills=self.fills,
@@ -248,10 +260,13 @@ class Planner:
         completes = halves and self.kind != Kind.ROUTES and block.pixels <= MOST_OPEN_LINES
         runs = [t.pitch, t.group, block.vectors * self.lanes * (1 + completes)]
         if not block.vectors:
-            row = t.axes[2] if self.kind == Kind.ROUTES else Axis()
-            cells = block.pixels * row.stride  # blocks store as many, from where PoolSpec::settled says
-            shift = row.before and (math.gcd(cells, 16) if row.window > row.stride else row.before)
-            runs = [cells * t.pitch, shift * t.pitch, dst.strides[1], t.tiles[2] < t.outputs[2]]
+            row = t.axes[2] if self.kind == Kind.ROUTES and not block.by_columns else Axis()  # its blocks own the cells
+            runs = [
+                block.pixels * row.stride * t.pitch,
+                row.before * t.pitch,
+                dst.strides[1],
+                t.tiles[2] < t.outputs[2],
+            ]
         aligned = all(n * dst.itemsize % 64 == 0 for n in runs)
         # With little arithmetic to hide a miss it pays early, and most of all for the rows that ROUTES stores in turn.
         in_turn = self.kind == Kind.ROUTES and (t.overlaps or t.axes[0].taps() * t.axes[1].taps() > 2)
@@ -313,7 +328,6 @@ class Planner:
             sweep = self.sweep(unrolls, variants)
             kernels, arithmetic = self.kernels(sweep, variants), t.lines() * variants[0][2].cycles
             algorithm = "rows" if unrolls else "pixels"
-            algorithm = "gathered" if self.image_blocks else "transposed" if self.block else algorithm
         transpositions = self.transpositions()
         cycles = self.moved / 32 + arithmetic + sum(map(self.cycles_of, transpositions))
         geometry = t.fields() | {
@@ -326,7 +340,7 @@ class Planner:
             },
         }
         return Plan(
-            algorithm=algorithm,
+            algorithm=self.way or algorithm,
             geometry=geometry,
             inputs=self.inputs,
             dst=self.dst,
@@ -345,10 +359,10 @@ def best_plan(desc: PoolDesc, machine: Machine) -> Plan:
     t, plan = planner.tiling, planner.plan()
     moves = not desc.epilogue.slots and machine.isa != "portable" and plan.algorithm != "planes"
     if moves and planner.is_crowded():
-        plan = Planner(desc, machine, moving=True).plan()
+        plan = Planner(desc, machine, "gathered").plan()
     elif moves and t.pitch == 1 and 2 * t.slices >= t.lanes and t.cells * machine.vector_bytes <= machine.l2_bytes // 2:
-        plan = min(plan, Planner(desc, machine, moving=True).plan(), key=lambda each: each.nanoseconds)
+        plan = min(plan, Planner(desc, machine, "transposed").plan(), key=lambda each: each.nanoseconds)
     if plan.nanoseconds > (nanoseconds := sliding.nanoseconds(desc)):
         cycles = plan.cycles * nanoseconds / plan.nanoseconds
-        return Planner(desc, machine, finishing=True).plan()._replace(algorithm="sliding", cycles=cycles)
+        return Planner(desc, machine, "sliding").plan()._replace(cycles=cycles)
     return plan

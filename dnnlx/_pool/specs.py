@@ -49,6 +49,8 @@ class PoolSpec(NamedTuple):
     pitch: int
     pixels: int
     vectors: int
+    by_columns: bool
+    rows_wait: bool
     strides: tuple[int, ...]
     table_strides: tuple[int, ...]
     dy_slice_stride: int
@@ -75,6 +77,7 @@ class Block(NamedTuple):
     cycles: float  # for a line
     pixels: int
     vectors: int
+    by_columns: bool = False
 
     def in_row(self, steps: int, channels: int, lanes: int) -> int:
         """How many a row takes."""
@@ -90,8 +93,10 @@ MAXIMUM_CYCLES, SUM_CYCLES = (1, 0.6), (0.9, 0.5)
 BLOCK_CYCLES = 12
 SHORT_RUN_CYCLES = 2.7
 EVICTED_CYCLES = 2  # for a cache line that leaves L1 before the next block reads the rest of it
+STATE_RISK = 1.1  # the way by columns suffers more than its estimate from crowded caches
 MOST_RESULTS = 26  # vectors in a block
 MOST_CELLS = 128  # vectors in a row of a block that routes
+MOST_PAIRS = 4096  # of a cell and a window, at the ends of a row, where each has its own code
 
 
 def _shapes(kind: Kind, row: Row, channels: int, packs: bool, lanes: int) -> set[Block]:
@@ -111,7 +116,7 @@ def _picking(block: Block, sources: int, machine: Machine) -> float:
 
 def _reducing(kind: Kind, row: Row, block: Block, channels: int, taps: int, lanes: int, machine: Machine) -> float:
     """Cycles for a block of maxima, averages or shares."""
-    (_, pixels, vectors), window, gathers = block, min(row.window, row.cells), kind == Kind.SHARES
+    pixels, vectors, window, gathers = block.pixels, block.vectors, min(row.window, row.cells), kind == Kind.SHARES
     if gathers:
         row_taps, early = min(ceil_div(row.window, row.stride), row.windows), max(row.window, row.stride)
         span = min((pixels + row.window - 2) // row.stride + 1, row.windows)
@@ -136,30 +141,50 @@ def _cutting(block: Block, channels: int, lanes: int, machine: Machine) -> float
     return SHORT_RUN_CYCLES * min(whole * size / 512, 1) * size / 64 / block.vectors if 0 < block.vectors < whole else 0
 
 
-def _routing(row: Row, block: Block, channels: int, axes: list[Axis], far: bool, lanes: int, machine: Machine) -> float:
-    """Cycles for a block of a maximum's gradient. It searches and stores only the rows that it visits first or last."""
-    taps, rows = math.prod(a.taps() for a in axes), math.prod(ceil_div(a.cells, a.outputs) for a in axes)
-    overlaps = any(axis.halo for axis in axes) or (row.window > row.stride and row.windows > 1)
-    (_, pixels, vectors), window = block, min(row.window, row.cells)
+def _by_windows(row: Row, block: Block, channels: int, taps: int, far: bool, lanes: int, machine: Machine) -> float:
+    """Cycles for a block of a maximum's gradient, if no windows overlap."""
+    pixels, vectors, window = block.pixels, block.vectors, min(row.window, row.cells)
     spans = [min(n, row.cells) for n in ((pixels - 1) * row.stride + window, pixels * row.stride)]
     chunks, cells, outputs = (block.holding(n, channels, lanes) for n in (*spans, pixels))
     sources = min(chunks, 2 if row.stride == 1 else row.stride + (lanes % channels > 0))
-    searching = (2 * vectors * min(pixels, ceil_div(window, row.stride)) if overlaps else 2) if vectors else sources + 3
-    storing = (2 + overlaps) * outputs + machine.registers // 8 + (4 if vectors else 6)
-    live = max(storing, (2 - overlaps) * outputs + searching + 5)
-    if machine.isa == "portable":  # it takes up to 64 adjacent elements at once
-        live = 0 if outputs <= 8 and (pixels == 1 or not vectors) else machine.registers + 1
+    live = 2 * outputs + (7 if vectors else sources + 8) + machine.registers // 32
     if live > machine.registers or max(chunks, cells) > MOST_CELLS or row.window > MOST_CELLS * lanes:
         return math.inf
-    over = min(ceil_div(row.window, row.stride), row.windows)
-    search = chunks + outputs * (window * (0.8 + _picking(block, sources, machine)) + 1)
-    spread = cells * (over * (0.9 + 2 * _picking(block, 2, machine)) + 0.5)
+    search = chunks + outputs * (window * (1.4 + _picking(block, sources, machine)) + 1)
+    spread = cells * (1.4 + 2 * _picking(block, 1, machine))
     moved = (chunks + cells) * _cutting(block, channels, lanes, machine) / 2
     # Long bursts of loads and of stores do not overlap, and least of all in far memory.
-    long = (pixels > 1 and rows * cells > 256) or (far and outputs > 4 and row.stride > 1 < row.windows)
-    halves = far and overlaps and vectors * machine.vector_bytes % 64  # of cache lines, which cannot stream
-    moved += 3 * cells * (bool(long and vectors) + bool(halves))
-    return rows * (max(search, 2 * window) + spread + moved + 6) + taps * (2 * outputs * overlaps + 6) + BLOCK_CYCLES
+    long = (pixels > 1 and taps * cells > 256) or (far and outputs > 4 and row.stride > 1 < row.windows)
+    moved += 3 * cells * bool(long and vectors)
+    return taps * (max(search, 2 * window) + spread + moved + 9) + BLOCK_CYCLES
+
+
+def _by_columns(row: Row, channels: int, taps: int, packs: bool, lanes: int, machine: Machine) -> Block:
+    """The block of a maximum's gradient that has this way. It holds whole windows, and packed ones fill vectors."""
+    whole, usual = ceil_div(channels, lanes), machine.registers // 2
+    window, over = min(row.window, row.cells), min(ceil_div(row.window, row.stride), row.windows)
+    length, period = max(row.cells, row.end), row.stride if row.windows > 1 else 1
+    unit = min(period * lanes // math.gcd(channels, lanes), length)
+    if packs and channels < 0.8 * whole * lanes and unit * channels <= MOST_CELLS * lanes:
+        block, width = Block(0, unit, 0, by_columns=True), channels / lanes
+    else:
+        vectors = whole if whole < usual else usual if period >= 4 else usual // 2
+        vectors = max(min(vectors, MOST_PAIRS // (window * over), MOST_CELLS // period), 1)
+        block, width = Block(0, min(period, length), vectors, by_columns=True), whole
+    least = block.holding(block.pixels, channels, lanes)
+    if least > MOST_CELLS or max(window, block.pixels) * over * (block.vectors or max(width, 1)) > MOST_PAIRS:
+        return block._replace(cycles=math.inf, pixels=0)
+    # The blocks at the ends of a row each have their own code, which must fit the cache of decoded instructions.
+    wanted = usual // 2 if over > 3 and least <= 2 else usual
+    short = block.holding(length, channels, lanes) <= 4 * wanted
+    block = block._replace(pixels=length if short else min(block.pixels * max(wanted // least, 1), length))
+    cells, windows = math.ceil(length * width), math.ceil(row.windows * width)
+    gather = 0 if block.vectors or row.stride == 1 else 1 if machine.has("avx512") else min(row.stride, 4) / 2
+    search = cells * (1.6 * taps + 2)
+    choose = windows * (window * (1.5 + 2 * gather) + 2)
+    spread = cells * (over * (1 + 2 * min(gather, 1)) + 1.6 * taps + 2)
+    turns = block.in_row(length, channels, lanes)
+    return block._replace(cycles=search + choose + spread + (turns + 1) * (2 * BLOCK_CYCLES + 4 * taps))
 
 
 def best_block(
@@ -167,6 +192,7 @@ def best_block(
     row: Row,
     channels: int,
     axes: list[Axis],
+    overlaps: bool,
     packs: bool,
     far: bool,
     held: int,
@@ -179,10 +205,16 @@ def best_block(
     """
     taps, whole = math.prod(axis.taps(kind == Kind.SHARES) for axis in axes), ceil_div(channels, lanes)
     found = [Block(math.inf, 0, 0)]
-    for block in _shapes(kind, row, channels, packs, lanes) if row.steps(kind) > 0 else ():
-        _, pixels, vectors = block
+    shapes = _shapes(kind, row, channels, packs, lanes) if row.steps(kind) > 0 else set()
+    if kind == Kind.ROUTES and shapes:
+        columns = _by_columns(row, channels, taps, packs, lanes, machine)
+        if overlaps or machine.isa == "portable":
+            return columns
+        found.append(columns._replace(cycles=columns.cycles * STATE_RISK))
+    for block in shapes:
+        pixels, vectors = block.pixels, block.vectors
         if kind == Kind.ROUTES:
-            cycles = _routing(row, block, channels, axes, far, lanes, machine)
+            cycles = _by_windows(row, block, channels, taps, far, lanes, machine)
         else:
             cycles = _reducing(kind, row, block, channels, taps, lanes, machine)
             read = taps * min((pixels - 1) * row.stride + row.window, row.cells)

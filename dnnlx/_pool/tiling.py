@@ -88,17 +88,8 @@ class Tiling:
             return self.gather_slices()  # listing short rows costs as much as pooling them, and slices share one list
         searches = self.kind == Kind.ROUTES  # neighbours then repeat each other's work, and not only their reading
         column, flat, most = self.axes[1], not self.axes[0].halo, min(share, 4 * l2)
-        if searches and self.overlaps:
-            # The state should stay in L1 if most rows are visited again. Cutting channels repeats no work.
-            state = 3 * column.taps() * self.axes[0].taps() * (not far or column.halo > 1)
-            unit = 64 if self.machine.isa == "portable" else 2 * self.lanes
-            while self.group % (2 * unit) == 0 or self.group == 3 * unit:
-                if state * self.tiles[2] * self.group <= l1 and (far or self.task_size() <= share):
-                    break
-                self.group = max(self.group // (2 * unit), 1) * unit
-            self.halve(2, 6 if far else 12, lambda: flat and state * self.tiles[2] * self.group > l1 // (1 + far))
-        elif column.halo > far and self.axes[0].taps() == 1:
-            # So should the rows that lines share. From far memory, short rows pay only if most are shared.
+        if not searches and column.halo > far and self.axes[0].taps() == 1:
+            # The rows that lines share should stay in L1. From far memory, short rows pay only if most are shared.
             pixel = (column.window + 1) * self.axes[2].stride * self.group
             self.halve(2, 2, lambda: self.tiles[2] * pixel > l1 // 2)
         fetched = [(min(share, l2 // 3), 5)] * (far and (column.halo > 1 or not flat))  # L2 also holds the next task

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 
 #include "program.hpp"
 
@@ -25,8 +24,9 @@ struct PoolRow {
 
     using Range = std::pair<int64_t, int64_t>;
 
+    int64_t start_of(int64_t j) const { return start + j * stride; }
     Range cells_of(int64_t j) const {
-        return {std::max<int64_t>(start + j * stride, 0), std::min(start + j * stride + window, cells)};
+        return {std::max<int64_t>(start_of(j), 0), std::min(start_of(j) + window, cells)};
     }
     Range windows_of(int64_t cell) const {
         const int64_t high = std::min((cell - start) / stride + 1, windows);
@@ -34,9 +34,13 @@ struct PoolRow {
     }
     int64_t divisor(int64_t j) const {
         const auto [low, high] = cells_of(j);
-        return count_padding ? std::min(window, padded_cells - start - j * stride) : high - low;
+        return count_padding ? std::min(window, padded_cells - start_of(j)) : high - low;
     }
 };
+
+// A maximum's gradient by columns keeps these for the row of a line, each an array of pixels. The first two are a
+// column's maximum, as an integer, and the row that holds it; the next two a window's choice of column, and its dy.
+enum PoolPart { KEYS, ROWS, PLACES, AMOUNTS, WAITING };  // the last are rows of dx that later lines add to
 
 // Strides are in elements.
 struct PoolSpec {
@@ -48,11 +52,13 @@ struct PoolSpec {
     int64_t channels, pitch;
     // A block is `pixels` of steps() by `vectors` of channels. With 0 vectors, whole pixels are packed into the lanes.
     int pixels, vectors;
+    bool by_columns;  // for ROUTES; `pixels` then counts cells, and packed ones fill whole vectors
+    bool rows_wait;   // lines share rows of cells
     // From one tap of a line to the next in depth, height and width (0 if it has but one), and to the next slice.
     std::vector<int64_t> strides;
     std::vector<int64_t> table_strides;  // the same in PoolLine::table, in bytes
     int64_t dy_slice_stride, dst_slice_stride;
-    int64_t state_stride;   // bytes from one block's state to the next; 0 if no windows overlap
+    int64_t state_stride;   // bytes from one PoolPart to the next, with a spare vector
     int64_t sum_block;      // if not 0, this many taps are summed apart and then added to the total
     bool fetches;           // each load prefetches, by PoolArgs::ahead
     bool fills;             // an average counts padding as fill[channel]
@@ -63,12 +69,7 @@ struct PoolSpec {
         return kind == ROUTES ? PoolRow::Range{0, row.windows} : std::pair{row.first, row.end};
     }
     PoolRow::Range sources(int64_t step) const { return kind == SHARES ? row.windows_of(step) : row.cells_of(step); }
-    // ROUTES stores the cells before this one ahead of window j. Packed ones may wait to fill an aligned vector.
-    int64_t settled(int64_t j) const {
-        const int64_t grain = vectors || row.window <= row.stride ? 1 : std::gcd(pixels * row.stride, 16);
-        const int64_t cells = j ? std::max<int64_t>(row.start + j * row.stride - row.first, 0) : 0;
-        return j < row.windows ? row.first + cells / grain * grain : row.end;
-    }
+    int64_t state_part(PoolPart part) const { return 64 + part * state_stride; }
 };
 
 // Windows that are n whole, adjacent planes of a vector's length or more. Not for SHARES.
@@ -88,10 +89,9 @@ struct PoolLine {
     const char* table;      // at the first tap: for SHARES 1 / divisor, and for ROUTES a PoolTap
 };
 
-// A row of cells. For each window along it, a block's state has the sum of dy that the row has won, and unless the
-// window is one cell wide, the row's maximum and its place in the window.
+// A row of cells.
 struct PoolTap {
-    int64_t state, dst;            // offsets; the first in bytes
+    int64_t state, dst;            // offsets; the first in bytes, within WAITING
     const PoolLine *first, *last;  // to visit it; null if it is in a gap, and if another task stores it
 };
 

@@ -12,6 +12,7 @@ from ml_dtypes import bfloat16
 import dnnlx
 from dnnlx import post
 from dnnlx._core import cpu, sliding
+from dnnlx._pool import specs
 
 FLOATS = [np.float32, np.float64, bfloat16, np.float16]
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint16, np.int32]
@@ -75,6 +76,20 @@ def test_backward_on_random_problems(isa, dtype, mode):
         dy[...] = rng.standard_normal(dy.shape)
         with dnnlx.verify():
             dnnlx.pool_backward(x, dy, mode=mode, out=guarded_like(x.astype(dy.dtype)), **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16])
+@pytest.mark.parametrize("channels", [1, 3, 16, 21])
+@pytest.mark.parametrize(("size", "stride", "risk"), [(3, 2, 1), (3, 1, 1), (5, 3, 1), (3, 4, 0), (3, 4, 1e9)])
+def test_maxima_that_tie_in_each_way_of_routing(any_isa, monkeypatch, size, stride, risk, channels, dtype):
+    monkeypatch.setattr(specs, "STATE_RISK", risk)
+    rng = np.random.default_rng([size, stride, channels])
+    x = rng.choice([-np.inf, -1, -0.0, 0, 2, np.nan], (1, 6, 9 + 70 // channels, channels), p=[0.196] * 5 + [0.02])
+    x, options = guarded(x.astype(dtype)), {"size": size, "stride": stride, "padding": 1, "layout": "nhwc"}
+    dy = guarded(small_integers(rng, dnnlx.PoolDesc(x, **options).dst_shape, dtype))
+    primitive = dnnlx.PoolBackward(dnnlx.PoolDesc(x, dy=dy, **options))
+    assert primitive.impl.endswith(any_isa)
+    assert np.array_equal(primitive(x, dy, out=guarded_like(x)), dnnlx.reference.pool_backward(x, dy, **options))
 
 
 LARGE = {

@@ -1,50 +1,13 @@
-#include "dnnlx/pool.hpp"
+#include "pool.hpp"
 
 #include <cstring>
-#include <limits>
 #include <tuple>
-
-#include "lanes.hpp"
 
 namespace dnnlx {
 namespace portable {
 namespace {
 
 constexpr int SPAN = 32 * RUN;  // the most elements that a block reads at one tap: no plan holds more in registers
-
-template <class Lane>
-constexpr Type LANE_TYPE = std::is_integral_v<Lane> ? S32
-                           : sizeof(Lane) == 8      ? F64
-                                                    : F32;
-
-template <class Lane>
-bool beats(Lane x, Lane best) {
-    return (best == best) & ((x > best) | (x != x));
-}
-
-// Runs body(j) for each j below n. No step reads what another writes.
-template <class Body>
-void each(int n, Body body) {
-    if (n == 1) return body(0);
-#pragma omp simd
-    for (int j = 0; j < n; ++j) body(j);
-}
-
-template <class Lane>
-void raise(Lane* best, const Lane* x, int n) {
-    each(n, [=](int j) { best[j] = ((x[j] > best[j]) | (x[j] != x[j])) ? x[j] : best[j]; });
-}
-
-// Calls visit(offset in the source, entry of the table) for each tap.
-template <class Visit>
-void for_taps(const PoolSpec& s, const PoolLine& line, Visit visit) {
-    for (int64_t d = 0; d < line.taps[0]; ++d)
-        for (int64_t h = 0; h < line.taps[1]; ++h)
-            for (int64_t w = 0; w < line.taps[2]; ++w) {
-                const auto offset = [&](auto& strides) { return d * strides[0] + h * strides[1] + w * strides[2]; };
-                visit(line.src + offset(s.strides), line.table + offset(s.table_strides));
-            }
-}
 
 // Up to RUN steps: `pixels` by n channels, in the order of the generated kernel. Lanes narrower than 32 bits are packed
 // elements. Sums are in float64, so they need no blocks.
@@ -54,15 +17,13 @@ class Block {
     static constexpr int PACKING = std::max<int>(4 / sizeof(Lane), 1);
 
     Block(const PoolSpec& s, const PoolArgs& args, const PoolLine& line, int64_t first, int pixels, int64_t column,
-          Count n, int64_t width)
-        : s(s), args(args), line(line), first(first), pixels(pixels), column(column), n(n), width(width) {
+          Count n)
+        : s(s), args(args), line(line), first(first), pixels(pixels), column(column), n(n) {
         for (int p = 0; p < pixels; ++p) std::tie(sources[p].first, sources[p].second) = s.sources(first + p);
         if (s.kind == AVERAGES || s.kind == SHARES) std::fill_n(sums, span * n, 0);
     }
 
     void run() {
-        if constexpr (std::is_floating_point_v<Lane>)
-            if (s.kind == ROUTES) return route();
         bool later = false;
         for_taps(s, line, [&](int64_t offset, const char* weight) {
             read(offset, [&](int e, const Lane* x, int count) {
@@ -99,105 +60,6 @@ class Block {
         std::memcpy(static_cast<Lane*>(output.dst) + at * PACKING, &lanes, count * n * sizeof(Lane));
     }
 
-    // Of a row, for window j. Its maxima and places follow its sums, `part` apart.
-    Lane* state_of(const PoolTap& tap, int64_t j) const {
-        const int64_t block = j / s.pixels * ((s.channels - 1) / width + 1) + column / width;
-        return reinterpret_cast<Lane*>(args.state + block * s.state_stride + tap.state) + j % s.pixels * width +
-               column % width;
-    }
-
-    void search(int64_t offset, Lane* most, Lane* places) {
-        read(offset, [&](int e, const Lane* x, int count) { std::copy_n(x, count, values + e); });
-        for (int p = 0; p < pixels; ++p, most += n, places += n) {
-            const int64_t start = s.row.start + (first + p) * s.row.stride;
-            std::fill_n(most, n, -std::numeric_limits<Lane>::infinity());
-            std::fill_n(places, n, static_cast<Lane>(sources[p].first - start));
-            for (int64_t j = sources[p].first; j < sources[p].second; ++j) {
-                const Lane here = static_cast<Lane>(j - start), *x = values + (j - origin) * n;
-                each(n, [=](int c) {
-                    const Lane place = places[c];
-                    places[c] = beats(x[c], most[c]) ? here : place;
-                });
-                raise(most, x, n);
-            }
-        }
-    }
-
-    void route() {
-        const int count = pixels * n;
-        Lane all_best[RUN], *best = all_best;
-        Lanes gradient;
-        const int64_t at = line.dst + first * s.pitch + column;
-        load(gradient, LANE_TYPE<Lane>, args.dy + at * size_of(s.dy_type), s.dy_type, count);
-        std::fill_n(best, count, -std::numeric_limits<Lane>::infinity());
-        s.state_stride ? overlapping(best, gradient.as<Lane>()) : apart(best, gradient.as<Lane>());
-    }
-
-    // Each window remembers which row has won so far.
-    void apart(Lane* best, const Lane* dy) {
-        Lane room[3 * RUN] = {}, *sum = room, *most = room + RUN, *places = room + 2 * RUN;
-        int32_t all_winners[RUN] = {}, *winners = all_winners, row = 0;
-        for_taps(s, line, [&](int64_t offset, const char* entry) {
-            if (!reinterpret_cast<const PoolTap*>(entry)->first) return;
-            search(offset, most, sum);
-            each(pixels * n, [=](int j) {
-                const bool wins = !row | beats(most[j], best[j]);
-                const Lane here = sum[j], place = places[j];
-                const int32_t winner = winners[j];
-                places[j] = wins ? here : place, winners[j] = wins ? row : winner;
-            });
-            raise(best, most, pixels * n), ++row;
-        });
-        row = 0;
-        for_taps(s, line, [&](int64_t, const char* entry) {
-            const PoolTap& tap = *reinterpret_cast<const PoolTap*>(entry);
-            each(pixels * n, [=](int j) {
-                const Lane amount = dy[j];
-                sum[j] = winners[j] == row ? amount : 0;
-            });
-            spread(tap, sum), row += tap.first != nullptr;
-        });
-    }
-
-    void overlapping(Lane* best, Lane* dy) {
-        for (const bool shares : {false, true})
-            for_taps(s, line, [&](int64_t offset, const char* entry) {
-                const PoolTap& tap = *reinterpret_cast<const PoolTap*>(entry);
-                Lane *sum = state_of(tap, first), *most = sum + part;
-                if (tap.first == &line && !shares) search(offset, most, most + part), std::fill_n(sum, pixels * n, 0);
-                if (tap.first && !shares) raise(best, most, pixels * n);
-                if (tap.first && shares)
-                    each(pixels * n, [=](int j) {
-                        const Lane amount = dy[j], none = 0;
-                        const bool loses = beats(best[j], most[j]);
-                        sum[j] += loses ? none : amount, dy[j] = loses ? amount : none;
-                    });
-                if (shares && tap.last == &line) spread(tap, sum);
-            });
-    }
-
-    void spread(const PoolTap& tap, const Lane* own) {
-        const int64_t end = s.settled(first + pixels), most = s.vectors ? 1 : RUN / n;
-        for (int64_t low = s.settled(first); low < end; low += most) {
-            const int count = static_cast<int>(std::min(most, end - low));
-            std::fill_n(results, count * n, 0);
-            const int64_t from = s.row.windows_of(low).first, to = s.row.windows_of(low + count - 1).second;
-            for (int64_t j = from; tap.first && j < to; ++j) {
-                const Lane* sum = j < first ? state_of(tap, j) : own + (j - first) * n;
-                const auto [begin, stop] = s.row.cells_of(j);
-                const Lane* places = sum + 2 * part;
-                for (int64_t cell = std::max(begin, low); cell < std::min(stop, low + count); ++cell) {
-                    const Lane here = static_cast<Lane>(cell - s.row.start - j * s.row.stride);
-                    each(n, [=, to = results + (cell - low) * n](int c) {
-                        const Lane amount = sum[c];
-                        to[c] += places[c] == here ? amount : 0;
-                    });
-                }
-            }
-            store(tap.dst, low, count);
-        }
-    }
-
     void finish_maxima(int p, Lane* to) const {
         const auto [low, high] = sources[p];
         std::copy_n(values + (low - origin) * n, n, to);
@@ -225,7 +87,6 @@ class Block {
     const int pixels;
     const int64_t column;
     const Count n;
-    const int64_t width, part = s.state_stride ? s.pixels * width : RUN;  // of the plan's blocks, which may be larger
     const int64_t origin = s.sources(first).first;
     const int span = static_cast<int>(s.sources(first + pixels - 1).second - origin);
     struct {
@@ -238,42 +99,35 @@ class Block {
 };
 
 template <class Lane>
-void pool_lines(const PoolSpec& s, PoolArgs args, int vector_bytes) {
+void pool_lines(const PoolSpec& s, PoolArgs args) {
     constexpr int packing = Block<Lane>::PACKING;
-    const int64_t channels = s.channels * packing,
-                  width = s.vectors && s.kind == ROUTES ? s.vectors * vector_bytes / sizeof(Lane) : channels;
-    const int64_t most = s.vectors ? 1 : std::max<int64_t>(RUN / channels, 1);
+    const int64_t channels = s.channels * packing, most = s.vectors ? 1 : std::max<int64_t>(RUN / channels, 1);
     const auto [begin, end] = s.steps();
-    for (; args.slices--; args.output.offset += s.dst_slice_stride) {
-        for (const PoolLine* line = args.lines; line < args.end; ++line)
-            for (int64_t first = begin, pixels; first < end; first += pixels) {
-                pixels = std::min({most, end - first, s.pixels - (first - begin) % s.pixels});
-                if constexpr (std::is_same_v<Lane, float>) {  // planes are common, and loops of one step are slow
-                    if (channels == 1) {
-                        Block<Lane, std::integral_constant<int, 1>>(s, args, *line, first, pixels, 0, {}, width).run();
-                        continue;
-                    }
-                }
-                for (int64_t c = 0, n; c < channels; c += n) {
-                    n = std::min<int64_t>(run_length(c, channels), width - c % width);
-                    Block<Lane>(s, args, *line, first, pixels, c / packing, n, width).run();
+    for_lines(s, args, [&, begin = begin, end = end](const PoolLine& line) {
+        for (int64_t first = begin, pixels; first < end; first += pixels) {
+            pixels = std::min({most, end - first, s.pixels - (first - begin) % s.pixels});
+            if constexpr (std::is_same_v<Lane, float>) {  // planes are common, and loops of one step are slow
+                if (channels == 1) {
+                    Block<Lane, std::integral_constant<int, 1>>(s, args, line, first, pixels, 0, {}).run();
+                    continue;
                 }
             }
-        args.src += s.strides[3] * size_of(s.type);
-        args.dy += s.dy_slice_stride * size_of(s.dy_type);
-    }
+            for (int64_t c = 0; c < channels; c += RUN)
+                Block<Lane>(s, args, line, first, pixels, c / packing, run_length(c, channels)).run();
+        }
+    });
 }
 
-template <int VECTOR_BYTES>  // of the machine that the plan is for
 void pool(const PoolArgs& args, const PoolSpec& s) {
+    if (s.kind == ROUTES) return route_lines(s, args);
     switch (s.packed != s.type ? s.packed : s.epilogue.sum_type) {
-        case U8: return pool_lines<uint8_t>(s, args, VECTOR_BYTES);
-        case S8: return pool_lines<int8_t>(s, args, VECTOR_BYTES);
-        case U16: return pool_lines<uint16_t>(s, args, VECTOR_BYTES);
-        case S16: return pool_lines<int16_t>(s, args, VECTOR_BYTES);
-        case S32: return pool_lines<int32_t>(s, args, VECTOR_BYTES);
-        case F32: return pool_lines<float>(s, args, VECTOR_BYTES);
-        default: return pool_lines<double>(s, args, VECTOR_BYTES);
+        case U8: return pool_lines<uint8_t>(s, args);
+        case S8: return pool_lines<int8_t>(s, args);
+        case U16: return pool_lines<uint16_t>(s, args);
+        case S16: return pool_lines<int16_t>(s, args);
+        case S32: return pool_lines<int32_t>(s, args);
+        case F32: return pool_lines<float>(s, args);
+        default: return pool_lines<double>(s, args);
     }
 }
 
@@ -326,9 +180,7 @@ void pool_planes(const PoolArgs& args, const PoolPlanesSpec& s) {
 }  // namespace
 }  // namespace portable
 
-Kernel make_kernel(Isa isa, const PoolSpec& spec) {
-    return generated_or_portable(isa, spec, isa >= AVX512 ? portable::pool<64> : portable::pool<32>);
-}
+Kernel make_kernel(Isa isa, const PoolSpec& spec) { return generated_or_portable(isa, spec, portable::pool); }
 
 Kernel make_kernel(Isa isa, const PoolPlanesSpec& spec) {
     return generated_or_portable(isa, spec, portable::pool_planes);

@@ -56,7 +56,7 @@ bool Epilogue::reads(Stage stage, Spread spread) const {
     });
 }
 
-int64_t Epilogue::place(int64_t m, int64_t n) const { return place_in_tile(desc, lines, m, n); }
+int64_t Epilogue::place(int64_t m, int64_t n) const { return place_in_tile(desc, lines, corner.m + m, corner.n + n); }
 
 RegExp Epilogue::address(const Gpr& base, const Gpr& index, int64_t more, Type type) const {
     return base + index * size_of(type) + more * size_of(type);
@@ -69,9 +69,9 @@ void Epilogue::load_operand(int number, const Reg& to, bool integer, int64_t m, 
     switch (spread) {
         case SCALAR: return vec.broadcast(to, base, type, integer);
         case PER_COLUMN:
-            vec.load(to, address(base, column_index, n, type), type, integer, tail || lines.paired);
+            vec.load(to, address(base, column_index, corner.n + n, type), type, integer, tail || lines.paired);
             return lines.paired ? vec.repeat_part(to, to, 0, 2) : void();
-        case PER_ROW: return vec.broadcast(to, address(base, row_index, m, type), type, integer);
+        case PER_ROW: return vec.broadcast(to, address(base, row_index, corner.m + m, type), type, integer);
         case PER_CALL: return vec.broadcast(to, address(base, row_index, 0, type), type, integer);
         case FULL: return vec.load(to, address(base, offset, place(m, n), type), type, integer, tail);
     }
@@ -173,9 +173,10 @@ void Epilogue::store_part(const Tile& sums, int part, int parts) {
     if (part == parts - 1) store_values(sums, 0, sums.rows);
 }
 
+int Epilogue::temporaries() const { return std::max(desc.program.slots, store_temporaries(desc.dst_type)); }
+
 bool Epilogue::runs_in_registers(int taken) const {
-    const int needed = std::max(desc.program.slots, store_temporaries(desc.dst_type));
-    return desc.program.code.size() <= LONGEST_EPILOGUE && needed + taken <= g.free_regs();
+    return desc.program.code.size() <= LONGEST_EPILOGUE && temporaries() + taken <= g.free_regs();
 }
 
 void Epilogue::store(const Tile& sums, const Gpr* rows) {
@@ -251,7 +252,7 @@ RegExp Epilogue::locate(ResultSized tensor) {
 
 void Epilogue::prefetch(int rows, int columns, int64_t ahead) {
     for (const ResultSized tensor : worth_prefetching(desc)) {
-        const RegExp at = locate(tensor) + ahead / size_of(desc.dst_type) * size_of(tensor.type);
+        const RegExp at = locate(tensor) + (place(0, 0) + ahead / size_of(desc.dst_type)) * size_of(tensor.type);
         prefetch_tile(g, desc, lines, at, tensor.type, rows, columns);
     }
 }

@@ -43,6 +43,7 @@ class Epilogue {
     void store(const Tile& sums, const Gpr* rows = nullptr);
     // Whether that needs no loop over the stack, once so many more registers are `taken`. Such a loop moves `offset`.
     bool runs_in_registers(int taken) const;
+    int temporaries() const;  // the registers that it then needs
     // One of several parts that together store a tile, for a short program.
     void store_part(const Tile& sums, int part, int parts);
     // The position's address in the tensor. May use `spare`.
@@ -56,6 +57,9 @@ class Epilogue {
     // The index of the position in the result; a kernel may move it.
     const Gpr offset;
     TileLines lines;
+    struct {
+        int64_t m = 0, n = 0;
+    } corner;  // moves what is stored and prefetched at no cost
 
   private:
     bool reads(Stage stage, Spread spread) const;

@@ -54,6 +54,7 @@ class Generator : public Xbyak::CodeGenerator {
     Gpr gpr();
     Reg reg();
     void release(const Reg& r) { allocation_.free_regs |= 1u << r.getIdx(); }
+    int free_gprs() const { return __builtin_popcount(allocation_.free_gprs); }
     int free_regs() const { return __builtin_popcount(allocation_.free_regs); }
     RegExp local(int64_t bytes);
     Address variable() { return qword[local(8)]; }

@@ -140,7 +140,8 @@ Kernel generate(Isa isa, const PoolSpec& spec) {
         size_of(spec.type) == 4 && size_of(spec.epilogue.dst_type) == 4 && spec.epilogue.program.slots < 8;
     const int64_t row = std::max(spec.row.cells, spec.row.end) * spec.channels * size_of(spec.epilogue.sum_type);
     if (plain && !spec.vectors && row <= 32) isa = AVX2;  // mostly masked vectors are slower than narrow ones
-    return spec.kind == ROUTES ? generate_routing(isa, spec) : run_generator<PoolGenerator>(isa, spec);
+    if (spec.kind != ROUTES) return run_generator<PoolGenerator>(isa, spec);
+    return spec.by_columns ? generate_by_columns(isa, spec) : generate_by_windows(isa, spec);
 }
 
 }  // namespace dnnlx

@@ -4,12 +4,16 @@
 
 namespace dnnlx {
 
-void PoolBlocks::emit(const std::function<void(Tile&)>& compute) {
+void PoolBlocks::emit(const Compute& compute) {
+    const auto [begin, end] = s.steps();
+    emit({{s.kind == SHARES ? Pass::ITS_WINDOWS : Pass::ITS_CELLS, begin, end, s.pixels, compute}});
+}
+
+void PoolBlocks::emit(const std::vector<Pass>& passes) {
     const Label next_slice = L();
     mov(line, arg(offsetof(PoolArgs, lines)));
     const Label next_line = L();
-    if (s.kind == ROUTES) mov(spare, arg(offsetof(PoolArgs, state))), mov(state, spare);
-    row_of_blocks(compute);
+    row_of_blocks(passes);
     add(line, sizeof(PoolLine));
     cmp(line, arg(offsetof(PoolArgs, end)));
     jb(next_line);
@@ -20,59 +24,92 @@ void PoolBlocks::emit(const std::function<void(Tile&)>& compute) {
     jnz(next_slice);
 }
 
-// Returns the block's first source.
-int64_t PoolBlocks::describe(int64_t first, Block& block) const {
-    const int64_t origin = s.sources(first).first;
-    int64_t span = 0;
-    block = {};
-    for (int64_t result = first; result < std::min(first + s.pixels, s.steps().second); ++result) {
-        const auto [low, high] = s.sources(result);
+PoolRow::Range PoolBlocks::sources_of(const Pass& pass, int64_t step) const {
+    if (pass.reads == Pass::ITSELF) return {step, step + 1};
+    return pass.reads == Pass::ITS_CELLS ? s.row.cells_of(step) : s.row.windows_of(step);
+}
+
+// It has no sources if the pass has not begun, or is over.
+PoolBlocks::Block PoolBlocks::describe(const Pass& pass, int64_t turn) const {
+    if (turn < pass.lag || turn >= pass.lag + pass.blocks()) return {};
+    const bool gathers = pass.reads == Pass::ITS_WINDOWS;
+    const int64_t first = pass.begin + (turn - pass.lag) * pass.pixels, origin = sources_of(pass, first).first;
+    Block block{first, origin};
+    for (int64_t step = first; step < std::min(first + pass.pixels, pass.end); ++step) {
+        const auto [low, high] = sources_of(pass, step);
         block.sources.emplace_back(low - origin, high - origin);
-        span = high - origin;
-        if (s.kind == AVERAGES) block.divisors.push_back(s.row.divisor(result));
+        if (s.kind == AVERAGES) block.divisors.push_back(s.row.divisor(step));
     }
+    const int64_t span = block.sources.back().second;
     for (int64_t j = 0; s.kind == SHARES && j < span; ++j) block.divisors.push_back(s.row.divisor(origin + j));
-    if (s.kind == ROUTES) {
-        block.behind = (s.row.window / s.row.stride + 16 + s.pixels) / s.pixels * s.pixels;
-        block.settled = s.settled(first) - origin, block.start = s.row.start + first * s.row.stride - origin;
-        for (int64_t cell = s.settled(first); cell < s.settled(first + s.pixels); ++cell) {
-            const auto [low, high] = s.row.windows_of(cell);
-            block.targets.emplace_back(low - first + block.behind, high - first + block.behind);
-        }
+    if (s.kind == ROUTES && pass.reads != Pass::ITSELF) {
+        block.start = gathers ? first - s.row.start_of(origin) : s.row.start_of(first) - origin;
+        if (s.by_columns) return block;  // these passes read only the state
+        describe_targets(block);
     }
-    const int64_t left = ((s.kind == SHARES ? s.row.windows : s.row.cells) - origin) * s.channels;
+    const int64_t left = ((gathers ? s.row.windows : s.row.cells) - origin) * s.channels;
     if (!s.vectors) block.readable = std::min(left, (span * s.channels + vec.lanes - 1) / vec.lanes * vec.lanes);
-    return origin;
+    return block;
 }
 
-void PoolBlocks::row_of_blocks(const std::function<void(Tile&)>& compute) {
-    const auto [begin, end] = s.steps();
-    for (int64_t first = begin, count; first < end; first += count * s.pixels) {
-        Block next;
-        const int64_t origin = describe(first, b);
-        int64_t step = 0;
-        for (count = 1; first + count * s.pixels < end; ++count) {
-            const int64_t distance = describe(first + count * s.pixels, next) - origin;
-            if (next.members() != b.members() || (count > 1 && distance != count * step)) break;
-            step = distance / count;
-        }
-        mov(source, origin);
-        mov(pixel, first - begin);
-        repeat(count, [&] {
-            const int64_t most = s.vectors ? s.vectors * vec.lanes : s.channels;
-            xor_(column, column);
-            repeat(s.channels / most, [&] {
-                block(static_cast<int>(most), compute);
-                add(column, static_cast<int>(most));
-            });
-            if (s.channels % most) block(static_cast<int>(s.channels % most), compute);
-            advance(source, step);
-            add(pixel, s.pixels);
-        });
+// A block owns the cells up to the start of the next.
+void PoolBlocks::describe_targets(Block& block) const {
+    const int64_t next = block.first + s.pixels, begin = block.first ? s.row.start_of(block.first) : s.row.first;
+    block.owned = begin - block.origin;
+    for (int64_t cell = begin; cell < (next < s.row.windows ? s.row.start_of(next) : s.row.end); ++cell) {
+        const auto [low, high] = s.row.windows_of(cell);
+        block.targets.emplace_back(low - block.first, high - block.first);
     }
 }
 
-void PoolBlocks::block(int channels, const std::function<void(Tile&)>& compute) {
+// Turns share their code while their blocks are alike, and evenly spaced.
+void PoolBlocks::row_of_blocks(const std::vector<Pass>& passes) {
+    const auto blocks_at = [&](int64_t turn) {
+        std::vector<Block> blocks;
+        for (const Pass& pass : passes) blocks.push_back(describe(pass, turn));
+        return blocks;
+    };
+    int64_t turns = 0;
+    for (const Pass& pass : passes) turns = std::max(turns, pass.lag + pass.blocks());
+    for (int64_t turn = 0, count; turn < turns; turn += count) {
+        const auto blocks = blocks_at(turn), next = blocks_at(turn + 1);
+        const auto repeats = [&](const std::vector<Block>& later) {
+            for (size_t i = 0; i < blocks.size(); ++i) {
+                const int64_t origin = blocks[i].origin + count * (next[i].origin - blocks[i].origin);
+                if (later[i].members() != blocks[i].members() || later[i].origin != origin) return false;
+            }
+            return true;
+        };
+        for (count = 1; turn + count < turns && repeats(blocks_at(turn + count));) ++count;
+        repeat_turn(passes, blocks, next, count);
+    }
+}
+
+void PoolBlocks::repeat_turn(const std::vector<Pass>& passes, const std::vector<Block>& blocks,
+                             const std::vector<Block>& next, int64_t count) {
+    const Scope scope(*this);
+    const RegExp variables = local(16 * passes.size());
+    const auto each_pass = [&](const std::function<void(size_t)>& body) {
+        for (size_t i = 0; i < passes.size(); ++i) {
+            b = blocks[i], source = qword[variables + 16 * i], pixel = qword[variables + 16 * i + 8];
+            if (!b.sources.empty()) body(i);
+        }
+    };
+    const auto run = [&](int64_t channels) {
+        each_pass([&](size_t i) { block(static_cast<int>(channels), passes[i].compute); });
+    };
+    each_pass([&](size_t i) { mov(source, b.origin), mov(pixel, b.first - (s.kind == ROUTES ? 0 : passes[i].begin)); });
+    repeat(count, [&] {
+        const int64_t most = s.vectors ? s.vectors * vec.lanes : s.channels;
+        xor_(column, column);
+        repeat(s.channels / most, [&] { run(most), advance(column, most); });
+        if (s.channels % most) run(s.channels % most);
+        if (count > 1)
+            each_pass([&](size_t i) { advance(source, next[i].origin - b.origin), add(pixel, passes[i].pixels); });
+    });
+}
+
+void PoolBlocks::block(int channels, const Compute& compute) {
     const Scope scope(*this);
     const int pixels = static_cast<int>(b.sources.size()), columns = s.vectors ? channels : pixels * channels;
     Tile results{s.vectors ? pixels : 1, (columns + vec.lanes - 1) / vec.lanes, columns % vec.lanes != 0, {}};
@@ -121,12 +158,14 @@ void PoolBlocks::for_taps(const std::function<void(const Gpr&, bool)>& body, boo
         reads ? corner(offsetof(PoolArgs, src), field(offsetof(PoolLine, src)), source, size_of(s.type)) : Gpr();
     if (s.kind >= ROUTES) mov(table, field(offsetof(PoolLine, table)));
     const auto taps = [&](int axis) { return field(offsetof(PoolLine, taps) + 8 * axis); };
-    // ROUTES stores within the loop, and leaves the registers to the epilogue.
+    // A loop that stores may have to leave the registers to the epilogue.
     std::map<int, std::shared_ptr<Xbyak::Operand>, std::greater<>> left;
     for (int axis = 0; axis < 3; ++axis) {
         if (!s.strides[axis]) continue;
-        if (s.kind == ROUTES) left[axis] = std::make_shared<Address>(variable());
-        if (s.kind != ROUTES) left[axis] = std::make_shared<Gpr>(gpr());
+        if (!reads && free_gprs() < 3)
+            left[axis] = std::make_shared<Address>(variable());
+        else
+            left[axis] = std::make_shared<Gpr>(gpr());
         mov(spare, taps(axis));
         mov(*left[axis], spare);
     }
@@ -135,9 +174,9 @@ void PoolBlocks::for_taps(const std::function<void(const Gpr&, bool)>& body, boo
         cmp(taps(0), 0);
         je(none);
     }
-    if (s.kind != ROUTES) body(src, true), jmp(next);
+    if (reads) body(src, true), jmp(next);
     const Label top = L();
-    if (s.kind == ROUTES || !left.empty()) body(src, false);
+    if (!reads || !left.empty()) body(src, false);
     L(next);
     for (const auto& [axis, count] : left) {
         const std::pair<Gpr, int64_t> walkers[] = {{src, s.strides[axis] * size_of(s.type) * reads},
@@ -197,15 +236,18 @@ std::vector<PoolBlocks::Lanes> PoolBlocks::picks(int r, const Ranges& ranges, bo
 
 Reg PoolBlocks::pick(const Reg& to, const Chunks& chunks, const Lanes& lanes) {
     std::set<int> used = chunks_of(lanes);
-    bool adjacent = lanes[0] >= 0, zeros = false;
+    bool adjacent = lanes[0] >= 0, alternate = adjacent && lanes[0] % vec.lanes < 2, zeros = false;
     for (int i = 0; i < vec.lanes; ++i) {
         adjacent &= lanes[i] == lanes[0] + i || lanes[i] == UNUSED;
+        alternate &= lanes[i] == lanes[0] + 2 * i || lanes[i] == UNUSED;
         zeros |= lanes[i] == ABSENT;
     }
     const Reg &low = chunks.at(*used.begin()), &high = chunks.at(*used.rbegin());
     if (adjacent && !zeros) {
         if (lanes[0] % vec.lanes == 0) return low;
         vec.shift(to, low, high, lanes[0] % vec.lanes);
+    } else if (!evex && !vec.wide && alternate && used.size() == 2) {
+        vshufps(to, low, high, lanes[0] % 2 ? 0xdd : 0x88), vpermpd(to, to, 0xd8);
     } else if (evex) {  // each permutation keeps the lanes of the chunks before, and so needs no mask
         const Scope scope(*this);
         const Reg order = used.size() > 2 ? reg() : to;

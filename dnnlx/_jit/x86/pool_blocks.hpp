@@ -1,6 +1,7 @@
 // The frame of the pooling kernels: loops over slices, lines and blocks, and the moving of cells between lanes.
 #pragma once
 
+#include <numeric>
 #include <set>
 
 #include "pool_reducer.hpp"
@@ -19,26 +20,44 @@ class PoolBlocks : public Reducer {
 
     // Neighbouring results, with their sources counted from the first. Blocks that are equal share their code.
     struct Block {
+        int64_t first = 0, origin = 0;  // its first step and first source, which do not count for that
         Ranges sources;
         std::vector<int64_t> divisors;  // of each result, or for SHARES of each source
         int64_t readable = 0;           // elements, if pixels are packed into the lanes
-        // For ROUTES: the windows over each cell that it stores, counted from `behind` before its own; where the first
-        // of those cells is, and where its first window starts.
+        // For ROUTES: where its first window starts, from its first cell; or if its steps are cells, the reverse.
+        int64_t start = 0;
+        // For ROUTES by windows: the window over each cell that it stores, and where the first of those cells is.
         Ranges targets;
-        int64_t behind = 0, settled = 0, start = 0;
+        int64_t owned = 0;
 
-        auto members() const { return std::tie(sources, divisors, readable, targets, settled, start); }
+        auto members() const { return std::tie(sources, divisors, readable, start, targets, owned); }
+    };
+
+    using Compute = std::function<void(Tile&)>;  // makes a block, given the shape of its steps
+
+    // Along the row, in blocks of so many `pixels`. Passes take turns, block by block; this one starts `lag` turns
+    // late.
+    struct Pass {
+        enum Reading { ITSELF, ITS_CELLS, ITS_WINDOWS } reads;
+        int64_t begin, end;
+        int pixels;
+        Compute compute;
+        int64_t lag = 0;
+
+        int64_t blocks() const { return (end - begin + pixels - 1) / pixels; }
     };
 
     PoolBlocks(Isa isa, const PoolSpec& spec) : Reducer(isa, spec.epilogue.sum_type, spec.kind), s(spec) {}
 
-    // Emits the kernel. `compute` makes a block, given the shape of its steps.
-    void emit(const std::function<void(Tile&)>& compute);
+    // Emits the kernel, with one pass for each line or with these.
+    void emit(const Compute& compute);
+    void emit(const std::vector<Pass>& passes);
 
+    PoolRow::Range sources_of(const Pass& pass, int64_t step) const;
     Address field(size_t offset) const { return qword[line + offset]; }
     // The block's first element, `pixels` past `offset` in the array that the argument at `array` points to.
     Gpr corner(size_t array, const Address& offset, const Address& pixels, int itemsize);
-    // Emits `body(src, first)` in a loop over the line's taps, and but for ROUTES once more for the first.
+    // Emits `body(src, first)` in a loop over the line's taps, and if it `reads` once more for the first.
     void for_taps(const std::function<void(const Gpr&, bool)>& body, bool reads = true);
     // Emits `body` with an epilogue `pixels` past any `offset`; if that streams, then again for an unaligned result.
     void for_alignments(const Address& pixels, const Address* offset, const std::function<void(Epilogue&)>& body);
@@ -57,16 +76,20 @@ class PoolBlocks : public Reducer {
     const PoolSpec& s;
     const Type real = s.epilogue.sum_type;
     const Gpr line = gpr(), column = gpr(), table = gpr();
-    const Address source = variable(), pixel = variable(), state = variable();
+    Address source = qword[rsp], pixel = source;  // variables of the pass: where its block reads and writes
     Block b;
     int width = 0, tail = 0;  // of the block: elements in a pixel, and lanes of a chunk that ends early
 
   private:
-    int64_t describe(int64_t first, Block& block) const;
-    void row_of_blocks(const std::function<void(Tile&)>& compute);
-    void block(int channels, const std::function<void(Tile&)>& compute);
+    Block describe(const Pass& pass, int64_t turn) const;
+    void row_of_blocks(const std::vector<Pass>& passes);
+    void repeat_turn(const std::vector<Pass>& passes, const std::vector<Block>& blocks, const std::vector<Block>& next,
+                     int64_t count);
+    void describe_targets(Block& block) const;
+    void block(int channels, const Compute& compute);
 };
 
-Kernel generate_routing(Isa isa, const PoolSpec& spec);
+Kernel generate_by_windows(Isa isa, const PoolSpec& spec);
+Kernel generate_by_columns(Isa isa, const PoolSpec& spec);
 
 }  // namespace dnnlx

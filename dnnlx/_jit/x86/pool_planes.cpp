@@ -45,7 +45,8 @@ class PoolPlanesGenerator : public Reducer {
         vec.transpose(lines, extra);
         for (int half = vec.lanes / 2; half; half /= 2)
             for (int i = 0; i < half; ++i)
-                s.kind == ROUTES ? take_greater(lines[i], lines[i + half]) : combine(lines[i], lines[i + half]);
+                s.kind == ROUTES ? greater_key(lines[i], lines[i], lines[i + half])
+                                 : combine(lines[i], lines[i + half]);
         for (int i = 1; i < vec.lanes; ++i) release(lines[i]);
         release(extra);
         return lines[0];
@@ -79,7 +80,7 @@ class PoolPlanesGenerator : public Reducer {
                 vec.load(x, src + ((v - 1) * vec.lanes + cells) * size_of(s.type), s.type, false);
                 to_key(key, x);
                 vec.sub(here, here, vec.int32(cells), true);
-                take_greater(most, key, &place, &here);
+                take_greater(most, key, place, here);
             };
             for_vectors(search, [&](int cells) { advance(src, cells * size_of(s.type)); });
             imul(spare, i, 2 * vector_bytes);

@@ -1,6 +1,8 @@
 // What the pooling generators share: how two cells become one, and how the first maximum is found.
 #pragma once
 
+#include <cmath>
+
 #include "dnnlx/pool.hpp"
 #include "epilogue.hpp"
 
@@ -20,8 +22,11 @@ class Reducer : public Generator {
     void combine(const Reg& acc, const Reg& x) { adds ? vec.add(acc, acc, x) : raise(acc, x); }
 
     // A maximum is NaN if either is, and always the same NaN. Its bits change only if x is greater, or the first NaN.
-    void raise(const Reg& acc, const Reg& x) {
-        vec.max(acc, x, acc, integer);
+    void raise(const Reg& acc, const Reg& x) { maximum(acc, acc, x); }
+    void open_maximum(const Reg& acc, const Reg& x) { maximum(acc, vec.real(-HUGE_VAL), x); }
+
+    void maximum(const Reg& acc, const Vec::Source& before, const Reg& x) {
+        vec.max(acc, x, before, integer);
         if (integer) return;
         if (evex) return vec.wide ? vfixupimmpd(acc, x, fixes, 0) : vfixupimmps(acc, x, fixes, 0);
         const Scope scope(*this);
@@ -30,7 +35,7 @@ class Reducer : public Generator {
         vorps(acc, acc, nan);
     }
 
-    // Where that changes the maximum, `place` becomes `here`. It is cheaper than keys, if no maxima are compared later.
+    // Where that changes the maximum, `place` becomes `here`.
     void raise(const Reg& acc, const Reg& x, const Reg& place, const Vec::Source& here) {
         const Scope scope(*this);
         const Reg before = reg();
@@ -40,7 +45,7 @@ class Reducer : public Generator {
             vec.wide ? vpcmpq(k2, before, acc, 4) : vpcmpd(k2, before, acc, 4);  // not equal
             return vec.wide ? vpblendmq(place | k2, place, here) : vpblendmd(place | k2, place, here);
         }
-        const Reg other = reg();
+        const Reg other = here.isMEM() ? reg() : static_cast<const Reg&>(here);
         vec.wide ? vpcmpeqq(before, before, acc) : vpcmpeqd(before, before, acc);
         vec.move(other, here);
         vblendvps(place, other, place, before);
@@ -102,26 +107,38 @@ class Reducer : public Generator {
         vxorps(key, key, x);
     }
 
+    // The same for what `raise` has made, whose NaN with AVX2 is all ones.
+    void maximum_to_key(const Reg& key, const Reg& x) {
+        if (evex || vec.wide) return to_key(key, x);
+        vandps(key, x, top_key);
+        vec.add(x, x, vec.int32(2), true);  // changes the sign of that NaN alone
+        vpsignd(key, key, x);
+    }
+
     Address lowest_key() { return vec.int32(INT32_MIN); }
 
-    // most = max(most, key); where that changes it, `place` becomes `here` if it is given.
-    void take_greater(const Reg& most, const Vec::Source& key, const Reg* place = nullptr,
-                      const Vec::Source* here = nullptr) {
+    // Of 32 bits: most = max(most, key), and where that changes it, `place` becomes `here`.
+    void take_greater(const Reg& most, const Reg& key, const Reg& place, const Reg& here) {
         const Scope scope(*this);
-        const Reg greater = evex ? Reg() : reg();
-        if (evex && place) {
-            vec.wide ? vpcmpq(k2, most, key, 1) : vpcmpd(k2, most, key, 1);  // less
-            vec.wide ? vpblendmq(*place | k2, *place, *here) : vpblendmd(*place | k2, *place, *here);
-        } else if (!evex && (place || vec.wide)) {
-            vec.move(greater, key);
-            vec.wide ? vpcmpgtq(greater, greater, most) : vpcmpgtd(greater, greater, most);
-            if (place) vblendvps(*place, *place, *here, greater);
-        }
-        !vec.wide ? vpmaxsd(most, most, key) : evex ? vpmaxsq(most, most, key) : vblendvps(most, most, key, greater);
+        const Reg greater = reg();
+        evex ? vpcmpgtd(k2, key, most) : vpcmpgtd(greater, key, most);
+        evex ? vmovaps(place | k2, here) : vblendvps(place, place, here, greater);
+        greater_key(most, most, key);
+    }
+
+    // to = max(a, b)
+    void greater_key(const Reg& to, const Reg& a, const Vec::Source& b) {
+        if (!vec.wide) return vpmaxsd(to, a, b);
+        if (evex) return vpmaxsq(to, a, b);
+        const Scope scope(*this);
+        const Reg keeps = reg(), other = b.isMEM() ? reg() : static_cast<const Reg&>(b);
+        vec.move(other, b);
+        vpcmpgtq(keeps, a, other);
+        vblendvps(to, other, a, keeps);
     }
 
     // In the lanes where the bits of a and b are equal, x is added to `to`, or else is moved to it and zero elsewhere.
-    void where_equal(const Reg& to, bool add, const Reg& a, const Vec::Source& b, const Reg& x) {
+    void where_equal(const Reg& to, bool add, const Reg& a, const Vec::Source& b, const Vec::Source& x) {
         if (evex) {
             vec.wide ? vpcmpeqq(k2, a, b) : vpcmpeqd(k2, a, b);
             return add ? vec.add(to | k2, to, x) : vec.wide ? vmovapd(to | k2 | T_z, x) : vmovaps(to | k2 | T_z, x);

@@ -110,6 +110,9 @@ class Vec {
     // to[i] = from[sources[i]] where that index is not negative; other lanes keep their value.
     void permute(const Reg& to, const Reg& from, const std::vector<int>& sources);
     void shuffle(const Reg& to, const Reg& from, const std::function<int(int)>& source_of_lane);
+    // The vector whose lane i is element sources[i] at `from`: in place if it can be, and else in `room`. If that index
+    // is negative, the lane has some element less than a vector away from the others. It may read as far.
+    std::unique_ptr<Source> gather(const Reg& room, const RegExp& from, const std::vector<int>& sources);
     // For up to MOST_PARTS equal parts of a vector, each of lanes / parts.
     static constexpr int MOST_PARTS = 4;
     void repeat_part(const Reg& to, const Reg& from, int part, int parts);
@@ -131,6 +134,8 @@ class Vec {
 
   private:
     Reg masked(const Reg& r, bool tail) const { return tail ? r | g.k1 | g.T_z : r; }
+    void gather_vectors(const Reg& to, const RegExp& from, std::vector<int> words);
+    void gather_quads(const Reg& to, const RegExp& from, std::vector<int> words);
     void widen(const Reg& to, const Source& from, Type type, bool tail);
     void to_lanes(const Reg& r, Type type, bool integer);
     void to_int32(const Reg& r, Type type, bool integer);
