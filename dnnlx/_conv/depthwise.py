@@ -104,6 +104,21 @@ class Copy(Enum):
     IF_NEEDED, ALWAYS, PADDED = range(3)
 
 
+def _part_of_pixels(r: Request, detail: Detail) -> tuple[int, int]:
+    """The channels of a task that works in place, and the rows that it should have at least."""
+    p, total = r.problem, r.problem.dst.channels
+    if not r.machine.needs_l1 or p.ic > 1:  # a task's weights, and what neighbouring tiles share, should stay in L1
+        fitting = r.machine.l1_bytes // 16 // p.taps * (2 if detail.byte_taps else 1)
+        return even_part(total, max(fitting, CHANNEL_RUN * 3 // 2), CHANNEL_RUN // 2), 1
+    # Whole pixels are read fastest, unless L2 loses the rows before the next ones need them again.
+    reach, unit = p.in_place().reach[1], math.lcm(detail.strips, 2) * r.lanes
+    in_use = min(reach + detail.lines - 1, p.src.size[1]) * p.src.strides[1] * p.src.dtype.itemsize
+    light = max(len(phase.taps) for phase in p.phases) <= LIGHT_TAPS
+    if total <= CHANNEL_RUN or (light and (in_use <= 0.75 * r.machine.l2_bytes or reach < 2 * p.stride[1])):
+        return even_part(total, 8 * CHANNEL_RUN, unit), 1
+    return even_part(total, 3 * CHANNEL_RUN // 4, unit), 16
+
+
 def _across_channels(r: Request, base: Window, copy: Copy) -> Plan | None:
     p, total, padded = r.problem, r.problem.dst.channels, copy == Copy.PADDED
     dot, blocks_hold_groups = _group_dot(r), p.src.blocked and p.src.block % p.ic == 0
@@ -115,13 +130,13 @@ def _across_channels(r: Request, base: Window, copy: Copy) -> Plan | None:
     if compensated and p.pads() and not padded:
         return None
     whole_pixels = as_it_lies and p.src.channels_last and p.dst.channels_last
-    if whole_pixels:  # a task's weights, and what neighbouring tiles share, should stay in L1
-        fitting = r.machine.l1_bytes // 16 // p.taps * (2 if byte_taps else 1)
-        channels = even_part(total, max(fitting, CHANNEL_RUN * 3 // 2), CHANNEL_RUN // 2)
+    detail = with_tile(r, Detail(2, byte_taps=byte_taps, dot=dot), whole_pixels)
+    rows = 1
+    if whole_pixels:
+        channels, rows = _part_of_pixels(r, detail)
     else:
         channels = max(p.src.block, p.ic) if p.src.blocked else even_part(total, widest, r.lanes)
     channels = min(channels, total)
-    detail = with_tile(r, Detail(2, byte_taps=byte_taps, dot=dot))
     per_vector = _vector_cycles(r, detail._replace(strips=1), p.extent[3], p.src.dtype if as_it_lies else dtype)
     parts = ceil_div(total, channels)
     per_vector *= p.useful_share(0, 1, 2) if p.taps > LIGHT_TAPS and not padded else 1
@@ -130,7 +145,7 @@ def _across_channels(r: Request, base: Window, copy: Copy) -> Plan | None:
         pixels = min(max(pixels, 1024), r.machine.l2_bytes // 32 // (channels * math.prod(p.stride + p.interleave)))
     elif len(p.phases) > 1 and p.extent[3] * channels >= 128 * r.lanes:  # phases fill a row while it is in L1
         pixels = min(pixels, p.extent[3])
-    box = r.fit(max(pixels, min(p.extent[3], 64) * detail.lines), (1, 1, detail.lines, 1))
+    box = r.fit(max(pixels, min(p.extent[3], 64) * max(detail.lines, rows)), (1, 1, detail.lines, 1))
     if not padded and not _can_skip_padding(r, box, 2):
         return None
     window = (
@@ -144,7 +159,8 @@ def _across_channels(r: Request, base: Window, copy: Copy) -> Plan | None:
     run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
     if run * p.dst.dtype.itemsize == r.machine.vector_bytes:  # the next tile may complete the line
         run = math.gcd(channels, 2 * run)
-    return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=results.streams(r, tile, run))
+    streams = results.streams_panels(r, tile, channels, run)
+    return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=streams)
 
 
 def _reads_rows(r: Request, flat: bool) -> bool:

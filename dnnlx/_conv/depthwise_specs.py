@@ -96,7 +96,7 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec) -> BrdgmmSpec:
     tall = plan.detail.masks and spec.strips == 1  # the CPU follows wide tiles
     strided = plan.detail.axis == 2 and spec.stride > 1 and spec.a_type.itemsize > 2  # and these long runs
     reads = (r.is_large or tall) and not (window.staged or strided)
-    writes = r.is_large and not tile.staged and plan.detail.axis == 1
+    writes = not tile.staged and (r.is_large if plan.detail.axis == 1 else r.machine.streams(r.problem.dst.nbytes))
     return spec._replace(a_ahead=(rows * src_row + shared) * reads, dst_ahead=rows * dst_row * writes)
 
 

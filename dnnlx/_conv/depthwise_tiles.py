@@ -1,6 +1,7 @@
 """The shape of the tile that a depthwise kernel keeps in registers."""
 
 import math
+from typing import NamedTuple
 
 from .._core.dtypes import BF16, S16, S32
 from .._core.sizes import ceil_div, even_part
@@ -11,6 +12,7 @@ from .request import Request
 
 MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
 MOST_WOVEN = 4  # taps that the phases of one kernel span, as in brdgmm.hpp
+FEW_PIXELS = 21  # under a tile, for which L2 is fast enough
 LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores
 
 
@@ -23,10 +25,14 @@ def _phases_together(r: Request) -> int:
     return 2 if alike and p.in_place().reach[2] <= MOST_WOVEN else 1
 
 
+def _streams(r: Request) -> bool:
+    return results.streams(r, Tile(r.problem.dst, False, r.problem.interleave), 2 * r.lanes)
+
+
 def _needs_whole_lines(r: Request) -> bool:
     """Whether pixels share so few sets of L1 that half a line would not last until the next tile, even in a store."""
     p = r.problem
-    if not results.streams(r, Tile(p.dst, False, p.interleave), 2 * r.lanes):
+    if not _streams(r):
         return p.dst.pixel_sets <= 2
     return p.dst.pixel_sets <= (8 if p.taps > LIGHT_TAPS else 16)
 
@@ -44,31 +50,59 @@ def _strips(r: Request, together: int) -> int:
     return min(wanted, ceil_div(p.dst.channels, r.lanes))
 
 
-def with_tile(r: Request, detail: Detail) -> Detail:
-    """Adds the tile that loads least for each sum. Lines come from beyond L1, which costs twice as much again."""
+class _Shape(NamedTuple):
+    loads: float  # for each sum. Lines come from beyond L1, which costs twice as much again
+    pixels: int  # that the tile reads
+    lines: int
+    strips: int
+
+
+def _shape(r: Request, phases: int, strips: int, lines: int) -> _Shape:
+    p = r.problem
+    height, width = (max(phase.kernel[axis] for phase in p.phases) for axis in (1, 2))
+    read = [h * p.stride[1] + k * p.dilation[1] for h in range(lines) for k in range(height)]
+    held = width * phases * max(map(read.count, read), default=0)
+    free = r.machine.registers - max(held + 1 + (r.sums == S32) + (staged_dtype(r) == S16) + (p.ic > 1), 4)
+    sums = phases * lines * strips  # for each row
+    rows, fits = even_part(p.extent[3], min(free // sums, 16)), free > 3 * sums if lines > 1 else free >= 2 * sums
+    across = len({m * p.stride[2] + t * p.dilation[2] for m in range(rows) for t in range(width)})
+    loads = (len(set(read)) * (across + 2 * rows) + height * width) / (lines * rows)
+    return _Shape(loads if fits else math.inf, len(set(read)) * across, lines, strips)
+
+
+def _uncrowded(r: Request, phases: int, shape: _Shape) -> _Shape:
+    """Pixels may share few sets of L1, and a wider tile reads fewer.
+
+    One vector is half a line, which must last until the next tile. And a load that misses waits for any streaming store
+    in its set.
+    """
+    src = r.problem.src
+    held = r.machine.lines_held(src.strides[2] * src.dtype.itemsize)
+    room = 0.7 * held if _streams(r) else max(1.5 * held, FEW_PIXELS)
+    for strips in (2, 4, 6):
+        if shape.pixels <= (0.9 * held if shape.strips == 1 else room) or strips * r.lanes > r.problem.dst.channels:
+            break
+        if strips > shape.strips and (wider := _shape(r, phases, strips, 1)).loads < math.inf:
+            shape = wider
+    return shape
+
+
+def with_tile(r: Request, detail: Detail, in_place: bool) -> Detail:
+    """Adds the tile that loads least for each sum. `in_place` says that it reads whole pixels of the source."""
     p, phases = r.problem, _phases_together(r)
     strips = _strips(r, phases)
     height, width = (max(phase.kernel[axis] for phase in p.phases) for axis in (1, 2))
     unrolls = height * width * p.ic <= MOST_IN_LINES
     if detail.byte_taps:
         return detail._replace(lines=even_part(p.extent[2], 3 if unrolls else 1))
-
-    def loads(lines: int) -> float:
-        read = [h * p.stride[1] + k * p.dilation[1] for h in range(lines) for k in range(height)]
-        held = width * phases * max(map(read.count, read), default=0)
-        free = r.machine.registers - max(held + 2 + (r.sums == S32) + (staged_dtype(r) == S16) + (p.ic > 1), 5)
-        free //= phases
-        if free < 3 * lines * strips:
-            return math.inf
-        rows = even_part(p.extent[3], min(free // (lines * strips), 16))
-        across = len({m * p.stride[2] + t * p.dilation[2] for m in range(rows) for t in range(width)})
-        return (len(set(read)) * (across + 2 * rows) + height * width) / (lines * rows)
-
     affordable = 4 if len(p.phases) == 1 else 2  # each phase has its own code
     most = affordable if unrolls and width <= 8 and strips < 4 else 1
     heights = {even_part(p.extent[2], n + 1) for n in range(most)}
-    lines = min(sorted(lines for lines in heights if r.fits(2, lines)), key=loads)
-    return detail._replace(lines=lines, strips=strips, phases=phases)
+    shapes = [_shape(r, phases, strips, lines) for lines in sorted(heights) if r.fits(2, lines)]
+    shape = min(shapes, key=lambda shape: shape.loads)
+    if in_place and r.machine.needs_l1 and p.ic == 1 and height * width <= LIGHT_TAPS:
+        shape = _uncrowded(r, phases, shape)
+    return detail._replace(lines=shape.lines, strips=shape.strips, phases=phases)
 
 
 def row_strips(r: Request, rows: int, window: Window, tile: Tile, period: int) -> int:

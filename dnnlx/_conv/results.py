@@ -67,10 +67,13 @@ def streams(r: Request, tile: Tile, run: int) -> bool:
     return large and whole_lines and light and not tile.staged and not r.epilogue.needs_out
 
 
-def streams_panels(r: Request, tile: Tile, panel: int) -> bool:
-    """A panel passes over many pixels before the next, and memory is slow to take lone lines that lie far apart."""
-    run, size = math.gcd(panel, r.problem.oc), r.problem.dst.dtype.itemsize
-    return streams(r, tile, run) and (run * size > 64 or tile.steps[3] * size <= CLOSE_LINES)
+def streams_panels(r: Request, tile: Tile, panel: int, run: int = 0) -> bool:
+    """A panel passes over many pixels before the next, and memory is slow to take lone lines that lie far apart.
+
+    The `run` is that of `streams`; by default, the panel's own.
+    """
+    size, panel = r.problem.dst.dtype.itemsize, panel if run else math.gcd(panel, r.problem.oc)
+    return streams(r, tile, run or panel) and (panel * size > 64 or tile.steps[3] * size <= CLOSE_LINES)
 
 
 def store(r: Request, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:
