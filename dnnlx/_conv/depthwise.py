@@ -43,9 +43,9 @@ def _has_byte_taps(r: Request) -> bool:
 def _group_dot(r: Request) -> Dot | None:
     """The product that sums several channels of a small group at once, if there is one."""
     p = r.problem
-    dot = choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, p.ic, "strict")
-    usable = dot == Dot.BF16 or _has_byte_products(r)
-    return dot if usable and p.ic in (2, 4, 8, 16) and p.ic >= dot.group else None
+    wide = p.ic < Dot.U8S8.group or not _has_byte_products(r)
+    dot = choose_dot(r.machine, p.src.dtype, r.w_dtype, r.sums, p.ic, "strict", wide)
+    return dot if dot.group > 1 and p.ic in (2, 4, 8, 16) and p.ic <= r.lanes and r.machine.has("avx2") else None
 
 
 def _vector_cycles(r: Request, detail: Detail, rows: int, read: DType = F32) -> float:
@@ -68,7 +68,8 @@ def _vector_cycles(r: Request, detail: Detail, rows: int, read: DType = F32) -> 
             + term / sums
             + shuffles * (0.15 if p.ic <= 4 or detail.dot or not r.machine.needs_l1 else 0.5) * loads
         )
-        sliding /= detail.dot.group if detail.dot else 1
+        if detail.dot:  # without VNNI, each product needs an addition
+            sliding *= (1 if r.machine.vnni else 1.35) / detail.dot.group
         sliding = 0.5 * (taps // 4 + 1) + 0.2 * p.stride[axis] if detail.byte_taps else sliding
         cycles += len(phase.taps) / (taps or 1) * p.ic * sliding + store + 12 / sums
     return cycles

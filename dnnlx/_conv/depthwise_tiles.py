@@ -92,7 +92,7 @@ def with_tile(r: Request, detail: Detail, in_place: bool) -> Detail:
     p, phases = r.problem, _phases_together(r)
     strips = _strips(r, phases)
     height, width = (max(phase.kernel[axis] for phase in p.phases) for axis in (1, 2))
-    unrolls = height * width * p.ic <= MOST_IN_LINES
+    unrolls = height * width * p.ic <= MOST_IN_LINES and (r.machine.vnni or not detail.dot)
     if detail.byte_taps:
         return detail._replace(lines=even_part(p.extent[2], 3 if unrolls else 1))
     affordable = 4 if len(p.phases) == 1 else 2  # each phase has its own code

@@ -20,9 +20,9 @@ struct BrdgmmLines {
 // With `byte_taps`, B is S32 with four int8 taps in each element: taps / 4 + 1 rows of them, and then as many with a
 // zero before the first tap. A must then be bytes with one zero point, itself a byte, and B padded to whole vectors.
 // With `word_groups`, each S32 of B holds the weights of several members of a group: four S8 for an A of U8 with no
-// zero point, or two BF16 for an A of BF16.
+// zero point, or two S16 or BF16 for an A of that type, also with none.
 // With several `phases`, row m makes rows m * phases + p of the result, with B's taps p * taps + t but for those whose
-// bits are set in `absent_taps`. There are then at most four taps, and no groups or byte taps.
+// bits are set in `absent_taps`. There are then no groups or byte taps; generated code serves up to four taps.
 struct BrdgmmSpec {
     Type a_type, b_type;
     int64_t m, n;  // m may be 0, if there is no padding: each call then tells

@@ -63,7 +63,7 @@ def check(
     args = {"a": a, "b": b, "offsets": offsets, "batch": batch, "m": m, "zero_points": zero_points}
     args["first_line"] = first_line
     args["generated"] = s.group <= lanes(sums) and (
-        cpu.machine().has("avx512_vnni" if sums == S32 else "avx512_bf16") or not in_words
+        cpu.machine().has("avx512_vnni" if sums == S32 else "avx512_bf16") or not in_words or a_type == S16
     )
     if split:
         partial = poisoned((m, n), sums, side)
@@ -199,7 +199,7 @@ def test_full_tiles_leave_registers_for_any_store(types, dst):
         check(types, m, 7, dst=dst, split=True)
 
 
-@pytest.mark.parametrize("types", [TYPES[5], TYPES[2]], ids=["bytes", "bfloat16"])
+@pytest.mark.parametrize("types", [TYPES[5], TYPES[2], (S16, S16, S32)], ids=["bytes", "bfloat16", "int16"])
 @pytest.mark.parametrize("group", [4, 8, 16])
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_groups_in_words(types, group, side):

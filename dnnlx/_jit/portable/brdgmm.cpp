@@ -9,7 +9,7 @@ namespace {
 // One of the weights in each S32 of B.
 template <class Sum>
 const Sum* part_of_words(const BrdgmmSpec& s, Lanes& room, const char* b_run, int n) {
-    const Type type = s.a_type == BF16 ? BF16 : S8;
+    const Type type = s.word_groups && s.a_type != U8 ? s.a_type : S8;
     load(room, s.epilogue.sum_type, b_run, type, n, 4 / size_of(type));
     return room.as<Sum>();
 }

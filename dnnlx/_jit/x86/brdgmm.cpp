@@ -35,7 +35,8 @@ class BrdgmmGenerator : public Generator {
           lines(lines_of(s.lines)) {
         const bool narrow = size_of(s.a_type) * vec.lanes < vector_bytes;
         if (s.group > vec.lanes || (s.a_columns && narrow && isa < AVX512)) throw Unsupported();
-        if ((s.byte_taps || s.word_groups) && isa < AVX512_VNNI) throw Unsupported();
+        if ((s.byte_taps || (s.word_groups && s.a_type != S16)) && isa < AVX512_VNNI) throw Unsupported();
+        if (s.phases > 1 && s.taps > taps_at_once) throw Unsupported();
         if (s.a_type == BF16 && !s.word_groups) vec.hold_widening();
         // The columns that bytes leave over get their own pass, in which narrower tiles are taller.
         const int64_t left = s.byte_taps ? s.n % vector_bytes : 0;
@@ -207,7 +208,7 @@ class BrdgmmGenerator : public Generator {
     }
 
     Dot product() const {
-        if (s.word_groups) return integer ? DOT_U8S8 : DOT_BF16;
+        if (s.word_groups && s.a_type != S16) return integer ? DOT_U8S8 : DOT_BF16;
         return integer ? DOT_S16 : vec.wide ? DOT_F64 : DOT_F32;
     }
 
@@ -316,9 +317,10 @@ class BrdgmmGenerator : public Generator {
 
     void load_words(const Reg& to, const RegExp& from, const Reg& order, int member, bool tail) {
         if (s.group == vec.lanes) return vec.broadcast_bits(to, from + 4 * member);
-        const Xbyak::Xmm part = integer ? Xbyak::Xmm(to.getIdx()) : Xbyak::Ymm(to.getIdx());
-        const Xbyak::Xmm masked = tail ? part | k1 | T_z : part;
-        integer ? vmovdqu8(masked, ptr[from]) : vmovdqu16(masked, ptr[from]);
+        if (isa < AVX512 && !tail) return vbroadcastf128(to, ptr[from]), vpermilps(to, to, order);
+        const Xbyak::Xmm part = Vec::part(to, vec.lanes * size_of(s.a_type)), masked = tail ? part | k1 | T_z : part;
+        if (isa < AVX512) vec.load_bytes(to, from, s.n % vec.lanes * size_of(s.a_type));
+        if (isa >= AVX512) s.a_type == U8 ? vmovdqu8(masked, ptr[from]) : vmovdqu16(masked, ptr[from]);
         vpermd(to, order, to);
     }
 
