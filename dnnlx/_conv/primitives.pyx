@@ -10,6 +10,7 @@ from libcpp.vector cimport vector
 import numpy as np
 
 from .._core.arrays cimport TensorDesc, Weights, as_array, as_operand, as_writable, data_of, on_gpu
+from .._core.boxes cimport may_stream
 from .._core.cache cimport Ref, cached, note_recent, remember, repeat_recent
 from .._core.denormals cimport would_flush
 from .._core.keys cimport key_array, key_option
@@ -36,7 +37,7 @@ cdef enum:
     WIDE_ZERO_POINT = 4  # the source's is not one byte for all channels
     NOT_FINITE = 8  # a weight is not, or is too large, so it must meet no padding and no transform
     REDO = 16  # for the boxes that a guard refused
-    UNALIGNED = 32  # the result, where that matters
+    CACHED = 32  # the result must not stream. The plan is the same, so that bits do not depend on where arrays lie
     DENORMALS = 64  # the bfloat16 products would lose some
     UNCROSSED = 128  # the weights do not suit crossed products
     LARGE_SUMS = 256  # the weights are too large for the largest integer tiles
@@ -45,7 +46,7 @@ cdef enum:
 
 
 cdef object varied(r, int variant):
-    r = r._replace(fresh_weights=bool(variant & FRESH_WEIGHTS), aligned=not variant & UNALIGNED)
+    r = r._replace(fresh_weights=bool(variant & FRESH_WEIGHTS))
     if variant & WEIGHT_ZERO_POINT:
         r = r._replace(weight_zero_point=Spread.PER_COLUMN)
     if variant & WIDE_ZERO_POINT:
@@ -102,8 +103,8 @@ cdef class Convolution(Primitive):
     cdef int leave_out_margins(self, inner) except -1:
         """Where they alone keep phases from joining. The whole result is then first filled as they must be."""
         if inner.joined > 1:
-            empty = self.request._replace(problem=problem.without_sums(self.request.problem), aligned=False)
-            self.margins = Sweep(empty, plan.choose(empty, "direct"))
+            empty = self.request._replace(problem=problem.without_sums(self.request.problem))
+            self.margins = Sweep(empty, plan.choose(empty, "direct")._replace(streams=False))
             self.request = self.request._replace(problem=simplified(inner))
         return 0
 
@@ -123,9 +124,10 @@ cdef class Convolution(Primitive):
     cdef Sweep make_sweep(self, int variant):
         r = varied(self.request._replace(problem=self.parts[variant // SECOND_PART]), variant)
         if variant & REDO:
-            r = r.redoing(self.sweep(variant & ~(REDO | UNALIGNED)).plan.box)
+            r = r.redoing(self.sweep(variant & ~(REDO | CACHED)).plan.box)
         with kernels.recording(self.kernels):
-            sweep = Sweep(r, plan.choose(r, "direct" if variant & (NOT_FINITE | REDO) else self.desc.algorithm))
+            chosen = plan.choose(r, "direct" if variant & (NOT_FINITE | REDO) else self.desc.algorithm)
+            sweep = Sweep(r, chosen._replace(streams=False) if variant & CACHED else chosen)
         self.scratch_bytes = max(self.scratch_bytes, sweep.scratch_bytes)
         self.table_bytes += sweep.table_bytes
         return sweep
@@ -189,8 +191,8 @@ cdef class Convolution(Primitive):
         if sweep.flushes and would_flush(src, w):
             variant |= DENORMALS
             sweep = self.sweep(variant)
-        if <size_t>call.binding.dst % 64 and sweep.streams:
-            variant |= UNALIGNED
+        if sweep.streams and not may_stream(call.binding.dst, call.src, sweep.pixel_period):
+            variant |= CACHED
             sweep = self.sweep(variant)
         if sweep.guarded:
             refused.resize(sweep.regions)
@@ -201,10 +203,10 @@ cdef class Convolution(Primitive):
         elif outcome == WOULD_SPREAD and self.request.sums == S32 and not variant & LARGE_SUMS:
             self.run_variant(call, variant | LARGE_SUMS, src, w, weight_zero_point)
         elif outcome == WOULD_SPREAD:
-            self.run_sweep(self.name_after(self.sweep(variant | NOT_FINITE | UNALIGNED)), call, w, weight_zero_point)
+            self.run_sweep(self.name_after(self.sweep(variant | NOT_FINITE | CACHED)), call, w, weight_zero_point)
         elif sweep.guarded and memchr(call.refused, True, refused.size()):
             call.redo = True
-            self.run_sweep(self.sweep(variant | REDO | UNALIGNED), call, w, weight_zero_point)
+            self.run_sweep(self.sweep(variant | REDO | CACHED), call, w, weight_zero_point)
         return 0
 
     @cython.final

@@ -44,7 +44,6 @@ class Request(NamedTuple):
     weight_zero_point: Spread | None = None
     skip_padding: bool = False  # a weight is not finite, so it must never meet a padding zero
     large_sums: bool = False  # integer results may outgrow what the first choice of tiles can recover
-    aligned: bool = True  # the result starts on a cache line
     guarded_box: Box | None = None  # of the plan whose guard refused some, which are now redone
     box: Box | None = None  # in these parts
     most_pixels: int = 1 << 62  # in a box, and
@@ -175,7 +174,7 @@ class Plan(NamedTuple):
     core: Callable[["Request", "Plan", Phase], Any]  # makes the core of a phase
     detail: Any  # for `core`
     compensated: bool = False  # cores multiply unsigned bytes and correct for the zero point afterwards
-    streams: bool = False  # needs an aligned result
+    streams: bool = False  # if the result lies well for that
     repeats_channels: int = 0  # kernels see a row of this many pixels as one, so per-channel operands must repeat
     guarded: bool = False  # a core may refuse a box
     looks_ahead: bool = False  # if the tensors are large, its cores fetch them ahead: see lookahead.py

@@ -58,7 +58,7 @@ def streams(r: Request, tile: Tile, run: int) -> bool:
     """
     p, size = r.problem, r.problem.dst.dtype.itemsize
     pitch = math.gcd(p.dst.block, p.dst.block_stride, p.dst.n_stride, *p.dst.strides)
-    whole_lines = run * size % 64 == pitch * size % 64 == 0 and r.aligned
+    whole_lines = run * size % 64 == pitch * size % 64 == 0
     written, products = p.dst.n * p.dst.n_stride * size, p.taps * p.ic
     light = products <= 64 and (len(p.phases) == 1 or written > r.machine.l3_bytes)  # phases stream more slowly
     # Streaming is slower than storing to L3, which only a sum that keeps the core busy meanwhile does not notice.

@@ -34,7 +34,7 @@ cdef class Sweep:
     cdef int64_t box[4]
     cdef int64_t boxes[4]
     cdef int64_t guarded_box[4]
-    cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, repeats_channels
+    cdef int64_t ic, oc, groups, panel, panels_in_group, per_task, parts, tasks, repeats_channels, pixel_period
     cdef int64_t tile_at, runs_at, packer_at  # in the scratch
     cdef int packing
     cdef double nanoseconds

@@ -15,6 +15,7 @@ from .._core.moves cimport Box, Held, box_at, runs_bytes
 
 from functools import partial
 
+from .._core.dnnlx_jit import PAGE
 from .._core.dtypes import S8, S32, U8
 from .._core.kernels import EpilogueSpec, Operand, Spread, carrier
 from .._core.sizes import round_up
@@ -80,6 +81,7 @@ cdef class Sweep:
         self.compensated = plan.compensated
         self.guarded, self.repeats_channels = plan.guarded, plan.repeats_channels or p.joined
         self.streams, self.flushes = plan.streams, plan.flushes
+        self.pixel_period = 0 if plan.window.staged else PAGE // max(p.src.pixel_sets, p.dst.pixel_sets)
         by_channel = request.src_zero_point == Spread.PER_COLUMN
         self.source = Source(p.src, plan.window, p.padding_mode, staging_store(request, plan), by_channel)
         self.sink = Sink(plan.tile, p.dst, partial(results.moved, request, plan.tile))

@@ -1,6 +1,6 @@
-"""For drivers that cut tensors into boxes: how many there are, and the lists by which kernels prefetch one."""
+"""For drivers that cut tensors into boxes: how many there are, whether they stream, and what kernels prefetch."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from .native cimport Run
 
@@ -16,6 +16,15 @@ cdef inline int64_t pieces(int64_t total, int64_t piece) noexcept nogil:
 cdef inline int64_t quotient(int64_t a, int64_t b) noexcept nogil:
     """A small job would notice its divisions, and most are trivial."""
     return 0 if a < b else a if b == 1 else a // b
+
+
+cdef inline bint may_stream(const char* dst, const char* src, int64_t period) noexcept nogil:
+    """Whether the result starts on a cache line, and does not lie in the way of the next loads.
+
+    The pixels of both tensors repeat their place in L1 every `period` bytes. If that leaves them one or two sets, loads
+    miss; and on Zen 3 those that meet a streaming store in their set make a kernel up to seven times slower.
+    """
+    return <uintptr_t>dst % 64 == 0 and (period < 2048 or (<uintptr_t>dst - <uintptr_t>src - 1) % period >= 256)
 
 
 cdef inline Run* open_runs(Run* runs) noexcept nogil:

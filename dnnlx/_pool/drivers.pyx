@@ -9,6 +9,7 @@ from libcpp.string cimport string
 import numpy as np
 
 from .._core.arrays cimport as_array, data_of
+from .._core.boxes cimport may_stream
 from .._core.cache cimport cached, remember
 from .._core.dnnlx_jit cimport Kernel, parallel_for
 from .._core.keys cimport key_array, key_option
@@ -141,6 +142,7 @@ cdef void run_task(void* context, int64_t index, char* scratch) noexcept nogil:
         after = task_at(g, min(index + 1, g.tasks - 1), job.sweep.kind >= ROUTES)
         ahead = offsets_of(job, after.slice - task.slice, after.channel - task.channel, after.windows, task.windows)
     args.ahead[0], args.ahead[1] = ahead.src, ahead.dy
+    args.streams = may_stream(job.tensors[job.count], job.tensors[0], g.pixel_period)
     if g.block:
         run_transposed(job, task, scratch, &args)
     else:

@@ -32,6 +32,7 @@ cdef extern from "dnnlx/pool.hpp" namespace "dnnlx" nogil:
         int64_t slices
         Output output
         int64_t ahead[2]
+        int64_t streams
 
 
 cdef struct Axis:
@@ -49,6 +50,7 @@ cdef struct Geometry:
     int64_t planes, block  # if not 0, a slice is `block` of the planes, moved into the lanes
     int64_t image_blocks  # if not 0, the planes are the channels of images that are channels-last, with so many blocks
     int64_t ahead  # bytes by which loads prefetch; if 0, they reach into the next task
+    int64_t pixel_period  # for may_stream
     bint count_padding, per_channel
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._core.arrays import TensorDesc
 from .._core.cpu import Machine
-from .._core.dnnlx_jit import MOST_OPEN_LINES
+from .._core.dnnlx_jit import MOST_OPEN_LINES, PAGE
 from .._core.dtypes import BITS, F64, S32, DType, readable
 from .._core.kernels import ReorderSpec, Spread, plain_store
 from .._core.layout import triple
@@ -332,6 +332,7 @@ class Planner:
         cycles = self.moved / 32 + arithmetic + sum(map(self.cycles_of, transpositions))
         geometry = t.fields() | {
             "ahead": self.ahead(),
+            "pixel_period": math.gcd(t.pitch * self.types[0].itemsize, PAGE),
             "count_padding": self.desc.count_include_pad,
             "real_size": self.sums.itemsize,
             **{

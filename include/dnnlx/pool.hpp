@@ -62,7 +62,7 @@ struct PoolSpec {
     int64_t sum_block;      // if not 0, this many taps are summed apart and then added to the total
     bool fetches;           // each load prefetches, by PoolArgs::ahead
     bool fills;             // an average counts padding as fill[channel]
-    EpilogueSpec epilogue;  // its `stream` holds only for calls with an aligned `dst`
+    EpilogueSpec epilogue;  // its `stream` holds only for calls that allow it
 
     // SHARES steps through the cells of a row, and the others through its windows.
     PoolRow::Range steps() const {
@@ -103,6 +103,7 @@ struct PoolArgs {
     int64_t slices;
     Output output;
     int64_t ahead[2];  // bytes from a load of src, and of dy, to what it prefetches
+    int64_t streams;   // if not 0, `dst` is aligned and may bypass the cache
 };
 
 Kernel make_kernel(Isa isa, const PoolSpec& spec);

@@ -77,3 +77,16 @@ def test_few_output_channels(any_last_cache, rng, seed):
     ic, oc, groups = pick(rng, [7, 16, 33, 64, 1024]), pick(rng, [1, 1, 2, 3, 4]), pick(rng, [1, 1, 2])
     x_shape, taps = (1, ic * groups, rng.integers(1, 6), rng.integers(1, 40)), pick(rng, [1, 3])
     assert_all_directions_exact(rng, x_shape, (oc * groups, ic, taps, taps), ["nhwc", "nhwc", None], pick(rng, [1, 2]))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("ic", "oc", "groups", "taps"), [(96, 96, 96, 3), (512, 512, 512, 3), (16, 256, 1, 1)])
+def test_bits_do_not_depend_on_where_a_streamed_result_lies(isa, rng, monkeypatch, ic, oc, groups, taps, stride):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=16 << 10))
+    x, w = rng.standard_normal((2, 12, 13, ic), "f4"), rng.standard_normal((oc, ic // groups, taps, taps), "f4")
+    options = {"stride": stride, "padding": "same", "groups": groups, "layout": "nhwc"}
+    y = dnnlx.conv(x, w, **options)
+    room = np.empty(y.size + 2048, "f4")
+    for after in (4, 64, 1024):  # bytes past the cache line of x, within a page
+        out = room[(x.ctypes.data // 64 * 64 + after - room.ctypes.data) % 4096 // 4 :][: y.size].reshape(y.shape)
+        assert_same(dnnlx.conv(x, w, out=out, **options), y)

@@ -44,6 +44,7 @@ def check(
     weights[batch:, :, -1] = 0
     expected = np.einsum("ihkmtjn,iktjn->hmn", windows[..., members], weights)
 
+    expected = expected.astype(S32) if a_type == S16 else expected  # sums wrap
     if in_words and s.group > 1:
         words = np.moveaxis(b.reshape(*b.shape[:3], -1, 4 // b.itemsize, n), 4, -1)
         s, b = s._replace(b_type=S32, word_groups=True), guarded(np.ascontiguousarray(words).view(S32)[..., 0], side)

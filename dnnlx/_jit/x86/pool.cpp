@@ -12,7 +12,7 @@ class PoolGenerator : public PoolBlocks {
             results.regs = s.kind == AVERAGES ? without_overflow(s.type, make) : make(1);
             if (results.tail && !s.vectors) vec.set_tail(b.sources.size() * width % vec.lanes);
             const Address offset = field(offsetof(PoolLine, dst));
-            for_alignments(pixel, &offset, [&](Epilogue& end) { end.store(results); });
+            with_epilogue(pixel, &offset, [&](Epilogue& end) { end.store(results); });
         });
     }
 

@@ -119,9 +119,9 @@ void PoolBlocks::block(int channels, const Compute& compute) {
     compute(results);
 }
 
-void PoolBlocks::for_alignments(const Address& pixels, const Address* offset,
-                                const std::function<void(Epilogue&)>& body) {
-    Label unaligned, done;
+void PoolBlocks::with_epilogue(const Address& pixels, const Address* offset,
+                               const std::function<void(Epilogue&)>& body) {
+    Label cached, done;
     EpilogueSpec desc = s.epilogue;
     const auto store = [&] {
         const Scope scope(*this);
@@ -130,12 +130,12 @@ void PoolBlocks::for_alignments(const Address& pixels, const Address* offset,
         body(epilogue);
     };
     if (desc.stream) {
-        test(arg(offsetof(PoolArgs, output.dst)), 63);
-        jnz(unaligned);
+        cmp(arg(offsetof(PoolArgs, streams)), 0);
+        je(cached);
         store();
         jmp(done);
     }
-    L(unaligned);
+    L(cached);
     desc.stream = false;
     store();
     L(done);

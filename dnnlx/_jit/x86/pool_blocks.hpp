@@ -59,8 +59,8 @@ class PoolBlocks : public Reducer {
     Gpr corner(size_t array, const Address& offset, const Address& pixels, int itemsize);
     // Emits `body(src, first)` in a loop over the line's taps, and if it `reads` once more for the first.
     void for_taps(const std::function<void(const Gpr&, bool)>& body, bool reads = true);
-    // Emits `body` with an epilogue `pixels` past any `offset`; if that streams, then again for an unaligned result.
-    void for_alignments(const Address& pixels, const Address* offset, const std::function<void(Epilogue&)>& body);
+    // Emits `body` with an epilogue `pixels` past any `offset`; if that streams, then again for calls that may not.
+    void with_epilogue(const Address& pixels, const Address* offset, const std::function<void(Epilogue&)>& body);
 
     void fetch_ahead(const RegExp& at, int tensor);
     void load_chunk(const Reg& to, const Gpr& src, int c, bool as_integers = false);

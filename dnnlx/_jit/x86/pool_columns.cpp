@@ -164,7 +164,7 @@ class ColumnsGenerator : public Router {
 
     // As many columns as registers can hold go down the rows together.
     void spread(const Tile& cells) {
-        for_alignments(pixel, nullptr, [&](Epilogue& epilogue) {
+        with_epilogue(pixel, nullptr, [&](Epilogue& epilogue) {
             mov(origin, epilogue.offset);
             const int at_once = std::max(vec.packed_count(s.epilogue.dst_type), 2);
             const int room = std::max((free_regs() - 1 - epilogue.temporaries()) / at_once - 1, 1);

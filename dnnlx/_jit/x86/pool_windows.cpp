@@ -69,7 +69,7 @@ class WindowsGenerator : public Router {
     }
 
     void spread(const Regs& dy, const Regs& places) {
-        for_alignments(source, nullptr, [&](Epilogue& epilogue) {
+        with_epilogue(source, nullptr, [&](Epilogue& epilogue) {
             const int most = free_regs() >= 4 + (s.vectors ? epilogue.temporaries() : 6) ? 4 : 2;
             const std::vector<Part> parts = parts_of(b.targets.size(), most);
             const auto store_row = [&](const std::function<void(const Reg&, int)>& make) {
