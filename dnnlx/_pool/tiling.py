@@ -88,12 +88,15 @@ class Tiling:
             return self.gather_slices()  # listing short rows costs as much as pooling them, and slices share one list
         searches = self.kind == Kind.ROUTES  # neighbours then repeat each other's work, and not only their reading
         column, flat, most = self.axes[1], not self.axes[0].halo, min(share, 4 * l2)
-        if not searches and column.halo > far and self.axes[0].taps() == 1:
+        if searches and column.halo > 1:  # the rows in use should stay in L2, and cutting channels repeats no work
+            pixels = (2 * column.taps() + 4) * self.axes[2].cells
+            while self.group % (32 * self.lanes) == 0 and pixels * self.group > l2 // 2:
+                self.group //= 2
+        elif not searches and column.halo > far and self.axes[0].taps() == 1:
             # The rows that lines share should stay in L1. From far memory, short rows pay only if most are shared.
             pixel = (column.window + 1) * self.axes[2].stride * self.group
             self.halve(2, 2, lambda: self.tiles[2] * pixel > l1 // 2)
-        fetched = [(min(share, l2 // 3), 5)] * (far and (column.halo > 1 or not flat))  # L2 also holds the next task
-        rooms = [(budget, 12 if far else 24), *fetched, (most, 2), (4 * l2, 1)]
+        rooms = [(budget, 12 if far else 24), (most, 8), (most, 2), (4 * l2, 1)]
         for room, windows_per_halo in rooms if searches else [(budget, 4), (budget, 0)]:
             self.shrink(room, windows_per_halo, most * (row <= l2 // 4 and (flat or searches)))
         least = 4 * self.lanes
