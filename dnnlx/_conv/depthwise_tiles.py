@@ -12,6 +12,7 @@ from .request import Request
 
 MOST_IN_LINES = 64  # products for one sum in a tile of several lines, whose code holds them all
 MOST_WOVEN = 4  # taps that the phases of one kernel span, as in brdgmm.hpp
+WIDEST_STRIPS = 6  # with AVX2
 FEW_PIXELS = 21  # under a tile, for which L2 is fast enough
 LIGHT_TAPS = 9  # up to which a sum waits for its loads and stores
 
@@ -79,7 +80,7 @@ def _uncrowded(r: Request, phases: int, shape: _Shape) -> _Shape:
     src = r.problem.src
     held = r.machine.lines_held(src.strides[2] * src.dtype.itemsize)
     room = 0.7 * held if _streams(r) else max(1.5 * held, FEW_PIXELS)
-    for strips in (2, 4, 6):
+    for strips in (2, 4, WIDEST_STRIPS):
         if shape.pixels <= (0.9 * held if shape.strips == 1 else room) or strips * r.lanes > r.problem.dst.channels:
             break
         if strips > shape.strips and (wider := _shape(r, phases, strips, 1)).loads < math.inf:

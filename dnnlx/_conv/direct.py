@@ -24,6 +24,7 @@ from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .request import MOST_REPACKINGS, SHALLOW, Packing, Plan, Request
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
+FEWEST_PIXELS = 24  # in a box, however deep they are
 LEAN_PANEL, LEAN_PIXELS = 12, 160
 FEW_PLANES = 5
 UNALIGNED_ROWS = 1.1  # times as long, where small tiles read taps along a row
@@ -47,7 +48,8 @@ def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, uni
     fitting = r.machine.l2_bytes // 4 // (in_bytes * math.prod(p.stride) + out_bytes * math.prod(p.interleave))
     streaming = 96 if p.ic * p.oc * p.taps * 4 > r.machine.l2_bytes // 2 else 56
     repacks = r.fresh_weights and p.ic * p.oc * p.taps * r.w_dtype.itemsize > r.machine.l2_bytes
-    most = (2 if r.machine.needs_l1 else 4) * fitting  # small tiles cannot wait for input from beyond L2
+    # Small tiles cannot wait for input from beyond L2, but still less for the weights.
+    most = max((2 if r.machine.needs_l1 else 4) * fitting, FEWEST_PIXELS)
     if repacks and p.pixels <= MOST_REPACKINGS * min(REPACKING_PIXELS, 4 * fitting):
         streaming, most = REPACKING_PIXELS, 4 * fitting
     return r.fit(max(min(r.task_pixels(cycles_per_pixel), fitting), min(streaming, most)), unit)
@@ -152,16 +154,25 @@ def _boxes(r: Request, dot: Dot, base: Window) -> Iterator[Box]:
         yield r.fit(min(box[3] * height, max(math.prod(box), fitting)), (1, 1, height, 1))
 
 
+def _widths(r: Request, dot: Dot, steps: float) -> list[int]:
+    """The vectors that a panel may have. With AVX2, one is half a cache line, which light sums should fill at once."""
+    p = r.problem
+    widths = list(range(r.widest(WIDEST_TILE), 0, -1))
+    widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
+    if r.machine.vector_bytes == 64 or 2 not in widths:
+        return widths
+    if results.streams_panels(r, Tile(p.dst, False, p.interleave), 2 * r.lanes):
+        return [2]
+    crowded = p.dst.channels_last and p.dst.pixel_sets <= 2 and p.oc % (4 * r.lanes) == 0 and r.most_vectors >= 4
+    light = steps <= 2 * SHALLOW and dot == Dot.F32 and r.machine.has("avx2")
+    return [4] if crowded and light else widths  # a tile then stores only two pixels
+
+
 def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[Plan]:
     p, phases = r.problem, len(r.problem.phases)
     steps = p.taps / phases * ceil_div(p.ic, dot.group)
-    widths = list(range(r.widest(WIDEST_TILE), 0, -1))
-    widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
-    halves = r.machine.vector_bytes < 64 and 2 in widths
-    if halves and results.streams_panels(r, Tile(p.dst, False, p.interleave), 2 * r.lanes):
-        widths = [2]  # which fill a cache line
     panel_cycles = partial(_panel_cycles, r, dot, box[3], k=steps, depth=int(steps) or 1)
-    vectors = min(widths, key=lambda v: panel_cycles(v) * (WIDEST_MARGIN if v > 4 else 1))
+    vectors = min(_widths(r, dot, steps), key=lambda v: panel_cycles(v) * (WIDEST_MARGIN if v > 4 else 1))
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
     per_task = max(results.panels_per_task(r, box, panel), groups)
