@@ -187,6 +187,7 @@ class CorrelateSpec(NamedTuple):
     ragged: bool
     a_prefetch: int
     b_prefetch: int
+    a_prefetch_bands: int
     group: int
     b_repeat: int
 

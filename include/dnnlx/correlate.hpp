@@ -24,6 +24,7 @@ struct CorrelateSpec {
     int group;                                // a power of two; column n reads A's column n / group * group + member
     int b_repeat;                             // 1 or 2; column n reads B's column n / b_repeat
     int a_prefetch, b_prefetch;               // vectors' worth fetched ahead, in one run, for each vector of B
+    int a_prefetch_bands;                     // that each have such a run
 };
 
 struct CorrelateArgs {

@@ -12,8 +12,9 @@ from ..._core.cpu import l1_sets
 from ..._core.dnnlx_jit import Kernel
 from ..._core.dtypes import F64
 from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap, Dot
-from ..._core.sizes import ceil_div, even_part, round_up
+from ..._core.sizes import ceil_div, even_part, odd_lines, round_up
 from ..costs import CALL
+from ..depthwise_tiles import LIGHT_TAPS
 from ..problem import Problem
 from ..request import MANY_CHANNELS, Request
 from ..restating import permuted
@@ -63,7 +64,9 @@ def _pixel_sets(r: Request) -> int:
 
 def _longest_walk(r: Request) -> int:
     """In pixels read in place."""
-    return max(sets, 7) if (sets := _pixel_sets(r)) <= 16 else LONGEST_WALK
+    sets, stride = _pixel_sets(r), r.problem.stride[2]
+    least = 4 if stride > 1 and r.problem.taps <= LIGHT_TAPS else 7  # to pay for adding the sums to memory
+    return max(sets // stride, min(2 * sets, least)) if sets <= 16 else LONGEST_WALK
 
 
 def _call_rows(r: Request, plan: Plan) -> int:
@@ -80,12 +83,15 @@ def _call_rows(r: Request, plan: Plan) -> int:
 def _across_groups(r: Request) -> Iterator[Plan]:
     p, block = r.problem, math.prod(_tap_block(r, 2))
     # A group's members each read the input, which only a copy keeps in L1.
-    copies, total = p.ic > 2 or (_pixel_sets(r) <= 2 and p.src.dtype == r.sums), p.dst.channels
+    crowded = _pixel_sets(r) <= (2 if p.taps * p.ic > LIGHT_TAPS else p.stride[2] == 1) and p.src.dtype == r.sums
+    copies, total = p.ic > 2 or crowded, p.dst.channels
     readers = [Reader(r, q, r.sums) if copies else reading.channels_last(r, q, r.sums) for q in (p, dy_problem(p))]
     in_place = p.src.channels_last and p.dst.channels_last and not copies
     half = min(max(total // 2 + r.lanes, STAGED_PANEL), WIDEST_PANEL)
     for most in (WIDEST_PANEL, half) if in_place else (STAGED_PANEL, r.lanes * (1 + copies)):
         panel = even_part(total, most, r.lanes)
+        if in_place and _pixel_sets(r) <= 8:  # the sums of the taps should not lie in those sets too
+            panel = odd_lines(panel, 64 // r.sums.itemsize)
         sums, channels = Sums(r.sums, 1, p.ic, total, p.taps, panel, depthwise=True), min(panel, total)
         staged_pixels = r.machine.l2_bytes // 4 // (channels * (1 + math.prod(p.stride)) * r.sums.itemsize)
         pixels = min(4096 if in_place else staged_pixels, ceil_div(p.pixels * sums.whole.panels, 16) + 128)
@@ -155,7 +161,7 @@ def candidates(r: Request) -> Iterator[Plan]:
 
 
 def _tables(
-    plan: Plan, walk: int, sum_strides: tuple[int, int], ragged: bool, prefetch: tuple[int, int]
+    plan: Plan, walk: int, sum_strides: tuple[int, int], ragged: bool, prefetch: tuple[int, int, int]
 ) -> tuple[list[list[CorrelateTap]], tuple[int, int], list[int], list[Kernel]]:
     """The arguments of a CorrelatingCore whose kernels walk along y (1) or x (2)."""
     p, length, (bands, together) = plan.request.problem, plan.box[1 + walk], _tap_block(plan.request, walk)
@@ -180,7 +186,8 @@ def _tables(
 def _core(plan: Plan) -> DepthwiseCore:
     r, p, row = plan.request, plan.request.problem, plan.sums.ic * plan.sums.panel * plan.sums.dtype.itemsize
     streams = r.is_large and not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == p.ic == 1
-    prefetch = min(p.stride[1] * p.stride[2], 4) * streams, streams
+    runs = min(p.stride[1], 2) if plan.box[3] < p.extent[3] else 1  # whole rows follow each other
+    prefetch = min(p.stride[1] * p.stride[2], 4) // runs * streams, streams, runs
     tables = _tables(plan, 2, (p.phases[0].kernel[2] * row, row), plan.sums.oc % r.lanes != 0, prefetch)
     return DepthwiseCore(plan, *tables, _call_rows(r, plan))
 
@@ -190,7 +197,9 @@ def _planar_core(plan: Plan) -> PlanarCore:
     step = p.stride[2]
     row = round_up(step * plan.box[3], r.lanes) * size
     streams = plan.box[3] == p.extent[3] and (p.groups > 1 or plan.box[2] == p.extent[2])
-    tables = _tables(plan, 1, (step * row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams))
+    tables = _tables(
+        plan, 1, (step * row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams, 1)
+    )
     dot = Dot.F64 if sums.dtype == F64 else Dot.F32
     add = BrgemmSpec(
         dot,

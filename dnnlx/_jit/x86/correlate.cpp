@@ -125,7 +125,7 @@ class CorrelateGenerator : public Generator {
                 for (const auto& [p, t] : users) vec.fma(sums(band, t), a_lanes, b_lanes[p], sums(band, t));
             }
         }
-        prefetch(a_ahead, count * s.a_prefetch * vec.lanes * size_of(s.a_type));
+        prefetch(a_ahead, count * s.a_prefetch * vec.lanes * size_of(s.a_type), s.a_prefetch_bands);
         for (int gap = 1; gap < count; gap *= 2)
             for (int p = 0; p + gap < count; p += 2 * gap) vec.add(b_lanes[p], b_lanes[p], b_lanes[p + gap]);
         vec.add(total, total, b_lanes[0]);
@@ -133,8 +133,9 @@ class CorrelateGenerator : public Generator {
         advance(b, count * s.b_pixel_stride);
     }
 
-    void prefetch(const Gpr& ahead, int bytes) {
-        for (int at = 0; at < bytes; at += LINE) prefetcht1(ptr[ahead + at]);
+    void prefetch(const Gpr& ahead, int bytes, int bands = 1) {
+        for (int band = 0; band < bands; ++band)
+            for (int at = 0; at < bytes; at += LINE) prefetcht1(ptr[ahead + band * s.a_band_stride + at]);
         advance(ahead, bytes);
     }
 
