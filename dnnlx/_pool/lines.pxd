@@ -50,6 +50,7 @@ cdef struct Geometry:
     int64_t planes, block  # if not 0, a slice is `block` of the planes, moved into the lanes
     int64_t image_blocks  # if not 0, the planes are the channels of images that are channels-last, with so many blocks
     int64_t ahead  # bytes by which loads prefetch; if 0, they reach into the next task
+    int64_t repeats  # for SHARES, windows that stand for one
     int64_t pixel_period  # for may_stream
     bint count_padding, per_channel
 
@@ -172,11 +173,11 @@ cdef inline void list_table(const Geometry* g, const Sweep* sweep, const Task& t
     """If the kernel runs along the rows, each has one entry."""
     cdef const PoolLine* lines = <PoolLine*>(scratch + sweep.lines)
     cdef Box box = task.windows if sweep.kind == SHARES else task.cells
-    cdef Entry plane, row, e
+    cdef Entry start = Entry(sweep.table, 0, box.low[2] * g.pitch * sweep.rows, 0, 0, g.repeats), plane, row, e
     cdef PoolTap tap
     cdef int64_t d, h, w
     for d in range(box.low[0], box.high[0]):
-        plane = located(Entry(sweep.table, 0, box.low[2] * g.pitch * sweep.rows, 0, 0, 1), g, sweep, task, 0, d)
+        plane = located(start, g, sweep, task, 0, d)
         for h in range(box.low[1], box.high[1]):
             row = located(plane, g, sweep, task, 1, h)
             for w in range(box.low[2], box.low[2] + 1 if sweep.rows else box.high[2]):

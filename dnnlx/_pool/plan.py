@@ -196,10 +196,11 @@ class Planner:
         entries = _grid(1, listed[: len(looped)], (F64.itemsize if gathers else TAP_BYTES) * kind.backward)
         ring, part = self.waiting_rows(looped), self.part_bytes(variants)
         states = _grid(1, ring, part * any(axis.halo for axis in looped))
+        src = _grid(self.types[0].itemsize, t.outputs if gathers else cells, t.pitch)
         return Sweep(
             kind=kind,
             rows=unrolls,
-            src=_grid(self.types[0].itemsize, t.outputs if gathers else cells, t.pitch),
+            src=src if t.repeats == 1 else src._replace(strides=(0, 0, 0, t.pitch)),
             dy=_grid(self.types[-1].itemsize, t.outputs, t.pitch),
             dst=_grid((S32 if self.packs else self.dst.dtype).itemsize, cells if kind.backward else t.outputs, t.pitch),
             lines=self.reserve(math.prod(lines[: len(looped)]) * LINE_BYTES),

@@ -29,10 +29,20 @@ class Tiling:
     def __init__(self, axes: list[Axis], slices: int, pitch: int, kind: Kind, lanes: int, machine: Machine) -> None:
         self.axes, self.slices, self.pitch = axes, slices, pitch
         self.kind, self.lanes, self.machine = kind, lanes, machine
+        self.repeats = 1  # if not 1, so many windows along the height stand for one, and have its dy
+        self.split_window()
         self.reshape()
-        self.cells = math.prod(axis.cells for axis in axes)
+        self.cells = math.prod(axis.cells for axis in self.axes)
         self.outputs, self.overlaps = [axis.outputs for axis in self.axes], any(axis.halo for axis in self.axes)
         self.group, self.task_slices, self.tiles = pitch, 1, list(self.outputs)
+
+    def split_window(self) -> None:
+        """The gradient of a global average could otherwise be cut only by channels, which cores would fight for."""
+        depth, column, row = self.axes
+        few = self.slices < 2 * self.machine.cores and self.pitch > 4 * self.lanes
+        if self.kind == Kind.SHARES and few and all(map(_is_whole, self.axes)):
+            self.repeats = depth.cells * column.cells
+            self.axes = [Axis(), Axis(self.repeats, self.repeats), row]
 
     def reshape(self) -> None:
         """A window that spans a short row goes on into the next, and one too wide to unroll is folded into rows."""
@@ -99,7 +109,7 @@ class Tiling:
         rooms = [(budget, 12 if far else 24), (most, 8), (most, 2), (4 * l2, 1)]
         for room, windows_per_halo in rooms if searches else [(budget, 4), (budget, 0)]:
             self.shrink(room, windows_per_halo, most * (row <= l2 // 4 and (flat or searches)))
-        least = 4 * self.lanes
+        least, most = 4 * self.lanes, most if self.overlaps else min(share, 64 * l2)  # nothing is read again
         while self.task_size() > most and self.group > least:
             self.group = ceil_div(self.group, 2 * least) * least
         if self.tiles == self.outputs:
@@ -141,5 +151,5 @@ class Tiling:
         """Its part of the driver's Geometry."""
         pairs = zip(self.axes, self.tiles, strict=True)
         axes = [a._asdict() | {"tile": n, "tiles": ceil_div(a.outputs, n), "halo": a.halo} for a, n in pairs]
-        counts = {name: getattr(self, name) for name in ("slices", "task_slices", "pitch", "group")}
+        counts = {name: getattr(self, name) for name in ("slices", "task_slices", "pitch", "group", "repeats")}
         return counts | {"axes": axes, "tasks": self.tasks()}

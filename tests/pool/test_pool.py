@@ -98,6 +98,7 @@ LARGE = {
     "signal": ((1, 2, 30011), {"size": 5, "stride": 3, "padding": [(4, 2)], "ceil_mode": True}),
     "gaps": ((1, 3, 12, 40, 41), {"size": 2, "stride": (5, 3, 4)}),
     "global": ((1, 300, 7, 7), {"size": 7}),
+    "global_volume": ((1, 70, 5, 9, 30), {"size": (5, 9, 30)}),
     "global_planes": ((2, 3, 150, 131), {"size": (150, 131)}),
     "whole_lines_of_planes": ((1, 2, 40, 256), {"size": 3, "stride": 2, "padding": 1}),
     "whole_lines": ((2, 32, 40, 64), {"size": 3, "stride": 2, "padding": 1}),
