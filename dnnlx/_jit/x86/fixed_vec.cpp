@@ -17,12 +17,14 @@ FixedVec::FixedVec(Generator& g, bool)
 }
 
 void FixedVec::set_tail(int count) {
-    if (!evex) return g.mov(tail_count, count);
+    known_tail = count;
+    if (!evex) return;
     g.mov(g.spare, (1u << count) - 1);
     g.kmovd(g.k1, g.spare.cvt32());
 }
 
 void FixedVec::set_tail(const Gpr& count) {
+    known_tail = 0;
     if (!evex) return g.mov(tail_count, count);
     g.mov(g.spare, -1);
     g.bzhi(g.spare, g.spare, count);
@@ -54,13 +56,13 @@ void FixedVec::copy_tail(const RegExp& array, int size, bool in) {
 
 void FixedVec::load(const Reg& to, const RegExp& from, Type type, bool, bool tail) {
     if (type == S16) return load_bits(to, from);
-    if (tail && !evex) {
-        copy_tail(from, 1, true);
-        return load(to, staged, type, false);
-    }
-    const Reg target = tail ? to | g.k1 | g.T_z : to;
-    type == U8 ? g.vpmovzxbw(target, g.ptr[from]) : g.vpmovsxbw(target, g.ptr[from]);
-    g.vpsllw(to, to, FRACTION_BITS);
+    const auto widen = [&](const Reg& target, const Vec::Source& bytes) {
+        type == U8 ? g.vpmovzxbw(target, bytes) : g.vpmovsxbw(target, bytes);
+        g.vpsllw(to, to, FRACTION_BITS);
+    };
+    if (!tail || evex) return widen(tail ? to | g.k1 | g.T_z : to, g.ptr[from]);
+    if (known_tail) return words.load_bytes(to, from, known_tail), widen(to, Vec::part(to, 16));
+    copy_tail(from, 1, true), widen(to, g.ptr[staged]);
 }
 
 // The product rounds half up, so one unit comes off first where the integer part is even.
@@ -81,6 +83,7 @@ void FixedVec::round(const Reg& r) {
 // Stores the low half of a vector of bytes.
 void FixedVec::store_bytes(const RegExp& to, const Reg& from, bool tail) {
     if (evex) return g.vmovdqu8(tail ? g.ptr[to] | g.k1 : g.ptr[to], Xbyak::Ymm(from.getIdx()));
+    if (tail && known_tail) return words.store_bytes(to, from, known_tail);
     g.vmovdqu(g.ptr[tail ? staged : to], Xbyak::Xmm(from.getIdx()));
     if (tail) copy_tail(to, 1, false);
 }
@@ -93,6 +96,8 @@ void FixedVec::store(const RegExp& to, const Tile& tile, int m, Type type, bool 
             words.store_bits(at, r);
         } else if (type == S16 && evex) {
             g.vmovdqu16(g.ptr[at] | g.k1, r);
+        } else if (type == S16 && known_tail) {
+            words.store_bytes(at, r, 2 * known_tail);
         } else if (type == S16) {
             words.store_bits(staged, r);
             copy_tail(at, 2, false);

@@ -46,6 +46,7 @@ class FixedVec {
     const bool evex;
     const RegExp staged;  // AVX2 has no masks for these lanes, so a tail passes through the stack
     const Address tail_count;
+    int known_tail = 0;  // if the kernel is made for one
     Type window_type = S16;
     std::vector<Reg> rounding;  // its constants, where there are registers to spare
 };

@@ -109,33 +109,56 @@ class ResampleGenerator : public Generator {
         if (s.n % widest) tile(static_cast<int>(s.n % widest));
     }
 
-    // A run whose length the call tells. One that is streamed first goes up to the start of a line.
+    // A run whose length the call tells. If it is streamed, the lines that it shares at each end go through the cache.
     void blend_run(int rows) {
         const Address n = arg(offsetof(ResampleArgs, n));
-        const auto tile = [&](int vectors, bool tail) { blend(zeros(rows, vectors, tail)); };
+        const int dst_size = size_of(s.epilogue.dst_type);
+        const auto tile = [&](int vectors, bool tail) {
+            blend(zeros(rows, vectors, tail), !tail && vectors * vec.lanes * dst_size % LINE == 0);
+        };
         if (s.epilogue.stream) {
             const Scope scope(*this);
             const Address head = variable();
+            fetch_next_end(n, dst_size);
             results.load_address();
             neg(spare);
             and_(spare, LINE - 1);
-            shr(spare, __builtin_ctz(size_of(s.epilogue.dst_type)));
+            shr(spare, __builtin_ctz(dst_size));
             cmp(spare, n);
             cmovg(spare, n);
             mov(head, spare);
             for_columns(head, vec.lanes, tile);
         }
-        for_columns(n, widest(rows) * vec.lanes, tile);
+        // Without masks, a last whole vector that repeats some results is cheaper than a part of one.
+        const auto& operands = s.epilogue.operands;
+        const bool reads_result =
+            std::any_of(operands.begin(), operands.end(), [](auto o) { return o.spread == FULL; });
+        for_columns(n, widest(rows) * vec.lanes, tile, isa < AVX512 && !reads_result && !s.epilogue.stream);
+    }
+
+    // Of the run after this one. A store that waits for its line holds up all later ones.
+    void fetch_next_end(const Address& n, int dst_size) {
+        const Scope scope(*this);
+        const Gpr end = fetch(n);
+        Label aligned;
+        advance(end, s.pixel_taps || !s.row_taps ? s.dst_pixel_stride : s.epilogue.row_stride);
+        results.load_address();
+        lea(end, ptr[spare + end * dst_size]);
+        test(end, LINE - 1), jz(aligned);
+        prefetcht0(ptr[end]);
+        L(aligned);
     }
 
     // Emits `body(vectors, tail)` for tiles from `column` up to `end`, none wider than `widest` columns.
-    void for_columns(const Address& end, int widest, const std::function<void(int, bool)>& body) {
+    void for_columns(const Address& end, int widest, const std::function<void(int, bool)>& body, bool repeats = false) {
+        Label last_vector;
         for (int columns = widest; columns >= vec.lanes; columns /= 2) {
             Label narrower;
             const Label again = L();
             lea(spare, ptr[column + columns]);
             cmp(spare, end);
             jg(narrower);
+            if (columns == vec.lanes) L(last_vector);
             const Scope scope(*this);
             body(columns / vec.lanes, false);
             add(column, columns);
@@ -148,6 +171,7 @@ class ResampleGenerator : public Generator {
             const Gpr left = fetch(end);
             sub(left, column);
             jz(done);
+            if (repeats) mov(spare, end), sub(spare, vec.lanes), cmovge(column, spare), jge(last_vector);
             vec.set_tail(left);
         }
         const Scope scope(*this);
@@ -250,10 +274,10 @@ class ResampleGenerator : public Generator {
         L(done);
     }
 
-    void blend(const Tile& sums) {
+    void blend(const Tile& sums, bool may_stream = true) {
         if (!s.paced_by_taps) look_ahead();
         sum_taps(sums);
-        results.store(sums);
+        results.store(sums, may_stream);
     }
 
     // sums += a[r] * b[t] * src[r][t], over the taps r of the row and t of the pixel.

@@ -30,7 +30,7 @@ struct ResampleResults {
     }
 
     // Only a tile that is aligned can bypass the cache.
-    void store(const Tile& sums) const {
+    void store(const Tile& sums, bool may_stream = true) const {
         const int64_t row_bytes = s.epilogue.row_stride * size_of(s.epilogue.dst_type);
         const auto emit = [&](const EpilogueSpec& desc) {
             const Generator::Scope scope(g);
@@ -50,7 +50,7 @@ struct ResampleResults {
         cached.stream = false;
         Label unaligned, done;
         const int alignment = vec.wide ? vec.lanes * size_of(s.epilogue.dst_type) : g.vector_bytes;
-        if (s.epilogue.stream && (sums.rows == 1 || row_bytes % alignment == 0)) {
+        if (s.epilogue.stream && may_stream && (sums.rows == 1 || row_bytes % alignment == 0)) {
             load_address();
             g.test(g.spare, alignment - 1);
             g.jnz(unaligned);
