@@ -24,6 +24,7 @@ from .direct_specs import LONGEST_SUM, Detail, fold_steps, make_core, zips_rows
 from .request import MOST_REPACKINGS, SHALLOW, Packing, Plan, Request
 
 REPACKING_PIXELS = 400  # in a box that packs its own weights
+FEWEST_STEPS = 8  # under which a sum only waits for its stores
 FEWEST_PIXELS = 24  # in a box, however deep they are
 LEAN_PANEL, LEAN_PIXELS = 12, 160
 FEW_PLANES = 5
@@ -161,11 +162,11 @@ def _widths(r: Request, dot: Dot, steps: float) -> list[int]:
     widths = [v for v in widths if v * r.lanes % p.dst.block == 0 or not p.dst.blocked] or widths
     if r.machine.vector_bytes == 64 or 2 not in widths:
         return widths
-    if results.streams_panels(r, Tile(p.dst, False, p.interleave), 2 * r.lanes):
-        return [2]
-    crowded = p.dst.channels_last and p.dst.pixel_sets <= 2 and p.oc % (4 * r.lanes) == 0 and r.most_vectors >= 4
-    light = steps <= 2 * SHALLOW and dot == Dot.F32 and r.machine.has("avx2")
-    return [4] if crowded and light else widths  # a tile then stores only two pixels
+    whole = p.dst.channels_last and p.oc % (4 * r.lanes) == 0 and r.most_vectors >= 4 and r.machine.has("avx2")
+    light = p.dst.pixel_sets <= 2 if steps < FEWEST_STEPS else steps <= 2 * SHALLOW and not r.is_large
+    if whole and light and dot == Dot.F32:  # a tile then stores two pixels, which may share a set of L1
+        return [4]
+    return [2] if results.streams_panels(r, Tile(p.dst, False, p.interleave), 2 * r.lanes) else widths
 
 
 def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[Plan]:
@@ -186,7 +187,8 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
         "compensated": r.compensates(dot),
         "streams": results.streams_panels(r, tile, panel),
         "flushes": r.flushes(dot),
-        "looks_ahead": True,
+        # Prefetches would take the turns of such stores, which the CPU foresees unless they go to memory.
+        "looks_ahead": steps >= FEWEST_STEPS or not r.machine.needs_l1 or r.machine.streams(p.dst.nbytes // 2),
     }
     for window in _windows(r, dot, base, box, groups):
         detail = _detail(r, dot, vectors, window, box)

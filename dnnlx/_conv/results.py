@@ -13,7 +13,8 @@ from .._core.sizes import ceil_div, round_up
 from .._core.staging import Tile
 from .request import SHALLOW, Request
 
-LIGHT_WINDOW, CLOSE_LINES = 160, 256  # bytes
+LIGHT_WINDOW = 160  # bytes
+CLOSE_PANELS = 4  # in a pixel
 
 
 def _stores_blocks(r: Request) -> bool:
@@ -73,7 +74,8 @@ def streams_panels(r: Request, tile: Tile, panel: int, run: int = 0) -> bool:
     The `run` is that of `streams`; by default, the panel's own.
     """
     size, panel = r.problem.dst.dtype.itemsize, panel if run else math.gcd(panel, r.problem.oc)
-    return streams(r, tile, run or panel) and (panel * size > 64 or tile.steps[3] * size <= CLOSE_LINES)
+    long = panel * size > (128 if r.machine.needs_l1 else 64)
+    return streams(r, tile, run or panel) and (long or tile.steps[3] <= CLOSE_PANELS * max(panel, 64 // size))
 
 
 def store(r: Request, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:
