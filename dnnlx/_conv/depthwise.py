@@ -20,7 +20,7 @@ from .._core.staging import Window
 from . import results
 from .costs import CALL, with_moves
 from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
-from .depthwise_tiles import LIGHT_TAPS, WIDEST_STRIPS, row_strips, with_tile
+from .depthwise_tiles import LIGHT_TAPS, can_stream, row_strips, with_tile
 from .request import Plan, Request
 
 MOST_TAPS = 4096  # in one accumulator
@@ -160,8 +160,7 @@ def _across_channels(r: Request, base: Window, copy: Copy) -> Plan | None:
     run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
     if run * p.dst.dtype.itemsize == r.machine.vector_bytes:  # the next tile may complete the line
         run = math.gcd(channels, 2 * run)
-    clashes = r.machine.needs_l1 and whole_pixels and p.src.pixel_sets <= 2 and detail.strips < WIDEST_STRIPS
-    streams = results.streams_panels(r, tile, channels, run) and not clashes
+    streams = results.streams_panels(r, tile, channels, run) and (not whole_pixels or can_stream(r, detail.strips))
     return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=streams)
 
 

@@ -71,20 +71,23 @@ def _shape(r: Request, phases: int, strips: int, lines: int) -> _Shape:
     return _Shape(loads if fits else math.inf, len(set(read)) * across, lines, strips)
 
 
-def _uncrowded(r: Request, phases: int, shape: _Shape) -> _Shape:
-    """Pixels may share few sets of L1, and a wider tile reads fewer.
-
-    One vector is half a line, which must last until the next tile. And a load that misses waits for any streaming store
-    in its set.
+def can_stream(r: Request, strips: int) -> bool:
+    """For a tile that reads whole pixels in place. With AVX2, one that is narrow misses L1 in the sets of its own
+    streaming stores, and then waits for them.
     """
-    src = r.problem.src
+    return not r.machine.needs_l1 or strips * r.problem.src.pixel_sets >= 2 * WIDEST_STRIPS
+
+
+def _uncrowded(r: Request, phases: int, shape: _Shape) -> _Shape:
+    """Pixels may share few sets of L1, and a wider tile reads fewer. Half a line must last until the next tile."""
+    src, streams = r.problem.src, _streams(r) and can_stream(r, WIDEST_STRIPS)
     held = r.machine.lines_held(src.strides[2] * src.dtype.itemsize)
-    room = 0.7 * held if _streams(r) else max(1.5 * held, FEW_PIXELS)
     for strips in (2, 4, WIDEST_STRIPS):
-        if shape.pixels <= (0.9 * held if shape.strips == 1 else room) or strips * r.lanes > r.problem.dst.channels:
+        room = 0.9 * held if shape.strips == 1 else max(1.5 * held, FEW_PIXELS)
+        if shape.pixels <= room and (not streams or can_stream(r, shape.strips)):
             break
-        if strips > shape.strips and (wider := _shape(r, phases, strips, 1)).loads < math.inf:
-            shape = wider
+        if shape.strips < strips <= r.problem.dst.channels / r.lanes:
+            shape = wider if (wider := _shape(r, phases, strips, 1)).loads < math.inf else shape
     return shape
 
 
