@@ -26,6 +26,7 @@ from .request import MOST_REPACKINGS, SHALLOW, Packing, Plan, Request
 REPACKING_PIXELS = 400  # in a box that packs its own weights
 FEWEST_STEPS = 8  # under which a sum only waits for its stores
 FEWEST_PIXELS = 24  # in a box, however deep they are
+GROUPED_PIXELS = 128  # in a box that takes all groups
 LEAN_PANEL, LEAN_PIXELS = 12, 160
 FEW_PLANES = 5
 UNALIGNED_ROWS = 1.1  # times as long, where small tiles read taps along a row
@@ -54,6 +55,14 @@ def _box(r: Request, cycles_per_pixel: float, in_bytes: int, out_bytes: int, uni
     if repacks and p.pixels <= MOST_REPACKINGS * min(REPACKING_PIXELS, 4 * fitting):
         streaming, most = REPACKING_PIXELS, 4 * fitting
     return r.fit(max(min(r.task_pixels(cycles_per_pixel), fitting), min(streaming, most)), unit)
+
+
+def _takes_all_groups(r: Request, dot: Dot) -> bool:
+    """A light pointwise layer does best to read and write each pixel once, and in order."""
+    p = r.problem
+    in_place = p.src.channels_last and p.dst.channels_last and p.src.dtype == dot.a_dtype == r.sums
+    light = p.taps == 1 and p.ic * p.dst.channels * r.sums.itemsize <= r.machine.l2_bytes // 4
+    return p.groups > 1 and in_place and light and len(p.phases) == 1 and not (r.box or p.pads())
 
 
 def _groups_per_task(r: Request, panel: int) -> int:
@@ -147,6 +156,9 @@ def _boxes(r: Request, dot: Dot, base: Window) -> Iterator[Box]:
     """The usual one. If a tall kernel would stage each of its rows many times, then also a taller one."""
     p, all_vectors, pixel_bytes = r.problem, ceil_div(r.problem.oc, r.lanes), r.problem.ic * dot.a_dtype.itemsize
     per_pixel = p.groups * all_vectors * (p.taps * p.ic / dot.group / 2 + len(p.phases))
+    if _takes_all_groups(r, dot):
+        yield r.fit(min(max(r.task_pixels(per_pixel), GROUPED_PIXELS // 2), GROUPED_PIXELS))
+        return
     parts = p.groups * ceil_div(all_vectors, 4) if all_vectors > 1 else 1
     yield (box := _box(r, per_pixel / math.sqrt(parts), pixel_bytes, min(p.oc, 4 * r.lanes) * 4))
     height = min(2 * (base.reach[1] - 1) // p.stride[1], p.extent[2])
@@ -177,6 +189,8 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
     panel = vectors * r.lanes
     groups = _groups_per_task(r, panel)
     per_task = max(results.panels_per_task(r, box, panel), groups)
+    if _takes_all_groups(r, dot):
+        groups, per_task = p.groups, p.groups * ceil_div(p.oc, panel)
     tile = results.tile(r, box, min(p.oc, per_task * panel) * groups, panel=panel)
     weight_bytes = p.groups * round_up(p.ic, dot.group) * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize
     parts = ceil_div(p.groups * ceil_div(p.oc, panel), per_task)
