@@ -31,6 +31,10 @@ MODELS = {
         layer(72, 56, 24, 1), depthwise(72, 56, 5, stride=2), depthwise(120, 28, 5), layer(40, 28, 240, 1),
         layer(184, 14, 80, 1), depthwise(672, 14, 3), depthwise(960, 7, 5), layer(960, 1, 240, 1),
     ],
+    "MobileNet and ShuffleNet": [
+        depthwise(128, 56, 3, stride=2), depthwise(256, 28, 3), depthwise(512, 14, 3), depthwise(1024, 7, 3),
+        layer(240, 28, 60, 1, groups=3),
+    ],
     "EfficientNet": [
         layer(3, 300, 40, 3, stride=2), depthwise(144, 150, 3, stride=2), layer(32, 75, 192, 1), depthwise(288, 38, 5),
         layer(816, 19, 136, 1), depthwise(1392, 10, 5), layer(384, 10, 1536, 1), layer(48, 56, 192, 3),

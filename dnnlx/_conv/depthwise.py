@@ -27,6 +27,7 @@ MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
 NEAR_PAGES = 56  # that a tile can read in turn before it slows down
 CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to fetch ahead
+LONGEST_RUN, NARROW_RUN, NARROW_ROWS = 1024, 96, 16  # with AVX2; the last in a box of narrow runs
 
 
 def _has_byte_products(r: Request) -> bool:
@@ -116,8 +117,8 @@ def _part_of_pixels(r: Request, detail: Detail) -> tuple[int, int]:
     in_use = min(reach + detail.lines - 1, p.src.size[1]) * p.src.strides[1] * p.src.dtype.itemsize
     light = max(len(phase.taps) for phase in p.phases) <= LIGHT_TAPS
     if total <= CHANNEL_RUN or (light and (in_use <= 0.75 * r.machine.l2_bytes or reach < 2 * p.stride[1])):
-        return even_part(total, 8 * CHANNEL_RUN, unit), 1
-    return even_part(total, 3 * CHANNEL_RUN // 4, unit), 16
+        return even_part(total, LONGEST_RUN, unit), 1
+    return even_part(total, NARROW_RUN, unit), NARROW_ROWS
 
 
 def _across_channels(r: Request, base: Window, copy: Copy) -> Plan | None:

@@ -1,6 +1,7 @@
 """Turns a plan that multiplies first into its buffers, kernels and packed weights."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._core import kernels, staging
@@ -63,20 +64,34 @@ def _multiplying(r: Request, detail: Detail, panels: Panels, products: Window) -
     dot, along_rows, vectors, piece, reading = detail
     size, tall, wide = dot.a_dtype.itemsize, tile_rows(r.machine, dot, vectors), vectors * r.lanes
     store = plain_store(r.sums, r.sums, products.image.c_stride if along_rows else products.steps[3])
-    form: dict[str, Any] = {"k": panels.steps, "tile_columns": wide, "epilogue": store}
+    form = partial(BrgemmSpec, dot, k=panels.steps, tile_columns=wide, epilogue=store)
     if along_rows:
-        m, n = panels.columns * (panels.panels == 1), round_up(math.prod(piece), r.lanes)
-        form |= {"a_row_stride": size, "a_k_stride": panels.step_bytes, "b_k_stride": size * reading.image.c_stride}
-        spec = BrgemmSpec(dot, m=m, n=n, tile_rows=tall, b_tile_stride=size * wide, **form)
+        n = round_up(math.prod(piece), r.lanes)
+        spec = form(
+            m=panels.columns * (panels.panels == 1),
+            n=n,
+            tile_rows=tall,
+            a_row_stride=size,
+            a_k_stride=panels.step_bytes,
+            b_k_stride=size * reading.image.c_stride,
+            b_tile_stride=size * wide,
+        )
         tiles = panels.columns / tall * n / wide
     else:
         tall = min(tall, piece[3], r.machine.lines_held(size * reading.steps[3]))
-        form |= {"a_row_stride": size * reading.steps[3], "a_k_stride": size * dot.group}
-        form |= {"b_k_stride": panels.step_bytes, "b_tile_stride": panels.panel_bytes, "b_padded": True}
-        form |= {"a_stack_stride": size * reading.steps[2], "dst_stack_stride": products.steps[2]}
-        spec = BrgemmSpec(dot, m=0, n=panels.columns, tile_rows=tall, **form)
-        if panels.columns // r.lanes % vectors == 0:
-            spec = spec._replace(fold=fold_steps(r, panels.columns, panels.steps, 1))
+        spec = form(
+            m=0,
+            n=panels.columns,
+            tile_rows=tall,
+            a_row_stride=size * reading.steps[3],
+            a_k_stride=size * dot.group,
+            b_k_stride=panels.step_bytes,
+            b_tile_stride=panels.panel_bytes,
+            b_padded=True,
+            a_stack_stride=size * reading.steps[2],
+            dst_stack_stride=products.steps[2],
+            fold=1 if panels.columns // r.lanes % vectors else fold_steps(r, panels.columns, panels.steps, 1),
+        )
         tiles = piece[2] * ceil_div(piece[3], tall) * panels.panels
     fetched = lookahead.Footprint(staging.pointwise(r.problem.src)).ahead(piece, r.problem.ic)
     return spec._replace(run_lines=lookahead.run_lines(1.2 * fetched, tiles * spec.k, lookahead.FASTEST_PACE))

@@ -78,7 +78,7 @@ class Machine(NamedTuple):
 
     def lines_held(self, stride_bytes: int) -> int:
         """How many cache lines that lie so far apart L1 can hold at once."""
-        return l1_sets(stride_bytes) * self.l1_bytes // PAGE
+        return max(l1_sets(stride_bytes) * self.l1_bytes // PAGE, 1)
 
     def lines_held_in_l2(self, stride_bytes: int) -> int:
         """The same for L2, taken to have eight ways."""

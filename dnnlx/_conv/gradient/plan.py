@@ -40,9 +40,10 @@ def _swapped(r: Request, algorithm: str, rivals: list[Plan]) -> list[Plan]:
 
 def _in_planes(r: Request, algorithm: str, rivals: list[Plan]) -> list[Plan]:
     """A few planes of x need no transposing if they count as taps."""
+    if not (1 < r.problem.ic <= FEW_PLANES and r.problem.phases[0].kernel[2] > 1):
+        return []
     q = channels_as_planes(r.problem)
-    few = 1 < r.problem.ic <= FEW_PLANES and q.ic == 1 < q.phases[0].kernel[2]
-    return _products(r._replace(problem=q), algorithm, rivals) if few else []
+    return _products(r._replace(problem=q), algorithm, rivals) if q.ic == 1 else []
 
 
 def choose(r: Request, algorithm: str) -> Plan:
