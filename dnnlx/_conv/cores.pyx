@@ -213,7 +213,7 @@ cdef class DepthwiseCore(Core):
         self.owned, self.axis, self.by_plane, self.boxes = kernels, axis, spec.b_period == 1, boxes
         self.weight_size, self.channels = self.packer.size * self.packer.group, channels
         self.shifts, self.row_channels, self.lines = shifts, row_channels, spec.lines.outputs
-        self.terms = self.pairs.size() // 2 - spec.short_terms
+        self.terms = self.pairs.size() // 2 - spec.short_terms - spec.odd_terms
         for i, (kernel, skipped) in enumerate(kernels):
             self.kernels[i], self.skipped_bytes[i] = &kernel.native, skipped
         return self

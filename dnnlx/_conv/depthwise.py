@@ -15,12 +15,12 @@ from .._core.dtypes import BF16, F16, F32, F64, S8, S32, DType
 from .._core.kernels import Dot
 from .._core.layout import Box
 from .._core.products import choose_dot
-from .._core.sizes import ceil_div, even_part
-from .._core.staging import Window
+from .._core.sizes import ceil_div, even_part, round_up
+from .._core.staging import Tile, Window
 from . import results
 from .costs import CALL, with_moves
 from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
-from .depthwise_tiles import LIGHT_TAPS, can_stream, row_strips, with_tile
+from .depthwise_tiles import LIGHT_TAPS, MOST_WOVEN, is_wide_enough, row_strips, with_tile
 from .request import Plan, Request
 
 MOST_TAPS = 4096  # in one accumulator
@@ -161,7 +161,8 @@ def _across_channels(r: Request, base: Window, copy: Copy) -> Plan | None:
     run = math.gcd(channels, r.lanes * (4 if byte_taps else detail.strips))
     if run * p.dst.dtype.itemsize == r.machine.vector_bytes:  # the next tile may complete the line
         run = math.gcd(channels, 2 * run)
-    streams = results.streams_panels(r, tile, channels, run) and (not whole_pixels or can_stream(r, detail.strips))
+    streams = results.streams(r, tile, run) and results.is_close(r, tile, channels)
+    streams &= not whole_pixels or is_wide_enough(r, detail.strips)
     return plan._replace(compensated=compensated, flushes=dot == Dot.BF16, streams=streams)
 
 
@@ -177,6 +178,14 @@ def _reads_rows(r: Request, flat: bool) -> bool:
     crowded = r.machine.needs_l1 and src.row_sets == 1 and min(height, src.size[1]) >= 4 and width > 1
     readable = dense and (src.dtype == r.sums or widens)
     return readable and not crowded and r.problem.stride[2] <= 2 and r.problem.padding_mode == "zeros"
+
+
+def _weaves_rows(r: Request) -> bool:
+    """Whether one kernel can make both phases along x of a planar result, and store them in place."""
+    p = r.problem
+    planar = p.dst.planar and not p.dst.blocked and p.src.planar and not r.outgrows_lanes
+    alike = p.interleave[2] == 2 <= p.dst.size[2] and p.dilation[2] == 1 and not (p.has_gaps or p.pads(0) or r.box)
+    return planar and alike and all(phase.taps for phase in p.phases) and p.in_place().reach[2] <= MOST_WOVEN
 
 
 def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
@@ -199,7 +208,8 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
             base, box, staged_dtype(r), channels, planar=not flat, padded=True, strips=len(p.phases) == 1
         )
     )
-    tile = results.tile(r, box, channels, planar=not flat)
+    woven = _weaves_rows(r)
+    tile = Tile(p.dst, False, p.interleave) if woven else results.tile(r, box, channels, planar=not flat)
     period, step = math.lcm(channels, r.lanes) if flat else 1, p.stride[2] if masks else 1
     detail = Detail(1, period, strips=ceil_div(row_strips(r, height, window, tile, period), step), masks=masks)
     vectors = ceil_div((box[3] * row_channels - 1) * step + 1, r.lanes)
@@ -209,6 +219,9 @@ def _along_rows(r: Request, base: Window, flat: bool) -> Plan:
         + CALL * len(p.phases)
     )
     cycles *= _masking(r) if masks and vectors <= 4 else 1
+    if woven:
+        detail = detail._replace(phases=2, strips=round_up(detail.strips, 2))
+        cycles += calls * box[2] * vectors * len(p.phases) / 2
     if window.x_phases > 1:
         cycles += calls * window.image.size[1] * window.x_phases * GATHERED_ROW
     plan = Plan("depthwise_rows", cycles, box, window, tile, 1, channels, core, detail, repeats_channels=box[3] * flat)

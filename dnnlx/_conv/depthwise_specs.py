@@ -108,7 +108,7 @@ def _sliding(r: Request, plan: Plan, phase: Phase, panels: Panels) -> BrdgmmSpec
         panels.points * panels.point_bytes // (math.prod(phase.kernel[:2]) or 1),
     )
     channel = Spread.PER_CALL if detail.period == 1 else Spread.PER_COLUMN
-    row_stride = r.lanes if detail.fold else tile.steps[1 + axis] // detail.phases
+    row_stride = r.lanes if detail.fold else tile.steps[1 + axis] // (detail.phases if axis == 2 else 1)
     store = results.store(r, tile, row_stride, channel, plan.compensated)
     spec = BrdgmmSpec(
         window.image.dtype,
@@ -172,14 +172,22 @@ def core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore | None:
         return None
     phase, absent = _woven(p, phase) if detail.phases > 1 else (phase, 0)
     panels = _panels(r, plan, phase)
-    spec = _prefetching(r, plan, _sliding(r, plan, phase, panels))._replace(phases=detail.phases, absent_taps=absent)
+    spec = _prefetching(r, plan, _sliding(r, plan, phase, panels))
     places, pairs = _batch(plan, phase, panels, spec)
+    if detail.phases > 1 and axis == 1:  # each phase has terms of its own
+        width = phase.kernel[2]
+        even, odd = ([i for i, (*_, x) in enumerate(places) if not absent >> x + skip & 1] for skip in (0, width))
+        pairs = [pairs[i] for i in even] + [(pairs[i][0], pairs[i][1] + width * panels.point_bytes) for i in odd]
+        places, spec = [places[i] for i in even + odd], spec._replace(woven=True, odd_terms=len(odd))
+    else:
+        spec = spec._replace(phases=detail.phases, absent_taps=absent)
     row_channels, shifts = p.dst.channels if detail.period > 1 else 1, []
-    if detail.masks and p.pads(2):
+    if detail.masks and (p.pads(2) or spec.woven):  # the odd phase may end sooner
         spec = spec._replace(a_columns=p.src.size[2] * row_channels)
         shifts = [(x * p.dilation[2] - phase.before[2]) * row_channels for _, _, x in places]
     boxes = ceil_div(phase.size[axis], plan.box[1 + axis])
     part, total = (plan.per_task * p.oc, p.dst.channels) if axis == 2 else (plan.box[3], phase.size[2])
+    part, total = (2 * part, p.dst.size[2]) if spec.woven else (part, total)
     indices = 0, min(1, boxes - 1), max(boxes - 2, 0), boxes - 1
     forms = list(product(part_sizes(phase.size[1], detail.lines), indices, part_sizes(total, part)))
     made = {}

@@ -71,20 +71,21 @@ def _shape(r: Request, phases: int, strips: int, lines: int) -> _Shape:
     return _Shape(loads if fits else math.inf, len(set(read)) * across, lines, strips)
 
 
-def can_stream(r: Request, strips: int) -> bool:
-    """For a tile that reads whole pixels in place. With AVX2, one that is narrow misses L1 in the sets of its own
-    streaming stores, and then waits for them.
+def is_wide_enough(r: Request, strips: int) -> bool:
+    """Whether a tile that reads whole pixels in place may stream.
+
+    With AVX2, a narrow one misses L1 in the sets of its own streaming stores, and then waits for them.
     """
     return not r.machine.needs_l1 or strips * r.problem.src.pixel_sets >= 2 * WIDEST_STRIPS
 
 
 def _uncrowded(r: Request, phases: int, shape: _Shape) -> _Shape:
     """Pixels may share few sets of L1, and a wider tile reads fewer. Half a line must last until the next tile."""
-    src, streams = r.problem.src, _streams(r) and can_stream(r, WIDEST_STRIPS)
+    src, streams = r.problem.src, _streams(r) and is_wide_enough(r, WIDEST_STRIPS)
     held = r.machine.lines_held(src.strides[2] * src.dtype.itemsize)
     for strips in (2, 4, WIDEST_STRIPS):
         room = 0.9 * held if shape.strips == 1 else max(1.5 * held, FEW_PIXELS)
-        if shape.pixels <= room and (not streams or can_stream(r, shape.strips)):
+        if shape.pixels <= room and (not streams or is_wide_enough(r, shape.strips)):
             break
         if shape.strips < strips <= r.problem.dst.channels / r.lanes:
             shape = wider if (wider := _shape(r, phases, strips, 1)).loads < math.inf else shape

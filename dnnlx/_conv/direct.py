@@ -62,7 +62,7 @@ def _takes_all_groups(r: Request, dot: Dot) -> bool:
     p = r.problem
     in_place = p.src.channels_last and p.dst.channels_last and p.src.dtype == dot.a_dtype == r.sums
     light = p.taps == 1 and p.ic * p.dst.channels * r.sums.itemsize <= r.machine.l2_bytes // 4
-    return p.groups > 1 and in_place and light and len(p.phases) == 1 and not (r.box or p.pads())
+    return p.groups > 1 and in_place and light and len(p.phases) == 1 and not (r.box or p.pads() or r.outgrows_lanes)
 
 
 def _groups_per_task(r: Request, panel: int) -> int:
@@ -187,10 +187,8 @@ def _across_channels(r: Request, dot: Dot, base: Window, box: Box) -> Iterator[P
     panel_cycles = partial(_panel_cycles, r, dot, box[3], k=steps, depth=int(steps) or 1)
     vectors = min(_widths(r, dot, steps), key=lambda v: panel_cycles(v) * (WIDEST_MARGIN if v > 4 else 1))
     panel = vectors * r.lanes
-    groups = _groups_per_task(r, panel)
-    per_task = max(results.panels_per_task(r, box, panel), groups)
-    if _takes_all_groups(r, dot):
-        groups, per_task = p.groups, p.groups * ceil_div(p.oc, panel)
+    groups = p.groups if _takes_all_groups(r, dot) else _groups_per_task(r, panel)
+    per_task = groups * ceil_div(p.oc, panel) if groups > 1 else results.panels_per_task(r, box, panel)
     tile = results.tile(r, box, min(p.oc, per_task * panel) * groups, panel=panel)
     weight_bytes = p.groups * round_up(p.ic, dot.group) * p.taps * round_up(p.oc, panel) * dot.b_dtype.itemsize
     parts = ceil_div(p.groups * ceil_div(p.oc, panel), per_task)

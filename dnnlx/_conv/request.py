@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from .._core.cpu import Machine
-from .._core.dtypes import S8, S32, DType
+from .._core.dtypes import F64, S8, S32, DType
 from .._core.epilogue import Epilogue
 from .._core.kernels import Dot, Spread
 from .._core.layout import Box
@@ -56,6 +56,11 @@ class Request(NamedTuple):
     @property
     def lanes(self) -> int:
         return self.machine.lanes(self.sums)
+
+    @property
+    def outgrows_lanes(self) -> bool:
+        """Whether the result is float64 and the sums are not, so that no core can store it."""
+        return self.problem.dst.dtype == F64 != self.sums
 
     @property
     def has_plain_zero_points(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from operator import mul
 
 from .._core import staging
-from .._core.dtypes import F64, S32
+from .._core.dtypes import S32
 from .._core.kernels import EpilogueSpec, Operand, Spread, carrier, plain_store
 from .._core.layout import Box
 from .._core.program import Value, lower, read
@@ -14,7 +14,7 @@ from .._core.staging import Tile
 from .request import SHALLOW, Request
 
 LIGHT_WINDOW = 160  # bytes
-CLOSE_PANELS = 4  # in a pixel
+CLOSE_RUNS = 4  # in a pixel
 
 
 def _stores_blocks(r: Request) -> bool:
@@ -40,7 +40,7 @@ def tile(r: Request, box: Box, channels: int, *, planar: bool = False, apart: bo
         own_block = channels == p.dst.block and (p.groups == 1 or channels % p.oc == 0)
         starts = (panel or 1, p.oc * (p.groups > 1))
         fits = own_block or (_stores_blocks(r) and all(at % p.dst.block == 0 for at in starts))
-    if fits and not apart and not p.has_gaps and (p.dst.dtype == F64) <= (r.sums == F64):
+    if fits and not (apart or p.has_gaps or r.outgrows_lanes):
         return Tile(p.dst, False, p.interleave)
     # Finished results move as bits, and narrow ones take less room.
     raw = apart or p.has_gaps or r.epilogue.reads_result_sized_operand or p.dst.dtype.itemsize > r.sums.itemsize
@@ -68,14 +68,15 @@ def streams(r: Request, tile: Tile, run: int) -> bool:
     return large and whole_lines and light and not tile.staged and not r.epilogue.needs_out
 
 
-def streams_panels(r: Request, tile: Tile, panel: int, run: int = 0) -> bool:
-    """A panel passes over many pixels before the next, and memory is slow to take lone lines that lie far apart.
+def is_close(r: Request, tile: Tile, run: int) -> bool:
+    """Whether runs of so many channels, pixel after pixel, can stream: memory is slow to take lone lines far apart."""
+    size = r.problem.dst.dtype.itemsize
+    return run * size > (128 if r.machine.needs_l1 else 64) or tile.steps[3] <= CLOSE_RUNS * max(run, 64 // size)
 
-    The `run` is that of `streams`; by default, the panel's own.
-    """
-    size, panel = r.problem.dst.dtype.itemsize, panel if run else math.gcd(panel, r.problem.oc)
-    long = panel * size > (128 if r.machine.needs_l1 else 64)
-    return streams(r, tile, run or panel) and (long or tile.steps[3] <= CLOSE_PANELS * max(panel, 64 // size))
+
+def streams_panels(r: Request, tile: Tile, panel: int) -> bool:
+    run = math.gcd(panel, r.problem.oc)
+    return streams(r, tile, run) and is_close(r, tile, run)
 
 
 def store(r: Request, tile: Tile, row_stride: int, channel: Spread, compensated: bool = False) -> EpilogueSpec:

@@ -21,7 +21,7 @@ cdef inline int64_t quotient(int64_t a, int64_t b) noexcept nogil:
 cdef inline bint may_stream(const char* dst, const char* src, int64_t period) noexcept nogil:
     """Whether the result starts on a cache line, and does not lie in the way of the next loads.
 
-    The pixels of both tensors repeat their place in L1 every `period` bytes. If that leaves them one or two sets, loads
+    Pixels come back to the same sets of L1 every `period` bytes. If that leaves them one or two sets, loads
     miss; and on Zen 3 those that meet a streaming store in their set make a kernel up to seven times slower.
     """
     return <uintptr_t>dst % 64 == 0 and (period < 2048 or (<uintptr_t>dst - <uintptr_t>src - 1) % period >= 256)

@@ -157,6 +157,8 @@ class BrdgmmSpec(NamedTuple):
     column_step: int = 1
     phases: int = 1
     absent_taps: int = 0
+    woven: bool = False
+    odd_terms: int = 0
     lines: BrdgmmLines = BrdgmmLines()
     strips: int = 1
     partial_stride: int = 0

@@ -19,6 +19,7 @@ LONGEST_PLAIN_SUM = 512
 AHEAD = 12288  # bytes that are prefetched, over all streams of loads
 GATHERED = 32  # channels that a task copies out of pixels which crowd the cache
 LINE_CYCLES = 100  # to list one, and to start on it
+STATE_MARGIN, STATE_PARTS = 64, 4  # before the waiting rows, as in PoolSpec::state_part
 LINE_BYTES, TAP_BYTES = 64, 32  # of a PoolLine and a PoolTap
 
 Kernels = list[PoolSpec] | list[PoolPlanesSpec]
@@ -205,7 +206,7 @@ class Planner:
             dst=_grid((S32 if self.packs else self.dst.dtype).itemsize, cells if kind.backward else t.outputs, t.pitch),
             lines=self.reserve(math.prod(lines[: len(looped)]) * LINE_BYTES),
             table=self.reserve(entries.strides[3]),
-            state=self.reserve(64 + 4 * part + states.strides[3]),
+            state=self.reserve(STATE_MARGIN + STATE_PARTS * part + states.strides[3]),
             entries=entries,
             states=states,
             ring=(*ring, 1)[:3],
@@ -261,10 +262,11 @@ class Planner:
         completes = halves and self.kind != Kind.ROUTES and block.pixels <= MOST_OPEN_LINES
         runs = [t.pitch, t.group, block.vectors * self.lanes * (1 + completes)]
         if not block.vectors:
-            row = t.axes[2] if self.kind == Kind.ROUTES and not block.by_columns else Axis()  # its blocks own the cells
+            by_windows = self.kind == Kind.ROUTES and not block.by_columns  # other blocks count what they store
+            stride, before = (t.axes[2].stride, t.axes[2].before) if by_windows else (1, 0)
             runs = [
-                block.pixels * row.stride * t.pitch,
-                row.before * t.pitch,
+                block.pixels * stride * t.pitch,
+                before * t.pitch,
                 dst.strides[1],
                 t.tiles[2] < t.outputs[2],
             ]

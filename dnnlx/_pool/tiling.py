@@ -31,7 +31,8 @@ class Tiling:
         self.kind, self.lanes, self.machine = kind, lanes, machine
         self.repeats = 1  # if not 1, so many windows along the height stand for one, and have its dy
         self.split_window()
-        self.reshape()
+        if self.repeats == 1:  # within a row, each window has its own dy
+            self.reshape()
         self.cells = math.prod(axis.cells for axis in self.axes)
         self.outputs, self.overlaps = [axis.outputs for axis in self.axes], any(axis.halo for axis in self.axes)
         self.group, self.task_slices, self.tiles = pitch, 1, list(self.outputs)

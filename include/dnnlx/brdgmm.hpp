@@ -23,6 +23,8 @@ struct BrdgmmLines {
 // zero point, or two S16 or BF16 for an A of that type, also with none.
 // With several `phases`, row m makes rows m * phases + p of the result, with B's taps p * taps + t but for those whose
 // bits are set in `absent_taps`. There are then no groups or byte taps; generated code serves up to four taps.
+// If `woven`, with a period of 1, columns 2n and 2n + 1 of the result both sum column n of A: the first over the batch,
+// and the second over the `odd_terms` that follow it.
 struct BrdgmmSpec {
     Type a_type, b_type;
     int64_t m, n;  // m may be 0, if there is no padding: each call then tells
@@ -39,6 +41,8 @@ struct BrdgmmSpec {
     int64_t short_terms;  // so many terms follow the batch that lack the last tap; not with byte_taps
     int column_step;      // 1, or with a period of 1 also 2: column n of the result sums column n * column_step of A
     int phases, absent_taps;
+    bool woven;
+    int64_t odd_terms;
     BrdgmmLines lines;
     int strips;                  // vectors side by side in a tile; with a period above 1, one or whole periods
     int64_t partial_stride;      // only for one line

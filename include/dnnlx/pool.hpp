@@ -40,6 +40,7 @@ struct PoolRow {
 
 // A maximum's gradient by columns keeps these for the row of a line, each an array of pixels. The first two are a
 // column's maximum, as an integer, and the row that holds it; the next two a window's choice of column, and its dy.
+// The portable kernel keeps its maxima as floats, and in AMOUNTS what each column has won.
 enum PoolPart { KEYS, ROWS, PLACES, AMOUNTS, WAITING };  // the last are rows of dx that later lines add to
 
 // Strides are in elements.

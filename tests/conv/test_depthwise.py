@@ -165,3 +165,19 @@ def test_a_dilation_may_set_two_phases_far_apart(isa, rng, dilation, channels):
     )
     options = {"stride": (1, 2), "dilation": (1, dilation), "groups": channels, "layout": "nhwc"}
     assert_same(*(module.conv_transpose(dy, w, **options) for module in (dnnlx, reference)))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_both_phases_of_a_planar_row_at_once(any_isa, rng, monkeypatch, seed):
+    def choose(r, algorithm):
+        plans.extend(offer for offer in depthwise.candidates(r) if offer.detail.axis == 1)
+        return plans[-1]
+
+    plans = []
+    monkeypatch.setattr(plan, "choose", choose)
+    kernel, size = rng.integers(2, 8, 2), (int(rng.integers(7, 20)), int(rng.integers(7, 80)))
+    stride, padding = np.array([pick(rng, [1, 2]), 2]), rng.integers(0, kernel)
+    y_size = ((size + 2 * padding - kernel) // stride + 1).tolist()
+    options = {"stride": stride.tolist(), "padding": padding.tolist(), "groups": 2}
+    assert_exact(rng, Case("conv_backward_data", (1, 2, *y_size), (2, 1, *kernel), (1, 2, *size), options, None))
+    assert plans[0].detail.phases == 2 or plans[0].tile.raw  # as for a float64 result of float32 sums

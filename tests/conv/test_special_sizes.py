@@ -90,3 +90,8 @@ def test_bits_do_not_depend_on_where_a_streamed_result_lies(isa, rng, monkeypatc
     for after in (4, 64, 1024):  # bytes past the cache line of x, within a page
         out = room[(x.ctypes.data // 64 * 64 + after - room.ctypes.data) % 4096 // 4 :][: y.size].reshape(y.shape)
         assert_same(dnnlx.conv(x, w, out=out, **options), y)
+
+
+def test_a_staged_grouped_result_takes_little_scratch(isa):
+    x, w = dnnlx.TensorDesc((1, 64, 64, 1024), "f4"), dnnlx.TensorDesc((24576, 1, 1, 1), "f4")
+    assert dnnlx.Conv(dnnlx.ConvDesc(x, w, groups=1024, layout="nhwc", dtype="f8")).scratch_bytes < 2 << 20

@@ -92,6 +92,13 @@ def test_maxima_that_tie_in_each_way_of_routing(any_isa, monkeypatch, size, stri
     assert np.array_equal(primitive(x, dy, out=guarded_like(x)), dnnlx.reference.pool_backward(x, dy, **options))
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 2, 80), (1, 49, 1, 128), (1, 3, 9, 70)])
+def test_gradient_of_a_global_average_on_narrow_rows(any_isa, shape):
+    dy = guarded(np.arange(shape[3], dtype=np.float32).reshape(1, 1, 1, -1))
+    dx = dnnlx.pool_backward(np.zeros(shape, np.float32), dy, shape[1:3], mode="avg", layout="nhwc")
+    np.testing.assert_allclose(dx, np.broadcast_to(dy / (shape[1] * shape[2]), shape), rtol=1e-6)
+
+
 LARGE = {
     "overlapping": ((1, 20, 70, 66), {"size": 3, "stride": 2, "padding": 1}),
     "abutting": ((1, 20, 69, 66), {"size": 2, "ceil_mode": True}),

@@ -52,7 +52,7 @@ void add_line(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t i, const char
     const int64_t high = s.a_columns ? std::min<int64_t>(n, (s.a_columns - first + step - 1) / step) : n;
     a += args.offsets[2 * i] + (column + low) * step * size_of(s.a_type);
     b += args.offsets[2 * i + 1] + (s.b_period ? (column + low) % s.b_period : column) * size_of(s.b_type);
-    for (int t = 0; low < high && t < s.taps - (i >= args.batch); ++t) {
+    for (int t = 0; low < high && t < s.taps - (i >= args.batch && !s.woven); ++t) {
         const int64_t r = row / s.phases * s.stride + t * s.dilation - s.padding;
         const int own = static_cast<int>(row % s.phases) * s.taps + t;
         if (!has_tap(s, own) || (s.a_rows && (r < 0 || r >= s.a_rows))) continue;
@@ -62,19 +62,32 @@ void add_line(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t i, const char
     }
 }
 
+// Over the terms from `first` to `end`.
+template <class Sum>
+void sum_run(const BrdgmmSpec& s, const BrdgmmArgs& args, int64_t first, int64_t end, int line, int64_t row,
+             int64_t column, int n, Sum* sums) {
+    std::fill_n(sums, n, 0);
+    for (int64_t i = first; i < end; ++i)
+        for (int k = 0; k < s.lines.taps; ++k) {
+            const int64_t r = line * s.lines.stride + k * s.lines.dilation;
+            if (s.lines.present && (args.first_line + r < 0 || args.first_line + r >= s.lines.present)) continue;
+            add_line(s, args, i, args.a + r * s.lines.a_step, args.b + k * s.lines.b_step, row, column, n, sums);
+        }
+}
+
 template <class Sum>
 void sum_row(const BrdgmmSpec& s, const BrdgmmArgs& args, int line, int64_t row) {
     for (int64_t column = 0; column < s.n;) {
         const int n = run_length(column, s.b_period > 1 ? std::min(s.n, (column / s.b_period + 1) * s.b_period) : s.n);
         Lanes sums;
-        std::fill_n(sums.as<Sum>(), n, 0);
-        for (int64_t i = 0; i < args.batch + s.short_terms; ++i)
-            for (int k = 0; k < s.lines.taps; ++k) {
-                const int64_t r = line * s.lines.stride + k * s.lines.dilation;
-                if (s.lines.present && (args.first_line + r < 0 || args.first_line + r >= s.lines.present)) continue;
-                add_line(s, args, i, args.a + r * s.lines.a_step, args.b + k * s.lines.b_step, row, column, n,
-                         sums.as<Sum>());
-            }
+        if (s.woven) {
+            Sum even[RUN / 2], odd[RUN / 2];
+            sum_run(s, args, 0, args.batch, line, row, column / 2, (n + 1) / 2, even);
+            sum_run(s, args, args.batch, args.batch + s.odd_terms, line, row, column / 2, (n + 1) / 2, odd);
+            for (int j = 0; j < (n + 1) / 2; ++j) sums.as<Sum>()[2 * j] = even[j], sums.as<Sum>()[2 * j + 1] = odd[j];
+        } else {
+            sum_run(s, args, 0, args.batch + s.short_terms, line, row, column, n, sums.as<Sum>());
+        }
         end_run<Sum>(s, args, row, column, sums, n);
         column += n;
     }

@@ -46,7 +46,13 @@ class BrdgmmGenerator : public Generator {
 
   private:
     // The columns of A between those of the result are summed too, which costs less than leaving them out of each load.
-    int spanned(int columns) const { return (columns - 1) * s.column_step + 1; }
+    int spanned(int columns) const { return (columns - 1) * s.column_step / (1 + s.woven) + 1; }
+
+    // The column of A that the tile starts at.
+    void load_column(const Gpr& to) {
+        imul(to, column, s.column_step);
+        if (s.woven) shr(to, 1);
+    }
 
     int most_rows(int vectors) const {
         if (s.byte_taps) return ByteTaps::SUMS / (vectors * s.lines.outputs);
@@ -63,7 +69,7 @@ class BrdgmmGenerator : public Generator {
     void all_rows(int64_t first_column, int64_t columns) {
         const int width = s.byte_taps ? vector_bytes : s.strips * vec.lanes;
         const int vectors = (spanned(static_cast<int>(std::min<int64_t>(columns, width))) + vec.lanes - 1) / vec.lanes;
-        const int most = std::min(most_rows(std::max(vectors, 1)), s.m ? 16 : 8);
+        const int most = std::min(most_rows(std::max(vectors, 1) << s.woven), s.m ? 16 : 8);
         if (most < 1) throw Unsupported();
         const auto row_tile = [&](int rows, int64_t first) {
             mov(column, first_column);
@@ -92,11 +98,16 @@ class BrdgmmGenerator : public Generator {
             result.prefetch(s.lines.outputs * rows, columns, s.dst_ahead);
         }
         Tile acc = vec.take_tile(s.lines.outputs * rows, spanned(columns));
-        reduce_batch(acc, spanned(columns), first);
+        reduce_batch(acc, spanned(columns), first, false);
+        if (s.woven) {
+            const Tile odd = vec.take_tile(acc.rows, spanned(columns));
+            reduce_batch(odd, spanned(columns), first, true);
+            acc = woven_columns(acc, odd, columns);
+        }
         if (s.epilogue.sum_type == S32 && !integer)
             for (const Reg& sum : acc.regs) vcvtps2dq(sum, sum);
         if (s.column_step > 1) acc = even_columns(acc, columns);
-        if ((s.a_columns || s.column_step > 1) && acc.tail) vec.set_tail(columns % vec.lanes);
+        if ((s.a_columns || s.column_step > 1 || s.woven) && acc.tail) vec.set_tail(columns % vec.lanes);
         end_tile(*this, vec, ending_of<BrdgmmArgs>(s.epilogue, s.partial_stride, in_result), acc, row, column);
         add(column, columns);
         if (s.b_period == 1 || (s.b_period && s.strips > 1)) return;
@@ -107,16 +118,21 @@ class BrdgmmGenerator : public Generator {
         cmove(b_column, spare);
     }
 
-    void reduce_batch(const Tile& acc, int columns, int64_t first) {
+    void reduce_batch(const Tile& acc, int columns, int64_t first, bool odd) {
         const Scope scope(*this);
         const Gpr a = gpr(), b = gpr(), a_tile = gpr(), b_tile = fetch(arg(offsetof(BrdgmmArgs, b)));
         const Gpr batch = fetch(arg(offsetof(BrdgmmArgs, batch))), pair = fetch(arg(offsetof(BrdgmmArgs, offsets)));
-        imul(a_tile, column, s.column_step * size_of(s.a_type));
-        add(a_tile, a_rows);
+        load_column(a_tile);
+        lea(a_tile, ptr[a_rows + a_tile * size_of(s.a_type)]);
         lea(b_tile, ptr[b_tile + b_column * size_of(s.b_type)]);
         std::optional<ByteTaps> bytes;
         if (s.byte_taps) bytes.emplace(*this, vec, s, acc, columns);
         const Gpr shift = s.a_columns ? fetch(arg(offsetof(BrdgmmArgs, shifts))) : Gpr();
+        if (odd) {
+            shl(batch, 3), lea(pair, ptr[pair + batch * 2]);
+            if (s.a_columns) add(shift, batch);
+            mov(batch, s.odd_terms);
+        }
         const auto add_term = [&](int taps) {
             mov(a, ptr[pair]);
             mov(b, ptr[pair + 8]);
@@ -134,7 +150,7 @@ class BrdgmmGenerator : public Generator {
         repeat(batch, [&] { add_term(s.taps); });
         if (s.short_terms) mov(batch, s.short_terms), repeat(batch, [&] { add_term(s.taps - 1); });
         if (bytes) bytes->compensate();
-        if (s.a_ahead) prefetch(a, acc.rows / s.lines.outputs / s.phases, columns);
+        if (s.a_ahead && !odd) prefetch(a, acc.rows / s.lines.outputs / s.phases, columns);
     }
 
     Tile even_columns(const Tile& all, int columns) {
@@ -155,6 +171,16 @@ class BrdgmmGenerator : public Generator {
                 }
             }
         return even;
+    }
+
+    Tile woven_columns(const Tile& even, const Tile& odd, int columns) {
+        Tile all{even.rows, (columns + vec.lanes - 1) / vec.lanes, columns % vec.lanes != 0, {}};
+        for (int m = 0; m < all.rows; ++m)
+            for (int v = 0; v < all.vectors; ++v) {
+                if (v % 2 == 0) vec.weave(even(m, v / 2), odd(m, v / 2));
+                all.regs.push_back((v % 2 ? odd : even)(m, v / 2));
+            }
+        return all;
     }
 
     // As much of A as a tile reads that its neighbours do not.
@@ -193,7 +219,7 @@ class BrdgmmGenerator : public Generator {
     void with_window(const Gpr& shift, int columns, const std::function<void(const Gpr*)>& term) {
         const Gpr window = fetch(arg(offsetof(BrdgmmArgs, first_column)));
         add(window, ptr[shift]);
-        lea(window, ptr[window + column * s.column_step]);
+        load_column(spare), add(window, spare);
         add(shift, 8);
         Label partial, done;
         if (s.a_columns >= 3 * columns) {

@@ -129,7 +129,8 @@ class ResampleGenerator : public Generator {
             mov(head, spare);
             for_columns(head, vec.lanes, tile);
         }
-        // Without masks, a last whole vector that repeats some results is cheaper than a part of one.
+        // Without masks, a last whole vector that repeats some results is cheaper than a part of one. But an
+        // operand of the result's size may be the result itself.
         const auto& operands = s.epilogue.operands;
         const bool reads_result =
             std::any_of(operands.begin(), operands.end(), [](auto o) { return o.spread == FULL; });

@@ -300,6 +300,25 @@ void Vec::shift(const Reg& to, const Reg& low, const Reg& high, int count) {
     if (bytes > 16) g.vpalignr(to, high, to, bytes - 16);
 }
 
+void Vec::weave(const Reg& a, const Reg& b) {
+    const Generator::Scope scope(g);
+    const Reg low = g.reg();
+    if (!evex) {
+        wide ? g.vunpcklpd(low, a, b) : g.vunpcklps(low, a, b);
+        wide ? g.vunpckhpd(b, a, b) : g.vunpckhps(b, a, b);
+        return g.vinsertf128(a, low, part(b, 16), 1), g.vperm2f128(b, low, b, 0x31);
+    }
+    const Reg high = g.reg();
+    for (const int half : {0, 1}) {
+        std::vector<uint32_t> words(16);
+        for (int i = 0; i < 16; ++i)
+            words[i] = (i >> wide) % 2 * 16 + 8 * half + ((i >> wide) / 2 << wide) + (i & wide);
+        move(half ? high : low, g.constant(words));
+        g.vpermi2ps(half ? high : low, a, b);
+    }
+    move(a, low), move(b, high);
+}
+
 // Each round pairs the registers whose numbers differ in one bit, and sorts their lanes by one bit.
 void Vec::transpose(std::vector<Reg>& rows, Reg& extra) {
     const auto sort_pairs = [&](int bit, const std::function<void(const Reg&, const Reg&, const Reg&, bool)>& pick) {

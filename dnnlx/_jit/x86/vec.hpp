@@ -127,6 +127,8 @@ class Vec {
     void pick(const Reg& to, const std::vector<Reg>& from, const Picks& picks);
     // to[i] = lane i + count of `low` followed by `high`, for a count below `lanes`. `to` is neither.
     void shift(const Reg& to, const Reg& low, const Reg& high, int count);
+    // The lanes of the two, taken in turn, fill `a` and then `b`.
+    void weave(const Reg& a, const Reg& b);
     // Transposes `lanes` registers of 32-bit lanes, using and renaming one more.
     void transpose(std::vector<Reg>& rows, Reg& extra);
     // Every lane becomes the combination of all, given how to `combine` another register into `r`.
