@@ -47,8 +47,17 @@ class PoolGenerator : public PoolBlocks {
         const Reg x = reg();
         const auto taps = picks(r, b.sources, adds);
         if (taps.empty()) vec.zero(to);
-        for (size_t t = 0; t < taps.size(); ++t)
-            t ? merge(to, pick(x, chunks, taps[t])) : vec.move(to, pick(to, chunks, taps[t]));
+        if (!taps.empty()) vec.move(to, pick(to, chunks, taps[0]));
+        for (size_t t = 1; t < taps.size(); ++t) {
+            const Scope inner(*this);
+            const Reg one = pick(x, chunks, taps[t]);
+            if (adds || integer || evex || t + 1 == taps.size()) {
+                merge(to, one);
+            } else {
+                const Reg room = reg();
+                raise_by_two(to, one, pick(room, chunks, taps[++t]), room);
+            }
+        }
     }
 
     void reduce_taps(const Chunks& chunks, double scale) {

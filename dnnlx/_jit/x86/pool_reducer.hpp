@@ -35,7 +35,14 @@ class Reducer : public Generator {
         vorps(acc, acc, nan);
     }
 
-    // Where that changes the maximum, `place` becomes `here`.
+    // For floats with AVX2, where one comparison finds a NaN in either. `room` may be y.
+    void raise_by_two(const Reg& acc, const Reg& x, const Reg& y, const Reg& room) {
+        vec.max(acc, x, acc), vec.max(acc, y, acc);
+        vec.wide ? vcmpunordpd(room, x, y) : vcmpunordps(room, x, y);
+        vorps(acc, acc, room);
+    }
+
+    // As `raise`; where that changes the maximum, `place` becomes `here`.
     void raise(const Reg& acc, const Reg& x, const Reg& place, const Vec::Source& here) {
         const Scope scope(*this);
         const Reg before = reg();
