@@ -23,7 +23,7 @@ from .passes import UNIT, Pass, Schedule
 LOWEST = 0xFE  # in every byte, it makes a float near the bottom of the range: a maximum's padding
 LEAST_CYCLES, FIXED_CYCLES = 40, 100_000  # for each vector and each call, under which it is not worth planning
 MARGIN = 1.4  # by which it must win, since the other ways run faster than they are estimated
-ROUTES_MARGIN = 0.8  # but a maximum's gradient runs slower, once the rows of its windows outgrow L1
+SLOW_ROUTES = 1.75  # but a maximum's gradient runs slower, once the rows of its windows outgrow L1
 
 Store = Callable[[int, Spread], EpilogueSpec]
 
@@ -158,5 +158,5 @@ def faster_than(other: OtherPlan, desc: PoolDesc, machine: Machine) -> Plan | No
         return None
     planner = Planner(desc, machine, list(other.inputs.values()), other.dst)
     best = min(planner.candidates(), key=lambda plan: plan.cycles)
-    margin = ROUTES_MARGIN if desc.dy and not desc.average else MARGIN
+    margin = MARGIN / (SLOW_ROUTES if desc.dy and not desc.average else 1)
     return best if margin * best.cycles < other.cycles else None
