@@ -96,7 +96,8 @@ def test_an_epilogue_may_read_the_result(rng):
 
 @pytest.mark.parametrize("mode", ["max", "avg"])
 def test_wide_windows_take_it_by_themselves(isa, mode):
-    desc = dnnlx.PoolDesc(dnnlx.TensorDesc((3000, 4000), "f4"), 75, stride=1, padding=37, mode=mode, layout="hw")
+    x = dnnlx.TensorDesc((3000, 4000), "f4")
+    desc = dnnlx.PoolDesc(x, (9, 301), stride=1, padding=(4, 150), mode=mode, layout="hw")
     for primitive in (dnnlx.Pool, dnnlx.PoolBackward):
         assert primitive(desc).impl.startswith("separable") or isa == "portable"
 
