@@ -19,7 +19,7 @@ def taken(isa, rng, monkeypatch):
 
     def prefer(r, algorithm):
         offered = list(shifted.candidates(r._replace(most_pixels=pick(rng, [7, 150, 1 << 62]))))
-        chosen = pick(rng, offered) if offered else choose(r, algorithm)
+        chosen = pick(rng, offered) if offered else choose(r, "direct")  # Winograd would not be exact
         names.append(chosen.name)
         return chosen
 
