@@ -192,6 +192,7 @@ class CorrelateSpec(NamedTuple):
     a_prefetch_bands: int
     group: int
     b_repeat: int
+    lines: int = 1
 
 
 class PairSpec(NamedTuple):

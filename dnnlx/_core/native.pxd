@@ -190,7 +190,7 @@ cdef extern from "dnnlx/correlate.hpp" namespace "dnnlx" nogil:
         int64_t a_row_stride, a_band_stride, a_pixel_stride, b_row_stride, b_pixel_stride
         int64_t sum_band_stride, sum_tap_stride
         flag ragged
-        int group, b_repeat, a_prefetch, a_prefetch_bands, b_prefetch
+        int group, b_repeat, a_prefetch, a_prefetch_bands, b_prefetch, lines
 
     struct CorrelateArgs:
         const char* a

@@ -25,6 +25,7 @@ struct CorrelateSpec {
     int b_repeat;                             // 1 or 2; column n reads B's column n / b_repeat
     int a_prefetch, b_prefetch;               // vectors' worth fetched ahead, in one run, for each vector of B
     int a_prefetch_bands;                     // that each have such a run
+    int lines;                                // rows that share their loads of A
 };
 
 struct CorrelateArgs {

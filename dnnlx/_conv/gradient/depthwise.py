@@ -28,6 +28,7 @@ STAGED_PANEL = 64
 WIDEST_ROW = 1024  # pixels; a box of whole rows can be fetched ahead in one run
 PLANES = 8  # in a task whose vectors run along the rows
 LONGEST_WALK = 256  # pixels
+MOST_LINES, SHORTEST_RUN = 4, 5  # of the pixels of dy that wait in registers
 MOST_TAP_RANGES = 4096  # over all kernels, which bounds their code
 
 
@@ -42,6 +43,12 @@ def _tap_block(r: Request, walk: int) -> tuple[int, int]:
     room -= r.problem.ic > 1
     taps = even_part(kernel[walk], room)
     return even_part(ceil_div(kernel[3 - walk], _band_taps(r.problem, walk)), room // taps), taps
+
+
+def _lines(r: Request) -> int:
+    """The rows of dy that a kernel across groups holds at once."""
+    bands, taps = _tap_block(r, 2)
+    return min(max((r.machine.registers - bands * taps - 2) // SHORTEST_RUN, 1), MOST_LINES) if bands > 1 else 1
 
 
 def _stretches(p: Problem, walk: int, length: int) -> list[int]:
@@ -96,6 +103,8 @@ def _across_groups(r: Request) -> Iterator[Plan]:
         staged_pixels = r.machine.l2_bytes // 4 // (channels * (1 + math.prod(p.stride)) * r.sums.itemsize)
         pixels = min(4096 if in_place else staged_pixels, ceil_div(p.pixels * sums.whole.panels, 16) + 128)
         box = r.fit(max(min(pixels, LONGEST_WALK) if p.extent[3] > LONGEST_WALK else pixels, 1))
+        if r.boxes(box) in (3, 5, 7) and sums.whole.panels == 1:  # one thread would wait for the last
+            box = r.fit(ceil_div(p.pixels, r.boxes(box) - 1))
         if in_place:
             box = (*box[:3], even_part(box[3], _longest_walk(r)))
         if not _has_few_kernels(p, 2, box[3]):
@@ -173,6 +182,7 @@ def _tables(
     spec = CorrelateSpec(
         *types, 0, 0, (), x[2], band, x[1 + walk], dy[2], dy[1 + walk], *sum_strides, ragged, *prefetch, p.ic, step
     )
+    spec = spec._replace(lines=_lines(plan.request) if walk == 2 else 1)
     stretches, table = _stretches(p, walk, length), []
     for first in stretches:
         pixels = min(length, p.dst.size[walk] - first)

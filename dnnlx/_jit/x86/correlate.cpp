@@ -10,8 +10,10 @@ namespace {
 
 constexpr int LONGEST_RUN = 8, LINE = 64;
 
-// One vector of columns at a time. A run of B's pixels waits in registers, so that each A is loaded once for all its
-// taps.
+using Place = std::pair<int64_t, int64_t>;  // in A: bytes along the rows, and across them
+
+// One vector of columns at a time. A run of B's pixels in a few rows waits in registers, so that each A is loaded once
+// for all its taps.
 class CorrelateGenerator : public Generator {
   public:
     CorrelateGenerator(Isa isa, const CorrelateSpec& spec) : Generator(isa), s(spec), vec(*this, s.sum_type == F64) {
@@ -52,18 +54,30 @@ class CorrelateGenerator : public Generator {
                   b = at_column(offsetof(CorrelateArgs, b), s.b_type, s.b_repeat);
         if (broadcasts) imul(spare, arg(offsetof(CorrelateArgs, member)), 4), add(a, spare);
         if (s.b_repeat > 1 && !sums.tail) vec.set_tail(vec.lanes / 2);
-        const int length = std::min(free_regs() - 1, LONGEST_RUN) / 2 * 2;
+        const Gpr rows = fetch(arg(offsetof(CorrelateArgs, rows)));
+        if (s.lines > 1) {
+            Label few;
+            const Label again = L();
+            cmp(rows, s.lines), jl(few);
+            sum_lines(sums, total, a, b, s.lines);
+            sub(rows, s.lines), jmp(again);
+            L(few);
+        }
+        repeat(rows, [&] { sum_lines(sums, total, a, b, 1); });
+    }
+
+    void sum_lines(const Tile& sums, const Reg& total, const Gpr& a, const Gpr& b, int lines) {
+        const int fitting = std::min((free_regs() - 1) / lines, LONGEST_RUN),
+                  length = lines > 1 ? fitting : fitting & ~1;
         if (!length) throw Unsupported();
-        repeat(fetch(arg(offsetof(CorrelateArgs, rows))), [&] {
-            for (int64_t first = 0; first < s.pixels;) {
-                const int64_t runs = std::max<int64_t>(pixels_alike(first) / length, 1);
-                const int count = static_cast<int>(std::min<int64_t>(length, s.pixels - first));
-                repeat(runs, [&] { sum_run(sums, total, a, b, first, count); });
-                first += runs * count;
-            }
-            advance(a, s.a_row_stride - s.pixels * s.a_pixel_stride);
-            advance(b, s.b_row_stride - s.pixels * s.b_pixel_stride);
-        });
+        for (int64_t first = 0; first < s.pixels;) {
+            const int64_t runs = std::max<int64_t>(pixels_alike(first) / length, 1);
+            const int count = static_cast<int>(std::min<int64_t>(length, s.pixels - first));
+            repeat(runs, [&] { sum_run(sums, total, a, b, first, lines, count); });
+            first += runs * count;
+        }
+        advance(a, lines * s.a_row_stride - s.pixels * s.a_pixel_stride);
+        advance(b, lines * s.b_row_stride - s.pixels * s.b_pixel_stride);
     }
 
     // How many pixels from `first` on have the same taps.
@@ -75,15 +89,16 @@ class CorrelateGenerator : public Generator {
         return end - first;
     }
 
-    std::vector<Reg> load_b(const Gpr& b, int count, bool tail) {
-        const auto lanes = vec.take(count);
-        for (int p = 0; p < count; ++p) vec.load(lanes[p], b + p * s.b_pixel_stride, s.b_type, false, tail);
+    std::vector<Reg> load_b(const Gpr& b, int lines, int count, bool tail) {
+        const auto lanes = vec.take(lines * count);
+        for (int i = 0; i < lines * count; ++i)
+            vec.load(lanes[i], b + i / count * s.b_row_stride + i % count * s.b_pixel_stride, s.b_type, false, tail);
         return lanes;
     }
 
-    std::vector<Reg> load_repeated(const Gpr& b, int count, bool tail) {
+    std::vector<Reg> load_repeated(const Gpr& b, int lines, int count, bool tail) {
         if (tail) set_tail(true);
-        const auto lanes = load_b(b, count, true);
+        const auto lanes = load_b(b, lines, count, true);
         for (const Reg& r : lanes) vec.shuffle(r, r, [](int i) { return i / 2; });
         if (!tail) return lanes;
         // After an odd tail, the last element's twin would meet a zero, and turn Inf into NaN.
@@ -106,28 +121,34 @@ class CorrelateGenerator : public Generator {
         vec.set_tail(left);
     }
 
-    void sum_run(const Tile& sums, const Reg& total, const Gpr& a, const Gpr& b, int64_t first, int count) {
+    void sum_run(const Tile& sums, const Reg& total, const Gpr& a, const Gpr& b, int64_t first, int lines, int count) {
         const Scope scope(*this);
-        const auto b_lanes = s.b_repeat > 1 ? load_repeated(b, count, sums.tail) : load_b(b, count, sums.tail);
+        const int pixels = lines * count;
+        const auto b_lanes =
+            s.b_repeat > 1 ? load_repeated(b, lines, count, sums.tail) : load_b(b, lines, count, sums.tail);
         const Reg a_lanes = reg();
-        std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // offset into A -> (pixel, tap)
-        for (int p = 0; p < count; ++p) {
-            for (int t = 0; t < sums.vectors; ++t)
-                if (s.taps[t].low <= first + p && first + p < s.taps[t].high)
-                    uses[p * s.a_pixel_stride + s.taps[t].offset].emplace_back(p, t);
-        }
-        prefetch(b_ahead, count * s.b_prefetch * vec.lanes / s.b_repeat * size_of(s.b_type));
-        for (const auto& [offset, users] : uses) {
-            for (int band = 0; band < s.bands; ++band) {
-                const RegExp at = a + offset + band * s.a_band_stride;
-                broadcasts ? vec.broadcast_bits(a_lanes, at) : vec.load(a_lanes, at, s.a_type, false, sums.tail);
-                if (members) s.group > 4 ? vpermps(a_lanes, *members, a_lanes) : vpermilps(a_lanes, a_lanes, *members);
-                for (const auto& [p, t] : users) vec.fma(sums(band, t), a_lanes, b_lanes[p], sums(band, t));
+        std::map<Place, std::vector<std::pair<Reg, Reg>>> uses;  // the B that meets it, and their sum
+        for (int i = 0; i < pixels; ++i) {
+            const int line = i / count, p = i % count;
+            for (int t = 0; t < sums.vectors; ++t) {
+                const CorrelateTap& tap = s.taps[t];
+                for (int band = 0; band < s.bands && tap.low <= first + p && first + p < tap.high; ++band) {
+                    const Place place{p * s.a_pixel_stride + tap.offset,
+                                      line * s.a_row_stride + band * s.a_band_stride};
+                    uses[place].emplace_back(b_lanes[i], sums(band, t));
+                }
             }
         }
-        prefetch(a_ahead, count * s.a_prefetch * vec.lanes * size_of(s.a_type), s.a_prefetch_bands);
-        for (int gap = 1; gap < count; gap *= 2)
-            for (int p = 0; p + gap < count; p += 2 * gap) vec.add(b_lanes[p], b_lanes[p], b_lanes[p + gap]);
+        prefetch(b_ahead, pixels * s.b_prefetch * vec.lanes / s.b_repeat * size_of(s.b_type));
+        for (const auto& [place, users] : uses) {
+            const RegExp at = a + place.first + place.second;
+            broadcasts ? vec.broadcast_bits(a_lanes, at) : vec.load(a_lanes, at, s.a_type, false, sums.tail);
+            if (members) s.group > 4 ? vpermps(a_lanes, *members, a_lanes) : vpermilps(a_lanes, a_lanes, *members);
+            for (const auto& [factor, sum] : users) vec.fma(sum, a_lanes, factor, sum);
+        }
+        prefetch(a_ahead, pixels * s.a_prefetch * vec.lanes * size_of(s.a_type), s.a_prefetch_bands);
+        for (int gap = 1; gap < pixels; gap *= 2)
+            for (int p = 0; p + gap < pixels; p += 2 * gap) vec.add(b_lanes[p], b_lanes[p], b_lanes[p + gap]);
         vec.add(total, total, b_lanes[0]);
         advance(a, count * s.a_pixel_stride);
         advance(b, count * s.b_pixel_stride);
