@@ -4,7 +4,6 @@ import math
 from functools import partial
 
 from .._core import staging
-from .._core.dtypes import S32
 from .._core.sizes import ceil_div
 from . import crossed, depthwise, direct, shifted, tiling, winograd
 from .fourier import plan as fourier
@@ -57,10 +56,7 @@ def _restated(r: Request, algorithm: str) -> list[Problem]:
 
 
 def _tries_winograd(r: Request, algorithm: str) -> bool:
-    """Integers lose no exact zeros, so they need only enough channels to gain."""
-    p = r.problem
-    many = max(p.ic, p.oc) >= MANY_CHANNELS <= 2 * p.ic if r.sums == S32 else min(p.ic, p.oc) >= MANY_CHANNELS
-    return (algorithm == "winograd" or (algorithm == "auto" and many)) and winograd.applies(r)
+    return (algorithm == "winograd" or (algorithm == "auto" and r.has_many_channels)) and winograd.applies(r)
 
 
 def _is_lean(plan: Plan) -> bool:

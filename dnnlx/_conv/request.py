@@ -16,7 +16,7 @@ from .._core.staging import Tile, Window
 from .arrangements import JoinPhases
 from .problem import Phase, Problem
 
-MANY_CHANNELS = 16  # in and out; below this "auto" keeps the direct sum and its exact zeros
+MANY_CHANNELS = 16
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
 LONGEST_REDO = 1 << 30  # products in a task
@@ -61,6 +61,14 @@ class Request(NamedTuple):
     def outgrows_lanes(self) -> bool:
         """Whether the result is float64 and the sums are not, so that no core can store it."""
         return self.problem.dst.dtype == F64 != self.sums
+
+    @property
+    def has_many_channels(self) -> bool:
+        """Or else "auto" keeps the direct sum and its exact zeros. Integers lose none, so need only enough to gain."""
+        ic, oc = self.problem.ic, self.problem.oc
+        if self.sums == S32:
+            return max(ic, oc) >= MANY_CHANNELS <= 2 * ic
+        return ic * oc >= MANY_CHANNELS**2 and 2 * min(ic, oc) >= MANY_CHANNELS
 
     @property
     def has_plain_zero_points(self) -> bool:

@@ -175,10 +175,16 @@ def test_long_sums_stay_accurate(isa, x_shape, w_shape):
 
 
 def test_few_channels_and_direct_keep_exact_zeros(isa):
-    for channels, algorithm in [(3, "auto"), (64, "direct")]:
-        x, w = np.zeros((1, channels, 20, 20), "f4"), normal(np.random.default_rng(0), (64, channels, 3, 3), "f4")
+    for ic, oc, algorithm in [
+        (3, 64, "auto"),
+        (7, 128, "auto"),
+        (128, 7, "auto"),
+        (15, 16, "auto"),
+        (64, 64, "direct"),
+    ]:
+        x, w = np.zeros((1, ic, 20, 20), "f4"), normal(np.random.default_rng(0), (oc, ic, 3, 3), "f4")
         x[..., 9, 9] = 0.1
-        assert np.count_nonzero(dnnlx.conv(x, w, algorithm=algorithm)) == 64 * 9
+        assert np.count_nonzero(dnnlx.conv(x, w, algorithm=algorithm)) == oc * 9
 
 
 def test_denormals_are_kept_unless_flushed(isa):

@@ -23,7 +23,7 @@ from ..._core.staging import Window
 from ..costs import CALL, gemm_cycles
 from ..lookahead import run_lines
 from ..problem import Phase, Problem
-from ..request import MANY_CHANNELS, Request
+from ..request import Request
 from ..tiles import Tiler
 from ..tiling import Sizes, algorithm_name, tile_count
 from ..toom_cook import Matrix
@@ -122,7 +122,7 @@ def _plans(r: Request, p: Problem, readers: list[Reader], sums: Sums, sizes: Siz
 def candidates(r: Request, forced: bool) -> Iterator[Plan]:
     """Unless `forced`, only for many channels."""
     p, phases = r.problem, math.prod(r.problem.stride)
-    if not forced and min(p.ic, p.oc) < MANY_CHANNELS:
+    if not (forced or r.has_many_channels):
         return
     ways = [(p, reading.channels_last(r, p, F32))]
     if 1 < phases <= BLOCK // p.ic and p.groups == 1 and p.dilation == (1, 1, 1):
