@@ -47,13 +47,14 @@ def _row_bytes(steps: int) -> int:
 
 def _adjacent_taps(r: Request, window: Window, phase: Phase) -> int:
     """How many taps along x form one run with their channels."""
-    return phase.kernel[2] if r.problem.dilation[2] == 1 and window.image.strides[2] == r.problem.ic else 1
+    return phase.kernel[2] if r.problem.has_adjacent_taps(window) else 1
 
 
 def _phase_cycles(r: Request, window: Window, phase: Phase, box: Box, rows: int, vectors: int, readers: int) -> float:
     """For one box and group, multiplied `rows` pixels at a time."""
     p, pixels, depth = r.problem, math.prod(box), len(phase.taps) * r.problem.ic
-    steps, run = _slice(r, depth, vectors), _adjacent_taps(r, window, phase) * p.ic
+    steps = _slice(r, depth, vectors)
+    run = _adjacent_taps(r, window, phase) * p.ic // len(window.image.block_offsets(p.ic))
     vector_cycles = partial(in_parts, ceil_div(p.oc, r.lanes), vectors)
     products = in_parts(depth, steps, lambda k: vector_cycles(lambda v: crossed_cycles(r, rows, v, k)))
     per_vector = 7 if r.machine.needs_l1 else 3
@@ -72,7 +73,7 @@ def _plan(r: Request, vectors: int) -> Plan | None:
     pixels = math.prod(box)
     if pixels * pixel_bytes > MOST_INPUT:
         return None
-    as_it_lies = p.src.channels_last and not is_integer(p.src.dtype) and not p.pads()
+    as_it_lies = (p.src.channels_last or p.reads_whole_blocks) and not is_integer(p.src.dtype) and not p.pads()
     window = base if as_it_lies else staging.staged(base, box, F32, p.ic, padded=True, strips=len(p.phases) == 1)
     per_task = results.panels_per_task(r, box, panel)
     tile = results.tile(r, box, min(p.oc, per_task * panel), apart=results.may_store_twice(r), panel=panel)
@@ -130,8 +131,11 @@ def _core(r: Request, plan: Plan, phase: Phase) -> CrossedCore:
         woven=r.machine.weaves,
     )
     taps = _adjacent_taps(r, window, phase)
-    runs = tuple(phase.batch(window, (1, 1, taps))[1])
-    balance = BalanceSpec(source, taps * p.ic, runs, steps, window.steps[3] * source.itemsize, a_row, pixels * a_row)
+    starts = window.image.block_offsets(p.ic)
+    runs = tuple(at + start for at in phase.batch(window, (1, 1, taps))[1] for start in starts)
+    balance = BalanceSpec(
+        source, taps * p.ic // len(starts), runs, steps, window.steps[3] * source.itemsize, a_row, pixels * a_row
+    )
     specs = (balance, *(spec._replace(n=n) for n in part_sizes(p.oc, plan.panel)))
     core = CrossedCore(r, plan, phase, Packer(panels))
     return core.finish(list(map(kernels.make, specs)), a_row, spec.partial_stride, flat)

@@ -12,7 +12,7 @@ from typing import Any
 from .._core import staging
 from .._core.cpu import l1_sets
 from .._core.dnnlx_jit import PAGE
-from .._core.dtypes import S32
+from .._core.dtypes import BF16, F16, S32
 from .._core.kernels import Dot
 from .._core.layout import Box
 from .._core.products import AMX_BLOCK, amx_paid_steps, choose_dot, uses_amx
@@ -87,21 +87,15 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, depth
     )
 
 
-def _on_plain_vectors(r: Request, dot: Dot) -> bool:
-    """Whether the kernel uses neither AMX nor folded vectors, which know only whole groups of k."""
-    return not uses_amx(r.machine, dot, r.problem.pixels) and r.problem.oc > r.lanes // 2
-
-
 def _masks_last_group(r: Request, dot: Dot) -> bool:
-    return r.machine.has("avx512") and _on_plain_vectors(r, dot) and r.problem.ic * r.problem.taps <= LONGEST_SUM
+    p = r.problem
+    return r.machine.has("avx512") and not uses_amx(r.machine, dot, p.pixels) and p.ic * p.taps <= LONGEST_SUM
 
 
 def _windows(r: Request, dot: Dot, base: Window, box: Box, groups: int) -> Iterator[Window]:
     """Padding is either skipped or staged; so is a source that kernels cannot read as it lies."""
     p, masks = r.problem, _masks_last_group(r, dot)
-    whole_blocks = (
-        p.src.blocked and p.groups == 1 and p.taps > 0 and p.ic % p.src.block == 0 and _on_plain_vectors(r, dot)
-    )
+    whole_blocks = p.reads_whole_blocks and p.oc > r.lanes // 2 and not uses_amx(r.machine, dot, p.pixels)
     as_it_lies = p.src.dtype == dot.a_dtype and (
         whole_blocks or (p.src.channels_last and (masks or p.ic % dot.group == 0))
     )
@@ -123,8 +117,7 @@ def _is_worth_trimming(r: Request, dot: Dot) -> bool:
 
 def _detail(r: Request, dot: Dot, vectors: int, window: Window, box: Box) -> Detail:
     p = r.problem
-    adjacent = p.dilation[2] == 1 and window.image.strides[2] == p.ic and not window.image.blocked
-    zeros = r.may_skip_padding(dot)
+    adjacent, zeros = p.has_adjacent_taps(window), r.may_skip_padding(dot)
     skips_columns = p.pads(2) and ((zeros and not adjacent) or not window.padded)
     few_taps = max(phase.kernel[2] for phase in p.phases) <= MOST_CLIPPED and not window.image.blocked
     whole_rows = uses_amx(r.machine, dot, p.pixels) or zips_rows(r)
@@ -240,6 +233,13 @@ def _is_lean(r: Request, dot: Dot) -> bool:
     return r.machine.needs_l1 and dot == Dot.F32 and p.ic * p.taps > SHALLOW and p.oc > 4
 
 
+def _widens_planes(r: Request, dot: Dot) -> bool:
+    """Whether the kernel should widen 16-bit floats as it loads them, which it does again for each few results."""
+    p = r.problem
+    pays = p.oc <= 3 * r.lanes and r.machine.has("avx2" if p.taps == 1 else "avx512")
+    return pays and dot == Dot.F32 and p.src.dtype in (BF16, F16)
+
+
 def _groups_along_rows(r: Request) -> int:
     return _groups_per_task(r, _planes_together(r)) if r.problem.src.c_stride == 1 else 1
 
@@ -262,8 +262,9 @@ def _along_rows(r: Request, dot: Dot, base: Window, box: Box) -> Plan:
     p, phases, size, lean = r.problem, len(r.problem.phases), dot.a_dtype.itemsize, _is_lean(r, dot)
     panel, groups = _planes_together(r), _groups_along_rows(r)
     needs_padding = p.pads(2) if p.padding_mode == "zeros" else p.pads()  # rows of zeros are skipped
-    readable = p.src.planar and p.src.dtype == dot.a_dtype and p.stride[2] == 1
-    as_it_lies, window = readable and not (needs_padding or _copy_pays(r, size)), base
+    widens = _widens_planes(r, dot)
+    readable = p.src.planar and (p.src.dtype == dot.a_dtype or widens) and p.stride[2] == 1
+    as_it_lies, window = readable and not (needs_padding or _copy_pays(r, p.src.dtype.itemsize)), base
     if not as_it_lies:
         window = staging.staged(base, box, dot.a_dtype, p.ic * groups, planar=True, padded=True, strips=phases == 1)
     tile = results.tile(r, box, panel * groups, planar=True)
@@ -271,6 +272,7 @@ def _along_rows(r: Request, dot: Dot, base: Window, box: Box) -> Plan:
     aligned = p.taps == 1 and window.image.c_stride % r.lanes == 0
     in_l1 = p.ic * (2 if lean else 4) * r.machine.vector_bytes < r.machine.l1_bytes * 0.7
     b_load = (0.5 if aligned else 1) if in_l1 else (0.6 + r.machine.vector_bytes / 36 if aligned else 3.3)
+    b_load += 0.7 * (as_it_lies and widens)
 
     def row_cycles(vectors: int) -> float:
         return 35 + in_parts(

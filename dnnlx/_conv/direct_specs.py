@@ -82,10 +82,10 @@ def _tiles(r: Request, plan: Plan, spec: BrgemmSpec) -> int:
 def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
     """For a whole panel and a whole row of a box."""
     window, tile, (dot, along_rows, vectors, *_) = plan.window, plan.tile, plan.detail
-    size = dot.a_dtype.itemsize
+    size, read = dot.a_dtype.itemsize, window.image.dtype if along_rows else dot.a_dtype
     if along_rows:
         rows, columns, store = plan.panel, plan.box[3], results.store(r, tile, tile.image.c_stride, Spread.PER_ROW)
-        a_row, a_k, b_k = size, panels.step_bytes, size * window.image.c_stride
+        a_row, a_k, b_k = size, panels.step_bytes, read.itemsize * window.image.c_stride
     else:
         rows, columns = plan.box[3], plan.panel
         store = results.store(r, tile, tile.steps[3], Spread.PER_COLUMN, plan.compensated)
@@ -102,7 +102,8 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
         a_row_stride=a_row,
         a_k_stride=a_k,
         b_k_stride=b_k,
-        b_tile_stride=vectors * r.machine.vector_bytes,
+        b_tile_stride=vectors * r.machine.vector_bytes * read.itemsize // size,
+        b_type=F32 if read == dot.a_dtype else read,
         epilogue=store._replace(stream=plan.streams),
         b_padded=not along_rows,
         offsets=True,
@@ -115,9 +116,8 @@ def _spec(r: Request, plan: Plan, panels: Panels, chunks: Chunks) -> BrgemmSpec:
 def _terms(r: Request, plan: Plan, phase: Phase, panels: Panels) -> tuple[list[Triple], list[tuple[int, int]], int]:
     """Each term's tap and its offsets into A and B, and a term's steps of k. Each block of channels is a term."""
     places, inputs = phase.batch(plan.window, (1, 1, panels.merge))
-    image = plan.window.image
-    blocks = r.problem.ic // image.block if image.blocked else 1
-    inputs = [at + block * image.block_stride * image.dtype.itemsize for at in inputs for block in range(blocks)]
+    starts = plan.window.image.block_offsets(r.problem.ic)
+    inputs, blocks = [at + start for at in inputs for start in starts], len(starts)
     weights = [term * panels.point_bytes // blocks for term in range(len(inputs))]
     pairs = list(zip(*((weights, inputs) if plan.detail.along_rows else (inputs, weights)), strict=True))
     return [place for place in places for _ in range(blocks)], pairs, panels.steps // blocks
@@ -157,14 +157,15 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     if steps >= SHORTEST_FETCHING or len(pairs) == 1:
         spec = spec._replace(run_lines=lookahead.pace(r, plan, _tiles(r, plan, spec) * len(pairs) * steps))
     if not spec.partial_stride and not (skips[2] and p.pads(2)) and plan.box[2] > 1:
-        step = window.steps[2] * dot.a_dtype.itemsize
+        step = window.steps[2] * window.image.dtype.itemsize
         a, b = (0, step) if along_rows else (step, 0)
         spec = spec._replace(a_stack_stride=a, b_stack_stride=b, dst_stack_stride=plan.tile.steps[2])
     if _lags(r, plan, spec, panels):
         spec = spec._replace(lags=True, tile_rows=spec.tile_rows // 2)
-    total, folds = phase.size[2] if along_rows else p.oc, not (along_rows or last_bytes)
+    total, whole_steps = phase.size[2] if along_rows else p.oc, chunks.slice_steps - (last_bytes > 0)
+    folding = 0 if along_rows else spec.n if clips else r.lanes  # rows that share a last vector are faster, if they can
     specs = [
-        spec._replace(n=n, fold=fold_steps(r, n, chunks.slice_steps, chunks.taps) if folds else 1)
+        spec._replace(n=n, fold=fold_steps(r, n, whole_steps, chunks.taps) if n <= folding else 1)
         for n in part_sizes(total, spec.n)
     ]
     partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride

@@ -88,6 +88,14 @@ class Problem(NamedTuple):
     def taps(self) -> int:
         return sum(len(phase.taps) for phase in self.phases)
 
+    @property
+    def reads_whole_blocks(self) -> bool:
+        return self.src.blocked and self.groups == 1 and self.taps > 0 and self.ic % self.src.block == 0
+
+    def has_adjacent_taps(self, window: Window) -> bool:
+        """Whether those along x form one run with their channels."""
+        return self.dilation[2] == 1 and window.image.strides[2] == self.ic and not window.image.blocked
+
     def in_place(self) -> Window:
         """Onto the source as it lies."""
         phases, dilation = [phase for phase in self.phases if phase.taps], self.dilation

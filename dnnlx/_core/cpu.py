@@ -72,7 +72,7 @@ class Machine(NamedTuple):
         """Whether a job that reads and writes so many bytes will miss the last cache often enough to fetch ahead."""
         return moved > min(self.l3_bytes, LAST_CACHE_BYTES) // 2
 
-    def streams(self, moved: int) -> bool:
+    def streams(self, moved: float) -> bool:
         """Whether its result should bypass the cache, which other programs share."""
         return moved > 0.9 * min(self.l3_bytes, LAST_CACHE_BYTES)
 

@@ -56,6 +56,12 @@ class Image(NamedTuple):
         """The pixels of a row are adjacent. With one channel, an image is both planar and channels-last."""
         return self.strides[2] == 1
 
+    def block_offsets(self, channels: int) -> list[int]:
+        """The bytes at which the first so many channels start their runs: one, unless they fill whole blocks."""
+        return [
+            n * self.block_stride * self.dtype.itemsize for n in range(channels // self.block if self.blocked else 1)
+        ]
+
     @property
     def plane_sets(self) -> int:
         """How many sets of L1 hold the same place in each channel."""

@@ -79,6 +79,19 @@ def test_few_output_channels(any_last_cache, rng, seed):
     assert_all_directions_exact(rng, x_shape, (oc * groups, ic, taps, taps), ["nhwc", "nhwc", None], pick(rng, [1, 2]))
 
 
+@pytest.mark.parametrize("dtype", ["f2", BF16])
+@pytest.mark.parametrize("seed", range(8))
+def test_narrow_planes_into_few_channels(any_last_cache, rng, dtype, seed):
+    groups, ic, oc, kernel = (
+        pick(rng, [1, 1, 3]),
+        *rng.integers(1, (40, 12)),
+        pick(rng, [(1, 1), (1, 1), (3, 1), (2, 3)]),
+    )
+    x = guarded(small_integers(rng, (2, groups * ic, *rng.integers(3, (9, 150))), dtype))
+    w, options = small_integers(rng, (groups * oc, ic, *kernel), dtype), {"padding": (1, 0), "groups": groups}
+    assert_same(*(module.conv(x, w, algorithm="direct", **options) for module in (dnnlx, reference)))
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("ic", "oc", "groups", "taps"), [(96, 96, 96, 3), (512, 512, 512, 3), (16, 256, 1, 1)])
 def test_bits_do_not_depend_on_where_a_streamed_result_lies(isa, rng, monkeypatch, ic, oc, groups, taps, stride):

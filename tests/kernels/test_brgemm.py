@@ -278,15 +278,22 @@ def test_terms_may_lack_rows(dot, m, fold):
 
 
 @pytest.mark.parametrize(("dot", "elements"), [(Dot.BF16, 1), (Dot.S16, 1), *((Dot.U8S8, n) for n in (1, 2, 3))])
-@pytest.mark.parametrize("k", [1, 9])
-def test_the_last_group_may_be_partial(dot, elements, k):
+@pytest.mark.parametrize(("k", "fold"), [(1, 1), (9, 1), (1, 2), (9, 2), (12, 4)])
+def test_the_last_group_may_be_partial(dot, elements, k, fold):
     product = Product(dot, 5, lanes(dot.sum_dtype) + 3, k)
     product.b[:, -1, :, elements:] = 0
     expected = np.einsum("imkg,ikng->mn", product.a.astype(np.int64), product.b.astype(np.int64))
     a = guarded(product.a.reshape(5, -1)[:, : (k - 1) * dot.group + elements].copy())
-    changes = {"a_row_stride": a.strides[0], "last_bytes": elements * a.itemsize}
+    changes = {"a_row_stride": a.strides[0], "last_bytes": elements * a.itemsize, "fold": fold}
     generated = has_instruction(dot) and cpu.machine().has("avx512")
     assert_same(product.run(changes, a=a, generated=generated), expected.astype(dot.sum_dtype))
+
+
+def test_an_infinity_in_a_folded_partial_group_stays_infinite():
+    product = Product(Dot.BF16, 1, 3, 5)
+    product.a[...], product.b[...], product.b[:, -1, :, 1], product.a[0, 0, -1] = 1, 1, 0, np.inf
+    generated = has_instruction(Dot.BF16)
+    assert np.isposinf(product.run({"fold": 4, "last_bytes": 2}, generated=generated)).all()
 
 
 @every_dot

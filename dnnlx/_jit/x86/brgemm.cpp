@@ -19,7 +19,7 @@ constexpr int UNROLL = 4;
 class BrgemmGenerator : public Generator {
   public:
     BrgemmGenerator(Isa isa, const BrgemmSpec& spec) : Generator(isa), s(spec), vec(*this, s.dot == DOT_F64) {
-        if (s.last_bytes && (isa < AVX512 || s.fold > 1)) throw Unsupported();
+        if (s.last_bytes && isa < AVX512) throw Unsupported();
         if (s.a_type != F32 && (s.n > 1 || s.fold != vec.lanes)) throw Unsupported();
         if (s.crossed && isa < (s.dot == DOT_S16 ? AVX512_VNNI : s.woven ? AVX512 : AVX2)) throw Unsupported();
         if (s.last_bytes) kmovd(k4, constant({s.last_bytes == 2 ? 0x55555555u : 7u}));
@@ -210,7 +210,10 @@ class BrgemmGenerator : public Generator {
             const int rest = static_cast<int>(whole_groups - rounds * unroll);
             repeat(rounds, [&] { steps(unroll, true); });
             steps(rest, false);
-            if (s.last_bytes) multiply(acc, a + rest * s.a_k_stride, b + rest * s.b_k_stride, true);
+            const RegExp a_last = a + rest * s.a_k_stride, b_last = b + rest * s.b_k_stride;
+            const auto partial = [&](const Reg& to, const RegExp& from) { broadcast_a(to, from, true); };
+            if (s.last_bytes)
+                fold ? fold->multiply_first(acc, a_last, b_last, partial) : multiply(acc, a_last, b_last, true);
             return;
         }
         const Gpr count = fetch(arg(offsetof(BrgemmArgs, k)));

@@ -18,7 +18,7 @@ Fold::Fold(Generator& g, Vec& vec, const BrgemmSpec& spec, int columns)
     const int step_bytes = s.a_type == F32 ? lane_bytes : size_of(s.a_type);
     if (s.a_k_stride != step_bytes || (vectors > 1 && steps != 2)) throw Unsupported();
     if (g.isa < AVX512) return;
-    g.kmovw(g.k4, g.constant({0xffffu / ((1u << steps) - 1)}));  // the lanes of a fold's first step
+    g.kmovw(g.k5, g.constant({0xffffu / ((1u << steps) - 1)}));  // the lanes of a fold's first step
     if (vectors > 1) return;
     std::vector<uint32_t> order(g.vector_bytes / 4);
     for (int i = 0; i < vec.lanes; ++i) order[i * lane_bytes / 4] = i / 2 + i % 2 * vec.lanes;
@@ -36,12 +36,23 @@ Tile Fold::take_tile(int rows) {
 }
 
 void Fold::multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, bool whole) {
+    multiply(acc, a_k, b_k, whole ? steps : 1, [&](const Reg& a, const RegExp& from) { broadcast_a(a, from, whole); });
+}
+
+void Fold::multiply_first(const Tile& acc, const RegExp& a_k, const RegExp& b_k, const Broadcast& broadcast) {
+    multiply(acc, a_k, b_k, 1, [&](const Reg& a, const RegExp& from) {
+        broadcast(a, from);
+        if (!integer) g.vmovaps(a | g.k5 | g.T_z, a);
+    });
+}
+
+void Fold::multiply(const Tile& acc, const RegExp& a_k, const RegExp& b_k, int count, const Broadcast& broadcast) {
     const Generator::Scope scope(g);
     const auto b = vec.take(vectors);
-    load_b(b, b_k, whole ? steps : 1);
+    load_b(b, b_k, count);
     const Reg a = g.reg();
     for (int m = 0; m < acc.rows; ++m) {
-        broadcast_a(a, a_k + m * s.a_row_stride, whole);
+        broadcast(a, a_k + m * s.a_row_stride);
         for (int v = 0; v < vectors; ++v) vec.dot(s.dot, acc(m, v), a, b[v]);
     }
 }
@@ -80,7 +91,7 @@ void Fold::broadcast_a(const Reg& to, const RegExp& from, bool whole) {
     const int bytes = steps * lane_bytes;
     const bool widens = s.a_type != F32;
     if (whole && widens) return vec.load(to, from, s.a_type, false);
-    if (!whole && !widens && g.isa >= AVX512) return vec.broadcast_bits(to | g.k4 | g.T_z, from);
+    if (!whole && !widens && g.isa >= AVX512) return vec.broadcast_bits(to | g.k5 | g.T_z, from);
     if (!whole) {
         std::vector<uint32_t> first_step(bytes / 4, 0);
         std::fill_n(first_step.begin(), lane_bytes / 4, ~0u);
