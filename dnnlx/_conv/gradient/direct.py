@@ -83,7 +83,7 @@ class Method:
         ic, oc = merge * p.ic, merge * p.oc
         b_load = STRIDED_LINE * r.machine.vector_bytes / 64 if oc > 64 else 0.5
         panel = r.lanes * split.panel_vectors(r, min(ic * self.run_length, 128), oc, b_load)
-        panel = min(panel, 2 * r.lanes) if self.bands > 1 else panel
+        panel = min(panel, _banded_vectors(r) * r.lanes) if self.bands > 1 else panel
         sums = Sums(r.sums, p.groups // merge, ic, oc, p.taps, panel, merge)
         # Pixels that lie a large power of two apart share few sets of the cache.
         apart = (math.gcd(side.base.steps[3] * r.sums.itemsize or 1, 1 << 16) for side in self.in_place)
@@ -254,6 +254,12 @@ class PairedMethod(Method):
         return PairedCore(plan, x[1], dy[1], reading.taps(self.r.problem, x[1], skips), calls, axis, *pairers)
 
 
+def _banded_vectors(r: Request) -> int:
+    """The width of a tile that holds bands. Two, unless that would leave a lone vector and registers are many."""
+    total = ceil_div(r.problem.oc, r.lanes)
+    return total if total <= (2 if r.machine.needs_l1 else 3) else 2
+
+
 def _methods(r: Request, dot: Dot, merge: int) -> Iterator[Method]:
     p, (_, height, width) = r.problem, r.problem.phases[0].kernel
     method, may_pad = partial(PairedMethod if dot == Dot.BF16 else Method, r, dot), p.pads(2) and dot != Dot.BF16
@@ -262,7 +268,7 @@ def _methods(r: Request, dot: Dot, merge: int) -> Iterator[Method]:
         return
     if width > 1:
         yield from (method(folds=True, pads=pads) for pads in dict.fromkeys((False, may_pad)))
-    most_rows = (r.machine.registers - 1) // min(ceil_div(p.oc, r.lanes), 2) - 1
+    most_rows = (r.machine.registers - 1) // _banded_vectors(r) - 1
     bands = even_part(height, max(most_rows // (p.ic * width), 1))
     if bands > 1 and p.groups == 1 and not uses_amx(r.machine, dot, p.ic * width * bands):
         yield method(folds=True, pads=may_pad, bands=bands)

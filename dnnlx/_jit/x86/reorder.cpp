@@ -266,7 +266,8 @@ class ReorderGenerator : public Generator {
                 jle(done);
             }
             vec.load(lines[n], from, s.src_type, integer, partial);
-            if (!sides.to_planes) prefetcht1(ptr[from + 2 * vector_bytes]);  // too many for the CPU to follow
+            if (!sides.to_planes)
+                prefetcht1(ptr[from + sides.plane_ahead(2 * vector_bytes)]);  // too many for the CPU to follow
             add(from, step);
         }
         L(done);

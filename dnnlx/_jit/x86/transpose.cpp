@@ -7,7 +7,8 @@
 namespace dnnlx {
 namespace {
 
-constexpr int PIECE = 16, LINE = 64, PLANES_AHEAD = 256, CROWDED_STRIDE = PAGE / 4;  // bytes
+constexpr int PIECE = 16, LINE = 64, PLANES_AHEAD = 256, CROWDED_STRIDE = PAGE / 4, SHORT_PLANE = 1024;  // bytes
+constexpr int LATER_PLANE = 32;
 
 Xbyak::Xmm sized(const Xbyak::Xmm& r, int bytes) {
     return Xbyak::Xmm(r.getIdx(), bytes == 64 ? Reg::ZMM : bytes == 32 ? Reg::YMM : Reg::XMM, 8 * bytes);
@@ -28,6 +29,10 @@ Sides::Sides(const ReorderSpec& s)
 int Sides::stretch(int lanes) const {
     const auto vectors = std::clamp<int64_t>(STRETCH_BYTES / (lanes * std::abs(pixel_stride) + 1), 1, 64);
     return (lanes * static_cast<int>(vectors) + stretch_unit - 1) / stretch_unit * stretch_unit;
+}
+
+int64_t Sides::plane_ahead(int usual) const {
+    return !to_planes && std::abs(plane_stride) <= SHORT_PLANE ? LATER_PLANE * plane_stride : usual;
 }
 
 BitTranspose::BitTranspose(Generator& g, const ReorderSpec& s)
@@ -148,7 +153,7 @@ void BitTranspose::move_planes(const Regs& regs, const Gpr& planes) {
     g.mov(step, plane_stride);
     for (int c = 0; c < channels; ++c) {
         to_planes ? g.vmovups(g.ptr[g.spare], regs[c]) : g.vmovups(regs[c], g.ptr[g.spare]);
-        g.prefetcht1(g.ptr[g.spare + PLANES_AHEAD]);
+        g.prefetcht1(g.ptr[g.spare + plane_ahead(PLANES_AHEAD)]);
         g.add(g.spare, step);
     }
 }

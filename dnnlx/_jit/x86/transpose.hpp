@@ -15,6 +15,9 @@ struct Sides {
     // So many pixels stay in L1 while their channels take turns, so that few planes are open at once.
     int stretch(int lanes) const;
 
+    // From a place in a plane to what should be prefetched: `usual` bytes on, or in a later one if they are short.
+    int64_t plane_ahead(int usual) const;
+
     const bool to_planes;
     const int64_t plane_stride, pixel_stride;  // in bytes
     const int stretch_unit;                    // a cache line of each plane, if they share sets of L1
