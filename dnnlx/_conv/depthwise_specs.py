@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._core import kernels
 from .._core.cpu import l1_sets
-from .._core.dtypes import F32, F64, S8, S16, S32, DType
+from .._core.dtypes import F32, S8, S16, S32, DType
 from .._core.kernels import BrdgmmLines, BrdgmmSpec, Dot, Spread
 from .._core.layout import Triple
 from .._core.packing import Packer
@@ -68,7 +68,7 @@ def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
         surveyed = plan.compensated or r.multiplies_padding(plan.window)
         return r.panels(phase, dot.b_dtype, dot.group, width, columns=columns, survey=dot if surveyed else None, **form)
     if r.multiplies_padding(plan.window) or (plan.detail.masks and p.pads(2)):
-        form["survey"] = Dot.F64 if r.sums == F64 else Dot.F32
+        form["survey"] = r.float_dot
     return r.panels(phase, staged_dtype(r), 1, width, columns=columns, **form)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from .._core import staging
 from .._core.sizes import ceil_div
-from . import crossed, depthwise, direct, shifted, tiling, winograd
+from . import crossed, depthwise, direct, rows, shifted, tiling, winograd
 from .fourier import plan as fourier
 from .problem import Problem
 from .request import MANY_CHANNELS, SMALLEST_TASK, Plan, Request
@@ -83,7 +83,7 @@ def _candidates(r: Request, algorithm: str) -> list[Plan]:
         plans += filter(_is_lean, crossed.candidates(r))
     # Planning takes time too, so the direct plans are left unmade where they could not win.
     if algorithm != "winograd" and (not plans or min(map(partial(_core_cycles, r), plans)) > direct.least_cycles(r)):
-        plans += [*direct.candidates(r), *depthwise.candidates(r), *shifted.candidates(r)]
+        plans += [*direct.candidates(r), *rows.candidates(r), *depthwise.candidates(r), *shifted.candidates(r)]
     return plans
 
 

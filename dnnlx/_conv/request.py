@@ -58,6 +58,11 @@ class Request(NamedTuple):
         return self.machine.lanes(self.sums)
 
     @property
+    def float_dot(self) -> Dot:
+        """The product of floats that pairs and flushes nothing."""
+        return Dot.F64 if self.sums == F64 else Dot.F32
+
+    @property
     def outgrows_lanes(self) -> bool:
         """Whether the result is float64 and the sums are not, so that no core can store it."""
         return self.problem.dst.dtype == F64 != self.sums

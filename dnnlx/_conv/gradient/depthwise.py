@@ -11,7 +11,7 @@ from ..._core import kernels
 from ..._core.cpu import l1_sets
 from ..._core.dnnlx_jit import Kernel
 from ..._core.dtypes import F64
-from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap, Dot
+from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap
 from ..._core.sizes import ceil_div, even_part, odd_lines, round_up
 from ..costs import CALL
 from ..depthwise_tiles import LIGHT_TAPS
@@ -210,9 +210,8 @@ def _planar_core(plan: Plan) -> PlanarCore:
     tables = _tables(
         plan, 1, (step * row, p.phases[0].kernel[2] * row), True, (min(p.stride[1], 4) * streams, streams, 1)
     )
-    dot = Dot.F64 if sums.dtype == F64 else Dot.F32
     add = BrgemmSpec(
-        dot,
+        r.float_dot,
         m=0,
         n=1,
         k=0,

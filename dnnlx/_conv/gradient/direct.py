@@ -288,10 +288,6 @@ def _halves(box: Box) -> tuple[int, Box]:
     return axis, (half[0], half[1], half[2], half[3])
 
 
-def _exact_dot(r: Request) -> Dot:
-    return Dot.F64 if r.sums == F64 else Dot.F32
-
-
 def _least_cycles(r: Request, dot: Dot) -> float:
     p = r.problem
     step = 1 / 16 if uses_amx(r.machine, dot, p.ic) else 0.5
@@ -303,7 +299,7 @@ def candidates(r: Request, rivals: list[Plan]) -> list[Plan]:
     """Planning takes time too, so those are left unmade that could not beat the `rivals`, or each other."""
     p, merges = r.problem, split.merges(r.problem, r.lanes)
     plans: list[Plan] = []
-    for dot in dict.fromkeys((choose_dot(r.machine, p.src.dtype, p.dst.dtype, r.sums, 2, "strict"), _exact_dot(r))):
+    for dot in dict.fromkeys((choose_dot(r.machine, p.src.dtype, p.dst.dtype, r.sums, 2, "strict"), r.float_dot)):
         if 0.8 * _least_cycles(r, dot) < min((plan.cycles for plan in rivals + plans), default=math.inf):
             methods = _methods(r, dot, merges[-1])
             checkable = (method for method in methods if dot != Dot.F64 or not method.multiplies_padding)
@@ -313,5 +309,5 @@ def candidates(r: Request, rivals: list[Plan]) -> list[Plan]:
 
 def stand_in(plan: Plan) -> Plan:
     """Adds the boxes that the plan's own core refuses to the same sums. It multiplies no padding."""
-    method = Method(plan.request, _exact_dot(plan.request))
+    method = Method(plan.request, plan.request.float_dot)
     return replace(plan, windows=method.windows, core=method.core)

@@ -75,7 +75,8 @@ class Columns {
             each(n, [=, most = maxima + at(low + here), its = rows + at(low + here)](int c) {
                 const Lane x = most[c], top = best[c];
                 const Row candidate = its[c], so_far = row[c], before = place[c];
-                const bool wins = beats(x, top) | (!beats(top, x) & (candidate < so_far));
+                const bool greater = beats(x, top), less = beats(top, x), earlier = candidate < so_far;
+                const bool wins = greater | (!less & earlier);
                 best[c] = wins ? x : top, row[c] = wins ? candidate : so_far, place[c] = wins ? here : before;
             });
         if (n == 1) return void(sums[at(low + place[0])] += dy[0]);
