@@ -65,11 +65,11 @@ class ColumnsGenerator : public Router {
     // The first constants that are asked for stay in all but `reserved` registers, for the present scope.
     void keep_constants(int reserved) { kept.clear(), idle = vec.take(std::max(free_regs() - reserved, 0)); }
 
-    std::unique_ptr<Vec::Source> keep(const Address& constant) {
+    std::shared_ptr<Vec::Source> keep(const Address& constant) {
         const Label* name = constant.getLabel();
         if (!kept.count(name) && !idle.empty()) vec.move(kept[name] = idle.back(), constant), idle.pop_back();
-        if (kept.count(name)) return std::make_unique<Reg>(kept[name]);
-        return std::make_unique<Address>(constant);
+        if (kept.count(name)) return std::make_shared<Reg>(kept[name]);
+        return std::make_shared<Address>(constant);
     }
 
     // So that whatever is read beside the places is a place too.

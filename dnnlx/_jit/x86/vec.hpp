@@ -112,7 +112,8 @@ class Vec {
     void shuffle(const Reg& to, const Reg& from, const std::function<int(int)>& source_of_lane);
     // The vector whose lane i is element sources[i] at `from`: in place if it can be, and else in `room`. If that index
     // is negative, the lane has some element less than a vector away from the others. It may read as far.
-    std::unique_ptr<Source> gather(const Reg& room, const RegExp& from, const std::vector<int>& sources);
+    // Only a shared pointer can destroy an operand, whose destructor is not virtual.
+    std::shared_ptr<Source> gather(const Reg& room, const RegExp& from, const std::vector<int>& sources);
     // For up to MOST_PARTS equal parts of a vector, each of lanes / parts.
     static constexpr int MOST_PARTS = 4;
     void repeat_part(const Reg& to, const Reg& from, int part, int parts);

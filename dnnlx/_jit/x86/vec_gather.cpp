@@ -29,11 +29,11 @@ std::optional<int> plain_start(const std::vector<int>& words, int first, int end
 
 }  // namespace
 
-std::unique_ptr<Vec::Source> Vec::gather(const Reg& room, const RegExp& from, const std::vector<int>& sources) {
+std::shared_ptr<Vec::Source> Vec::gather(const Reg& room, const RegExp& from, const std::vector<int>& sources) {
     const int count = g.vector_bytes / 4;
     std::vector<int> words(count);
     for (int i = 0; i < count; ++i) words[i] = sources[i >> wide] * (1 + wide) + (i & wide);
-    if (const auto start = plain_start(words, 0, count)) return std::make_unique<Address>(g.ptr[from + 4 * *start]);
+    if (const auto start = plain_start(words, 0, count)) return std::make_shared<Address>(g.ptr[from + 4 * *start]);
     const int least = least_word(words, 0, count);
     bool even = !evex;
     for (int i = 0; i < count; ++i) even &= words[i] < 0 || words[i] == least + 2 * i;
@@ -46,7 +46,7 @@ std::unique_ptr<Vec::Source> Vec::gather(const Reg& room, const RegExp& from, co
     } else {
         gather_quads(room, from, words);
     }
-    return std::make_unique<Reg>(room);
+    return std::make_shared<Reg>(room);
 }
 
 // Each permutation takes the words of one more vector, and keeps the others. AVX2 can take but one.
