@@ -56,6 +56,11 @@ def fold_steps(r: Request, columns: int, steps: int, batch: int) -> int:
     return min(folds, key=lambda fold: batch * (steps // fold + steps % fold) + 5 * (fold.bit_length() - 1))
 
 
+def _may_fold(r: Request, detail: Detail, columns: int) -> bool:
+    """After whole vectors, it is faster for rows to share the last one, which those of a clipped tile cannot."""
+    return not detail.along_rows and (columns <= r.lanes or detail.clips)
+
+
 def _packed_width(r: Request, dot: Dot, panel: int) -> int:
     """The columns in a step of packed weights: so few that one load brings a deep fold's steps, where that applies.
 
@@ -163,9 +168,8 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     if _lags(r, plan, spec, panels):
         spec = spec._replace(lags=True, tile_rows=spec.tile_rows // 2)
     total, whole_steps = phase.size[2] if along_rows else p.oc, chunks.slice_steps - (last_bytes > 0)
-    folding = 0 if along_rows else spec.n if clips else r.lanes  # rows that share a last vector are faster, if they can
     specs = [
-        spec._replace(n=n, fold=fold_steps(r, n, whole_steps, chunks.taps) if n <= folding else 1)
+        spec._replace(n=n, fold=fold_steps(r, n, whole_steps, chunks.taps) if _may_fold(r, plan.detail, n) else 1)
         for n in part_sizes(total, spec.n)
     ]
     partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride

@@ -16,7 +16,7 @@ from .._core.staging import Tile, Window
 from .arrangements import JoinPhases
 from .problem import Phase, Problem
 
-MANY_CHANNELS = 16
+MANY_CHANNELS = 16  # as in a network, and not in an image filter
 WANTED_TASKS = 128  # enough for many threads, and for few to finish together
 SMALLEST_TASK = 12000  # cycles
 LONGEST_REDO = 1 << 30  # products in a task

@@ -116,7 +116,8 @@ def axis_options(
 
 
 def _error_budget(r: Request, longest_slice: int) -> float:
-    steps = even_part(r.problem.ic, longest_slice)
+    least = 15 + 32 // (r.problem.ic or 1)  # the error of few channels varies more from one set of weights to the next
+    steps = max(even_part(r.problem.ic, longest_slice), least)
     rounded_anyway = r.problem.src.dtype.itemsize == r.problem.dst.dtype.itemsize == 2
     return ERROR_BUDGET * (4 if rounded_anyway else 1) / math.sqrt(24 + steps + r.problem.ic / steps)
 

@@ -124,3 +124,12 @@ def test_short_tiles_leave_out_only_what_they_do_not_need(tiles, rng, dtype, siz
         x = guarded(make(rng, (2, height * stride, width * stride, 16), dtype))
         with dnnlx.verify():
             assert np.isfinite(dnnlx.conv(x, w, algorithm="winograd", **options)).all()
+
+
+@pytest.mark.parametrize("seed", [157, 278, 305, 589])  # whose weights are the worst of 600 for large tiles
+def test_one_channel_keeps_the_accuracy_promise(isa, seed):
+    rng = np.random.default_rng(seed)
+    x, w = rng.standard_normal((1, 59, 59, 1), "f4"), rng.standard_normal((32, 1, 5, 5), "f4")
+    expected = reference.conv(x.astype("f8"), w.astype("f8"), padding=2, layout="nhwc")
+    result = dnnlx.conv(x, Weights(w), padding=2, layout="nhwc", algorithm="winograd")
+    assert np.abs(result - expected).max() <= 2e-5 * np.abs(expected).max()

@@ -45,10 +45,11 @@ def _tap_block(r: Request, walk: int) -> tuple[int, int]:
     return even_part(ceil_div(kernel[3 - walk], _band_taps(r.problem, walk)), room // taps), taps
 
 
-def _lines(r: Request) -> int:
-    """The rows of dy that a kernel across groups holds at once."""
-    bands, taps = _tap_block(r, 2)
-    return min(max((r.machine.registers - bands * taps - 2) // SHORTEST_RUN, 1), MOST_LINES) if bands > 1 else 1
+def _lines(r: Request, walk: int) -> int:
+    """The rows of dy that a kernel holds at once. A walk down a plane has only one."""
+    bands, taps = _tap_block(r, walk)
+    fitting = (r.machine.registers - bands * taps - 2) // SHORTEST_RUN
+    return min(max(fitting, 1), MOST_LINES) if walk == 2 and bands > 1 else 1
 
 
 def _stretches(p: Problem, walk: int, length: int) -> list[int]:
@@ -182,7 +183,7 @@ def _tables(
     spec = CorrelateSpec(
         *types, 0, 0, (), x[2], band, x[1 + walk], dy[2], dy[1 + walk], *sum_strides, ragged, *prefetch, p.ic, step
     )
-    spec = spec._replace(lines=_lines(plan.request) if walk == 2 else 1)
+    spec = spec._replace(lines=_lines(plan.request, walk))
     stretches, table = _stretches(p, walk, length), []
     for first in stretches:
         pixels = min(length, p.dst.size[walk] - first)

@@ -255,7 +255,7 @@ class PairedMethod(Method):
 
 
 def _banded_vectors(r: Request) -> int:
-    """The width of a tile that holds bands. Two, unless that would leave a lone vector and registers are many."""
+    """The width of a tile that holds bands. Tall tiles are two vectors wide, unless three fit and take all."""
     total = ceil_div(r.problem.oc, r.lanes)
     return total if total <= (2 if r.machine.needs_l1 else 3) else 2
 

@@ -67,8 +67,7 @@ class CorrelateGenerator : public Generator {
     }
 
     void sum_lines(const Tile& sums, const Reg& total, const Gpr& a, const Gpr& b, int lines) {
-        const int fitting = std::min((free_regs() - 1) / lines, LONGEST_RUN),
-                  length = lines > 1 ? fitting : fitting & ~1;
+        const int length = std::min((free_regs() - 1) / lines, LONGEST_RUN);
         if (!length) throw Unsupported();
         for (int64_t first = 0; first < s.pixels;) {
             const int64_t runs = std::max<int64_t>(pixels_alike(first) / length, 1);
