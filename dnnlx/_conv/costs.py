@@ -5,6 +5,7 @@ from collections.abc import Callable
 from .._core import staging
 from .._core.dnnlx_jit import CROSS_SPAN
 from .._core.kernels import Dot
+from .._core.layout import Image
 from .._core.products import AMX_CALL_CYCLES, amx_step_cycles, tile_rows, uses_amx
 from .._core.sizes import ceil_div
 from . import lookahead
@@ -12,6 +13,7 @@ from .request import Plan, Request
 
 CALL = 40  # from a core's loop into a kernel and back
 FAR_PLANE = 25  # to start on a run from memory
+CUT_ROW = 10  # and on one from the last cache
 HIDING = 2  # products that take as long as a byte from memory
 
 
@@ -32,6 +34,13 @@ def _byte_cycles(r: Request, far: bool) -> float:
     return 1 / (16 if far else 28 if r.nbytes > 4 * r.machine.l2_bytes and not r.is_large else 48)
 
 
+def _plane_cycles(r: Request, staged: Image, far: bool) -> float:
+    """To start on each run of a plane. Where a box cuts the rows, each is one."""
+    if staged.size[2] < r.problem.src.size[2] and r.nbytes > 4 * r.machine.l2_bytes:
+        return CUT_ROW * (1 + far) * staged.n * staged.size[0] * staged.size[1]
+    return FAR_PLANE * far
+
+
 def with_moves(r: Request, plan: Plan, stagings: float, fetches_itself: bool = False) -> Plan:
     """Adds the moves, if each box's input is staged `stagings` times. Only products can hide a wait for memory."""
     p, window, tile, cycles = r.problem, plan.window, plan.tile, 0.0
@@ -42,7 +51,7 @@ def with_moves(r: Request, plan: Plan, stagings: float, fetches_itself: bool = F
         image, phases = window.image, window.x_phases
         row = staging.source_move(p.src, window).cycles(r.lanes, image.channels, ceil_div(image.size[2], phases))
         row += image.channels * image.size[2] * p.src.dtype.itemsize * _byte_cycles(r, far_source) / phases
-        planes = FAR_PLANE * image.channels * (p.src.c_stride > 1 and far_source)
+        planes = image.channels * _plane_cycles(r, image, far_source) * (p.src.c_stride > 1)
         cycles += stagings * (image.n * image.size[0] * (image.size[1] * phases * row + CALL) + 2 * CALL + planes)
     if tile.staged:
         image, phases = tile.image, tile.x_phases
