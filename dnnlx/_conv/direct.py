@@ -68,6 +68,10 @@ def _panel_cycles(r: Request, dot: Dot, rows: int, vectors: int, k: float, depth
     b_load = 0.5 if k * vectors * r.machine.vector_bytes < r.machine.l1_bytes * 0.7 else 2
     if r.problem.oc < r.lanes and (fold := fold_steps(r, r.problem.oc, depth, math.ceil(k / depth))) > 1:
         folded = k / depth * (depth // fold * (1 + 3 / min(rows, 12)) + 1.5 * (depth % fold) + 0.3)
+        if (
+            fold == r.lanes and 30 * k > r.machine.l1_bytes
+        ):  # each product loads a vector, and a tile's windows leave L1
+            folded *= 1.4
         return gemm_cycles(r, dot, rows, 1, folded + 4 * fold.bit_length(), b_load)
     if zips_rows(r):
         return gemm_cycles(r, dot, ceil_div(rows, 2), 1, k, b_load) + rows

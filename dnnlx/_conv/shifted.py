@@ -95,10 +95,8 @@ def _applies(r: Request) -> bool:
 
 
 def _is_promising(r: Request) -> bool:
-    """The direct sum of one channel, over adjacent ones, fills its vectors too."""
     p = r.problem
-    least = 2 * r.lanes if p.oc == 1 and p.src.channels_last else 2 * p.oc
-    return p.oc <= r.lanes and p.ic >= MANY_CHANNELS and p.taps * p.oc >= least
+    return p.oc <= r.lanes and p.ic >= MANY_CHANNELS and p.taps > 1
 
 
 def candidates(r: Request) -> Iterator[Plan]:
