@@ -175,5 +175,7 @@ def make_core(r: Request, plan: Plan, phase: Phase) -> DirectCore:
     partial_row_bytes = (plan.panel if along_rows else plan.box[3]) * spec.partial_stride
     scratch = math.prod(plan.box[:3]) * partial_row_bytes
     stretch = trims * spec.tile_rows
-    core = DirectCore(r, plan, phase, Packer(panels), pairs, places, skips=skips, scratch_bytes=scratch)
+    # Whole groups lie alike if their taps are not merged, and packing them then needs no copy of a whole panel.
+    packer = Packer(panels if p.ic % dot.group else panels._replace(merge=1))
+    core = DirectCore(r, plan, phase, packer, pairs, places, skips=skips, scratch_bytes=scratch)
     return core.finish(list(map(kernels.make, specs)), spec, along_rows, chunks, partial_row_bytes, stretch)

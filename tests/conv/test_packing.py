@@ -48,10 +48,12 @@ def test_random_layers(packed_by, rng, seed):
 
 
 @pytest.mark.parametrize("w_shape", [(128, 128, 1000), (128, 4096, 9), (4096, 64, 9)])
-def test_a_thread_holds_a_bounded_share_of_large_weights(isa, w_shape):
+@pytest.mark.parametrize("l2_bytes", [512 << 10, 1 << 20, 2 << 20])
+def test_a_thread_holds_a_bounded_share_of_large_weights(isa, monkeypatch, w_shape, l2_bytes):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=l2_bytes))
     x, w = np.empty((1, 1800, w_shape[1]), "f4"), np.empty(w_shape, "f4")
     primitive = dnnlx.Conv(dnnlx.ConvDesc(x, w, layout="nwc", algorithm="direct"))
-    assert primitive.scratch_bytes < 2 * cpu.machine().l2_bytes + (1 << 20)
+    assert primitive.scratch_bytes < 2 * l2_bytes + (1 << 20)
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "winograd"])
