@@ -224,7 +224,7 @@ cdef class DepthwiseCore(Core):
         cdef BrdgmmArgs args
         cdef Taps taps
         which += work.panels * self.oc < self.channels if self.axis == 2 else work.box.count[3] < self.box[3]
-        args.output, args.zero_points = work.output, work.zero_points + work.output.column
+        args.output, args.runs, args.zero_points = work.output, work.runs, work.zero_points + work.output.column
         args.shifts, args.first_column = self.shifts.data(), work.box.first[3] * self.row_channels
         find_taps(self, 2, 0, &taps)
         for plane in range(work.panels if self.by_plane else 1):

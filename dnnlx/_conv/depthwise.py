@@ -19,7 +19,7 @@ from .._core.sizes import ceil_div, even_part, round_up
 from .._core.staging import Tile, Window
 from . import results
 from .costs import CALL, with_moves
-from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
+from .depthwise_specs import MOST_UNROLLED, Detail, core, has_long_runs, staged_dtype, tallest
 from .depthwise_tiles import LIGHT_TAPS, MOST_WOVEN, is_wide_enough, row_strips, with_tile
 from .request import Plan, Request
 
@@ -27,6 +27,7 @@ MOST_TAPS = 4096  # in one accumulator
 GATHERED_ROW = 12  # cycles for the masks at its end
 NEAR_PAGES = 56  # that a tile can read in turn before it slows down
 CHANNEL_RUN = 128  # channels that are read together, at least, for the CPU to fetch ahead
+LONG_ROW = 384  # bytes
 LONGEST_RUN, NARROW_RUN, NARROW_ROWS = 1024, 96, 16  # with AVX2; the last in a box of narrow runs
 
 
@@ -247,9 +248,21 @@ def _folded(r: Request, base: Window) -> Plan:
     return with_moves(r, plan, p.dst.channels / channels)
 
 
+def _looks_ahead(r: Request, plan: Plan) -> bool:
+    """Short rows and whole pixels at a stride of one are read almost in order, which a fixed distance serves better.
+
+    Estimates leave the gain out, since staging, which fetches nothing, takes most of the time.
+    """
+    window = plan.window
+    if window.staged or plan.tile.staged or has_long_runs(r, plan.detail, window):
+        return True
+    return plan.detail.axis == 1 and window.image.strides[1] * window.image.dtype.itemsize >= LONG_ROW
+
+
 def candidates(r: Request) -> Iterator[Plan]:
     weight_bytes = r.problem.dst.channels * r.problem.ic * r.problem.taps * r.sums.itemsize
-    return (plan._replace(packing=r.packing(weight_bytes, plan.box)) for plan in _plans(r))
+    for plan in _plans(r):
+        yield plan._replace(packing=r.packing(weight_bytes, plan.box), looks_ahead=_looks_ahead(r, plan))
 
 
 def _plans(r: Request) -> Iterator[Plan]:

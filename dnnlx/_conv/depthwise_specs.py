@@ -12,7 +12,8 @@ from .._core.layout import Triple
 from .._core.packing import Packer
 from .._core.panels import Panels
 from .._core.sizes import ceil_div, odd_lines, part_sizes, round_up
-from . import results
+from .._core.staging import Window
+from . import lookahead, results
 from .arrangements import RepeatChannels, SwapWithinGroups, TapsInWords
 from .cores import DepthwiseCore
 from .problem import Phase, Problem
@@ -46,6 +47,11 @@ def staged_dtype(r: Request) -> DType:
 def tallest(r: Request) -> int:
     """About how many vectors of sums a tile holds."""
     return 16 if r.machine.registers > 16 else 10
+
+
+def has_long_runs(r: Request, detail: Detail, window: Window) -> bool:
+    """Whether a tile reads so much of the source that fetching the next one's at its end would stall."""
+    return detail.axis == 2 and r.problem.stride[2] > 1 and window.image.dtype.itemsize > 2
 
 
 def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
@@ -87,17 +93,26 @@ def _for_box(r: Request, plan: Plan, phase: Phase, spec: BrdgmmSpec, index: int)
     return spec._replace(padding=max(-origin, 0), a_rows=present if present > 0 else NO_ROWS)
 
 
-def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec) -> BrdgmmSpec:
-    """A tile's cache lines lie too far apart for the CPU to see them coming."""
-    window, tile, lines = plan.window, plan.tile, spec.lines
+def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec, terms: int) -> BrdgmmSpec:
+    """A tile's cache lines lie too far apart for the CPU to see them coming.
+
+    What the task does not list, the kernel fetches at a fixed distance from its own loads and stores.
+    """
+    p, window, tile, lines = r.problem, plan.window, plan.tile, spec.lines
     src_row, dst_row = window.steps[2] * window.image.dtype.itemsize, tile.steps[2] * tile.image.dtype.itemsize
     rows = lines.outputs if plan.detail.axis == 2 else max(tallest(r), LEAST_AHEAD // (src_row or 1))
     shared = max((lines.taps - 1) * lines.dilation + 1 - lines.stride, 0) * lines.a_step  # with the tile above
     tall = plan.detail.masks and spec.strips == 1  # the CPU follows wide tiles
-    strided = plan.detail.axis == 2 and spec.stride > 1 and spec.a_type.itemsize > 2  # and these long runs
-    reads = (r.is_large or tall) and not (window.staged or strided)
-    writes = not tile.staged and (r.is_large if plan.detail.axis == 1 else r.machine.streams(r.problem.dst.nbytes))
-    return spec._replace(a_ahead=(rows * src_row + shared) * reads, dst_ahead=rows * dst_row * writes)
+    result_listed, source_listed = lookahead.fetched(r, plan)
+    reads = (r.is_large or tall) and not (window.staged or source_listed or has_long_runs(r, plan.detail, window))
+    writes = (r.is_large if plan.detail.axis == 1 else r.machine.streams(p.dst.nbytes)) and not result_listed
+    channels = plan.per_task * p.oc
+    vectors = math.prod(plan.box) * (ceil_div(channels, r.lanes) if plan.detail.axis == 2 else channels / r.lanes)
+    return spec._replace(
+        a_ahead=(rows * src_row + shared) * reads,
+        dst_ahead=rows * dst_row * (writes and not tile.staged),
+        run_bytes=lookahead.run_bytes(result_listed + source_listed, vectors * terms * len(p.phases)),
+    )
 
 
 def _sliding(r: Request, plan: Plan, phase: Phase, panels: Panels) -> BrdgmmSpec:
@@ -172,8 +187,9 @@ def core(r: Request, plan: Plan, phase: Phase) -> DepthwiseCore | None:
         return None
     phase, absent = _woven(p, phase) if detail.phases > 1 else (phase, 0)
     panels = _panels(r, plan, phase)
-    spec = _prefetching(r, plan, _sliding(r, plan, phase, panels))
+    spec = _sliding(r, plan, phase, panels)
     places, pairs = _batch(plan, phase, panels, spec)
+    spec = _prefetching(r, plan, spec, len(pairs))
     if detail.phases > 1 and axis == 1:  # each phase has terms of its own
         width = phase.kernel[2]
         even, odd = ([i for i, (*_, x) in enumerate(places) if not absent >> x + skip & 1] for skip in (0, width))

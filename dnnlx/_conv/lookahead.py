@@ -1,4 +1,4 @@
-"""The memory that a box covers, which brgemm can fetch ahead of its use as it multiplies (lookahead.hpp)."""
+"""The memory that a box covers, which kernels can fetch ahead of its use as they multiply (lookahead.hpp)."""
 
 import math
 
@@ -51,6 +51,11 @@ class Footprint:
 def run_lines(nbytes: float, steps: float, most: int = 4) -> int:
     """For brgemm to fetch so many bytes within so many steps of its tiles."""
     return min(math.ceil(nbytes / 64 / (steps / RUN_STEPS)), most) if nbytes and steps else 0
+
+
+def run_bytes(nbytes: float, steps: float) -> int:
+    """For a depthwise kernel to fetch so many bytes within so many steps, each of which is for one vector."""
+    return min(math.ceil(nbytes / steps), 64 * FASTEST_PACE) if steps else 0
 
 
 def result_window(p: Problem) -> Window:

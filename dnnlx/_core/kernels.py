@@ -164,6 +164,7 @@ class BrdgmmSpec(NamedTuple):
     partial_stride: int = 0
     a_ahead: int = 0
     dst_ahead: int = 0
+    run_bytes: int = 0
 
 
 class CorrelateTap(NamedTuple):
@@ -193,6 +194,7 @@ class CorrelateSpec(NamedTuple):
     group: int
     b_repeat: int
     lines: int = 1
+    run_bytes: int = 0
 
 
 class PairSpec(NamedTuple):

@@ -161,7 +161,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int group
         flag zero_points, byte_taps, word_groups, woven
         BrdgmmLines lines
-        int column_step, phases, absent_taps, strips
+        int column_step, phases, absent_taps, strips, run_bytes
         int64_t short_terms, odd_terms, partial_stride, a_ahead, dst_ahead
         EpilogueSpec epilogue
 
@@ -176,6 +176,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         const int64_t* shifts
         int64_t first_column, first_line
         Output output
+        Run* runs
 
 
 cdef extern from "dnnlx/correlate.hpp" namespace "dnnlx" nogil:
@@ -190,7 +191,7 @@ cdef extern from "dnnlx/correlate.hpp" namespace "dnnlx" nogil:
         int64_t a_row_stride, a_band_stride, a_pixel_stride, b_row_stride, b_pixel_stride
         int64_t sum_band_stride, sum_tap_stride
         flag ragged
-        int group, b_repeat, a_prefetch, a_prefetch_bands, b_prefetch, lines
+        int group, b_repeat, a_prefetch, a_prefetch_bands, b_prefetch, lines, run_bytes
 
     struct CorrelateArgs:
         const char* a
@@ -200,6 +201,7 @@ cdef extern from "dnnlx/correlate.hpp" namespace "dnnlx" nogil:
         char* totals
         const char* a_ahead
         const char* b_ahead
+        Run* runs
 
 
 cdef extern from "dnnlx/pair.hpp" namespace "dnnlx" nogil:

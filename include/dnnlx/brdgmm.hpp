@@ -1,6 +1,7 @@
 // C[m][n] = epilogue(sum_i sum_t A_i[m * stride + t * dilation - padding][n] * B_i[t][n]).
 #pragma once
 
+#include "lookahead.hpp"
 #include "program.hpp"
 
 namespace dnnlx {
@@ -47,6 +48,7 @@ struct BrdgmmSpec {
     int strips;                  // vectors side by side in a tile; with a period above 1, one or whole periods
     int64_t partial_stride;      // only for one line
     int64_t a_ahead, dst_ahead;  // if not 0, the last A or the result is fetched this many bytes further on
+    int run_bytes;               // fetched from BrdgmmArgs::runs, for each term of each vector of sums
     EpilogueSpec epilogue;
 };
 
@@ -63,6 +65,7 @@ struct BrdgmmArgs {
     const int64_t* shifts;  // with a_columns: term i's column n is column first_column + shifts[i] + n of its row
     int64_t first_column, first_line;
     Output output;
+    Run* runs;
 };
 
 Kernel make_kernel(Isa isa, const BrdgmmSpec& spec);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernel.hpp"
+#include "lookahead.hpp"
 
 namespace dnnlx {
 
@@ -26,6 +27,7 @@ struct CorrelateSpec {
     int a_prefetch, b_prefetch;               // vectors' worth fetched ahead, in one run, for each vector of B
     int a_prefetch_bands;                     // that each have such a run
     int lines;                                // rows that share their loads of A
+    int run_bytes;                            // fetched from CorrelateArgs::runs, for each vector of B
 };
 
 struct CorrelateArgs {
@@ -34,6 +36,7 @@ struct CorrelateArgs {
     char* sums;
     char* totals;  // if not null, totals[n] += the sum of B
     const char *a_ahead, *b_ahead;
+    Run* runs;
 };
 
 Kernel make_kernel(Isa isa, const CorrelateSpec& spec);

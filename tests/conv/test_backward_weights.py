@@ -30,7 +30,8 @@ def any_plan(isa, seed, rng, monkeypatch):
         return replace(candidate, slices=slices, cycles=pick(rng, [1e6, 1e6, 1e10]))  # a long job goes in rounds
 
     monkeypatch.setattr(plan, "best", best)
-    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=pick(rng, [16 << 10, 256 << 10, 2 << 20])))
+    l2_bytes = pick(rng, [16 << 10, 256 << 10, 2 << 20])
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l2_bytes=l2_bytes, l3_bytes=l2_bytes))
 
 
 def inputs(rng, case, types, draw):

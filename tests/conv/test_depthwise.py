@@ -105,6 +105,20 @@ def test_one_long_row_of_results_fits_the_registers(isa, rng, stride):
         assert all(kernel.code_bytes for kernel in primitive.kernels) == (isa != "portable")
 
 
+@pytest.mark.parametrize("kernel", [(3, 3), (11, 11), (3, 3, 3)])
+@pytest.mark.parametrize("function", ["conv", "conv_transpose"])
+def test_fetching_ahead_along_padded_rows_fits_the_registers(isa, rng, monkeypatch, kernel, function):
+    monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))
+    monkeypatch.setattr(plan, "choose", lambda r, _: next(p for p in depthwise.candidates(r) if p.detail.axis == 1))
+    x = small_integers(rng, (1, 2, *(3, 40, 300)[-len(kernel) :]), "f4")
+    w, forward = small_integers(rng, (2, 1, *kernel), "f4"), function == "conv"
+    options = {"padding": 1, "groups": 2, "stride": 1 if forward else 2}
+    desc = (dnnlx.ConvDesc if forward else dnnlx.ConvTransposeDesc)(x, w, **options)
+    primitive = (dnnlx.Conv if forward else dnnlx.ConvBackwardData)(desc)
+    assert_same(primitive(x, w), getattr(reference, function)(x, w, **options))
+    assert all(kernel.code_bytes for kernel in primitive.kernels) == (isa != "portable")
+
+
 def test_a_nan_spoils_only_its_windows_in_a_folded_row(chosen, rng):
     x, w = small_integers(rng, (1, 1, 700), "f4"), small_integers(rng, (1, 1, 37), "f4")
     x[..., 300] = np.nan

@@ -22,7 +22,7 @@ ARGS = {
     kernels.ReorderSpec: _words("src m n"),
     kernels.TransformSpec: _words("src src_offsets dst_offsets n magnitude"),
 }
-AFTER_OUTPUT = {kernels.BrgemmSpec: _words("column_terms runs")}
+AFTER_OUTPUT = {kernels.BrgemmSpec: _words("column_terms runs"), kernels.BrdgmmSpec: _words("runs")}
 ARGS = {spec: _struct("Args", **fields, output=Output, **AFTER_OUTPUT.get(spec, {})) for spec, fields in ARGS.items()}
 
 

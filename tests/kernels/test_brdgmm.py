@@ -8,6 +8,7 @@ from dnnlx._core.dtypes import BF16, F16, F32, F64, S8, S16, S32, U8
 from dnnlx._core.kernels import BrdgmmLines, BrdgmmSpec, plain_store
 
 from .calls import call, lanes
+from .products import prefetch_runs
 
 pytestmark = pytest.mark.usefixtures("any_isa")
 TYPES = [(F32, F32, F32), (F64, F64, F64), (BF16, BF16, F32), (F16, F32, F32), (U8, F16, F32)]
@@ -19,7 +20,7 @@ every_sum = pytest.mark.parametrize("types", [TYPES[0], TYPES[1], TYPES[5]], ids
 def check(
     types, m, n, *, batch=2, side="end", dst=None, run_time_m=False, split=False, in_words=False, first_line=0, **fields
 ):
-    a_type, b_type, sums = types
+    (a_type, b_type, sums), runs = types, fields.pop("runs", 0)
     s = BrdgmmSpec(a_type, b_type, m, n, n * a_type.itemsize, plain_store(sums, dst or sums, n), **fields)
     rng, draw, terms = (
         np.random.default_rng([m, n]),
@@ -62,7 +63,7 @@ def check(
         np.outer(np.arange(terms), [a.strides[0], b.strides[0]]) + np.array([first_line * a.strides[1], 0])
     )
     args = {"a": a, "b": b, "offsets": offsets, "batch": batch, "m": m, "zero_points": zero_points}
-    args["first_line"] = first_line
+    args |= {"first_line": first_line, "runs": runs}
     args["generated"] = s.group <= lanes(sums) and (
         cpu.machine().has("avx512_vnni" if sums == S32 else "avx512_bf16") or not in_words or a_type == S16
     )
@@ -158,6 +159,13 @@ def test_wide_tiles(types):
     for n, period in [(3, 1), (33, 1), (64, 0), (117, 0), (117, 1), (117, 3 * lanes(types[2]))]:
         geometry = {"taps": 3, "stride": 1 + n % 2, "padding": 2, "a_rows": 13, "b_period": period}
         check(types, 9, n, strips=3, a_ahead=4096, zero_points=types[2] == S32, **geometry)
+
+
+@every_sum
+def test_prefetching_uses_up_its_runs_and_stops(types):
+    runs = prefetch_runs(np.zeros((3, 100), F32))
+    check(types, 9, 100, taps=3, run_bytes=64, runs=runs)
+    assert (runs[:, 0] == runs[:, 1]).all() == (cpu.machine().isa != "portable")
 
 
 @every_sum

@@ -4,7 +4,7 @@ Vectors run across the groups or, if the channels come first, along the rows.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ..._core import kernels
@@ -15,6 +15,7 @@ from ..._core.kernels import BrgemmSpec, CorrelateSpec, CorrelateTap
 from ..._core.sizes import ceil_div, even_part, odd_lines, round_up
 from ..costs import CALL
 from ..depthwise_tiles import LIGHT_TAPS
+from ..lookahead import run_bytes
 from ..problem import Problem
 from ..request import MANY_CHANNELS, Request
 from ..restating import permuted
@@ -112,7 +113,8 @@ def _across_groups(r: Request) -> Iterator[Plan]:
             continue
         if readers[0].buffer_bytes(box, channels) > reading.LARGEST_WINDOW:  # a very wide dilation
             readers[0] = Reader(r, p, r.sums, padded=True)
-        plan = Plan("depthwise", r, sums, Part(1, p.ic, 1), box, 0, partial(reading.windows, tuple(readers)), _core)
+        windows, core = partial(reading.windows, tuple(readers)), partial(_core, tuple(readers))
+        plan = Plan("depthwise", r, sums, Part(1, p.ic, 1), box, 0, windows, core)
         call = _call_rows(r, plan) * box[3]
         product = 0.5 if p.ic == r.lanes else 0.6  # a vector that is one group is broadcast, with no shuffle
         per_pixel = ceil_div(channels, r.lanes) * (max(product * block, 4) + 2 * block / call) + CALL / call
@@ -171,7 +173,12 @@ def candidates(r: Request) -> Iterator[Plan]:
 
 
 def _tables(
-    plan: Plan, walk: int, sum_strides: tuple[int, int], ragged: bool, prefetch: tuple[int, int, int]
+    plan: Plan,
+    walk: int,
+    sum_strides: tuple[int, int],
+    ragged: bool,
+    prefetch: tuple[int, int, int],
+    run_bytes: int = 0,
 ) -> tuple[list[list[CorrelateTap]], tuple[int, int], list[int], list[Kernel]]:
     """The arguments of a CorrelatingCore whose kernels walk along y (1) or x (2)."""
     p, length, (bands, together) = plan.request.problem, plan.box[1 + walk], _tap_block(plan.request, walk)
@@ -183,7 +190,7 @@ def _tables(
     spec = CorrelateSpec(
         *types, 0, 0, (), x[2], band, x[1 + walk], dy[2], dy[1 + walk], *sum_strides, ragged, *prefetch, p.ic, step
     )
-    spec = spec._replace(lines=_lines(plan.request, walk))
+    spec = spec._replace(lines=_lines(plan.request, walk), run_bytes=run_bytes)
     stretches, table = _stretches(p, walk, length), []
     for first in stretches:
         pixels = min(length, p.dst.size[walk] - first)
@@ -194,13 +201,24 @@ def _tables(
     return taps, (bands, together), stretches, table
 
 
-def _core(plan: Plan) -> DepthwiseCore:
+def _run_bytes(plan: Plan, readers: Sequence[Reader]) -> int:
+    """Staging would wait for its input, so the kernels fetch the next box's meanwhile."""
+    r, p, (bands, together) = plan.request, plan.request.problem, _tap_block(plan.request, 2)
+    depth, height, width = p.phases[0].kernel
+    passes = p.ic * depth * ceil_div(height, bands) * ceil_div(width, together)
+    vectors = math.prod(plan.box) * ceil_div(min(plan.sums.panel, plan.sums.oc), r.lanes)
+    waits = r.is_large and (plan.x.staged or plan.dy.staged)
+    return run_bytes(1.15 * reading.ahead(readers, plan) * waits, vectors * passes)
+
+
+def _core(readers: Sequence[Reader], plan: Plan) -> DepthwiseCore:
     r, p, row = plan.request, plan.request.problem, plan.sums.ic * plan.sums.panel * plan.sums.dtype.itemsize
     streams = r.is_large and not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == p.ic == 1
     runs = min(p.stride[1], 2) if plan.box[3] < p.extent[3] else 1  # whole rows follow each other
     prefetch = min(p.stride[1] * p.stride[2], 4) // runs * streams, streams, runs
-    tables = _tables(plan, 2, (p.phases[0].kernel[2] * row, row), plan.sums.oc % r.lanes != 0, prefetch)
-    return DepthwiseCore(plan, *tables, _call_rows(r, plan))
+    pace = _run_bytes(plan, readers)
+    tables = _tables(plan, 2, (p.phases[0].kernel[2] * row, row), plan.sums.oc % r.lanes != 0, prefetch, pace)
+    return DepthwiseCore(plan, *tables, _call_rows(r, plan), pace > 0)
 
 
 def _planar_core(plan: Plan) -> PlanarCore:

@@ -55,9 +55,9 @@ cdef class DepthwiseCore(CorrelatingCore):
     cdef int64_t most_rows, group
     cdef int64_t first_new  # the offset of the first row of x that a row of dy does not share with the one before
 
-    def __init__(self, plan, taps, block, stretches, kernels, most_rows):
+    def __init__(self, plan, taps, block, stretches, kernels, most_rows, bint fetches):
         CorrelatingCore.__init__(self, plan, taps, block, stretches, kernels)
-        self.most_rows, self.group = most_rows, plan.sums.ic
+        self.most_rows, self.group, self.fetches = most_rows, plan.sums.ic, fetches
         self.first_new = max(taps[1][-1].offset - self.x_steps[2] + self.x_steps[2] // plan.x.stride[1], 0)
 
     cdef bint run(self, const Work* work) noexcept nogil:
@@ -80,7 +80,7 @@ cdef class DepthwiseCore(CorrelatingCore):
         cdef const Tap* tap
         cdef CorrelateArgs args
         args.rows, args.n, args.member = min(self.most_rows, work.box.count[2] - y), work.oc, 0
-        args.b, args.totals = work.dy + dot(self.dy_steps, n, z, y), work.totals
+        args.b, args.totals, args.runs = work.dy + dot(self.dy_steps, n, z, y), work.totals, work.runs
         for k in range(height):
             tap = &self.taps[1][k]
             if tap.low <= row < tap.high:

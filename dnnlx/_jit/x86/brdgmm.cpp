@@ -5,6 +5,7 @@
 
 #include "byte_taps.hpp"
 #include "ending.hpp"
+#include "lookahead.hpp"
 
 namespace dnnlx {
 namespace {
@@ -120,11 +121,10 @@ class BrdgmmGenerator : public Generator {
 
     void reduce_batch(const Tile& acc, int columns, int64_t first, bool odd) {
         const Scope scope(*this);
-        const Gpr a = gpr(), b = gpr(), a_tile = gpr(), b_tile = fetch(arg(offsetof(BrdgmmArgs, b)));
+        const Gpr a = gpr(), b = gpr(), a_tile = gpr();
         const Gpr batch = fetch(arg(offsetof(BrdgmmArgs, batch))), pair = fetch(arg(offsetof(BrdgmmArgs, offsets)));
         load_column(a_tile);
         lea(a_tile, ptr[a_rows + a_tile * size_of(s.a_type)]);
-        lea(b_tile, ptr[b_tile + b_column * size_of(s.b_type)]);
         std::optional<ByteTaps> bytes;
         if (s.byte_taps) bytes.emplace(*this, vec, s, acc, columns);
         const Gpr shift = s.a_columns ? fetch(arg(offsetof(BrdgmmArgs, shifts))) : Gpr();
@@ -137,13 +137,16 @@ class BrdgmmGenerator : public Generator {
             mov(a, ptr[pair]);
             mov(b, ptr[pair + 8]);
             add(a, a_tile);
-            add(b, b_tile);
+            add(b, arg(offsetof(BrdgmmArgs, b)));
+            lea(b, ptr[b + b_column * size_of(s.b_type)]);
             add(pair, 16);
-            if (bytes) return multiply_bytes(*bytes, a, b, first);
+            const int passes = bytes ? 1 : rows_per_tap(s) * ((taps - 1) / taps_at_once + 1) * acc.vectors;
+            SpreadFetch ahead(*this, offsetof(BrdgmmArgs, runs), s.run_bytes * acc.regs.size(), passes * lines.size());
+            if (bytes) return multiply_bytes(*bytes, a, b, first, ahead);
             const auto term = [&](const Gpr* window) {
                 for (int member = 0; member < rows_per_tap(s); ++member)
                     for (int tap = 0; tap < taps; tap += taps_at_once)
-                        multiply(acc, {a, b, window, first, member, tap, std::min(taps_at_once, taps - tap)});
+                        multiply(acc, {a, b, window, first, member, tap, std::min(taps_at_once, taps - tap)}, ahead);
             };
             s.a_columns ? with_window(shift, acc.vectors * vec.lanes, term) : term(nullptr);
         };
@@ -206,8 +209,9 @@ class BrdgmmGenerator : public Generator {
         L(done);
     }
 
-    void multiply_bytes(ByteTaps& bytes, const Gpr& a, const Gpr& b, int64_t first) {
+    void multiply_bytes(ByteTaps& bytes, const Gpr& a, const Gpr& b, int64_t first, SpreadFetch& ahead) {
         for (const Line& line : lines) {
+            ahead.step();
             const std::function<void()> zeros = [&] { bytes.multiply(a, b, line, nullptr); };
             const auto data = [&] { bytes.multiply(a, b, line, [&](int64_t r) { return is_present(first, r); }); };
             if_present(line, data, bytes.shifted ? zeros : nullptr);
@@ -252,7 +256,7 @@ class BrdgmmGenerator : public Generator {
     };
 
     // acc[h][m] += A[line][m * stride + t * dilation - padding] * B[k][t], for each line and its users (h, k).
-    void multiply(const Tile& acc, const Part& part) {
+    void multiply(const Tile& acc, const Part& part, SpreadFetch& ahead) {
         const Scope scope(*this);
         const int rows = acc.rows / s.lines.outputs;
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
@@ -280,6 +284,7 @@ class BrdgmmGenerator : public Generator {
                 vec.set_window(spare, s.a_columns);
             }
             for (const Line& line : lines) {
+                ahead.step();
                 keep_weights(b, line);
                 load_weights(b, line, part, v, tail);
                 const Scope inner(*this);

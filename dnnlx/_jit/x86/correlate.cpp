@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "lookahead.hpp"
 #include "vec.hpp"
 
 namespace dnnlx {
@@ -139,7 +140,9 @@ class CorrelateGenerator : public Generator {
             }
         }
         prefetch(b_ahead, pixels * s.b_prefetch * vec.lanes / s.b_repeat * size_of(s.b_type));
+        SpreadFetch ahead(*this, offsetof(CorrelateArgs, runs), s.run_bytes * pixels, uses.size());
         for (const auto& [place, users] : uses) {
+            ahead.step();
             const RegExp at = a + place.first + place.second;
             broadcasts ? vec.broadcast_bits(a_lanes, at) : vec.load(a_lanes, at, s.a_type, false, sums.tail);
             if (members) s.group > 4 ? vpermps(a_lanes, *members, a_lanes) : vpermilps(a_lanes, a_lanes, *members);

@@ -7,12 +7,11 @@
 namespace dnnlx {
 
 // Into L2, using up the list whose address is at `list`: its first open run shrinks, and is dropped when spent.
-// Fetches what is due for so many steps, at `rate` lines for every RUN_STEPS.
-inline void prefetch_runs(Generator& g, const Address& list, int rate, int steps) {
-    const int lines = (rate * steps + RUN_STEPS - 1) / RUN_STEPS;
+inline void prefetch_runs(Generator& g, const Address& list, int lines) {
     if (!lines) return;
     const Generator::Scope scope(g);
-    const Address current = g.qword[g.fetch(list) + offsetof(Run, next)];
+    const Address current = g.qword[g.spare + offsetof(Run, next)];
+    g.mov(g.spare, list);
     const Gpr run = g.fetch(current);
     const Address at = g.ptr[run + offsetof(Run, start)], end = g.ptr[run + offsetof(Run, end)];
     g.mov(g.spare, at);
@@ -22,8 +21,36 @@ inline void prefetch_runs(Generator& g, const Address& list, int rate, int steps
     g.cmovae(g.spare, end);
     g.mov(at, g.spare);
     g.cmovae(run, g.ptr[run + offsetof(Run, next)]);
+    g.mov(g.spare, list);
     g.mov(current, run);
 }
+
+// Fetches what is due for so many steps, at `rate` lines for every RUN_STEPS.
+inline void prefetch_runs(Generator& g, const Address& list, int rate, int steps) {
+    prefetch_runs(g, list, (rate * steps + RUN_STEPS - 1) / RUN_STEPS);
+}
+
+// Spreads the fetching of some bytes over so many steps of unrolled code, a few lines at a time.
+class SpreadFetch {
+  public:
+    SpreadFetch(Generator& g, size_t list_arg, int64_t bytes, int64_t steps)
+        : g(g), list_arg(list_arg), lines((bytes + 63) / 64), steps(steps) {}
+
+    void step() {
+        const int64_t due = lines * ++taken / steps - fetched;
+        if (due < FEWEST_LINES && taken < steps) return;
+        prefetch_runs(g, g.arg(list_arg), static_cast<int>(due));
+        fetched += due;
+    }
+
+  private:
+    static constexpr int FEWEST_LINES = 6;  // to pay for moving along the list
+
+    Generator& g;
+    const size_t list_arg;
+    const int64_t lines, steps;
+    int64_t taken = 0, fetched = 0;
+};
 
 // Into L1, leaving the list as it is: the arguments hold a copy of a Run at offset `run`, which moves on `pace` bytes.
 inline void look_ahead(Generator& g, size_t run, int pace) {
