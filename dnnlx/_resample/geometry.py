@@ -17,6 +17,7 @@ TAP_BYTES = WINDOW_BYTES = 16
 LONGEST_SHORT_AXIS = 4096
 MOST_KEPT_BYTES = 8 << 20  # of one axis's tables
 SHORTEST_UNALIGNED_STREAM = 32 * LINE  # its ends go through the cache, and wait for their lines
+SHORTEST_GAP = 6 * LINE  # between rows that are read; a shorter one is fetched with them
 LONGEST_GROUPED_ROW = 2**31 // 6  # bytes: a kernel reaches the rows of a group by 32-bit displacements
 
 
@@ -87,9 +88,10 @@ class Geometry:
         ]
 
     def share(self, step: Pass, axis: int) -> float:
-        """Of the cells along an axis, those that a pass reads."""
-        skips = axis in step.axes and axis != W and self.taps[axis] * self.whole[axis] < 0.9 * self.source[axis]
-        return self.taps[axis] * self.whole[axis] / self.source[axis] if skips else 1
+        """Of the cells along an axis, those that a pass brings into the cache."""
+        share = self.taps[axis] * self.whole[axis] / self.source[axis]
+        gap = (1 - share) * self.nbytes(self.source[axis:], self.p.src_type) / self.whole[axis]
+        return share if axis in step.axes and axis != W and share < 0.9 and gap >= SHORTEST_GAP else 1
 
     def windows(self, step: Pass) -> tuple[int, int]:
         """The most windows for one vector of results, and the most rounds in one window."""
