@@ -104,7 +104,8 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec, terms: int) -> Brdgmm
     shared = max((lines.taps - 1) * lines.dilation + 1 - lines.stride, 0) * lines.a_step  # with the tile above
     tall = plan.detail.masks and spec.strips == 1  # the CPU follows wide tiles
     result_listed, source_listed = lookahead.fetched(r, plan)
-    reads = (r.is_large or tall) and not (window.staged or source_listed or has_long_runs(r, plan.detail, window))
+    far = r.may_be_far if plan.detail.axis == 2 else r.is_large or tall
+    reads = far and not (window.staged or source_listed or has_long_runs(r, plan.detail, window))
     writes = (r.is_large if plan.detail.axis == 1 else r.machine.streams(p.dst.nbytes)) and not result_listed
     channels = plan.per_task * p.oc
     vectors = math.prod(plan.box) * (ceil_div(channels, r.lanes) if plan.detail.axis == 2 else channels / r.lanes)

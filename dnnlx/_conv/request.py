@@ -178,6 +178,11 @@ class Request(NamedTuple):
     def is_large(self) -> bool:
         return self.machine.prefetches(self.nbytes)
 
+    @property
+    def may_be_far(self) -> bool:
+        """Whether other programs could push the tensors out of the last cache. Then cheap prefetching already pays."""
+        return self.machine.prefetches(2 * self.nbytes)
+
 
 class Plan(NamedTuple):
     """A task is one box and `per_task` panels: each group's output channels are cut into panels of `panel`."""

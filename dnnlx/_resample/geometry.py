@@ -46,7 +46,7 @@ class Geometry:
         self.longest_row = max(
             self.nbytes(self.source[W:], problem.src_type), self.nbytes(self.whole[W:], problem.dst_type)
         )
-        self.far = machine.prefetches((src_bytes + dst_bytes) // 2)  # fetching results too only pays for twice as much
+        self.far = machine.prefetches(src_bytes + dst_bytes)
         # Streaming sends all of the result to memory, which pays soonest where that leaves the source in the cache.
         self.streams = machine.streams(src_bytes + dst_bytes * 3 // 5)
 

@@ -81,7 +81,7 @@ def _longest_walk(r: Request) -> int:
 def _call_rows(r: Request, plan: Plan) -> int:
     """Enough to pay for adding a call's sums to memory, and few enough for the next call's input to wait in L2."""
     pixel_bytes = plan.sums.panel * r.sums.itemsize * (1 + math.prod(r.problem.stride))
-    room = r.machine.l2_bytes // (4 if r.is_large else 2)
+    room = r.machine.l2_bytes // (4 if r.may_be_far else 2)
     room = room if r.problem.ic == 1 else r.machine.l1_bytes * 2 // 3  # members share their input
     pixels = min(max(room // pixel_bytes, 48), 2 * LONGEST_WALK)
     if not plan.x.staged and _longest_walk(r) < LONGEST_WALK:
@@ -213,7 +213,8 @@ def _run_bytes(plan: Plan, readers: Sequence[Reader]) -> int:
 
 def _core(readers: Sequence[Reader], plan: Plan) -> DepthwiseCore:
     r, p, row = plan.request, plan.request.problem, plan.sums.ic * plan.sums.panel * plan.sums.dtype.itemsize
-    streams = r.is_large and not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == p.ic == 1
+    far = r.may_be_far if p.stride[2] == 1 else r.is_large
+    streams = far and not plan.x.staged and not plan.dy.staged and plan.sums.whole.panels == p.ic == 1
     runs = min(p.stride[1], 2) if plan.box[3] < p.extent[3] else 1  # whole rows follow each other
     prefetch = min(p.stride[1] * p.stride[2], 4) // runs * streams, streams, runs
     pace = _run_bytes(plan, readers)
