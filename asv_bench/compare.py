@@ -10,16 +10,19 @@ import argparse
 import json
 import re
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from benchmarks.problems import Problem
 from comparison import applications, limits, report, standard, sweep, worker
+from comparison.contender import Contender
 
 import dnnlx
 
 RESULTS = Path(__file__).parent / ".results"
 SUITES = {"standard": standard, "sweep": sweep, "applications": applications}
+OUT_OF_REACH = 2  # times the fastest peer's time; a slower peer takes no more turns
 
 
 def words(text: str) -> list[str]:
@@ -36,7 +39,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--count", type=int, help="of the sweep's problems (default: 420 over all families)")
     add("--peers", type=words, default=list(worker.PEERS), help=f"some of {','.join(worker.PEERS)}")
     add("--threads", type=int, default=dnnlx.get_num_threads())
-    add("--rounds", type=int, default=1, help="the contenders take this many turns, and each keeps its best")
+    add("--rounds", type=int, default=1, help="turns on each problem, of which a contender keeps its best")
     add("--reuse", action="store_true", help="take the peers' times from earlier runs, where there are any")
     add("--unchecked", action="store_true", help="do not check dnnlx's results against PyTorch's")
     add("--worst", type=int, help="print only this many problems")
@@ -67,28 +70,42 @@ def machine(threads: int) -> str:
     return f"{cpu}, {dnnlx.isa()}, {threads} thread{'s' * (threads > 1)}"
 
 
+def take_turn(p: Problem, row: report.Row, contender: Contender) -> None:
+    answer, name = contender.ask(p), contender.name
+    if "error" in answer:
+        row["errors"][name] = answer.pop("error")
+    if "seconds" in answer:
+        row["seconds"][name] = min(filter(None, (answer.pop("seconds"), row["seconds"].get(name))), default=None)
+    row |= answer
+
+
+def race(p: Problem, row: report.Row, running: list[Contender], rounds: int) -> None:
+    """All turns on one problem follow each other, so that they find a shared machine in the same state."""
+    for _ in range(rounds):
+        for contender in running:
+            take_turn(p, row, contender)
+        peers = report.ranked_peers(row)
+        close = [name for seconds, name in peers if seconds <= OUT_OF_REACH * peers[0][0]]
+        running = [contender for contender in running if contender.name in ("dnnlx", *close)]
+
+
 def measure(problems: list[Problem], args: argparse.Namespace) -> dict[Problem, report.Row]:
     """Saves the peers' times as they come, so that an interrupted run can go on with --reuse."""
     file = args.results / f"peers, {machine(args.threads)}.json".replace("/", "-")
-    saved = json.loads(file.read_text()) if file.exists() else {}
-    rows = {p: {"seconds": {}, "errors": {}} for p in [*limits.PROBES, *problems]}
-    for p, row in rows.items() if args.reuse else ():
-        row["seconds"] = {name: seconds for name, seconds in saved.get(repr(p), {}).items() if name in args.peers}
-    pending = {name: [p for p in rows if name not in rows[p]["seconds"]] for name in (*args.peers, "dnnlx")}
-    turns = [*pending.items()] * args.rounds + [(worker.JUDGE, problems)] * (not args.unchecked)
-    for name, todo in turns:
-        print(f"{name}: {len(todo)} problems", file=sys.stderr)
-        for p, answer in zip(todo, worker.ask(name, todo, args.threads), strict=True):
-            row = rows[p]
-            if "error" in answer:
-                row["errors"][name] = answer.pop("error")
-            if "seconds" in answer:
-                times = filter(None, (answer.pop("seconds"), row["seconds"].get(name)))
-                row["seconds"][name] = min(times, default=None)
-                if name in worker.PEERS:
-                    saved.setdefault(repr(p), {})[name] = row["seconds"][name]
-            row |= answer
-        file.write_text(json.dumps(saved))
+    saved, rows = json.loads(file.read_text()) if file.exists() else {}, {}
+    with ExitStack() as stack:
+        names = (*args.peers, "dnnlx", worker.JUDGE)
+        *contenders, judge = (stack.enter_context(closing(Contender(name, args.threads))) for name in names)
+        for p in [*limits.PROBES, *problems, *limits.PROBES]:  # twice, as the machine may be busy at one end
+            print(repr(p), file=sys.stderr)
+            times = saved.setdefault(repr(p), {})
+            known = {name: seconds for name, seconds in times.items() if args.reuse and name in args.peers}
+            row = rows.setdefault(p, {"seconds": dict(known), "errors": {}})
+            race(p, row, [contender for contender in contenders if contender.name not in known], args.rounds)
+            if p in problems and not args.unchecked:
+                take_turn(p, row, judge)
+            times |= {name: seconds for name, seconds in row["seconds"].items() if name in worker.PEERS}
+            file.write_text(json.dumps(saved))
     return rows
 
 

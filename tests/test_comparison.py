@@ -2,14 +2,18 @@
 
 import json
 import math
+import os
 import signal
+from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import compare
 import pytest
 from benchmarks import problems
 from benchmarks.problems import Conv, Gemm, Lrn, Pool, Reorder, Resample
-from comparison import applications, limits, report, sweep, worker
+from comparison import applications, limits, report, sweep
+from comparison.contender import Contender
 
 SMALL = [
     Conv(2, 16, (9, 7), 32, (3, 1), stride=2, blocked=True),
@@ -78,20 +82,42 @@ def test_the_command_saves_results_and_reuses_the_peers(tmp_path, monkeypatch, c
     assert capsys.readouterr().out.count("step='brdgmm'") == 4
 
 
+def answers(name, *questions):
+    with closing(Contender(name, threads=1)) as contender:
+        return list(map(contender.ask, questions))
+
+
+def with_ways(*calls):
+    p = applications.Application()
+    vars(p)["numpy"] = partial(list, calls)
+    return p
+
+
+def test_contenders_take_turns_and_keep_their_best_unless_out_of_reach():
+    turns = []
+
+    def scripted(name, *times):
+        left = list(times)
+        return SimpleNamespace(name=name, ask=lambda _: turns.append(name) or {"seconds": left.pop(0)})
+
+    field = [scripted("a", 3, 2), scripted("slow", 7), scripted("unable", None), scripted("dnnlx", 8, 9)]
+    row = {"seconds": {"reused": 5}, "errors": {}}
+    compare.race(SMALL[0], row, field, rounds=2)
+    assert turns == ["a", "slow", "unable", "dnnlx", "a", "dnnlx"]
+    assert row["seconds"] == {"a": 2, "slow": 7, "unable": None, "reused": 5, "dnnlx": 8}
+
+
 def test_a_failure_costs_one_problem():
-    bad, good = worker.ask("dnnlx", [Conv(1, 3, (2,), 4, (1,), groups=2), Gemm(1, 2, 2, 2)], threads=1)
+    bad, good = answers("dnnlx", Conv(1, 3, (2,), 4, (1,), groups=2), Gemm(1, 2, 2, 2))
     assert "ValueError" in bad["error"] and good["seconds"] > 0
+    crashed, good = answers("numpy", with_ways(partial(os._exit, 3)), with_ways(int))
+    assert "status 3" in crashed["error"] and good["seconds"] > 0
 
 
 def test_a_way_that_is_stopped_costs_no_other():
-    def with_ways(*calls):
-        p = applications.Application()
-        vars(p)["numpy"] = partial(list, calls)
-        return p
-
     stopped = partial(signal.raise_signal, signal.SIGALRM)
     ways = [(int, stopped), (stopped, stopped), (stopped, int), ()]
-    first, neither, last, none = worker.ask("numpy", [with_ways(*calls) for calls in ways], threads=1)
+    first, neither, last, none = answers("numpy", *(with_ways(*calls) for calls in ways))
     assert first["seconds"] > 0 and last["seconds"] > 0
     assert neither["seconds"] is None and "stopped" in neither["error"]
     assert none == {"seconds": None}

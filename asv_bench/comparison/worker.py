@@ -1,18 +1,15 @@
-"""Times a contender in its own process, so that no thread pool disturbs another and a crash costs one problem."""
+"""A contender's process: it times each problem that it reads, and prints the answer."""
 
 import json
 import math
-import os
 import pickle
 import signal
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Iterable
 from importlib import import_module
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from benchmarks.problems import Call, Problem
@@ -20,7 +17,6 @@ from benchmarks.problems import Call, Problem
 from dnnlx._core.primitive import observers
 
 from .applications import Application
-from .native import CXX_RUNTIME
 
 # The module that holds the function of each peer's name.
 PEERS = {
@@ -103,39 +99,11 @@ def answer(name: str, p: Problem, times: list[float]) -> dict[str, Any]:
     return best_way(ways(name, p), times)
 
 
-def marked(output: str, mark: str) -> list[Any]:
-    return [json.loads(line.partition(mark)[2]) for line in output.splitlines() if mark in line]
-
-
-def ask(name: str, problems: list[Problem], threads: int) -> list[dict[str, Any]]:
-    """An answer for each problem; one that failed holds "error"."""
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-    environment |= dict.fromkeys(("OMP_NUM_THREADS", "DNNLX_NUM_THREADS"), str(threads))
-    if PEERS.get(name) == "native" and CXX_RUNTIME.exists():
-        environment["LD_PRELOAD"] = str(CXX_RUNTIME)
-    answers: list[dict[str, Any]] = []
-    times: list[float] = []  # of the next problem's first ways
-    while len(answers) < len(problems):
-        done = subprocess.run(
-            [sys.executable, "-m", __name__, name],
-            input=pickle.dumps((problems[len(answers) :], times)),
-            stdout=subprocess.PIPE,
-            cwd=Path(__file__).parents[1],
-            env=environment,
-        )
-        output, stopped = done.stdout.decode(errors="replace"), done.returncode == -signal.SIGALRM
-        answers += marked(output, MARK)
-        times = marked(output, IF_STOPPED)[-1] if stopped else []
-        if len(answers) < len(problems) and not stopped:
-            answers.append({"error": f"the process ended with status {done.returncode}"})
-    return answers
-
-
 def main(name: str) -> None:
-    problems, times = pickle.load(sys.stdin.buffer)
-    for number, problem in enumerate(problems):
+    while sys.stdin.buffer.peek(1):
+        problem, times = pickle.load(sys.stdin.buffer)
         try:
-            reply = answer(name, problem, [] if number else times)
+            reply = answer(name, problem, times)
         except Exception as error:
             reply = {"error": f"{type(error).__name__}: {error}"[:300]}
         print(MARK + json.dumps(reply), flush=True)
