@@ -87,12 +87,12 @@ cdef class DepthwiseCore(CorrelatingCore):
                 low, high = min(low, k), k + 1
             if row < max(tap.low, tap.high):
                 args.rows = min(args.rows, (tap.low if row < tap.low else tap.high) - row)
-        args.a_ahead, args.b_ahead = x, args.b + args.rows * self.dy_steps[2]
+        args.a_ahead, args.b_ahead = x, args.b + self.most_rows * self.dy_steps[2]  # not `rows`, which would leave gaps
         for k in range(<int64_t>self.taps[0].size()):
             tap, band = &self.taps[0][k], low
             while band < high and tap.low <= work.box.first[1] + z < tap.high:
                 bands, args.a = min(self.bands, high - band), x + tap.offset + self.taps[1][band].offset
-                args.a_ahead = x + tap.offset + self.first_new + args.rows * self.x_steps[2]
+                args.a_ahead = x + tap.offset + self.first_new + self.most_rows * self.x_steps[2]
                 for member in range(self.group):
                     args.sums = work.sums + (k * height + band) * self.taps[2].size() * tap_bytes
                     args.sums, args.member = args.sums + member * self.panel * self.size, member

@@ -139,27 +139,35 @@ class CorrelateGenerator : public Generator {
                 }
             }
         }
-        prefetch(b_ahead, pixels * s.b_prefetch * vec.lanes / s.b_repeat * size_of(s.b_type));
-        SpreadFetch ahead(*this, offsetof(CorrelateArgs, runs), s.run_bytes * pixels, uses.size());
+        const int a_bytes = pixels * s.a_prefetch * vec.lanes * size_of(s.a_type);
+        const int b_bytes = pixels * s.b_prefetch * vec.lanes / s.b_repeat * size_of(s.b_type);
+        const int steps = static_cast<int>(uses.size());
+        SpreadFetch ahead(*this, offsetof(CorrelateArgs, runs), s.run_bytes * pixels, steps);
+        int step = 0;
         for (const auto& [place, users] : uses) {
             ahead.step();
+            prefetch(a_ahead, a_bytes, step, steps, s.a_prefetch_bands);
+            prefetch(b_ahead, b_bytes, step++, steps);
             const RegExp at = a + place.first + place.second;
             broadcasts ? vec.broadcast_bits(a_lanes, at) : vec.load(a_lanes, at, s.a_type, false, sums.tail);
             if (members) s.group > 4 ? vpermps(a_lanes, *members, a_lanes) : vpermilps(a_lanes, a_lanes, *members);
             for (const auto& [factor, sum] : users) vec.fma(sum, a_lanes, factor, sum);
         }
-        prefetch(a_ahead, pixels * s.a_prefetch * vec.lanes * size_of(s.a_type), s.a_prefetch_bands);
         for (int gap = 1; gap < pixels; gap *= 2)
             for (int p = 0; p + gap < pixels; p += 2 * gap) vec.add(b_lanes[p], b_lanes[p], b_lanes[p + gap]);
         vec.add(total, total, b_lanes[0]);
         advance(a, count * s.a_pixel_stride);
         advance(b, count * s.b_pixel_stride);
+        advance(a_ahead, a_bytes);
+        advance(b_ahead, b_bytes);
     }
 
-    void prefetch(const Gpr& ahead, int bytes, int bands = 1) {
+    // One step's share of the bytes.
+    void prefetch(const Gpr& ahead, int bytes, int step, int steps, int bands = 1) {
+        const int lines = (bytes + LINE - 1) / LINE;
         for (int band = 0; band < bands; ++band)
-            for (int at = 0; at < bytes; at += LINE) prefetcht1(ptr[ahead + band * s.a_band_stride + at]);
-        advance(ahead, bytes);
+            for (int line = lines * step / steps; line < lines * (step + 1) / steps; ++line)
+                prefetcht1(ptr[ahead + band * s.a_band_stride + line * LINE]);
     }
 
     void add_to_memory(const Tile& sums, const Reg& total) {
