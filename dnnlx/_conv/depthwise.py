@@ -19,7 +19,7 @@ from .._core.sizes import ceil_div, even_part, round_up
 from .._core.staging import Tile, Window
 from . import results
 from .costs import CALL, with_moves
-from .depthwise_specs import MOST_UNROLLED, Detail, core, has_long_runs, staged_dtype, tallest
+from .depthwise_specs import MOST_UNROLLED, Detail, core, staged_dtype, tallest
 from .depthwise_tiles import LIGHT_TAPS, MOST_WOVEN, is_wide_enough, row_strips, with_tile
 from .request import Plan, Request
 
@@ -249,12 +249,12 @@ def _folded(r: Request, base: Window) -> Plan:
 
 
 def _looks_ahead(r: Request, plan: Plan) -> bool:
-    """Short rows and whole pixels at a stride of one are read almost in order, which a fixed distance serves better.
+    """Short rows and whole pixels are read almost in order, which a fixed distance serves better.
 
     Estimates leave the gain out, since staging, which fetches nothing, takes most of the time.
     """
     window = plan.window
-    if window.staged or plan.tile.staged or has_long_runs(r, plan.detail, window):
+    if window.staged or plan.tile.staged:
         return True
     return plan.detail.axis == 1 and window.image.strides[1] * window.image.dtype.itemsize >= LONG_ROW
 

@@ -12,7 +12,6 @@ from .._core.layout import Triple
 from .._core.packing import Packer
 from .._core.panels import Panels
 from .._core.sizes import ceil_div, odd_lines, part_sizes, round_up
-from .._core.staging import Window
 from . import lookahead, results
 from .arrangements import RepeatChannels, SwapWithinGroups, TapsInWords
 from .cores import DepthwiseCore
@@ -47,11 +46,6 @@ def staged_dtype(r: Request) -> DType:
 def tallest(r: Request) -> int:
     """About how many vectors of sums a tile holds."""
     return 16 if r.machine.registers > 16 else 10
-
-
-def has_long_runs(r: Request, detail: Detail, window: Window) -> bool:
-    """Whether a tile reads so much of the source that fetching the next one's at its end would stall."""
-    return detail.axis == 2 and r.problem.stride[2] > 1 and window.image.dtype.itemsize > 2
 
 
 def _panels(r: Request, plan: Plan, phase: Phase) -> Panels:
@@ -105,7 +99,7 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec, terms: int) -> Brdgmm
     tall = plan.detail.masks and spec.strips == 1  # the CPU follows wide tiles
     result_listed, source_listed = lookahead.fetched(r, plan)
     far = r.may_be_far if plan.detail.axis == 2 else r.is_large or tall
-    reads = far and not (window.staged or source_listed or has_long_runs(r, plan.detail, window))
+    reads = far and not (window.staged or source_listed)
     writes = (r.is_large if plan.detail.axis == 1 else r.machine.streams(p.dst.nbytes)) and not result_listed
     channels = plan.per_task * p.oc
     vectors = math.prod(plan.box) * (ceil_div(channels, r.lanes) if plan.detail.axis == 2 else channels / r.lanes)

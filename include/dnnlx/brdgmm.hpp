@@ -47,7 +47,7 @@ struct BrdgmmSpec {
     BrdgmmLines lines;
     int strips;                  // vectors side by side in a tile; with a period above 1, one or whole periods
     int64_t partial_stride;      // only for one line
-    int64_t a_ahead, dst_ahead;  // if not 0, the last A or the result is fetched this many bytes further on
+    int64_t a_ahead, dst_ahead;  // if not 0, A or the result is fetched this many bytes further on
     int run_bytes;               // fetched from BrdgmmArgs::runs, for each term of each vector of sums
     EpilogueSpec epilogue;
 };

@@ -140,20 +140,24 @@ class BrdgmmGenerator : public Generator {
             add(b, arg(offsetof(BrdgmmArgs, b)));
             lea(b, ptr[b + b_column * size_of(s.b_type)]);
             add(pair, 16);
-            const int passes = bytes ? 1 : rows_per_tap(s) * ((taps - 1) / taps_at_once + 1) * acc.vectors;
+            const int parts = rows_per_tap(s) * ((taps - 1) / taps_at_once + 1),
+                      passes = bytes ? 1 : parts * acc.vectors;
             SpreadFetch ahead(*this, offsetof(BrdgmmArgs, runs), s.run_bytes * acc.regs.size(), passes * lines.size());
-            if (bytes) return multiply_bytes(*bytes, a, b, first, ahead);
+            const Prefetches next = s.lines.taps > 1 ? following(a, acc, columns) : Prefetches();
+            if (bytes) return multiply_bytes(*bytes, a, b, first, ahead, next);
             const auto term = [&](const Gpr* window) {
-                for (int member = 0; member < rows_per_tap(s); ++member)
-                    for (int tap = 0; tap < taps; tap += taps_at_once)
-                        multiply(acc, {a, b, window, first, member, tap, std::min(taps_at_once, taps - tap)}, ahead);
+                for (int member = 0, number = 0; member < rows_per_tap(s); ++member)
+                    for (int tap = 0; tap < taps; tap += taps_at_once) {
+                        const Part part{a, b, window, first, member, tap, std::min(taps_at_once, taps - tap)};
+                        multiply(acc, part, ahead, next.share(number++, parts));
+                    }
             };
             s.a_columns ? with_window(shift, acc.vectors * vec.lanes, term) : term(nullptr);
         };
         repeat(batch, [&] { add_term(s.taps); });
         if (s.short_terms) mov(batch, s.short_terms), repeat(batch, [&] { add_term(s.taps - 1); });
         if (bytes) bytes->compensate();
-        if (s.a_ahead && !odd) prefetch(a, acc.rows / s.lines.outputs / s.phases, columns);
+        if (s.lines.taps == 1 && !odd) following(a, acc, columns).emit(*this);  // every term would fetch the same
     }
 
     Tile even_columns(const Tile& all, int columns) {
@@ -187,11 +191,13 @@ class BrdgmmGenerator : public Generator {
     }
 
     // As much of A as a tile reads that its neighbours do not.
-    void prefetch(const Gpr& a, int rows, int columns) {
+    Prefetches following(const Gpr& a, const Tile& acc, int columns) const {
+        const int rows = s.a_ahead ? acc.rows / s.lines.outputs / s.phases : 0;
+        Prefetches next;
         for (int64_t line = 0; line < (s.lines.taps > 1 ? s.lines.outputs * s.lines.stride : 1); ++line)
             for (int64_t r = 0; r < rows * s.stride; ++r)
-                for (int byte = 0; byte < columns * size_of(s.a_type); byte += 64)
-                    prefetcht1(ptr[a + line * s.lines.a_step + r * s.a_row_stride + s.a_ahead + byte]);
+                next.add(a + line * s.lines.a_step + r * s.a_row_stride + s.a_ahead, columns * size_of(s.a_type));
+        return next;
     }
 
     // Emits `body` for a line that is present, and `otherwise`, if given, for one that is not.
@@ -209,9 +215,11 @@ class BrdgmmGenerator : public Generator {
         L(done);
     }
 
-    void multiply_bytes(ByteTaps& bytes, const Gpr& a, const Gpr& b, int64_t first, SpreadFetch& ahead) {
+    void multiply_bytes(ByteTaps& bytes, const Gpr& a, const Gpr& b, int64_t first, SpreadFetch& ahead,
+                        const Prefetches& next) {
         for (const Line& line : lines) {
             ahead.step();
+            next.share(&line - lines.data(), lines.size()).emit(*this);
             const std::function<void()> zeros = [&] { bytes.multiply(a, b, line, nullptr); };
             const auto data = [&] { bytes.multiply(a, b, line, [&](int64_t r) { return is_present(first, r); }); };
             if_present(line, data, bytes.shifted ? zeros : nullptr);
@@ -256,7 +264,7 @@ class BrdgmmGenerator : public Generator {
     };
 
     // acc[h][m] += A[line][m * stride + t * dilation - padding] * B[k][t], for each line and its users (h, k).
-    void multiply(const Tile& acc, const Part& part, SpreadFetch& ahead) {
+    void multiply(const Tile& acc, const Part& part, SpreadFetch& ahead, const Prefetches& next) {
         const Scope scope(*this);
         const int rows = acc.rows / s.lines.outputs;
         std::map<int64_t, std::vector<std::pair<int, int>>> uses;  // row of A -> (m, t)
@@ -290,8 +298,11 @@ class BrdgmmGenerator : public Generator {
                 const Scope inner(*this);
                 const Reg a = reg();
                 const RegExp a_line = part.a + line.index * s.lines.a_step + v * vec.lanes * size_of(s.a_type);
-                if_present(line, [&] {
+                const Prefetches due = next.share(v, acc.vectors).share(&line - lines.data(), lines.size());
+                const std::function<void()> only_fetch = [&] { due.emit(*this); }, sum_line = [&] {
+                    int step = 0;
                     for (const auto& [r, users] : uses) {
+                        due.share(step++, uses.size()).emit(*this);
                         const RegExp at = a_line + r * s.a_row_stride;
                         if (broadcasts)
                             vec.broadcast_bits(a, at + 4 * part.member);
@@ -305,7 +316,8 @@ class BrdgmmGenerator : public Generator {
                         for (const auto& [h, k] : line.users)
                             for (const auto& [m, t] : users) vec.dot(kind, acc(h * rows + m, v), a, b[k][t]);
                     }
-                });
+                };
+                if_present(line, sum_line, due.lines.empty() ? nullptr : only_fetch);
             }
         }
     }

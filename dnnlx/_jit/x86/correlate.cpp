@@ -9,7 +9,7 @@
 namespace dnnlx {
 namespace {
 
-constexpr int LONGEST_RUN = 8, LINE = 64;
+constexpr int LONGEST_RUN = 8;
 
 using Place = std::pair<int64_t, int64_t>;  // in A: bytes along the rows, and across them
 
@@ -141,13 +141,15 @@ class CorrelateGenerator : public Generator {
         }
         const int a_bytes = pixels * s.a_prefetch * vec.lanes * size_of(s.a_type);
         const int b_bytes = pixels * s.b_prefetch * vec.lanes / s.b_repeat * size_of(s.b_type);
-        const int steps = static_cast<int>(uses.size());
-        SpreadFetch ahead(*this, offsetof(CorrelateArgs, runs), s.run_bytes * pixels, steps);
+        SpreadFetch ahead(*this, offsetof(CorrelateArgs, runs), s.run_bytes * pixels, uses.size());
+        Prefetches next_a, next_b;
+        for (int band = 0; band < s.a_prefetch_bands; ++band) next_a.add(a_ahead + band * s.a_band_stride, a_bytes);
+        next_b.add(b_ahead, b_bytes);
         int step = 0;
         for (const auto& [place, users] : uses) {
             ahead.step();
-            prefetch(a_ahead, a_bytes, step, steps, s.a_prefetch_bands);
-            prefetch(b_ahead, b_bytes, step++, steps);
+            next_a.share(step, uses.size()).emit(*this);
+            next_b.share(step++, uses.size()).emit(*this);
             const RegExp at = a + place.first + place.second;
             broadcasts ? vec.broadcast_bits(a_lanes, at) : vec.load(a_lanes, at, s.a_type, false, sums.tail);
             if (members) s.group > 4 ? vpermps(a_lanes, *members, a_lanes) : vpermilps(a_lanes, a_lanes, *members);
@@ -160,14 +162,6 @@ class CorrelateGenerator : public Generator {
         advance(b, count * s.b_pixel_stride);
         advance(a_ahead, a_bytes);
         advance(b_ahead, b_bytes);
-    }
-
-    // One step's share of the bytes.
-    void prefetch(const Gpr& ahead, int bytes, int step, int steps, int bands = 1) {
-        const int lines = (bytes + LINE - 1) / LINE;
-        for (int band = 0; band < bands; ++band)
-            for (int line = lines * step / steps; line < lines * (step + 1) / steps; ++line)
-                prefetcht1(ptr[ahead + band * s.a_band_stride + line * LINE]);
     }
 
     void add_to_memory(const Tile& sums, const Reg& total) {

@@ -52,6 +52,23 @@ class SpreadFetch {
     int64_t taken = 0, fetched = 0;
 };
 
+// Cache lines to fetch into L2, in shares: a burst of twenty prefetches can halve the speed of the loads around it.
+struct Prefetches {
+    std::vector<RegExp> lines;
+
+    void add(const RegExp& start, int64_t bytes) {
+        for (int64_t at = 0; at < bytes; at += 64) lines.push_back(start + at);
+    }
+
+    Prefetches share(size_t number, size_t shares) const {
+        return {{lines.begin() + lines.size() * number / shares, lines.begin() + lines.size() * (number + 1) / shares}};
+    }
+
+    void emit(Generator& g) const {
+        for (const RegExp& line : lines) g.prefetcht1(g.ptr[line]);
+    }
+};
+
 // Into L1, leaving the list as it is: the arguments hold a copy of a Run at offset `run`, which moves on `pace` bytes.
 inline void look_ahead(Generator& g, size_t run, int pace) {
     if (!pace) return;
