@@ -93,12 +93,15 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec, terms: int) -> Brdgmm
     What the task does not list, the kernel fetches at a fixed distance from its own loads and stores.
     """
     p, window, tile, lines = r.problem, plan.window, plan.tile, spec.lines
-    src_row, dst_row = window.steps[2] * window.image.dtype.itemsize, tile.steps[2] * tile.image.dtype.itemsize
-    rows = lines.outputs if plan.detail.axis == 2 else max(tallest(r), LEAST_AHEAD // (src_row or 1))
-    shared = max((lines.taps - 1) * lines.dilation + 1 - lines.stride, 0) * lines.a_step  # with the tile above
+    along_x = plan.detail.axis == 2 and p.extent[2] == 1  # there is no row below
+    src_row, dst_row = (side.steps[2 + along_x] * side.image.dtype.itemsize for side in (window, tile))
+    rows = max(tallest(r) * (1 + along_x), LEAST_AHEAD // (src_row or 1))
+    rows = lines.outputs if plan.detail.axis == 2 and not along_x else rows
+    shared = max((lines.taps - 1) * lines.dilation + 1 - lines.stride, 0) * lines.a_step  # with the tile before
+    shared += (spec.taps - 1) * spec.dilation * spec.a_row_stride * along_x
     tall = plan.detail.masks and spec.strips == 1  # the CPU follows wide tiles
     result_listed, source_listed = lookahead.fetched(r, plan)
-    far = r.may_be_far if plan.detail.axis == 2 else r.is_large or tall
+    far = r.may_be_far if plan.detail.axis == 2 and not along_x else r.is_large or tall
     reads = far and not (window.staged or source_listed)
     writes = (r.is_large if plan.detail.axis == 1 else r.machine.streams(p.dst.nbytes)) and not result_listed
     channels = plan.per_task * p.oc
@@ -106,6 +109,7 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec, terms: int) -> Brdgmm
     return spec._replace(
         a_ahead=(rows * src_row + shared) * reads,
         dst_ahead=rows * dst_row * (writes and not tile.staged),
+        fetches_in_terms=reads and (lines.taps > 1 or terms == 1),  # other terms would fetch the same again
         run_bytes=lookahead.run_bytes(result_listed + source_listed, vectors * terms * len(p.phases)),
     )
 

@@ -164,6 +164,7 @@ class BrdgmmSpec(NamedTuple):
     partial_stride: int = 0
     a_ahead: int = 0
     dst_ahead: int = 0
+    fetches_in_terms: bool = False
     run_bytes: int = 0
 
 

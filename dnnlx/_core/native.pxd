@@ -159,7 +159,7 @@ cdef extern from "dnnlx/brdgmm.hpp" namespace "dnnlx" nogil:
         int taps
         int64_t stride, dilation, padding, a_rows, a_columns, a_row_stride, b_tap_stride, b_period
         int group
-        flag zero_points, byte_taps, word_groups, woven
+        flag zero_points, byte_taps, word_groups, woven, fetches_in_terms
         BrdgmmLines lines
         int column_step, phases, absent_taps, strips, run_bytes
         int64_t short_terms, odd_terms, partial_stride, a_ahead, dst_ahead

@@ -48,6 +48,7 @@ struct BrdgmmSpec {
     int strips;                  // vectors side by side in a tile; with a period above 1, one or whole periods
     int64_t partial_stride;      // only for one line
     int64_t a_ahead, dst_ahead;  // if not 0, A or the result is fetched this many bytes further on
+    bool fetches_in_terms;       // each term fetches A among its loads, and not just the last at its end
     int run_bytes;               // fetched from BrdgmmArgs::runs, for each term of each vector of sums
     EpilogueSpec epilogue;
 };

@@ -198,6 +198,8 @@ def test_lines_share_their_loads_and_absent_ones_are_never_read(types, options):
 @every_sum
 def test_partial_sums_prefetches_and_an_empty_batch(types):
     check(types, 19, 21, taps=3, batch=3, split=True, a_ahead=4096, dst_ahead=4096)
+    clipped = {"lines": BrdgmmLines(2, 3, 1, 1, 3), "first_line": -1}
+    check(types, 19, 21, taps=3, a_ahead=4096, fetches_in_terms=True, **clipped)
     check(types, 3, 21, batch=0)
 
 

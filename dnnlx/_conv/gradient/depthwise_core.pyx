@@ -53,12 +53,15 @@ cdef class DepthwiseCore(CorrelatingCore):
     """Lanes are channels. A call takes a few rows of dy that meet x at the same taps."""
 
     cdef int64_t most_rows, group
-    cdef int64_t first_new  # the offset of the first row of x that a row of dy does not share with the one before
+    cdef int64_t x_ahead, dy_ahead  # from a call's input to what it fetches
 
     def __init__(self, plan, taps, block, stretches, kernels, most_rows, bint fetches):
         CorrelatingCore.__init__(self, plan, taps, block, stretches, kernels)
         self.most_rows, self.group, self.fetches = most_rows, plan.sums.ic, fetches
-        self.first_new = max(taps[1][-1].offset - self.x_steps[2] + self.x_steps[2] // plan.x.stride[1], 0)
+        # The first row of x that a row of dy does not share with the one before.
+        first_new = max(taps[1][-1].offset - self.x_steps[2] + self.x_steps[2] // plan.x.stride[1], 0)
+        axis, count = (2, most_rows) if plan.request.problem.extent[2] > 1 else (3, plan.box[3])
+        self.x_ahead, self.dy_ahead = first_new + count * self.x_steps[axis], count * self.dy_steps[axis]
 
     cdef bint run(self, const Work* work) noexcept nogil:
         cdef const NativeKernel* kernels = self.kernels_from(work.box.first[3])
@@ -87,12 +90,12 @@ cdef class DepthwiseCore(CorrelatingCore):
                 low, high = min(low, k), k + 1
             if row < max(tap.low, tap.high):
                 args.rows = min(args.rows, (tap.low if row < tap.low else tap.high) - row)
-        args.a_ahead, args.b_ahead = x, args.b + self.most_rows * self.dy_steps[2]  # not `rows`, which would leave gaps
+        args.a_ahead, args.b_ahead = x, args.b + self.dy_ahead
         for k in range(<int64_t>self.taps[0].size()):
             tap, band = &self.taps[0][k], low
             while band < high and tap.low <= work.box.first[1] + z < tap.high:
                 bands, args.a = min(self.bands, high - band), x + tap.offset + self.taps[1][band].offset
-                args.a_ahead = x + tap.offset + self.first_new + self.most_rows * self.x_steps[2]
+                args.a_ahead = x + tap.offset + self.x_ahead
                 for member in range(self.group):
                     args.sums = work.sums + (k * height + band) * self.taps[2].size() * tap_bytes
                     args.sums, args.member = args.sums + member * self.panel * self.size, member

@@ -143,7 +143,7 @@ class BrdgmmGenerator : public Generator {
             const int parts = rows_per_tap(s) * ((taps - 1) / taps_at_once + 1),
                       passes = bytes ? 1 : parts * acc.vectors;
             SpreadFetch ahead(*this, offsetof(BrdgmmArgs, runs), s.run_bytes * acc.regs.size(), passes * lines.size());
-            const Prefetches next = s.lines.taps > 1 ? following(a, acc, columns) : Prefetches();
+            const Prefetches next = s.fetches_in_terms ? following(a, acc, columns) : Prefetches();
             if (bytes) return multiply_bytes(*bytes, a, b, first, ahead, next);
             const auto term = [&](const Gpr* window) {
                 for (int member = 0, number = 0; member < rows_per_tap(s); ++member)
@@ -157,7 +157,7 @@ class BrdgmmGenerator : public Generator {
         repeat(batch, [&] { add_term(s.taps); });
         if (s.short_terms) mov(batch, s.short_terms), repeat(batch, [&] { add_term(s.taps - 1); });
         if (bytes) bytes->compensate();
-        if (s.lines.taps == 1 && !odd) following(a, acc, columns).emit(*this);  // every term would fetch the same
+        if (!s.fetches_in_terms && !odd) following(a, acc, columns).emit(*this);
     }
 
     Tile even_columns(const Tile& all, int columns) {
