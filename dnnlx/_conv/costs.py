@@ -26,7 +26,8 @@ def in_parts(total: int, part: int, cycles: Callable[[int], float]) -> float:
 def packing_cycles(r: Request, packed_bytes: float, balanced: bool = False, late: bool = False) -> float:
     """Making the weights, if each call must, and the wait for large ones, which a network finds in no cache."""
     making = (0.03 if late else 0.06 + 1.7 * balanced) * r.fresh_weights
-    return packed_bytes * (making + 0.06 * (packed_bytes > r.machine.l2_bytes) + 0.01 * r.machine.streams(packed_bytes))
+    waiting = 0.11 if r.machine.prefetches(int(packed_bytes)) else 0.06 * (packed_bytes > r.machine.l2_bytes)
+    return packed_bytes * (making + waiting)
 
 
 def _byte_cycles(r: Request, far: bool) -> float:
