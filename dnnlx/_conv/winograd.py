@@ -37,7 +37,9 @@ MANY_PIXELS = 2000  # from which the count of products ranks a small kernel's ti
 # Cycles for a byte of new weights that several cores need.
 HANDOVER = {Packing.SHARED: 0.22, Packing.PRIVATE: 0.14}
 INTEGER_PACKING = 0.3  # cycles more for a byte, to widen, pair and correct
-CROSSED = 0.85  # of the time of plain integer products
+CROSSED = 0.9  # of the time of plain integer products
+STRADDLING = 3  # cycles more to read a vector of a pixel that does not start on one
+MARGIN = 1.07  # by which it must beat the direct sum, which suffers less where other programs share the caches
 
 
 def applies(r: Request) -> bool:
@@ -87,11 +89,14 @@ def _window(r: Request, box: Box) -> Window:
     return staging.in_pairs(window) if p.ic % dot.group else window
 
 
-def _transforms_cycles(r: Request, filters: list[Filter], panel: int, tiles_in: int, tiles_out: int) -> float:
+def _transforms_cycles(
+    r: Request, filters: list[Filter], panel: int, tiles_in: int, tiles_out: int, straddles: bool
+) -> float:
     """For one box, and all of a group's channels."""
     p = r.problem
     ins, products = [len(f.inputs[0]) for f in filters], [f.products for f in filters]
     forward = ceil_div(product_steps(r), r.lanes) * transform_cycles(r, ins, products) + 3 * math.prod(ins) + 2 * CALL
+    forward += STRADDLING * math.prod(ins) * ceil_div(product_steps(r), r.lanes) * straddles
     back = ceil_div(p.oc, r.lanes) * transform_cycles(r, [max(f.sums) + 1 for f in filters], [f.size for f in filters])
     return tiles_in * forward + tiles_out * (back + ceil_div(p.oc, panel) * CALL)
 
@@ -135,11 +140,12 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     panel = vectors * r.lanes
     tile = results.tile(r, box, min(panel, p.oc), apart=apart, panel=panel)
     boxes, readers = r.boxes(box), r.readers(box, ceil_div(p.oc, panel))
-    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles) for axes in filters)
+    straddles = not window.staged and p.ic % r.lanes > 0 and r.machine.vector_bytes == 64
+    per_box = sum(_transforms_cycles(r, axes, panel, tiles_in * readers, tiles, straddles) for axes in filters)
     per_box += points * products * needed_share(r, box, sizes, filters[0]) * (CROSSED if crosses(r, sizes) else 1)
     weights, late = _weight_cycles(r, weight_bytes, box)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
-    cycles = p.groups * (boxes * per_box + weights + checking)
+    cycles = MARGIN * p.groups * (boxes * per_box + weights + checking)
     plan = Plan(algorithm_name(sizes), cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors, late))
     packed_bytes = p.groups * (4 * p.taps * p.ic * p.oc if late else weight_bytes)
     plan = plan._replace(guarded=r.sums == F32, looks_ahead=True, packing=r.packing(packed_bytes, box))
