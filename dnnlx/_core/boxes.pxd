@@ -4,6 +4,9 @@ from libc.stdint cimport int64_t, uintptr_t
 
 from .native cimport Run
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch" (const void*)
+
 
 cdef struct Range:
     int64_t first, count
@@ -55,3 +58,12 @@ cdef inline Run close_runs(Run* runs, Run* last) noexcept nogil:
     """Returns the first."""
     last[1] = Run(<char*>runs, <char*>runs, last + 1)
     return runs[0]
+
+
+cdef inline void fetch_runs(Run* run, int64_t lines) noexcept nogil:
+    """For drivers whose kernels do not. `run` is a copy of the list's first, and moves on."""
+    for _ in range(lines):
+        if run.start >= run.end:
+            run[0] = run.next[0]
+        prefetch(run.start)
+        run.start += 64

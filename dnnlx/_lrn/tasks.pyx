@@ -3,13 +3,10 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from .._core.boxes cimport pieces
+from .._core.boxes cimport pieces, prefetch
 from .._core.native cimport LrnArgs, ReorderArgs, plain_output
 from .rows cimport MOST_ROWS, Rows, Task, address, call_stacked, list_rows, plain_rows, run_stage, unaligned_bytes
 
-
-cdef extern from * nogil:
-    void prefetch "__builtin_prefetch" (const void*)
 
 cdef extern from "<fenv.h>" nogil:
     enum:

@@ -135,13 +135,9 @@ cdef void run_transposed(const Job* job, Task task, char* scratch, PoolArgs* arg
 cdef void run_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef const Geometry* g = job.geometry
-    cdef Task task = task_at(g, index, job.sweep.kind >= ROUTES), after
-    cdef Offsets ahead = Offsets(g.ahead, g.ahead, 0)
+    cdef Task task = task_at(g, index, job.sweep.kind >= ROUTES)
     cdef PoolArgs args
-    if not g.ahead:  # each load prefetches its counterpart in the next task
-        after = task_at(g, min(index + 1, g.tasks - 1), job.sweep.kind >= ROUTES)
-        ahead = offsets_of(job, after.slice - task.slice, after.channel - task.channel, after.windows, task.windows)
-    args.ahead[0], args.ahead[1] = ahead.src, ahead.dy
+    args.ahead[0] = args.ahead[1] = g.ahead
     args.streams = may_stream(job.tensors[job.count], job.tensors[0], g.pixel_period)
     if g.block:
         run_transposed(job, task, scratch, &args)

@@ -49,7 +49,7 @@ cdef struct Geometry:
     int64_t slices, slices_per_image, task_slices, pitch, group, real_size, tasks
     int64_t planes, block  # if not 0, a slice is `block` of the planes, moved into the lanes
     int64_t image_blocks  # if not 0, the planes are the channels of images that are channels-last, with so many blocks
-    int64_t ahead  # bytes by which loads prefetch; if 0, they reach into the next task
+    int64_t ahead  # bytes by which loads prefetch
     int64_t repeats  # for SHARES, windows that stand for one
     int64_t pixel_period  # for may_stream
     bint count_padding, per_channel

@@ -179,19 +179,20 @@ class Planner:
         return round_up((longest + 2 * self.lanes) * self.sums.itemsize, 64) * (self.kind == Kind.ROUTES)
 
     def ahead(self) -> int:
-        """Bytes by which loads prefetch, where 0 stands for the next task. Short rows make one stream."""
+        """Bytes by which loads prefetch. Short rows make one stream."""
         t, gathers = self.tiling, self.kind == Kind.SHARES
         depth, column, row = t.axes
         run = t.tiles[2] * row.stride * t.pitch * self.types[0].itemsize
-        if self.far and t.overlaps and (t.group < t.pitch or (t.tiles[2] < row.outputs and run < 4 * AHEAD)):
-            return 0
+        line = (row.outputs if gathers else row.cells * column.stride) * t.pitch * self.types[0].itemsize
+        cut = t.group < t.pitch or (t.tiles[2] < row.outputs and run < 4 * AHEAD)
+        if t.overlaps and cut and column.outputs > 1:  # what follows in memory is another task's
+            return round_up(line * (1 if self.kind == Kind.ROUTES else 2), 64)
         # Windows read several planes in step, so only the next slice, or the next planes, are not yet begun.
         plane = column.cells * row.cells * t.pitch * self.types[0].itemsize * (depth.taps() > 1 and not gathers)
         for distance, share in ((plane * depth.cells, 16), (plane * depth.stride, 8)):
             if 0 < distance <= self.machine.l2_bytes // share:
                 return round_up(max(distance, 2048), 64)
-        line = (row.outputs if gathers else row.cells * column.stride) * t.pitch * self.types[0].itemsize
-        short = line < self.machine.l1_bytes // 2
+        short = line < self.machine.l1_bytes // (1 if self.kind == Kind.ROUTES and column.halo else 2)
         streams = math.prod(axis.taps(gathers) for axis in t.axes[: 2 - short])
         return round_up(max(AHEAD // streams, line * short, 1024), 64)
 

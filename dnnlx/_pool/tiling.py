@@ -63,7 +63,7 @@ class Tiling:
         return nbytes * self.lanes // self.machine.vector_bytes
 
     def budget(self) -> int:
-        """For the cells of a task, in elements. L2 also holds its results and the next task's cells."""
+        """For the cells of a task, in elements. L2 also holds its results and what it fetches ahead."""
         share = self.slices * self.cells * self.pitch // (TASKS_PER_CORE * self.machine.cores)
         return max(min(share, self.elements(self.machine.l2_bytes // 4)), self.elements(SMALLEST_TASK))
 

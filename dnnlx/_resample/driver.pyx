@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from .._core.arrays cimport data_of
-from .._core.boxes cimport add_runs, close_runs, open_runs, pieces as count_pieces
+from .._core.boxes cimport add_runs, close_runs, open_runs, pieces as count_pieces, prefetch
 from .._core.dnnlx_jit cimport Kernel, Memory, allocate, parallel_for
 from .._core.native cimport Output, Run, plain_output
 from .._core.values cimport Quant
@@ -21,9 +21,6 @@ from .problem import long_axes, reduce
 from .specs import kernel_spec
 
 cnp.import_array()
-
-cdef extern from * nogil:
-    void prefetch "__builtin_prefetch" (const void*)
 
 
 cdef enum:

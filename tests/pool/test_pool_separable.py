@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16
 
 import dnnlx
 from dnnlx import post
+from dnnlx._core import cpu
 from dnnlx._pool import plan as other_ways
 from dnnlx._pool.separable import plan
 
@@ -32,6 +33,8 @@ def rng(isa, chosen, monkeypatch, request):
         return [planner.plan((1, *map(int, box)), channels, planar)._replace(cycles=rng.choice([1, 1e7]))]
 
     monkeypatch.setattr(plan.Planner, "candidates", any_plan)
+    if rng.random() < 0.5:  # passes then run in stretches, between prefetches
+        monkeypatch.setattr(cpu, "_machine", cpu.machine()._replace(l3_bytes=0))
     return rng
 
 

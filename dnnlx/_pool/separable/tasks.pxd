@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from ..._core.moves cimport Sink
+from ..._core.moves cimport Sink, Source
 from ..._core.native cimport NativeKernel
 from ..._core.primitive cimport Binding
 
@@ -22,13 +22,15 @@ cdef struct Pass:
 cdef class Separable:
     cdef list sources
     cdef Sink sink
+    cdef Source stored  # only lists the runs of the result
     cdef vector[Staged] staged
     cdef vector[Pass] passes
     cdef vector[int64_t] inputs  # of all passes, in bytes
     cdef int64_t extent[4]
     cdef int64_t box[4]
     cdef int64_t boxes[4]
-    cdef int64_t channels, group, tasks, itemsize, result, scratch_bytes
+    cdef int64_t channels, group, tasks, itemsize, result, scratch_bytes, runs_at
+    cdef int64_t stretch  # elements of a pass between two bursts of prefetches; 0 if there are none
     cdef bint searches
     cdef double nanoseconds
 
