@@ -46,7 +46,9 @@ class Geometry:
         self.longest_row = max(
             self.nbytes(self.source[W:], problem.src_type), self.nbytes(self.whole[W:], problem.dst_type)
         )
-        self.far = machine.prefetches(src_bytes + dst_bytes)
+        # Long pixels are read in order, which the CPU foresees well enough while the last cache may hold them.
+        in_order = problem.channels * problem.sum_type.itemsize >= 2 * LINE
+        self.far = (machine.streams if in_order else machine.prefetches)(src_bytes + dst_bytes)
         # Streaming sends all of the result to memory, which pays soonest where that leaves the source in the cache.
         self.streams = machine.streams(src_bytes + dst_bytes * 3 // 5)
 
