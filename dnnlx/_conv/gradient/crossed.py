@@ -21,7 +21,7 @@ from .split import Plan, Sums
 BLOCK, VECTORS = 16, 2  # the rows of a call, and its columns
 FEWEST_CHANNELS, MOST_CHANNELS = 64, 256  # in a part
 MOST_ROWS = 512  # a part's channels of x, over all taps
-BALANCING = 4.5  # cycles for a vector
+BALANCING, FAR_BALANCING = 4.5, 7  # cycles for a vector; nothing is fetched from memory meanwhile
 
 
 def candidates(r: Request) -> Iterator[Plan]:
@@ -39,7 +39,7 @@ def candidates(r: Request) -> Iterator[Plan]:
         if p.taps * ic > MOST_ROWS or readers[0].buffer_bytes(box, ic) > reading.LARGEST_WINDOW:
             continue
         cycles = p.taps * ceil_div(ic, BLOCK) * part.panels * crossed_cycles(r, BLOCK, VECTORS, pixels)
-        cycles += pixels * BALANCING * ((p.taps * ic + oc) / r.lanes + p.taps + 1)
+        cycles += pixels * (FAR_BALANCING if r.is_large else BALANCING) * ((p.taps * ic + oc) / r.lanes + p.taps + 1)
         cycles += readers[0].cycles(box, ic, fetches=True) + readers[1].cycles(box, oc, fetches=True)
         cycles *= p.pixels / pixels * part.count(sums)
         yield Plan("crossed", r, sums, part, box, cycles, windows, partial(_core, readers))
