@@ -104,12 +104,13 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec, terms: int) -> Brdgmm
     far = r.may_be_far if plan.detail.axis == 2 and not along_x else r.is_large or tall
     reads = far and not (window.staged or source_listed)
     writes = (r.is_large if plan.detail.axis == 1 else r.machine.streams(p.dst.nbytes)) and not result_listed
+    repeats = terms > 1 and lines.taps == 1 and (plan.detail.axis == 1 or p.stride[1] == 1)  # what others fetch
     channels = plan.per_task * p.oc
     vectors = math.prod(plan.box) * (ceil_div(channels, r.lanes) if plan.detail.axis == 2 else channels / r.lanes)
     return spec._replace(
         a_ahead=(rows * src_row + shared) * reads,
         dst_ahead=rows * dst_row * (writes and not tile.staged),
-        fetches_in_terms=reads and (lines.taps > 1 or terms == 1),  # other terms would fetch the same again
+        fetches_in_terms=reads and not repeats,
         run_bytes=lookahead.run_bytes(result_listed + source_listed, vectors * terms * len(p.phases)),
     )
 
