@@ -114,6 +114,14 @@ def test_a_failure_costs_one_problem():
     assert "status 3" in crashed["error"] and good["seconds"] > 0
 
 
+def test_a_contender_that_dies_between_problems_starts_again():
+    with closing(Contender("numpy", threads=1)) as contender:
+        contender.ask(with_ways(int))
+        contender.process.kill()
+        contender.process.wait()
+        assert contender.ask(with_ways(int))["seconds"] > 0
+
+
 def test_a_way_that_is_stopped_costs_no_other():
     stopped = partial(signal.raise_signal, signal.SIGALRM)
     ways = [(int, stopped), (stopped, stopped), (stopped, int), ()]

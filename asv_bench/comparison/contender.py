@@ -28,6 +28,8 @@ class Contender:
 
     def ask(self, p: Problem, times: list[float] | None = None) -> dict[str, Any]:
         """An answer that failed holds "error". `times` are those of the first ways, if a process was stopped."""
+        if self.process and self.process.poll() is not None:
+            self.close()
         process = self.process = self.process or self.start()
         process.send_signal(signal.SIGCONT)
         pickle.dump((p, times or []), process.stdin)
@@ -44,14 +46,12 @@ class Contender:
         return self.ask(p, times) if status == -signal.SIGALRM else {"error": f"the process ended with status {status}"}
 
     def start(self) -> subprocess.Popen:
-        """In a process group of its own, which the system hangs up if it is left suspended."""
         return subprocess.Popen(
             [sys.executable, "-m", worker.__name__, self.name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=Path(__file__).parents[1],
             env=self.environment,
-            preexec_fn=os.setpgrp,
         )
 
     def close(self) -> None:

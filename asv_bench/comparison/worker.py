@@ -1,5 +1,6 @@
 """A contender's process: it times each problem that it reads, and prints the answer."""
 
+import ctypes
 import json
 import math
 import pickle
@@ -39,6 +40,7 @@ EVERYDAY = (
 JUDGE = "judge"
 SECONDS = 0.04  # for each way of solving a problem
 PATIENCE = 10  # seconds, after which a peer's way is given up
+PR_SET_PDEATHSIG = 1
 MARK, IF_STOPPED = "answer: ", "times if stopped: "  # peers print lines of their own
 
 
@@ -100,6 +102,7 @@ def answer(name: str, p: Problem, times: list[float]) -> dict[str, Any]:
 
 
 def main(name: str) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # or it could stay suspended for ever
     while sys.stdin.buffer.peek(1):
         problem, times = pickle.load(sys.stdin.buffer)
         try:
