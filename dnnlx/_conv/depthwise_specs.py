@@ -19,7 +19,7 @@ from .problem import Phase, Problem
 from .request import Plan, Request
 
 NO_ROWS = -1  # as BrdgmmSpec.a_rows, where 0 means all
-LEAST_AHEAD = 8192  # bytes from a load to its prefetch
+LEAST_AHEAD, MOST_AHEAD = 8192, 1 << 28  # bytes from a load to its prefetch; displacements have 32 bits
 MOST_UNROLLED = 32  # taps along the sliding axis
 
 
@@ -102,14 +102,14 @@ def _prefetching(r: Request, plan: Plan, spec: BrdgmmSpec, terms: int) -> Brdgmm
     tall = plan.detail.masks and spec.strips == 1  # the CPU follows wide tiles
     result_listed, source_listed = lookahead.fetched(r, plan)
     far = r.may_be_far if plan.detail.axis == 2 and not along_x else r.is_large or tall
-    reads = far and not (window.staged or source_listed)
+    reads = far and not (window.staged or source_listed) and rows * src_row + shared < MOST_AHEAD
     writes = (r.is_large if plan.detail.axis == 1 else r.machine.streams(p.dst.nbytes)) and not result_listed
     repeats = terms > 1 and lines.taps == 1 and (plan.detail.axis == 1 or p.stride[1] == 1)  # what others fetch
     channels = plan.per_task * p.oc
     vectors = math.prod(plan.box) * (ceil_div(channels, r.lanes) if plan.detail.axis == 2 else channels / r.lanes)
     return spec._replace(
         a_ahead=(rows * src_row + shared) * reads,
-        dst_ahead=rows * dst_row * (writes and not tile.staged),
+        dst_ahead=rows * dst_row * (writes and not tile.staged and rows * dst_row < MOST_AHEAD),
         fetches_in_terms=reads and not repeats,
         run_bytes=lookahead.run_bytes(result_listed + source_listed, vectors * terms * len(p.phases)),
     )

@@ -119,6 +119,13 @@ def test_fetching_ahead_along_padded_rows_fits_the_registers(isa, rng, monkeypat
     assert all(kernel.code_bytes for kernel in primitive.kernels) == (isa != "portable")
 
 
+@pytest.mark.parametrize(("stride", "width"), [(1, 1 << 20), (2, 3 << 18)])
+def test_rows_too_long_to_fetch_ahead_keep_their_generated_kernels(isa, stride, width):
+    x, w = dnnlx.TensorDesc((1, 12, width, 64), "f4"), dnnlx.TensorDesc((64, 1, 3, 3), "f4")
+    primitive = dnnlx.Conv(dnnlx.ConvDesc(x, w, groups=64, stride=stride, padding=1, layout="nhwc"))
+    assert all(kernel.code_bytes for kernel in primitive.kernels) == (isa != "portable")
+
+
 def test_a_nan_spoils_only_its_windows_in_a_folded_row(chosen, rng):
     x, w = small_integers(rng, (1, 1, 700), "f4"), small_integers(rng, (1, 1, 37), "f4")
     x[..., 300] = np.nan
