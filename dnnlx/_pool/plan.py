@@ -368,9 +368,10 @@ def best_plan(desc: PoolDesc, machine: Machine) -> Plan:
     planner = Planner(desc, machine)
     t, plan = planner.tiling, planner.plan()
     moves = not desc.epilogue.slots and machine.isa != "portable" and plan.algorithm != "planes"
+    room = machine.l2_bytes // (1 if t.kind == Kind.ROUTES and t.overlaps else 2)  # such searches repay a larger copy
     if moves and planner.is_crowded():
         plan = Planner(desc, machine, "gathered").plan()
-    elif moves and t.pitch == 1 and 2 * t.slices >= t.lanes and t.cells * machine.vector_bytes <= machine.l2_bytes // 2:
+    elif moves and t.pitch == 1 and 2 * t.slices >= t.lanes and t.cells * machine.vector_bytes <= room:
         plan = min(plan, Planner(desc, machine, "transposed").plan(), key=lambda each: each.nanoseconds)
     if plan.nanoseconds > (nanoseconds := sliding.nanoseconds(desc)):
         cycles = plan.cycles * nanoseconds / plan.nanoseconds
