@@ -37,7 +37,7 @@ MANY_PIXELS = 2000  # from which the count of products ranks a small kernel's ti
 # Cycles for a byte of new weights that several cores need.
 HANDOVER = {Packing.SHARED: 0.22, Packing.PRIVATE: 0.14}
 INTEGER_PACKING = 0.3  # cycles more for a byte, to widen, pair and correct
-CROSSED = 0.9  # of the time of plain integer products
+CROSSED = 0.85  # of the time of plain integer products
 STRADDLING = 3  # cycles more to read a vector of a pixel that does not start on one
 MARGIN = 1.07  # by which it must beat the direct sum, which suffers less where other programs share the caches
 
@@ -145,7 +145,8 @@ def _plan(r: Request, sizes: Sizes, apart: bool) -> Plan | None:
     per_box += points * products * needed_share(r, box, sizes, filters[0]) * (CROSSED if crosses(r, sizes) else 1)
     weights, late = _weight_cycles(r, weight_bytes, box)
     checking = 3 * p.ic * p.oc * p.taps * (r.fresh_weights and sum_check(r, sizes) is not None)
-    cycles = MARGIN * p.groups * (boxes * per_box + weights + checking)
+    margin = 1 if min(sizes) > 1 else MARGIN  # transforms on three axes are already overestimated
+    cycles = margin * p.groups * (boxes * per_box + weights + checking)
     plan = Plan(algorithm_name(sizes), cycles, box, window, tile, panel, 1, make_core, Detail(sizes, vectors, late))
     packed_bytes = p.groups * (4 * p.taps * p.ic * p.oc if late else weight_bytes)
     plan = plan._replace(guarded=r.sums == F32, looks_ahead=True, packing=r.packing(packed_bytes, box))
